@@ -1,0 +1,70 @@
+"""Users' data as arrays that the tape can trust."""
+
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tinygrad_mlp.autograd.errors import UnsupportedError
+from tinygrad_mlp.autograd.mode import mode
+
+# Below this, copying again is cheaper than finding an earlier copy.
+_SHARED_FROM_BYTES = 1 << 14
+_copies: "weakref.WeakValueDictionary[object, NDArray[Any]]" = weakref.WeakValueDictionary()
+
+
+def as_array(data: Any) -> NDArray[Any]:
+    """`data` as a plain array of real numbers, copied only if it has to be."""
+    if type(data) is not np.ndarray:
+        if isinstance(data, np.ndarray) and hasattr(data, "mask"):
+            raise UnsupportedError(
+                "A masked array would lose its mask. Use .filled(), or np.where with the mask."
+            )
+        data = np.asarray(data)
+    if data.dtype.kind in "fiub":
+        return data if data.dtype.isnative else data.astype(data.dtype.newbyteorder())  # type: ignore[no-any-return]
+    # A DataFrame with mixed numeric columns arrives as objects.
+    if data.dtype.kind == "O" and all(
+        isinstance(x, int | float | np.integer | np.floating | np.bool) for x in data.flat
+    ):
+        return np.array(data.tolist())
+    found = (
+        type(data.flat[0]).__name__ if data.dtype.kind == "O" and data.size == 1 else f"dtype {data.dtype}"
+    )
+    raise UnsupportedError(
+        f"Tensors work on dense arrays of real numbers, and got {found}. Convert it first."
+    )
+
+
+def floating(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype in which values of `dtype` are differentiated."""
+    return np.dtype(np.float32 if dtype.kind == "f" and dtype.itemsize <= 4 else np.float64)
+
+
+def same_bytes(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    """Equality that tells 0.0 from -0.0 and finds NaN equal to itself."""
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    if a.nbytes < _SHARED_FROM_BYTES or a.dtype.kind not in "fiub" or a.itemsize > 8:
+        return a.tobytes() == b.tobytes()
+    bits = f"u{a.itemsize}"
+    return bool((a.view(bits) == b.view(bits)).all())
+
+
+def snapshot(array: NDArray[Any]) -> NDArray[Any]:
+    """A copy that nobody writes to. A large array that is used again, unchanged, gets the same copy."""
+    if array.nbytes < _SHARED_FROM_BYTES:
+        return array.copy("K")
+    key = array.__array_interface__["data"], array.shape, array.strides
+    copy = _copies.get(key)
+    if copy is None or not same_bytes(copy, array):
+        copy = _copies[key] = array.copy("K")
+    return copy
+
+
+def frozen(value: Any) -> Any:
+    """A user's array or number, safe from later writes."""
+    if not isinstance(value, np.ndarray):
+        return value
+    return snapshot(value) if mode.trace is None else mode.trace.adopt(snapshot(value))

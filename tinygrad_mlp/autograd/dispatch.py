@@ -1,0 +1,119 @@
+"""NumPy's functions, called on Tensors: each is recorded, answered without a gradient, or refused by name."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd import ops, tensor, tree, writes
+from tinygrad_mlp.autograd.errors import TapeError, UnsupportedError
+from tinygrad_mlp.autograd.mode import mode
+
+if TYPE_CHECKING:
+    from tinygrad_mlp.autograd.tensor import Tensor
+
+# Their results do not vary smoothly with the input, so running them on the values loses nothing.
+_INSPECTING = """allclose isclose array_equal array_equiv nonzero flatnonzero argwhere searchsorted digitize isin
+    argpartition lexsort nanargmax nanargmin isneginf isposinf signbit matrix_rank array2string array_str
+    array_repr may_share_memory shares_memory""".split()  # noqa: SIM905
+_SHAPE_ONLY = """shape ndim size result_type can_cast iscomplexobj isrealobj
+    tril_indices_from triu_indices_from diag_indices_from""".split()  # noqa: SIM905
+_REDUCE = {"add": np.sum, "multiply": np.prod, "maximum": np.max, "minimum": np.min}
+_ACCUMULATE = {"add": np.cumsum, "multiply": np.cumprod}
+
+
+def without_gradient(result: "Tensor") -> Any:
+    """A mask or an index as NumPy itself would return it."""
+    return result._value if mode.trace is None else mode.trace.stand_in(result._value)
+
+
+def ufunc(function: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = function.__name__
+    ours = ops.UFUNCS.get(name)
+    if ours is not None and method == "__call__" and not kwargs:
+        result = ours(*inputs)
+        return without_gradient(result) if name in ops.GRADIENT_FREE else result
+    if "out" in kwargs and function.nout == 1:
+        (target,) = kwargs.pop("out")
+        mask = kwargs.pop("where", True)
+        result = ufunc(function, method, inputs, kwargs)
+        return _write_out(name, target, result if mask is True else ops.where(mask, result, target))
+    if ours is not None and method == "__call__" and kwargs.keys() == {"dtype"}:
+        return ufunc(function, method, tuple(ops.astype(x, kwargs["dtype"]) for x in inputs), {})
+    if ours is not None and method == "outer" and not kwargs:
+        a, b = map(tensor.as_tensor, inputs)
+        return ufunc(function, "__call__", (a.reshape(a.shape + (1,) * b.ndim), b), {})
+    along = {"reduce": _REDUCE, "accumulate": _ACCUMULATE}.get(method, {}).get(name)
+    if along is not None:
+        return along(*inputs, **{"axis": 0, **kwargs})
+    label = name if method == "__call__" else f"{name}.{method}"
+    return _on_values(getattr(function, method), label + _listed(kwargs), inputs, kwargs)
+
+
+def function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    ours = ops.FUNCTIONS.get(function)
+    name = function.__name__
+    if ours is None:
+        if name in _SHAPE_ONLY:
+            return function(*tree.map_leaves(_blank, args), **tree.map_leaves(_blank, kwargs))
+        return _on_values(function, name, args, kwargs)
+    if kwargs:
+        target = kwargs.pop("out", None)
+        if target is not None:
+            return _write_out(name, target, ours(*args, **kwargs))
+        unknown = {key: value for key, value in kwargs.items() if key not in _parameters(ours)}
+        if unknown:
+            return _on_values(function, name + _listed(unknown), args, kwargs)
+    result = ours(*args, **kwargs)
+    return without_gradient(result) if name in ops.GRADIENT_FREE else result
+
+
+@cache
+def _parameters(ours: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(ours).parameters)
+
+
+def _listed(kwargs: dict[str, Any]) -> str:
+    return " with " + ", ".join(f"{key}=" for key in kwargs) if kwargs else ""
+
+
+def _blank(x: Any) -> Any:
+    return np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, tensor.Tensor) else x
+
+
+def _write_out(name: str, target: Any, result: Any) -> Any:
+    if isinstance(target, tensor.Tensor):
+        writes.assign(target, result)
+    elif isinstance(result, tensor.Tensor) and result.requires_grad:
+        raise TapeError(
+            f"{name} cannot write a recorded result into a NumPy array, as `array += x` asks. "
+            "Write `array = array + x`, or start from np.zeros_like(x), which is a Tensor."
+        )
+    else:
+        values = (
+            result._concrete("Writing into a NumPy array") if isinstance(result, tensor.Tensor) else result
+        )
+        np.copyto(target, values)
+    return target
+
+
+def _on_values(function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Let NumPy run a function that we do not record, provided that no gradient is lost."""
+
+    def values(x: Any) -> Any:
+        if not isinstance(x, tensor.Tensor):
+            return x
+        if mode.recording and x.requires_grad and name.split()[0] not in _INSPECTING:
+            raise UnsupportedError(
+                f"{name} cannot be recorded. Spell it with supported functions, give it a derivative "
+                "with custom_op, or pass x.detach() if no gradient should flow through it."
+            )
+        array = x._concrete(f"{name}, which is not an op,").copy()
+        array.flags.writeable = False  # a function that writes to its argument must not seem to succeed
+        return array
+
+    if name.endswith(".at") and isinstance(args[0], tensor.Tensor):  # ufunc.at ignores the read-only flag
+        raise UnsupportedError(f"{name} cannot write to a Tensor. Assign to x[index], or see custom_op.")
+    return function(*tree.map_leaves(values, tuple(args)), **tree.map_leaves(values, kwargs))

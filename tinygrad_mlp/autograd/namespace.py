@@ -1,0 +1,59 @@
+"""The two values of the `xp` that rules take: every op by name, on arrays or on Tensors."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd import op, tensor
+from tinygrad_mlp.autograd.mode import mode
+
+if TYPE_CHECKING:
+    from tinygrad_mlp.autograd.tape import Node
+
+
+class Arrays:
+    """Ops as their NumPy forwards: the quick, first-order backward pass."""
+
+    records = False
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        forward = vars(self)[name] = op.named(name).forward
+        return forward
+
+    @staticmethod
+    def broadcast_to(x: Any, shape: tuple[int, ...]) -> Any:
+        # Filling an array is quicker than np.broadcast_to, and so are the ops that read it.
+        out = np.empty(shape, x.dtype)
+        out[...] = x
+        return out
+
+
+class Tensors:
+    """Ops as themselves: a backward pass that can be differentiated again, or compiled."""
+
+    records = True
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        found = vars(self)[name] = op.named(name)
+        return found
+
+    @staticmethod
+    def saved(node: "Node") -> tuple[Any, list[Any]]:
+        """The output and the inputs of a record, as Tensors at their places on the tape."""
+        assert node.inputs is not None
+        inputs = [_restore(x, parent) for x, parent in zip(node.inputs, node.parents, strict=True)]
+        return tensor.wrap(node.out, node), inputs
+
+
+def _restore(value: Any, node: "Node | None") -> Any:
+    if type(value) not in (int, float):
+        return tensor.wrap(value, node)
+    return value if mode.trace is None else mode.trace.number(value)
+
+
+ARRAYS = Arrays()
+TENSORS = Tensors()

@@ -1,0 +1,173 @@
+"""Elementwise arithmetic and the elementary functions."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tinygrad_mlp.autograd.convert import as_array
+from tinygrad_mlp.autograd.errors import require
+from tinygrad_mlp.autograd.op import POSITIVE, UNIT, Op, Value
+from tinygrad_mlp.autograd.ops.table import implements
+from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor
+
+_ZERO_DIVISOR = "Keep the divisor away from 0, for example by adding a small epsilon."
+_LOG_DOMAIN = (
+    "A logarithm needs positive input. For probabilities use log_softmax; otherwise add a small epsilon."
+)
+_UNIT_DOMAIN = "Clip the input to just inside (-1, 1)."
+
+add = Op(
+    "add",
+    np.add,
+    [lambda xp, g, out, a, b: g, lambda xp, g, out, a, b: g],
+    keeps_zeros=True,
+    doc="`a + b`, with NumPy's broadcasting.",
+)
+subtract = Op(
+    "subtract", np.subtract, [lambda xp, g, out, a, b: g, lambda xp, g, out, a, b: -g], keeps_zeros=True
+)
+negative = Op("negative", np.negative, [lambda xp, g, out, x: -g], keeps_zeros=True)
+multiply = Op("multiply", np.multiply, [lambda xp, g, out, a, b: g * b, lambda xp, g, out, a, b: g * a])
+# -g a / b² would underflow or overflow in b² long before the answer does.
+divide = Op(
+    "divide",
+    np.divide,
+    [lambda xp, g, out, a, b: g / b, lambda xp, g, out, a, b: -g * out / b],
+    domain=POSITIVE,
+    hint=_ZERO_DIVISOR,
+)
+remainder = Op(
+    "remainder",
+    np.remainder,
+    [lambda xp, g, out, a, b: g, lambda xp, g, out, a, b: -g * xp.floor_divide(a, b)],
+    domain=POSITIVE,
+    hint=_ZERO_DIVISOR,
+)
+
+
+def _power_by_base(xp: Any, g: Value, out: Value, a: Value, b: Value) -> Value:
+    if type(b) in (int, float):
+        return None if b == 0 else g * b * (a if b == 2 else a ** (b - 1))
+    # At 0⁰ the slope is 0 · 0⁻¹. Lifting the exponent there makes it the 0 that it is.
+    return g * b * a ** (b - 1.0 + ((a == 0) & (b == 0)))
+
+
+power = Op(
+    "power",
+    np.power,
+    [_power_by_base, lambda xp, g, out, a, b: g * out * xp.log(a + (a == 0))],
+    domain=POSITIVE,
+    hint="A fractional power needs a positive base, and a negative power a non-zero one.",
+)
+square = Op("square", np.square, [lambda xp, g, out, x: g * 2 * x])
+reciprocal = Op(
+    "reciprocal", np.reciprocal, [lambda xp, g, out, x: -g * out * out], domain=POSITIVE, hint=_ZERO_DIVISOR
+)
+sqrt = Op(
+    "sqrt",
+    np.sqrt,
+    [lambda xp, g, out, x: g / (2 * out)],
+    domain=POSITIVE,
+    hint="sqrt needs input that is not negative, and its slope at 0 is infinite. Use sqrt(x + epsilon), or norm.",
+)
+cbrt = Op("cbrt", np.cbrt, [lambda xp, g, out, x: g / (3 * out * out)], domain=POSITIVE)
+hypot = Op(
+    "hypot",
+    np.hypot,
+    [
+        lambda xp, g, out, a, b: g * a / (out + (out == 0)),
+        lambda xp, g, out, a, b: g * b / (out + (out == 0)),
+    ],
+    domain=POSITIVE,
+)
+
+exp = Op(
+    "exp",
+    np.exp,
+    [lambda xp, g, out, x: g * out],
+    hint="exp overflowed. Subtract the maximum first, or use softmax, logsumexp, sigmoid or softplus.",
+)
+exp2 = Op("exp2", np.exp2, [lambda xp, g, out, x: g * out * math.log(2)])
+expm1 = Op("expm1", np.expm1, [lambda xp, g, out, x: g * xp.exp(x)])
+log_op = Op("log", np.log, [lambda xp, g, out, x: g / x], domain=POSITIVE, hint=_LOG_DOMAIN)
+log2 = Op("log2", np.log2, [lambda xp, g, out, x: g / (x * math.log(2))], domain=POSITIVE, hint=_LOG_DOMAIN)
+log10 = Op(
+    "log10", np.log10, [lambda xp, g, out, x: g / (x * math.log(10))], domain=POSITIVE, hint=_LOG_DOMAIN
+)
+log1p = Op("log1p", np.log1p, [lambda xp, g, out, x: g / (1 + x)], domain=UNIT, hint=_LOG_DOMAIN)
+
+sin = Op("sin", np.sin, [lambda xp, g, out, x: g * xp.cos(x)])
+cos = Op("cos", np.cos, [lambda xp, g, out, x: -g * xp.sin(x)])
+tan = Op("tan", np.tan, [lambda xp, g, out, x: g * (1 + out * out)], domain=UNIT)
+arcsin = Op(
+    "arcsin",
+    np.arcsin,
+    [lambda xp, g, out, x: g / xp.sqrt((1 - x) * (1 + x))],
+    domain=UNIT,
+    hint=_UNIT_DOMAIN,
+)
+arccos = Op(
+    "arccos",
+    np.arccos,
+    [lambda xp, g, out, x: -g / xp.sqrt((1 - x) * (1 + x))],
+    domain=UNIT,
+    hint=_UNIT_DOMAIN,
+)
+arctan = Op("arctan", np.arctan, [lambda xp, g, out, x: g / (1 + x * x)])
+arctan2 = Op(
+    "arctan2",
+    np.arctan2,
+    [
+        lambda xp, g, out, y, x: g * (x / xp.hypot(x, y)) / xp.hypot(x, y),
+        lambda xp, g, out, y, x: -g * (y / xp.hypot(x, y)) / xp.hypot(x, y),
+    ],
+    domain=POSITIVE,
+)
+sinh = Op("sinh", np.sinh, [lambda xp, g, out, x: g * xp.cosh(x)])
+cosh = Op("cosh", np.cosh, [lambda xp, g, out, x: g * xp.sinh(x)])
+tanh = Op("tanh", np.tanh, [lambda xp, g, out, z: g * (1 - out * out)])
+arcsinh = Op("arcsinh", np.arcsinh, [lambda xp, g, out, x: g / xp.hypot(x, 1)])
+arccosh = Op(
+    "arccosh", np.arccosh, [lambda xp, g, out, x: g / (xp.sqrt(x - 1) * xp.sqrt(x + 1))], domain=(1.2, 4.0)
+)
+arctanh = Op(
+    "arctanh", np.arctanh, [lambda xp, g, out, x: g / ((1 - x) * (1 + x))], domain=UNIT, hint=_UNIT_DOMAIN
+)
+# Reached only through scipy.special.erf, so SciPy is there.
+erf = Op(
+    "erf",
+    lambda x: require("scipy.special", "sklearn").erf(x),
+    [lambda xp, g, out, x: g * xp.exp(-x * x) * (2 / math.sqrt(math.pi))],
+)
+
+
+def _cast(x: Any, dtype: np.dtype[Any]) -> Any:
+    return dtype.type(x) if type(x) in (int, float) else x.astype(dtype, copy=False)
+
+
+# The walk casts every gradient to its input's dtype, which is all that a cast's rule would do.
+astype_op = Op("astype", _cast, [lambda xp, g, out, x, dtype: g], keeps_zeros=True)
+copy_op = Op("copy", lambda x: x, [lambda xp, g, out, x: g], keeps_zeros=True)
+
+
+@implements(np.astype)
+def astype(x: Any, dtype: DTypeLike, copy: bool = True) -> Tensor:
+    x, dtype = as_tensor(x), as_array(np.empty(0, dtype)).dtype
+    if dtype == x.dtype and not copy:
+        return x  # type: ignore[no-any-return]
+    return apply(astype_op, x if dtype.kind == "f" else x.detach(), dtype=dtype)
+
+
+@implements(np.copy)
+def copy(a: Any, order: str = "K") -> Tensor:
+    return apply(copy_op, as_tensor(a))
+
+
+def deg2rad(x: Any) -> Tensor:
+    return multiply(x, math.pi / 180)
+
+
+def rad2deg(x: Any) -> Tensor:
+    return multiply(x, 180 / math.pi)

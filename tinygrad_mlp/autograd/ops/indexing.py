@@ -1,0 +1,143 @@
+"""NumPy's indexing, for reading and for writing.
+
+The arrays in an index are inputs of the op, so that they are saved and traced like any other. `key` is the
+index with `ARRAY` in their places.
+"""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd import writes
+from tinygrad_mlp.autograd.errors import ShapeError
+from tinygrad_mlp.autograd.mode import mode
+from tinygrad_mlp.autograd.op import Op, Shape, Value
+from tinygrad_mlp.autograd.ops.selection import where_op
+from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor
+
+ARRAY = "array"
+Key = tuple[Any, ...]
+
+
+def full_key(key: Key, arrays: tuple[Any, ...]) -> Key:
+    if not arrays:
+        return key
+    remaining = iter(arrays)
+    return tuple([next(remaining) if part is ARRAY else part for part in key])
+
+
+def _add_at(total: Any, g: Any, *arrays: Any, key: Key) -> None:
+    if arrays:  # the same position may come up twice
+        np.add.at(total, full_key(key, arrays), g)
+    else:
+        total[key] += g
+
+
+def _scatter(g: Any, *arrays: Any, key: Key, shape: Shape) -> Any:
+    total = np.zeros(shape, g.dtype)
+    _add_at(total, g, *arrays, key=key)
+    return total
+
+
+def _setitem(x: Any, values: Any, *arrays: Any, key: Key) -> Any:
+    out = np.array(x)
+    out[full_key(key, arrays)] = values
+    return out
+
+
+def _written(xp: Any, g: Value, out: Value, x: Value, values: Value, *arrays: Value, key: Key) -> Value:
+    share = xp.getitem(g, *arrays, key=key)
+    if all(index.dtype == bool for index in arrays):
+        return share
+    # Of several writes to one position only the last survives. Writing their numbers shows which.
+    numbers = np.arange(share.size).reshape(share.shape)
+    survivors = xp.getitem(xp.setitem(np.zeros(g.shape, int), numbers, *arrays, key=key), *arrays, key=key)
+    return xp.gate(survivors == numbers, share)
+
+
+getitem_op = Op(
+    "getitem",
+    lambda x, *arrays, key: x[full_key(key, arrays)],
+    [lambda xp, g, out, x, *arrays, key: xp.scatter(g, *arrays, key=key, shape=x.shape)],
+    kind="view",
+    selects=True,
+    keeps_zeros=True,
+    add_into=_add_at,
+)
+scatter = Op(
+    "scatter",
+    _scatter,
+    [lambda xp, g, out, x, *arrays, key, shape: xp.getitem(g, *arrays, key=key)],
+    kind="other",
+    keeps_zeros=True,
+)
+setitem_op = Op(
+    "setitem",
+    _setitem,
+    [lambda xp, g, out, x, values, *arrays, key: xp.setitem(g, 0, *arrays, key=key), _written],
+    kind="other",
+    selects=True,
+    keeps_zeros=True,
+    explain=lambda x, values, *arrays, key: (
+        f"Values of shape {values} do not fit the part of {x} being written."
+    ),
+)
+
+
+def _parse(index: Any) -> tuple[Key, list[Tensor]]:
+    key, arrays = [], []
+    for part in index if isinstance(index, tuple) else (index,):
+        if isinstance(part, slice):
+            bounds = part.start, part.stop, part.step
+            key.append(slice(*[None if n is None else operator.index(n) for n in bounds]))
+        elif part is None or part is ... or isinstance(part, int):
+            key.append(part)  # type: ignore[arg-type]
+        elif isinstance(part, np.integer):
+            key.append(int(part))  # type: ignore[arg-type]
+        else:
+            array = as_tensor(part)
+            if array.dtype.kind == "f" and array.size:
+                raise IndexError(f"An index must hold integers or booleans, not {array.dtype}.")
+            key.append(ARRAY)  # type: ignore[arg-type]
+            arrays.append(array.detach().astype(np.intp) if array.dtype.kind == "f" else array)
+    return tuple(key), arrays
+
+
+def _require_fixed_size(arrays: list[Tensor]) -> None:
+    for array in arrays:
+        if mode.trace is not None and array.dtype == bool:
+            array._concrete("A boolean-mask index")
+
+
+def getitem(x: Any, index: Any) -> Tensor:
+    """`x[index]`."""
+    x = as_tensor(x)
+    key, arrays = _parse(index)
+    _require_fixed_size(arrays)
+    copies = arrays or any(isinstance(part, bool) for part in key)
+    result = apply(getitem_op, x, *arrays, key=key) if copies else writes.view(getitem_op, x, key=key)
+    logs = x._log
+    if logs is not None:  # as in log(P[rows, labels])
+        fixed = [array.detach() for array in arrays]
+        result._log = lambda: apply(getitem_op, logs(), *fixed, key=key)
+    return result
+
+
+def updated(x: Tensor, index: Any, values: Any) -> Tensor:
+    """What `x` would hold after `x[index] = values`."""
+    key, arrays = _parse(index)
+    new = values if type(values) in (int, float) else as_tensor(values)
+    if x.dtype.kind != "f" and isinstance(new, Tensor) and new.requires_grad and mode.recording:
+        raise TypeError(f"Writing into a {x.dtype} Tensor would drop the gradient. Make it a float one.")
+    if key == (ARRAY,) and arrays[0].dtype == bool and not np.ndim(new) and arrays[0].shape == x.shape:
+        return where_op(arrays[0], as_tensor(new).astype(x.dtype), x)  # of fixed size, so it compiles
+    _require_fixed_size(arrays)
+    if isinstance(new, Tensor) and new.ndim and new.shape[0] == 1:
+        # NumPy lets the values have more axes than their place, if those have length 1.
+        place = np.broadcast_to(False, x.shape)[full_key(key, tuple(a._read() for a in arrays))]
+        if new.ndim > place.ndim:
+            if any(n != 1 for n in new.shape[: new.ndim - place.ndim]):
+                raise ShapeError(f"Values of shape {new.shape} do not fit a place of shape {place.shape}.")
+            new = new.reshape(new.shape[new.ndim - place.ndim :])
+    return apply(setitem_op, x, new, *arrays, key=key)

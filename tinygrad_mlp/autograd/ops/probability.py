@@ -1,0 +1,208 @@
+"""Probabilities and their logarithms."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd.mode import mode
+from tinygrad_mlp.autograd.op import POSITIVE, Op, Shape, Value
+from tinygrad_mlp.autograd.ops.activations import sigmoid_op, softplus
+from tinygrad_mlp.autograd.ops.arithmetic import log_op
+from tinygrad_mlp.autograd.ops.reductions import Axis, axes_of, largest, total
+from tinygrad_mlp.autograd.ops.selection import checked, where_op
+from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor, wrap
+
+_ALL_MASKED = "A softmax needs at least one finite score along its axis, and none that is +inf."
+
+
+def _softmax(z: Value, axis: Shape) -> Value:
+    e = np.exp(z - largest(z, axis, True))
+    return e / total(e, axis, True)
+
+
+def _log_softmax(z: Value, axis: Shape) -> Value:
+    shifted = z - largest(z, axis, True)
+    return shifted - np.log(total(np.exp(shifted), axis, True))
+
+
+def _logsumexp(z: Value, axis: Shape, keepdims: bool) -> Value:
+    top = largest(z, axis, True)
+    shift = np.where(np.isfinite(top), top, 0)
+    with np.errstate(divide="ignore"):  # all scores -inf: the answer is -inf
+        logs = np.log(total(np.exp(z - shift), axis, keepdims))
+    return logs + shift.reshape(logs.shape)
+
+
+softmax_op = Op(
+    "softmax",
+    _softmax,
+    [lambda xp, g, out, z, axis: out * (g - xp.sum(g * out, axis=axis, keepdims=True))],
+    kind="other",
+    composite=True,
+    hint=_ALL_MASKED,
+)
+log_softmax_op = Op(
+    "log_softmax",
+    _log_softmax,
+    [lambda xp, g, out, z, axis: g - xp.exp(out) * xp.sum(g, axis=axis, keepdims=True)],
+    kind="other",
+    composite=True,
+    hint=_ALL_MASKED,
+)
+logsumexp_op = Op(
+    "logsumexp",
+    _logsumexp,
+    [lambda xp, g, out, z, axis, keepdims: g * xp.softmax(z, axis=axis)],
+    kind="reduce",
+    composite=True,
+)
+
+
+@functools.cache
+def _floor(dtype: np.dtype[Any]) -> float:
+    """The probability below which digits are lost, or 1 / p leaves no room for a gradient."""
+    return float(np.finfo(dtype).tiny / np.finfo(dtype).eps)
+
+
+def _above_floor(xp: Any, p: Value) -> Value:
+    return xp.where(p < _floor(p.dtype), 1, p)
+
+
+# The log of a probability `p`, which takes its value and gradient from `log_p` where `p` has underflowed.
+rescued_log = Op(
+    "log",
+    lambda p, log_p: np.where(p < _floor(p.dtype), log_p, np.log(_above_floor(np, p))),
+    [
+        lambda xp, g, out, p, log_p: xp.where(p < _floor(p.dtype), 0, g / _above_floor(xp, p)),
+        lambda xp, g, out, p, log_p: xp.gate(p < _floor(p.dtype), g),
+    ],
+    composite=True,
+    domain=POSITIVE,
+)
+
+
+def _probability(op: Op, log_form: Callable[..., Tensor], z: Tensor, **params: Any) -> Tensor:
+    p = apply(op, z, **params)
+    scores = wrap(z._read(), None if p._node is None else z._node)
+    p._log = lambda: log_form(scores, **params)
+    return p
+
+
+def _scores(z: Any) -> Tensor:
+    scores = as_tensor(z)
+    return scores if scores.dtype.kind == "f" else scores.astype(np.float64)
+
+
+def sigmoid(z: Any) -> Tensor:
+    """`σ(z) = 1 / (1 + exp(-z))`, entry by entry.
+
+    >>> sigmoid([0.0, 800.0])
+    Tensor([0.5, 1. ])
+    """
+    return _probability(sigmoid_op, log_sigmoid, _scores(z))
+
+
+def log_sigmoid(z: Any) -> Tensor:
+    """`log σ(z)`, without underflow."""
+    return -softplus(-_scores(z))
+
+
+def softmax(z: Any, axis: Axis = -1) -> Tensor:
+    """`exp(z) / Σ exp(z)` along `axis`. A score of -inf masks its entry.
+
+    >>> softmax([0.0, 0.0, -np.inf])
+    Tensor([0.5, 0.5, 0. ])
+    """
+    scores = _scores(z)
+    return _probability(softmax_op, log_softmax_op, scores, axis=axes_of(scores, axis))
+
+
+def log_softmax(z: Any, axis: Axis = -1) -> Tensor:
+    """`z - log Σ exp(z)` along `axis`."""
+    scores = _scores(z)
+    return apply(log_softmax_op, scores, axis=axes_of(scores, axis))
+
+
+def logsumexp(z: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
+    """`log Σ exp(z)`, without overflow."""
+    scores = _scores(z)
+    return apply(logsumexp_op, scores, axis=axes_of(scores, axis), keepdims=keepdims)
+
+
+def log(x: Any) -> Tensor:
+    """The natural logarithm. Of a softmax or sigmoid, it is right even where the probability underflowed.
+
+    >>> log(softmax([1000.0, -1000.0]))
+    Tensor([    0., -2000.])
+    """
+    if isinstance(x, Tensor):
+        p = x._read()
+        # A trace cannot look at the values, so it always takes the form that holds for all of them.
+        if x._log is not None and (mode.trace is not None or (p < _floor(p.dtype)).any()):
+            return apply(rescued_log, x, x._log())
+    return apply(log_op, x)
+
+
+def xlogy(x: Any, y: Any) -> Tensor:
+    """`x log y`, and 0 where `x` is 0 even if `y` is."""
+    if isinstance(y, Tensor) and y._log is not None:
+        logs = log(y)
+        return where_op((x == 0) & np.isinf(logs), 0, logs) * x
+    y = y if isinstance(y, int | float) else as_tensor(y)
+    x = x if isinstance(x, int | float) else as_tensor(x)
+    return log_op(where_op((x == 0) & ((y <= 0) | (y == np.inf)), 1, y)) * x
+
+
+def _bad_label(labels: Any, classes: int) -> ValueError:
+    known = np.isin(labels, np.arange(classes))
+    row = int(np.argmin(known))
+    return ValueError(
+        f"Label {np.ravel(labels)[row]} in row {row} is not a class: with {classes} classes, labels are the "
+        f"whole numbers 0 to {classes - 1}. Renumber the labels, or give the model an output for each class."
+    )
+
+
+def _one_hot(labels: Any, classes: int, dtype: np.dtype[Any]) -> Any:
+    hot = labels[..., None] == np.arange(classes)
+    if np.count_nonzero(hot) != labels.size:
+        raise _bad_label(labels, classes)
+    return hot.astype(dtype)
+
+
+def _one_hot_expanded(labels: Any, classes: int, dtype: np.dtype[Any]) -> Any:
+    index = labels.astype(np.int32)
+    index = checked(index, (index == labels) & (index >= 0) & (index < classes), error=ValueError)
+    return (index[..., None] == np.arange(classes, dtype=np.int32)).astype(dtype)
+
+
+one_hot = Op(
+    "one_hot",
+    _one_hot,
+    kind="other",
+    expand=_one_hot_expanded,
+    doc="`one_hot(labels, classes=, dtype=)`: rows of 0 with a 1 at each label. Any other label is an error.",
+)
+
+
+def _nll_sparing(log_p: Value, target: Value, count: float) -> Value:
+    return (np.where(target == 0, 0, log_p) * target).sum() / -count
+
+
+def _nll(log_p: Any, target: Any, count: float) -> Any:
+    quick = np.vdot(log_p, target)
+    return quick / -count if quick == quick else _nll_sparing(log_p, target, count)
+
+
+nll = Op(
+    "nll",
+    _nll,
+    [
+        lambda xp, g, out, log_p, target, count: target * (g / -count),
+        lambda xp, g, out, log_p, target, count: log_p * (g / -count),
+    ],
+    kind="other",
+    expand=_nll_sparing,
+    doc="`nll(log_p, target, count=)`: `-Σ target log_p / count` for equal shapes, with 0 · -inf as 0.",
+)

@@ -1,0 +1,244 @@
+"""The matrix product, and every other product spelled with it."""
+
+import math
+import string
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from tinygrad_mlp.autograd.errors import ShapeError
+from tinygrad_mlp.autograd.op import Op, Rule, Shape, Value
+from tinygrad_mlp.autograd.ops.arithmetic import multiply
+from tinygrad_mlp.autograd.ops.rearranging import diagonal
+from tinygrad_mlp.autograd.ops.selection import has_nan
+from tinygrad_mlp.autograd.ops.shapes import reshape, transpose
+from tinygrad_mlp.autograd.ops.table import implements
+from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor
+
+
+def _product(a: Any, b: Any, transposed: bool = False) -> Any:
+    return np.matmul(a, b.mT if transposed else b)
+
+
+def _sparing_product(a: Any, b: Any, transposed: bool = False) -> Any:
+    """The product in which 0 · inf and 0 · NaN are 0."""
+    out = _product(a, b, transposed)
+    if not has_nan(out):
+        return out
+
+    def meet(left: Any, right: Any) -> Any:
+        return _product(left.astype(np.float32), right.astype(np.float32), transposed) > 0
+
+    def infinite_terms(sign: int) -> Any:
+        by_a = meet(a == np.inf, sign * b > 0) | meet(a == -np.inf, sign * b < 0)
+        return by_a | meet(sign * a > 0, b == np.inf) | meet(sign * a < 0, b == -np.inf)
+
+    finite = _product(np.where(np.isfinite(a), a, 0), np.where(np.isfinite(b), b, 0), transposed)
+    up, down = infinite_terms(1), infinite_terms(-1)
+    undefined = meet(a != a, b != 0) | meet(a != 0, b != b) | (up & down)
+    return np.where(undefined, np.nan, np.where(up, np.inf, np.where(down, -np.inf, finite)))[()]
+
+
+def _rules(product: str) -> list[Rule]:
+    """The rules of a matrix product, written with the op named `product`."""
+
+    def by_left(xp: Any, g: Value, out: Value, a: Value, b: Value, transposed: bool = False) -> Value:
+        if b.ndim == 1:
+            return getattr(xp, product)(g[..., None], b[None]) if a.ndim > 1 else _scaled(xp, g, b)
+        return getattr(xp, product)(g, b, transposed=not transposed)
+
+    def by_right(xp: Any, g: Value, out: Value, a: Value, b: Value, transposed: bool = False) -> Value:
+        if b.ndim == 1:
+            return getattr(xp, product)(g, a) if a.ndim > 1 else _scaled(xp, g, a)
+        if a.ndim == 1:
+            a, g = a[None], g[None]
+        return getattr(xp, product)(g.mT, a) if transposed else getattr(xp, product)(a.mT, g)
+
+    def _scaled(xp: Any, g: Value, vector: Value) -> Value:
+        return g * vector if product == "matmul" else xp.keep_zero(g, g * vector)
+
+    return [by_left, by_right]
+
+
+def _explain(a: Shape, b: Shape, transposed: bool = False) -> str:
+    b = (*b[:-2], b[-1], b[-2]) if transposed else b
+    start = f"matmul cannot multiply {a} by {b}"
+    if not a or not b:
+        return f"{start}: a scalar is no matrix. Use * to scale."
+    rows = b[-2] if len(b) > 1 else b[0]
+    if a[-1] == rows:
+        return f"{start}: the batch axes {a[:-2]} and {b[:-2]} do not broadcast."
+    message = f"{start}: {a[-1]} columns against {rows} rows."
+    if a[-1] == b[-1]:
+        return f"{message}\nThe second operand fits if transposed: x @ w.T"
+    if len(a) > 1 and a[-2] == rows:
+        return f"{message}\nThe first operand fits if transposed: x.T @ w"
+    return f"{message}\nThe last axis of the first operand must match the rows of the second."
+
+
+_SPARING_RULES = _rules("sparing_matmul")
+# With `transposed`, the second operand is a matrix stored as its transpose: a layer's `x @ W.T` in one record.
+matmul_op = Op(
+    "matmul", _product, _rules("matmul"), kind="other", selected_rules=_SPARING_RULES, explain=_explain
+)
+sparing_matmul = Op("sparing_matmul", _sparing_product, _SPARING_RULES, kind="other", keeps_zeros=True)
+
+
+@implements(np.linalg.matmul)
+def matmul(a: Any, b: Any) -> Tensor:
+    """`a @ b`: (m, k) by (k, n) gives (m, n). Vectors and batches of matrices follow NumPy.
+
+    >>> matmul([[1.0, 2.0]], [3.0, 4.0])
+    Tensor([11.])
+    """
+    left, right = _ndim(a), _ndim(b)
+    if left > 2 and right in (1, 2):  # one large product, not a batch of small ones
+        batch = np.shape(a)[:-1]
+        if np.shape(a)[-1] == np.shape(b)[0]:
+            rows = reshape(a, (math.prod(batch), np.shape(a)[-1]))
+            return apply(matmul_op, rows, b).reshape(batch + np.shape(b)[1:])
+    if left == 1 and right > 2:
+        return apply(matmul_op, reshape(a, (1, -1)), b)[..., 0, :]
+    return apply(matmul_op, a, b)
+
+
+def _ndim(x: Any) -> int:
+    return x.ndim if isinstance(x, Tensor | np.ndarray) else np.ndim(x)
+
+
+@implements(np.dot)
+def dot(a: Any, b: Any) -> Tensor:
+    if not _ndim(a) or not _ndim(b):
+        return multiply(a, b)
+    return matmul(a, b) if _ndim(b) <= 2 else tensordot(a, b, ([-1], [-2]))
+
+
+@implements(np.vdot)
+def vdot(a: Any, b: Any) -> Tensor:
+    return matmul(reshape(a, -1), reshape(b, -1))
+
+
+@implements(np.inner)
+def inner(a: Any, b: Any) -> Tensor:
+    return tensordot(a, b, ([-1], [-1])) if _ndim(a) and _ndim(b) else multiply(a, b)
+
+
+@implements(np.outer, np.linalg.outer)
+def outer(a: Any, b: Any) -> Tensor:
+    return multiply(reshape(a, (-1, 1)), reshape(b, -1))
+
+
+@implements(np.trace)
+def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    return diagonal(a, offset, axis1, axis2).sum(-1)
+
+
+@implements(np.tensordot)
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
+    x, y = as_tensor(a), as_tensor(b)
+    left, right = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
+    left, right = normalize_axis_tuple(left, x.ndim), normalize_axis_tuple(right, y.ndim)
+    if [x.shape[i] for i in left] != [y.shape[j] for j in right]:
+        raise ShapeError(f"tensordot cannot pair axes {left} of {x.shape} with axes {right} of {y.shape}.")
+    paired = dict(zip(right, left, strict=True))
+    x_labels, y_labels = list(range(x.ndim)), [paired.get(j, x.ndim + j) for j in range(y.ndim)]
+    return _contract(x, x_labels, y, y_labels, set(x_labels) ^ set(y_labels))[0]
+
+
+def _contract(x: Tensor, xs: list[Any], y: Tensor, ys: list[Any], keep: set[Any]) -> tuple[Tensor, list[Any]]:
+    """Multiply two labelled operands, summing the shared labels that are not in `keep`, as one matmul."""
+    size = dict(zip(xs + ys, x.shape + y.shape, strict=True))
+    batch = [label for label in xs if label in ys and label in keep]
+    summed = [label for label in xs if label in ys and label not in keep]
+    rows, columns = [label for label in xs if label not in ys], [label for label in ys if label not in xs]
+
+    def grouped(operand: Tensor, labels: list[Any], *groups: list[Any]) -> Tensor:
+        groups = (batch, *groups) if batch else groups
+        moved = transpose(operand, [labels.index(label) for group in groups for label in group])
+        return moved.reshape([math.prod(size[label] for label in group) for group in groups])
+
+    left, right = grouped(x, xs, rows, summed), grouped(y, ys, summed, columns)
+    if not summed:
+        product = left * right
+    elif batch and not rows and not columns:
+        product = (left[:, 0, :] * right[:, :, 0]).sum(-1)
+    else:
+        product = apply(matmul_op, left, right)
+    labels = batch + rows + columns
+    return product.reshape([size[label] for label in labels]), labels
+
+
+@implements(np.einsum)
+def einsum(*operands: Any, optimize: Any = False) -> Tensor:
+    """`np.einsum`, always contracted in pairs, the smallest result first."""
+    terms, output = _einsum_terms(operands)
+    size: dict[Any, int] = {}
+    for x, labels in terms:
+        for label, n in zip(labels, x.shape, strict=True):
+            if size.setdefault(label, n) not in (1, n) and n != 1:
+                raise ShapeError(f"einsum found lengths {size[label]} and {n} for the same index, {label!r}.")
+            size[label] = n if size[label] == 1 else size[label]
+
+    def needed(*without: int) -> set[Any]:
+        return {
+            *output,
+            *(label for i, (_, labels) in enumerate(terms) if i not in without for label in labels),
+        }
+
+    def result_size(pair: tuple[int, int]) -> int:
+        return math.prod(size[label] for label in {*terms[pair[0]][1], *terms[pair[1]][1]} & needed(*pair))
+
+    for i, term in enumerate(terms):
+        terms[i] = _simplified(*term, size, needed(i))
+    while len(terms) > 1:
+        i, j = min(((i, j) for j in range(len(terms)) for i in range(j)), key=result_size)
+        terms[i] = _contract(*terms[i], *terms[j], needed(i, j))
+        del terms[j]
+    result, labels = terms[0]
+    return transpose(result, [labels.index(label) for label in output])
+
+
+def _simplified(
+    x: Tensor, labels: list[Any], size: dict[Any, int], needed: set[Any]
+) -> tuple[Tensor, list[Any]]:
+    """One operand at full size, without repeated labels, and summed over those that only it has."""
+    full = tuple(size[label] for label in labels)
+    x = x if full == x.shape else as_tensor(np.broadcast_to(x, full))
+    for label in dict.fromkeys(labels):
+        while labels.count(label) > 1:
+            first, second = [i for i, other in enumerate(labels) if other == label][:2]
+            x = diagonal(x, 0, first, second)
+            labels = [other for i, other in enumerate(labels) if i not in (first, second)] + [label]
+    alone = tuple(i for i, label in enumerate(labels) if label not in needed)
+    return x.sum(alone) if alone else x, [label for label in labels if label in needed]
+
+
+def _einsum_terms(arguments: Sequence[Any]) -> tuple[list[tuple[Tensor, list[Any]]], list[Any]]:
+    """Each operand with a label per axis, and the output's labels. The axes of `...` get negative numbers."""
+    if isinstance(arguments[0], str):
+        inputs, arrow, wanted = arguments[0].replace(" ", "").replace("...", "…").partition("->")
+        specs, operands = inputs.split(","), arguments[1:]
+    else:
+        lists = [*arguments[1::2], *arguments[len(arguments) // 2 * 2 :]]
+        letters = string.ascii_uppercase + string.ascii_lowercase
+        specs = ["".join("…" if i is ... else letters[i] for i in labels) for labels in lists]
+        operands, arrow = arguments[0 : len(arguments) // 2 * 2 : 2], "->" * (len(arguments) % 2)
+        wanted = specs.pop() if arrow else ""
+    tensors = [as_tensor(x) for x in operands]
+    # NumPy judges the subscripts, on operands of one entry each.
+    np.einsum(
+        (",".join(specs) + arrow + wanted).replace("…", "..."), *(np.ones((1,) * x.ndim) for x in tensors)
+    )
+
+    def labelled(spec: str, hidden: int) -> list[Any]:
+        before, dots, after = spec.partition("…")
+        return [*before, *range(-hidden if dots else 0, 0), *after]
+
+    hidden = [x.ndim - len(spec) + 1 if "…" in spec else 0 for x, spec in zip(tensors, specs, strict=True)]
+    if not arrow:
+        used = "".join(specs).replace("…", "")
+        wanted = "…" + "".join(sorted(label for label in used if used.count(label) == 1))
+    terms = [(x, labelled(spec, n)) for x, spec, n in zip(tensors, specs, hidden, strict=True)]
+    return terms, labelled(wanted, max(hidden))

@@ -1,0 +1,142 @@
+"""Ops that choose between values. What they do not choose contributes exactly 0."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd.errors import UnsupportedError
+from tinygrad_mlp.autograd.op import Op, Value
+from tinygrad_mlp.autograd.ops.table import implements
+from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
+
+_BITS = {np.dtype(np.float32): np.dtype(np.int32), np.dtype(np.float64): np.dtype(np.int64)}
+
+
+def has_nan(x: Any) -> bool:
+    """Whether any entry is NaN, in one quick pass: a sum of squares is NaN for no other reason."""
+    flat = x.ravel("K")
+    total = np.vdot(flat, flat)
+    return bool(total != total)
+
+
+def _gate(mask: Any, x: Any) -> Any:
+    # np.where branches on every entry. Multiplying the bits by 0 or 1 does not, and 0 · inf stays 0.
+    bits = _BITS.get(getattr(x, "dtype", None))  # type: ignore[arg-type]
+    if bits is None or x.size < 256:
+        return np.where(mask, x, 0)
+    return (x.view(bits) * mask).view(x.dtype)
+
+
+gate = Op(
+    "gate",
+    _gate,
+    [lambda xp, g, out, mask, x: None, lambda xp, g, out, mask, x: xp.gate(mask, g)],
+    selects=True,
+    keeps_zeros=True,
+    expand=lambda mask, x: np.where(mask, x, 0),
+    doc="`x` where the boolean `mask` holds, and 0 elsewhere.",
+)
+where_op = Op(
+    "where",
+    np.where,
+    [
+        lambda xp, g, out, mask, a, b: None,
+        lambda xp, g, out, mask, a, b: xp.gate(mask, g),
+        lambda xp, g, out, mask, a, b: xp.gate(~mask, g),
+    ],
+    selects=True,
+    keeps_zeros=True,
+)
+
+
+def _mend(g: Value, share: Value) -> Value:
+    return np.where((g == 0) & (share != share), 0, share)
+
+
+# Only a NaN is replaced. Replacing every share of a zero `g` would also erase its derivative by `g`.
+keep_zero = Op(
+    "keep_zero",
+    lambda g, share: _mend(g, share) if has_nan(share) else share,
+    [
+        lambda xp, h, out, g, share: None,
+        lambda xp, h, out, g, share: xp.gate((g != 0) | (share == share), h),
+    ],
+    selects=True,
+    keeps_zeros=True,
+    expand=_mend,
+    doc="A rule's result `share`, with 0 where it is NaN only because a zero gradient met an infinite slope.",
+)
+
+
+def _share(xp: Any, g: Value, loses: Value, ties: Value) -> Value:
+    return xp.gate(~loses, xp.where(ties, g * 0.5, g))
+
+
+maximum = Op(
+    "maximum",
+    np.maximum,
+    [
+        lambda xp, g, out, a, b: _share(xp, g, a < b, a == b),
+        lambda xp, g, out, a, b: _share(xp, g, b < a, a == b),
+    ],
+    selects=True,
+    keeps_zeros=True,
+)
+minimum = Op(
+    "minimum",
+    np.minimum,
+    [
+        lambda xp, g, out, a, b: _share(xp, g, a > b, a == b),
+        lambda xp, g, out, a, b: _share(xp, g, b > a, a == b),
+    ],
+    selects=True,
+    keeps_zeros=True,
+)
+absolute = Op("absolute", np.absolute, [lambda xp, g, out, x: g * xp.sign(x)])
+
+
+def _checked(x: Any, ok: Any, error: Callable[[], Exception]) -> Any:
+    if not np.all(ok):
+        raise error()
+    return x
+
+
+checked = Op("checked", _checked, doc="`x`, provided that `ok` holds everywhere: a check that compiles.")
+
+
+@implements(np.where)
+def where(condition: Any, x: Any = None, y: Any = None) -> Any:
+    if x is None and y is None:
+        return np.nonzero(condition)
+    mask = as_tensor(condition)
+    return where_op(mask if mask.dtype == bool else mask != 0, x, y)
+
+
+@implements(np.clip)
+def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
+    if (a_min is not None and min is not None) or (a_max is not None and max is not None):
+        raise UnsupportedError("clip was given the same bound under both of its names.")
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    raised = as_tensor(a).copy() if low is None else maximum(a, low)
+    return raised if high is None else minimum(raised, high)
+
+
+@implements(np.nan_to_num)
+def nan_to_num(
+    x: Any, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    largest = float(np.finfo(x.dtype).max)
+    finite = where(x == np.inf, largest if posinf is None else posinf, x)
+    finite = where(x == -np.inf, -largest if neginf is None else neginf, finite)
+    return where_op(x != x, nan, finite)
+
+
+@implements(np.tril)
+def tril(m: Any, k: int = 0) -> Tensor:
+    return where_op(np.tri(*m.shape[-2:], k=k, dtype=bool), m, np.zeros((), m.dtype))
+
+
+@implements(np.triu)
+def triu(m: Any, k: int = 0) -> Tensor:
+    return where_op(np.tri(*m.shape[-2:], k=k - 1, dtype=bool), np.zeros((), m.dtype), m)

@@ -1,0 +1,156 @@
+"""The tape, and the backward walk over it."""
+
+import itertools
+from collections.abc import Container, Iterable, Mapping, Sequence
+from heapq import heapify, heappop, heappush
+from typing import TYPE_CHECKING, Any
+
+from tinygrad_mlp.autograd.anomaly import check_gradient
+from tinygrad_mlp.autograd.errors import TapeError
+from tinygrad_mlp.autograd.mode import mode
+
+if TYPE_CHECKING:
+    from tinygrad_mlp.autograd.op import Op, Rules, Shape, Value
+
+tick = itertools.count().__next__
+
+
+class Node:
+    """One record of the tape: an op, the values it saw and made, and the records that made its inputs.
+
+    A leaf has no op. `inputs` is None once a backward pass has released the values. Nodes point only
+    backward, and weakly at a Tensor, so a tape goes as soon as its last Tensor does.
+    """
+
+    __slots__ = ("dtype", "inputs", "line", "name", "op", "out", "owner", "params", "parents", "seq", "shape")
+
+    def __init__(
+        self,
+        op: "Op | None",
+        inputs: Sequence[Any] | None,
+        params: Mapping[str, Any],
+        parents: Sequence["Node | None"],
+        out: Any,
+    ) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.params = params
+        self.parents = parents
+        self.out = None if op is None else out
+        self.shape: Shape = out.shape
+        self.dtype = out.dtype
+        self.seq = tick()
+        self.name: str | None = None
+        self.owner: Any = None  # a weak reference to the Tensor whose `.grad` this node fills
+        self.line: str | None = None  # the user's line, known under `detect_anomaly`
+
+    @property
+    def released(self) -> bool:
+        return self.inputs is None
+
+
+def ancestors(roots: Iterable[Node], since: int = -1) -> list[Node]:
+    """The roots and the nodes behind them, in execution order, leaving out those older than `since`."""
+    found = {root for root in roots if root.seq > since}
+    stack = list(found)
+    while stack:
+        for parent in stack.pop().parents:
+            if parent is not None and parent not in found and parent.seq > since:
+                found.add(parent)
+                stack.append(parent)
+    return sorted(found, key=lambda node: node.seq)
+
+
+def walk(
+    seeds: Mapping[Node, "Value"],
+    xp: Any,
+    *,
+    release: bool = False,
+    keep: Container[Node] = (),
+    within: Container[Node] | None = None,
+    replace: Mapping[Node, "Rules"] | None = None,
+) -> dict[Node, "Value"]:
+    """Carry gradients from `seeds` back along the tape, newest record first.
+
+    `xp` is `ARRAYS` for plain numbers or `TENSORS` to record the pass itself. Returns the gradients of the
+    nodes that have an owner or are in `keep`; they may share memory. `within` confines the walk,
+    `release` lets saved values go as it passes them, and `replace` gives some records other rules.
+    """
+    pending = dict(seeds)
+    heap = [(-node.seq, node) for node in pending]
+    heapify(heap)
+    # Behind a selection a zero gradient means "not used" and must stay 0, even against an infinite slope.
+    selected = {node for node in pending if node.shape}
+    private: set[Node] = set()  # whose pending gradient nothing else refers to
+    anomaly = mode.anomaly
+    grads = {}
+    while heap:
+        node = heappop(heap)[1]
+        g = pending.pop(node)
+        if node.owner is not None or node in keep:
+            grads[node] = g
+        op = node.op
+        if op is None:
+            continue
+        if node.inputs is None:
+            raise TapeError(
+                f"An earlier backward() released the values that this {op.name} saved. To go through a graph "
+                "twice, call the first backward(retain_graph=True), or add the losses and call it once."
+            )
+        out, inputs = xp.saved(node) if xp.records else (node.out, node.inputs)
+        params = node.params
+        rules: Any = op.rules
+        masked = node in selected
+        if replace and node in replace:
+            rules = replace[node]
+        elif masked and op.selected_rules:
+            rules = op.selected_rules
+        reduces = op.kind == "reduce"
+        if reduces and node.shape and not params["keepdims"]:
+            kept = tuple(1 if i in params["axis"] else n for i, n in enumerate(inputs[0].shape))
+            g, out = xp.reshape(g, shape=kept), xp.reshape(out, shape=kept)
+
+        for position, parent in enumerate(node.parents):
+            if parent is None or (within is not None and parent not in within):
+                continue
+            if op.add_into is not None and not (xp.records or replace or anomaly):
+                # Indexing in a loop would otherwise make a whole array of zeros for each element.
+                if parent in private:
+                    op.add_into(pending[parent], g, *inputs[1:], **params)
+                    continue
+                private.add(parent)
+            share = rules[position](xp, g, out, *inputs, **params)
+            if share is None:
+                continue
+            if masked and not (op.keeps_zeros or op.selected_rules) and (reduces or share.shape == g.shape):
+                share = xp.keep_zero(g, share)
+            if share.shape != parent.shape:
+                share = (
+                    xp.broadcast_to(share, shape=parent.shape)
+                    if reduces
+                    else _sum_to(xp, share, parent.shape)
+                )
+            if share.dtype is not parent.dtype:
+                share = xp.astype(share, dtype=parent.dtype)
+            if masked or op.selects:
+                selected.add(parent)
+            if parent in pending:
+                share = pending[parent] + share
+            else:
+                heappush(heap, (-parent.seq, parent))
+            pending[parent] = share
+            if anomaly:
+                check_gradient(node, position, share)
+        if release:
+            node.inputs = node.out = None
+    return grads
+
+
+def _sum_to(xp: Any, g: "Value", shape: "Shape") -> "Value":
+    """Undo broadcasting: an input that was stretched along an axis gets the sum along it."""
+    added = g.ndim - len(shape)
+    if g.shape[added:] == shape:
+        return xp.sum(g, axis=tuple(range(added)), keepdims=False)
+    stretched = tuple(i for i, n in enumerate(g.shape) if i < added or shape[i - added] != n)
+    g = xp.sum(g, axis=stretched, keepdims=True)
+    return xp.reshape(g, shape=shape) if added else g

@@ -1,0 +1,58 @@
+"""Nested lists, tuples and dicts, taken apart and put together again."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+# A leaf is None. A container is (type, keys or None, the structures of its items).
+Structure = Any
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    """The leaves in order, and a hashable description of what holds them."""
+    leaves: list[Any] = []
+    return leaves, _flatten(tree, leaves)
+
+
+def _flatten(tree: Any, leaves: list[Any]) -> Structure:
+    kind = type(tree)
+    if kind is dict or kind is OrderedDict:
+        return kind, tuple(tree), tuple([_flatten(item, leaves) for item in tree.values()])
+    if kind is list or kind is tuple or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
+        return kind, None, tuple([_flatten(item, leaves) for item in tree])
+    leaves.append(tree)
+    return None
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    return _build(structure, iter(leaves))
+
+
+def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind, keys, parts = structure
+    items = [_build(part, leaves) for part in parts]
+    if keys is not None:
+        return kind(zip(keys, items, strict=True))
+    return kind(items) if kind is list or kind is tuple else kind(*items)
+
+
+def flatten_like(structure: Structure, tree: Any) -> list[Any]:
+    """The parts of `tree` that stand where `structure` has leaves. Dicts are matched by key."""
+    if structure is None:
+        return [tree]
+    _, keys, parts = structure
+    if keys is None and isinstance(tree, list | tuple) and len(tree) == len(parts):
+        items = list(tree)
+    elif keys is not None and isinstance(tree, dict) and tree.keys() == set(keys):
+        items = [tree[key] for key in keys]
+    else:
+        wanted = f"a sequence of {len(parts)}" if keys is None else f"a dict with the keys {list(keys)}"
+        raise ValueError(f"Expected {wanted}, to match the structure of the values, and got {tree!r:.80}.")
+    return [leaf for part, item in zip(parts, items, strict=True) for leaf in flatten_like(part, item)]
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    leaves, structure = flatten(tree)
+    return unflatten(structure, [function(leaf) for leaf in leaves])
