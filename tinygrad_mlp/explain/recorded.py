@@ -1,0 +1,155 @@
+"""One run of a user's function on the tape, in float64, under the user's own names."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd import ops, tree
+from tinygrad_mlp.autograd.mode import switched
+from tinygrad_mlp.autograd.tape import Node, ancestors
+from tinygrad_mlp.autograd.tensor import Tensor, wrap
+
+Path = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An argument, or something inside one. `path` is the argument's name and then the keys that lead to it."""
+
+    name: str
+    path: Path
+    value: Any
+
+
+@dataclass(frozen=True)
+class Run:
+    """The tape of one call. `named` holds the varied entries, which are its leaves, and the intermediates."""
+
+    entries: list[Entry]
+    named: dict[str, Node]
+    root: Node | None  # None if the result does not depend on the varied entries
+    value: Any
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The records behind the result, in execution order."""
+        return ancestors([] if self.root is None else [self.root])
+
+
+def argument_names(f: Callable[..., Any], count: int) -> list[str]:
+    """What `f` calls its first `count` positional arguments."""
+    try:
+        parameters = list(inspect.signature(f).parameters.values())
+    except ValueError:  # written in C
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return names[:count] + [f"arg{i}" for i in range(len(names), count)]
+
+
+def spelled(path: Path) -> str:
+    """`("layers", 0, "W")` as `layers[0].W`."""
+    return str(path[0]) + "".join(f".{key}" if isinstance(key, str) else f"[{key}]" for key in path[1:])
+
+
+def _paths(structure: tree.Structure, path: Path) -> Iterator[Path]:
+    if structure is None:
+        yield path
+        return
+    kind, keys, parts = structure
+    for key, part in zip(keys or getattr(kind, "_fields", range(len(parts))), parts, strict=True):
+        yield from _paths(part, (*path, key))
+
+
+def entries_of(named: dict[Any, Any]) -> list[Entry]:
+    """Everything in these containers, in order, each under the shortest ending of its path that is its alone."""
+    leaves, structure = tree.flatten(dict(named))
+    paths = list(_paths(structure, ()))
+    endings = [
+        [spelled(path[i:]) for i in reversed(range(len(path))) if i == 0 or isinstance(path[i], str)]
+        for path in paths
+    ]
+    uses = Counter(name for names in endings for name in names)
+    names = [next((name for name in names if uses[name] == 1), names[-1]) for names in endings]
+    return [Entry(*fields) for fields in zip(names, paths, leaves, strict=True)]
+
+
+def with_arrays(data: Any) -> Any:
+    """`data` with Tensors, and lists that spell a float array, as arrays."""
+    if isinstance(data, Tensor):
+        return data.detach().numpy()
+    if type(data) is list and data:
+        items = [with_arrays(item) for item in data]
+        leaves = tree.flatten(data)[0]
+        numbers = all(isinstance(x, int | float) for x in leaves) and any(
+            isinstance(x, float) for x in leaves
+        )
+        rectangular = numbers and all(isinstance(item, list | int | float) for item in data)
+        return np.array(data) if rectangular and _is_rectangular(data) else items
+    if isinstance(data, dict):
+        return {key: with_arrays(item) for key, item in data.items()} if type(data) is dict else data
+    return tuple(map(with_arrays, data)) if type(data) is tuple else data
+
+
+def _is_rectangular(rows: list[Any]) -> bool:
+    return all(isinstance(x, int | float) for x in np.array(rows, dtype=object).flat)
+
+
+def holds_floats(value: Any) -> bool:
+    return isinstance(value, float) or (hasattr(value, "__array__") and np.asarray(value).dtype.kind == "f")
+
+
+def split_result(result: Any) -> tuple[Any, dict[Any, Any]]:
+    """A function's value, and the intermediates that it names."""
+    if isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict):
+        return result[0], result[1]
+    if result is None or isinstance(result, tuple | dict):
+        found = "None. Is a return missing?" if result is None else f"a {type(result).__name__}."
+        raise TypeError(
+            f'The function must return its value, or (value, {{"Z1": Z1, ...}}) to name intermediates; got {found}'
+        )
+    return result, {}
+
+
+def record(f: Callable[..., Any], args: Sequence[Any], vary: Container[str] | None = None) -> Run:
+    """Run `f(*args)` on copies, with the entries named in `vary` (by default, all floats) as float64 leaves.
+
+    >>> run = record(lambda params, x: (params["w"] * x).sum(), ({"w": np.ones(2)}, np.arange(2)))
+    >>> list(run.named), [node.op.name for node in run.nodes if node.op]
+    (['w'], ['multiply', 'sum'])
+    """
+    args = with_arrays(tuple(args))
+    entries = entries_of(dict(zip(argument_names(f, len(args)), args, strict=True)))
+    leaves: dict[str, Node] = {}
+    given = []
+    for entry in entries:
+        value = entry.value
+        if holds_floats(value) if vary is None else entry.name in vary:
+            array = np.array(value, np.float64)
+            array = array if hasattr(value, "__len__") else array[()]  # `rate *= 2` must not write in place
+            # A record while `f` runs, since `f` may write to its argument and nobody may write to a leaf.
+            leaves[entry.name] = Node(ops.copy_op, [array], {}, [None], array)
+            value = wrap(array, leaves[entry.name])
+        elif isinstance(value, np.ndarray):
+            value = value.astype(np.float64) if value.dtype.kind == "f" else value.copy()
+        given.append(value)
+    with switched(recording=True, differentiating=True), np.errstate(all="ignore"):
+        value, intermediates = split_result(f(*tree.unflatten(tree.flatten(args)[1], given)))
+        value = ops.stack(value) if isinstance(value, list) else value
+        root = value._current_node() if isinstance(value, Tensor) else None
+        named = leaves | _recorded(intermediates, leaves)
+    for leaf in leaves.values():
+        leaf.op, leaf.inputs, leaf.parents = None, (), ()
+    for name, node in reversed(named.items()):
+        node.name = name
+    return Run(entries, named, root, with_arrays(value))
+
+
+def _recorded(intermediates: dict[Any, Any], leaves: dict[str, Node]) -> dict[str, Node]:
+    nodes = {
+        e.name: e.value._current_node() for e in entries_of(intermediates) if isinstance(e.value, Tensor)
+    }
+    return {name: node for name, node in nodes.items() if node is not None and name not in leaves}

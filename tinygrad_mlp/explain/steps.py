@@ -1,0 +1,200 @@
+"""A tape in the steps that its author had in mind: `1 / (1 + exp(-z))` is one sigmoid, not four ops.
+
+No spelling is listed anywhere. A part of the tape that depends on a single record is taken for a known function
+if it gives that function's values, both as recorded and when replayed on other numbers.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd.op import Op, Value, named
+from tinygrad_mlp.autograd.tape import Node, ancestors
+from tinygrad_mlp.explain.recorded import Run
+
+_LONGEST_SPELLING = 24  # records
+_ELEMENTWISE = [named(name) for name in ("sigmoid", "tanh", "relu", "softplus")]
+_ALONG_AN_AXIS = [named("softmax"), named("log_softmax")]
+_LOGSUMEXP, _NEGATIVE, _NLL, _LOG = map(named, ("logsumexp", "negative", "nll", "log"))
+
+Step = Callable[[Callable[[Node], Node]], Node]  # builds its records, given each old record's new self
+
+
+@dataclasses.dataclass(frozen=True)
+class Region:
+    """The records `inner`, which depend on `source` alone. The last of them is the region's result."""
+
+    source: Node
+    inner: list[Node]
+
+    def replay(self, value: Value) -> list[Node]:
+        """The same records, made again from a new leaf that holds `value`. The leaf comes first."""
+        new = {self.source: Node(None, (), {}, (), value)}
+        new[self.source].out = value
+        for node in self.inner:
+            assert node.op is not None
+            moved = [new[x] if isinstance(x, Node) else self._moved(x, value) for x in operands(node)]
+            new[node] = new_record(node.op, *moved, **node.params)
+        return list(new.values())
+
+    def _moved(self, constant: Any, value: Value) -> Any:
+        """A mask such as `z > 0` is a constant on the tape, but has to follow `z`."""
+        if getattr(constant, "shape", None) == value.shape and (constant.dtype == bool or np.ptp(constant)):
+            for test in (np.greater, np.greater_equal, np.less, np.less_equal):
+                if np.array_equal(constant, test(self.source.out, 0)):
+                    return test(value, 0).astype(constant.dtype)
+        return constant
+
+    def computes(self, function: Callable[[Value], Value]) -> bool:
+        """Whether the region is `function` of its source."""
+        if not _same(function(self.source.out), self.inner[-1].out):
+            return False
+        shape = self.source.shape
+        probe = np.random.default_rng(0).uniform(0.5, 2.5, shape) * np.resize([-1.0, 1.0], shape)
+        try:
+            return all(_same(function(k * probe), self.replay(k * probe)[-1].out) for k in (1, -1, 12, -12))
+        except (ValueError, IndexError):  # its shapes depend on its values
+            return False
+
+
+def operands(node: Node) -> list[Any]:
+    """What a record was made from: other records, and constants."""
+    return [
+        x if parent is None else parent for x, parent in zip(node.inputs or (), node.parents, strict=True)
+    ]
+
+
+def _same(a: Value, b: Value) -> bool:
+    if a.shape != b.shape or not a.size or abs(a.flat[0] - b.flat[0]) > 1e-10 * (1 + abs(a.flat[0])):
+        return False
+    return bool(((np.abs(a - b) <= 1e-13 + 1e-11 * np.abs(a)) | (a == b)).all())
+
+
+class Regions:
+    """Finds the regions that end at a record, from each record's dominator: where all its paths back meet."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.dominator: dict[Node, Node | None] = {}
+        for node in nodes:
+            sources: set[Node | None] = {parent for parent in node.parents if parent is not None}
+            for _ in range(_LONGEST_SPELLING):
+                if len(sources) < 2 or None in sources:
+                    break
+                newest = max(filter(None, sources), key=lambda source: source.seq)
+                sources = sources - {newest} | {self.dominator[newest]}
+            plain = node.op is not None and node.op.kind != "opaque" and node.op.name != "matmul"
+            self.dominator[node] = sources.pop() if len(sources) == 1 and plain else None
+
+    def ending_at(self, node: Node) -> list[Region]:
+        """Largest first. None has a named record inside it, as that would lose its gradient."""
+        regions = []
+        source = self.dominator[node]
+        while source is not None:
+            inner = ancestors([node], source.seq)
+            if len(inner) > _LONGEST_SPELLING or any(part.name for part in inner[:-1]):
+                break
+            regions.append(Region(source, inner))
+            source = self.dominator[source]
+        return regions[::-1]
+
+
+def new_record(op: Op, *made_from: Any, **params: Any) -> Node:
+    """The record of `op` on records and constants."""
+    inputs = [x.out if isinstance(x, Node) else x for x in made_from]
+    parents = [x if isinstance(x, Node) else None for x in made_from]
+    return Node(op, inputs, params, parents, op.forward(*inputs, **params))
+
+
+def _known_functions(z: Node, result: Node) -> Iterator[tuple[Op, dict[str, Any]]]:
+    axes = [(axis,) for axis in range(len(z.shape))]
+    axes += [tuple(range(len(z.shape)))] if len(axes) > 1 else []
+    axes = [axis for axis in axes if any(z.shape[i] > 1 for i in axis)]
+    if result.shape == z.shape:
+        yield from ((op, {}) for op in _ELEMENTWISE)
+        # The log of a softmax stays two steps, as it is on paper.
+        along = _ALONG_AN_AXIS[:1] if result.op is _LOG else _ALONG_AN_AXIS
+        yield from ((op, {"axis": axis}) for op in along for axis in axes)
+    else:
+        keepdims = len(result.shape) == len(z.shape)
+        yield from ((_LOGSUMEXP, {"axis": axis, "keepdims": keepdims}) for axis in axes)
+
+
+def _function_step(region: Region) -> Step | None:
+    z, result = region.source, region.inner[-1]
+    if not z.out.size or (len(region.inner) == 1 and len(result.parents) == 1):
+        return None
+    for op, params in _known_functions(z, result):
+        if region.computes(lambda x: op.forward(x, **params)):  # noqa: B023  (called at once)
+            return lambda new: new_record(op, new(z), **params)
+    return None
+
+
+def _mirrored_sigmoid_step(region: Region) -> Step | None:
+    """`1 / (1 + exp(u))`, where the minus went into `u`, as in `exp(-W @ x - b)`."""
+    sigmoid = _ELEMENTWISE[0]
+    spelled_out = any(node.op is named("exp") for node in region.inner) and len(region.inner) <= 3
+    if spelled_out and region.computes(lambda u: sigmoid.forward(-u)):
+        return lambda new: new_record(sigmoid, new_record(_NEGATIVE, new(region.source)))
+    return None
+
+
+def _cross_entropy_step(region: Region) -> Step | None:
+    """`-Σ target log p / count`, however the sign, the sums and the division are arranged."""
+    terms, result = region.source, region.inner[-1]
+    if result.shape or terms.op is not named("multiply") or terms.name or not terms.out.size:
+        return None
+    logs, target = sorted(operands(terms), key=_is_log, reverse=True)
+    if not _is_log(logs) or not logs.shape == getattr(target, "shape", None) == terms.shape:
+        return None
+    count = float(f"{-terms.out.size / region.replay(np.ones(terms.shape))[-1].out:.14g}")
+    if not (0 < count < np.inf and region.computes(lambda x: x.sum() / -count)):
+        return None
+    return lambda new: new_record(_NLL, new(logs), new(target), count=int(count) if count % 1 == 0 else count)
+
+
+def _is_log(x: Any) -> bool:
+    return isinstance(x, Node) and x.op is not None and x.op.name in ("log", "log_softmax")
+
+
+def _known_step(regions: list[Region]) -> Step | None:
+    for recognise in (_function_step, _mirrored_sigmoid_step, _cross_entropy_step):
+        for region in regions:
+            if (step := recognise(region)) is not None:
+                return step
+    return None
+
+
+def rewritten(run: Run, step_for: Callable[[list[Region]], Step | None]) -> Run:
+    """A new tape, on which a record is replaced by the step that `step_for` finds among the regions ending at it."""
+    nodes = ancestors([*run.named.values(), *filter(None, [run.root])])
+    regions = Regions(nodes)
+    new: dict[Any, Node] = {}
+
+    def renewed(x: Any) -> Any:
+        return new[x] if isinstance(x, Node) else x
+
+    with np.errstate(all="ignore"):
+        for node in nodes:
+            step = step_for(regions.ending_at(node))
+            if step is None:
+                new[node] = Node(node.op, node.inputs, node.params, [*map(renewed, node.parents)], node.out)
+                new[node].out = node.out
+            else:
+                new[node] = step(renewed)
+            new[node].name = node.name
+    return dataclasses.replace(run, named={k: new[v] for k, v in run.named.items()}, root=renewed(run.root))
+
+
+def in_steps(run: Run) -> Run:
+    """The same run, with each sigmoid, tanh, relu, softplus, softmax, log_softmax, logsumexp and
+    cross-entropy as one record of that op.
+
+    >>> from tinygrad_mlp.explain.recorded import record
+    >>> run = record(lambda z: np.sum(1 / (1 + np.exp(-z))), [np.array([0.5, -1.0])])
+    >>> [node.op.name for node in in_steps(run).nodes if node.op]
+    ['sigmoid', 'sum']
+    """
+    # The second pass finds a cross-entropy whose log_softmax the first one found.
+    return rewritten(rewritten(run, _known_step), _known_step)
