@@ -1,0 +1,29 @@
+"""Property-based testing for your own gradients: Hypothesis strategies, and searches built on them."""
+
+from tinygrad_mlp.autograd.errors import require
+
+require("hypothesis", "testing")
+
+from tinygrad_mlp.testing.strategies import (  # noqa: E402
+    MLPProblem,
+    arrays,
+    broadcastable_shapes,
+    matmul_shapes,
+    mlp_problems,
+    probabilities,
+    shapes,
+    signature_shapes,
+    tensors,
+)
+
+__all__ = [
+    "MLPProblem",
+    "arrays",
+    "broadcastable_shapes",
+    "matmul_shapes",
+    "mlp_problems",
+    "probabilities",
+    "shapes",
+    "signature_shapes",
+    "tensors",
+]
