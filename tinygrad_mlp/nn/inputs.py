@@ -1,0 +1,121 @@
+"""Features, targets and labels as users hold them, turned into numbers or refused with the row at fault."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd.convert import as_array
+from tinygrad_mlp.autograd.errors import UnsupportedError
+from tinygrad_mlp.autograd.tensor import Tensor
+
+Array = NDArray[Any]
+_FINITE = "Fill in or drop missing values, and scale very large ones."
+
+
+def is_sparse(data: Any) -> bool:
+    return hasattr(data, "tocsr")
+
+
+def place(index: Any, first_row: int = 0) -> str:
+    """An index into a table, in words."""
+    row, *rest = map(int, index) if len(index) else [0]
+    return f"row {first_row + row}" + (f", column {', '.join(map(str, rest))}" if rest else "")
+
+
+def numeric(data: Any, name: str) -> Array:
+    """`data` as an array of any real dtype, copied only if it has to be."""
+    if is_sparse(data):
+        return as_array(data.toarray())
+    try:
+        return as_array(data)
+    except (UnsupportedError, ValueError) as error:
+        if hasattr(data, "mask") and isinstance(data, np.ndarray):
+            raise
+        raise ValueError(_why_not_numeric(data, name)) from error
+
+
+def _why_not_numeric(data: Any, name: str) -> str:
+    cells = np.asarray(data, dtype=object)
+    for index, cell in np.ndenumerate(cells):
+        if np.ndim(cell) and np.shape(cell) != np.shape(cells.flat[0]):
+            sizes = f"row 0 has {np.size(cells.flat[0])} values and {place(index)} has {np.size(cell)}"
+            return f"The rows of {name} differ in length: {sizes}."
+        if not np.ndim(cell) and np.asarray(cell).dtype.kind not in "fiub":
+            return f"{name} holds {cell!r} in {place(index)}, which is not a real number. Encode or drop it."
+    return f"{name} is not a table of real numbers. Convert it with np.array({name}.tolist(), float)."
+
+
+def finite(array: Array, dtype: np.dtype[Any], name: str, first_row: int = 0) -> Array:
+    """`array` in `dtype`, provided that every value is finite there."""
+    cast = array
+    if array.dtype != dtype:
+        with np.errstate(over="ignore"):
+            cast = array.astype(dtype, order="C")
+    # A sum of squares is the quickest pass that notices NaN and infinity. It may also just overflow.
+    if array.dtype.kind == "f" and not math.isfinite(np.vdot(cast, cast)):
+        for index in np.argwhere(~np.isfinite(cast))[:1]:
+            value = array[tuple(index)]
+            what = (
+                "NaN" if np.isnan(value) else value if np.isinf(value) else f"{value}, too large for {dtype},"
+            )
+            raise ValueError(f"{name} holds {what} in {place(index, first_row)}. {_FINITE}")
+    return cast
+
+
+def floats(data: Any, dtype: np.dtype[Any], name: str) -> Any:
+    """`data` in `dtype`. Arrays must be finite; a Tensor is a computed value, and passes as it is."""
+    if not isinstance(data, Tensor):
+        return finite(
+            data if type(data) is np.ndarray and data.dtype == dtype else numeric(data, name), dtype, name
+        )
+    cast = data if data.dtype == dtype else data.astype(dtype)
+    if type(data) is Tensor or data.dtype.kind != "f":
+        return cast
+    # What is left is jit's stand-in for an array.
+    error = functools.partial(ValueError, f"{name} holds NaN or infinity. {_FINITE}")
+    return ops.checked(cast, np.isfinite(cast), error=error)
+
+
+def within(values: Any, high: float, name: str, rule: str) -> Any:
+    """`values`, provided that all lie between 0 and `high`."""
+    ok = (values >= 0) & (values <= high)
+    if not isinstance(values, Tensor):
+        if not ok.all():
+            index = np.argwhere(~ok)[0]
+            raise ValueError(f"{name} holds {values[tuple(index)]:g} in {place(index)}. {rule}")
+    elif not values.requires_grad:  # a Tensor that is being learned may stray
+        return ops.checked(values, ok, error=functools.partial(ValueError, f"{name} is out of range. {rule}"))
+    return values
+
+
+def text_labels(y: Any) -> Array | None:
+    """`y` as an array of strings if it holds any, else None."""
+    if isinstance(y, Tensor) or is_sparse(y):
+        return None
+    labels = y if isinstance(y, np.ndarray) else np.asarray(y, None if hasattr(y, "shape") else object)
+    if labels.dtype.kind in "US":
+        return labels.astype(str, copy=False)
+    if labels.dtype.kind not in "OT" or not any(isinstance(label, str) for label in labels.flat):
+        return None
+    for index, label in np.ndenumerate(labels):
+        if not isinstance(label, str):
+            raise ValueError(
+                f"y holds {label!r} in {place(index)}, among string labels. Label or drop that row."
+            )
+    return np.array(labels.tolist(), str)
+
+
+def encode(labels: Array, classes: Array, name: str = "y") -> Array:
+    """The position of each label among the sorted `classes`."""
+    positions = np.minimum(np.searchsorted(classes, labels), len(classes) - 1)
+    for index in np.argwhere(classes[positions] != labels)[:1]:
+        known = np.array2string(classes, separator=", ", threshold=20)
+        label = labels[tuple(index)].item()
+        raise ValueError(
+            f"{name} holds the unknown label {label!r} in row {index[0]}. The classes are {known}."
+        )
+    return np.asarray(positions)

@@ -1,0 +1,160 @@
+"""The layers that models are made of."""
+
+import math
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd.errors import ShapeError
+from tinygrad_mlp.autograd.random import RandomStream
+from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor
+from tinygrad_mlp.nn.activations import Activation, label, resolve
+from tinygrad_mlp.nn.inputs import floats
+from tinygrad_mlp.nn.module import Module, count, float_dtype
+
+
+class Linear(Module):
+    """`x Wᵀ + b`, from (..., n_in) to (..., n_out). `weight` is (n_out, n_in) and `bias` is (n_out,).
+
+    The bias starts at 0 and the weights uniform, with variance `gain² · 2 / (n_in + n_out)` for
+    `init="glorot"` and `gain² · 2 / n_in` for `"he"`, which suits ReLU and its relatives.
+
+    >>> Linear(3, 2)(np.ones((5, 3))).shape
+    (5, 2)
+    """
+
+    def __init__(
+        self,
+        n_in: int,
+        n_out: int,
+        bias: bool = True,
+        *,
+        init: str = "glorot",
+        gain: float = 1.0,
+        dtype: DTypeLike = "float32",
+        seed: Any = None,
+    ) -> None:
+        n_in, n_out, dtype = count(n_in, "n_in"), count(n_out, "n_out"), float_dtype(dtype)
+        if init not in ("glorot", "he"):
+            raise ValueError(f"init must be 'glorot' or 'he', not {init!r}.")
+        bound = gain * math.sqrt(6 / (n_in if init == "he" else n_in + n_out))
+        self.weight = Tensor(
+            np.random.default_rng(seed).uniform(-bound, bound, (n_out, n_in)), True, dtype, "W"
+        )
+        self.bias = Tensor(np.zeros(n_out), True, dtype, "b") if bias else None
+
+    def forward(self, x: Any) -> Tensor:
+        weight = self.weight
+        x = _features(x, weight)
+        z = apply(ops.matmul_op, x, weight, transposed=True) if x.ndim <= 2 else ops.matmul(x, weight.T)
+        return z if self.bias is None else apply(ops.add, z, self.bias)
+
+    def settings(self) -> dict[str, Any]:
+        n_out, n_in = self.weight.shape
+        return {"n_in": n_in, "n_out": n_out, "bias": self.bias is not None, "dtype": self.weight.dtype.name}
+
+
+class LayerNorm(Module):
+    """`(x - mean) / sqrt(variance + eps) · weight + bias`, over the last axis, which has `size` entries.
+
+    >>> LayerNorm(2, eps=0.0)([[1.0, 3.0]]).numpy()
+    array([[-1.,  1.]], dtype=float32)
+    """
+
+    def __init__(self, size: int, eps: float = 1e-5, *, dtype: DTypeLike = "float32") -> None:
+        if not eps >= 0:
+            raise ValueError(f"eps cannot be negative, and is {eps}.")
+        self.weight = Tensor(np.ones(count(size, "size")), True, float_dtype(dtype), "gain")
+        self.bias = Tensor(np.zeros(size), True, dtype, "shift")
+        self.eps = float(eps)
+
+    def forward(self, x: Any) -> Tensor:
+        x = as_tensor(_features(x, self.weight))
+        centred = x - ops.mean(x, -1, keepdims=True)
+        spread = ops.sqrt(ops.mean(ops.square(centred), -1, keepdims=True) + self.eps)
+        return ops.add(centred / spread * self.weight, self.bias)
+
+    def settings(self) -> dict[str, Any]:
+        return {"size": self.weight.size, "eps": self.eps, "dtype": self.weight.dtype.name}
+
+
+class _Predicting(threading.local):
+    """Turns dropout off in one thread, where `eval()` would change the model under the others."""
+
+    now = False
+
+
+predicting = _Predicting()
+
+
+class Dropout(Module):
+    """In training, zeroes each entry with probability `p` and divides the others by `1 - p`.
+
+    >>> Dropout(0.5).eval()([1.0, 2.0])
+    Tensor([1., 2.])
+    """
+
+    def __init__(self, p: float = 0.5, *, seed: Any = None) -> None:
+        if not 0 <= p < 1:
+            raise ValueError(f"The dropout probability must be at least 0 and below 1, not {p}.")
+        self.p = float(p)
+        self.stream = RandomStream(seed)
+
+    def forward(self, x: Any) -> Tensor:
+        x = as_tensor(x)
+        if not (self.training and self.p) or predicting.now:
+            return x  # type: ignore[no-any-return]
+        kept = self.stream.uniform(x.shape) >= self.p
+        return ops.multiply(x, kept.astype(x.dtype) * (1 / (1 - self.p)))
+
+    def settings(self) -> dict[str, Any]:
+        return {"p": self.p}
+
+
+class Sequential(Module):
+    """Modules, functions and activation names, applied in turn.
+
+    >>> Sequential(Linear(3, 8, init="he"), "relu", Linear(8, 2))(np.ones((5, 3))).shape
+    (5, 2)
+    """
+
+    def __init__(self, *layers: Activation | str) -> None:
+        self.layers: list[Any] = [resolve(layer) for layer in layers]
+
+    def forward(self, x: Any) -> Any:
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    def _members(self) -> Iterable[tuple[Any, Any]]:
+        return [*enumerate(self.layers), *super()._members()]
+
+    def __getitem__(self, position: int) -> Any:
+        return self.layers[position]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.layers)
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __repr__(self) -> str:
+        lines = "".join(f"\n{label(layer)}," for layer in self.layers)
+        return f"{type(self).__name__}({lines}".replace("\n", "\n    ") + "\n)"
+
+
+def _features(x: Any, weight: Tensor) -> Any:
+    x = floats(x, weight.dtype, "X")
+    if x.shape[-1:] != weight.shape[-1:]:
+        n_in = weight.shape[-1]
+        fix = (
+            "Examples are rows: pass X.T."
+            if x.ndim == 2 and len(x) == n_in
+            else f"It must be (rows, {n_in})."
+        )
+        raise ShapeError(f"The layer takes {n_in} features, and its input has shape {x.shape}. {fix}")
+    return x

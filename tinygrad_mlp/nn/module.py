@@ -1,0 +1,145 @@
+"""`Module`: an object whose attributes hold parameters and other modules."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from tinygrad_mlp.autograd.errors import ShapeError
+from tinygrad_mlp.autograd.random import RandomStream
+from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.nn.inputs import Array, finite, numeric
+
+T = TypeVar("T")
+
+
+class Compiled:
+    """Holds a module's compiled functions as attributes. A copy or a pickle of it starts empty."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, ()
+
+
+class Module:
+    """A model or a part of one. Subclass it, keep Tensors and modules in attributes, and write `forward`.
+
+    Lists, tuples and dicts of them are found too. One that is held twice is shared, and counts once.
+
+    >>> class Scale(Module):
+    ...     def __init__(self):
+    ...         self.factor = Tensor([2.0], requires_grad=True)
+    ...     def forward(self, x):
+    ...         return x * self.factor
+    >>> Scale().state_dict()
+    {'factor': array([2.])}
+    """
+
+    training = True
+    classes: Array | None = None  # the string labels that `fit` met, in the order of the outputs
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} needs a forward method.")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def _members(self) -> Iterable[tuple[Any, Any]]:
+        return vars(self).items()
+
+    def _compiled(self) -> dict[str, Any]:
+        return vars(vars(self).setdefault("_functions", Compiled()))
+
+    def find(self, kind: type[T]) -> dict[str, T]:
+        """Every Tensor, RandomStream or Module of this kind inside, by its dotted path."""
+        return {path: item for path, item in _walk("", self._members(), {id(self)}) if isinstance(item, kind)}
+
+    def named_parameters(self) -> list[tuple[str, Tensor]]:
+        return [(path, x) for path, x in self.find(Tensor).items() if x.dtype.kind == "f" and x.is_leaf]
+
+    def parameters(self) -> list[Tensor]:
+        """Every float Tensor inside, frozen ones too."""
+        return [x for _, x in self.named_parameters()]
+
+    def zero_grad(self) -> None:
+        for x in self.parameters():
+            x.grad = None
+
+    def freeze(self, frozen: bool = True) -> Self:
+        """Keep the parameters as they are in training; `freeze(False)` releases them."""
+        for x in self.parameters():
+            x.requires_grad, x.grad = not frozen, None
+        return self
+
+    def train(self, training: bool = True) -> Self:
+        """Switch dropout on, here and in every module inside."""
+        for module in (self, *self.find(Module).values()):
+            module.training = training
+        return self
+
+    def eval(self) -> Self:
+        """Switch dropout off."""
+        return self.train(False)
+
+    def state_dict(self) -> dict[str, Array]:
+        """A copy of every parameter, by its path."""
+        return {path: x.numpy() for path, x in self.named_parameters()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take the values of a `state_dict`: all of them, or none if any does not fit."""
+        own = dict(self.named_parameters())
+        if own.keys() != state.keys():
+            missing, extra = sorted(own.keys() - state.keys()), sorted(state.keys() - own.keys())
+            raise ValueError(f"The state is for another architecture: it lacks {missing} and adds {extra}.")
+        values = {path: finite(numeric(state[path], path), x.dtype, path) for path, x in own.items()}
+        for path, x in own.items():
+            if values[path].shape != x.shape:
+                raise ShapeError(f"{path} has shape {x.shape} here and {values[path].shape} in the state.")
+        for path, x in own.items():
+            x.data = values[path]
+
+    def summary(self) -> str:
+        """The model, a table of its parameters, and their count."""
+        named = self.named_parameters()
+        rows = [("parameter", "shape", "dtype", "count", "")]
+        rows += [
+            (path, str(x.shape), str(x.dtype), f"{x.size:,}", "" if x.requires_grad else "frozen")
+            for path, x in named
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        total, trainable = sum(x.size for _, x in named), sum(x.size for _, x in named if x.requires_grad)
+        return "\n".join([repr(self), *table, f"{total:,} parameters, {trainable:,} trainable"])
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments, as `repr` shows them and model files keep them."""
+        return {path: module for path, module in self.find(Module).items() if "." not in path}
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self.settings().items())
+        return f"{type(self).__name__}({arguments})"
+
+
+def _walk(prefix: str, members: Iterable[tuple[Any, Any]], seen: set[int]) -> Iterator[tuple[str, Any]]:
+    for name, item in members:
+        if not isinstance(item, (Tensor, Module, RandomStream, list, tuple, dict)) or id(item) in seen:
+            continue
+        seen.add(id(item))
+        path = f"{prefix}{name}"
+        yield path, item
+        if isinstance(item, Module):
+            yield from _walk(f"{path}.", item._members(), seen)
+        elif isinstance(item, (list, tuple, dict)):
+            yield from _walk(f"{path}.", item.items() if isinstance(item, dict) else enumerate(item), seen)
+
+
+def float_dtype(dtype: Any) -> np.dtype[Any]:
+    if np.dtype(dtype) not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be float32 or float64, not {np.dtype(dtype)}.")
+    return np.dtype(dtype)  # type: ignore[no-any-return]
+
+
+def count(value: Any, name: str, least: int = 1) -> int:
+    """`value` as a Python integer of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
