@@ -46,7 +46,7 @@ def checked_forward(op: "Op", inputs: Sequence[Any], params: Mapping[str, Any]) 
     if tainted:
         x = np.asarray(inputs[tainted[0]])
         there = _first(~np.isfinite(x))
-        fix = f"Input {tainted[0]} already held {x[there]} at {list(there)}: clean the data or weights it came from."
+        fix = f"Input {tainted[0]} already held {x[there]} at {list(there)}: clean the data or the weights."
     raise AnomalyError(
         f"{op.name} gave {np.asarray(out)[at]} at {list(at)}, from {_inputs_at(op, inputs, at, bad.shape)}.\n"
         f"  {user_line()}\n{fix}"

@@ -15,13 +15,20 @@ if TYPE_CHECKING:
     from tinygrad_mlp.autograd.tensor import Tensor
 
 # Their results do not vary smoothly with the input, so running them on the values loses nothing.
-_INSPECTING = """allclose isclose array_equal array_equiv nonzero flatnonzero argwhere searchsorted digitize isin
-    argpartition lexsort nanargmax nanargmin isneginf isposinf signbit matrix_rank array2string array_str
-    array_repr may_share_memory shares_memory""".split()  # noqa: SIM905
-_SHAPE_ONLY = """shape ndim size result_type can_cast iscomplexobj isrealobj
+_INSPECTING = """allclose isclose array_equal array_equiv nonzero flatnonzero argwhere searchsorted
+    digitize isin argpartition lexsort nanargmax nanargmin isneginf isposinf signbit matrix_rank
+    array2string array_str array_repr may_share_memory shares_memory""".split()  # noqa: SIM905
+_SHAPE_ONLY = """result_type can_cast iscomplexobj isrealobj
     tril_indices_from triu_indices_from diag_indices_from""".split()  # noqa: SIM905
-_REDUCE = {"add": np.sum, "multiply": np.prod, "maximum": np.max, "minimum": np.min}
-_ACCUMULATE = {"add": np.cumsum, "multiply": np.cumprod}
+_ALONG_AN_AXIS: dict[str, Callable[..., Any]] = {
+    "add.reduce": np.sum,
+    "multiply.reduce": np.prod,
+    "maximum.reduce": np.max,
+    "minimum.reduce": np.min,
+    "logaddexp.reduce": lambda x, **kwargs: ops.logsumexp(x, **kwargs),
+    "add.accumulate": np.cumsum,
+    "multiply.accumulate": np.cumprod,
+}
 
 
 def without_gradient(result: "Tensor") -> Any:
@@ -37,18 +44,21 @@ def ufunc(function: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict
         return without_gradient(result) if name in ops.GRADIENT_FREE else result
     if "out" in kwargs and function.nout == 1:
         (target,) = kwargs.pop("out")
-        mask = kwargs.pop("where", True)
-        result = ufunc(function, method, inputs, kwargs)
-        return _write_out(name, target, result if mask is True else ops.where(mask, result, target))
+        if method != "__call__" or "where" not in kwargs:
+            return _write_out(name, target, ufunc(function, method, inputs, kwargs))
+        mask = kwargs.pop("where")
+        with np.errstate(all="ignore"):  # the entries left out are usually those that would warn
+            return _write_out(name, target, ops.where(mask, ufunc(function, method, inputs, kwargs), target))
     if ours is not None and method == "__call__" and kwargs.keys() == {"dtype"}:
         return ufunc(function, method, tuple(ops.astype(x, kwargs["dtype"]) for x in inputs), {})
     if ours is not None and method == "outer" and not kwargs:
         a, b = map(tensor.as_tensor, inputs)
         return ufunc(function, "__call__", (a.reshape(a.shape + (1,) * b.ndim), b), {})
-    along = {"reduce": _REDUCE, "accumulate": _ACCUMULATE}.get(method, {}).get(name)
-    if along is not None:
-        return along(*inputs, **{"axis": 0, **kwargs})
     label = name if method == "__call__" else f"{name}.{method}"
+    if label in _ALONG_AN_AXIS:
+        return _ALONG_AN_AXIS[label](*inputs, **{"axis": 0, **kwargs})
+    if label == "add.at" and isinstance(inputs[0], tensor.Tensor):
+        return writes.assign(inputs[0], ops.added_at(*inputs))
     return _on_values(getattr(function, method), label + _listed(kwargs), inputs, kwargs)
 
 

@@ -113,7 +113,7 @@ class ArrayMethods:
     __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
     __mod__, __rmod__, __imod__ = _operators("remainder")
-    __pow__, __rpow__, __ipow__ = _operators("power")
+    __pow__, (__rpow__, __ipow__) = _method("raised"), _operators("power")[1:]
     __and__, __rand__, __iand__ = _operators("bitwise_and")
     __or__, __ror__, __ior__ = _operators("bitwise_or")
     __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
@@ -145,6 +145,9 @@ class ArrayMethods:
     def transpose(self, *axes: Any) -> "Tensor":
         return ops.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
+    def copy(self, order: str = "C") -> "Tensor":
+        return ops.copy(self, order)
+
     def flatten(self, order: str = "C") -> "Tensor":
         return ops.copy(ops.ravel(self, order))
 
@@ -163,7 +166,7 @@ class ArrayMethods:
     ravel, squeeze, swapaxes = _numpy_method(np.ravel), _numpy_method(np.squeeze), _numpy_method(np.swapaxes)
     repeat, take = _numpy_method(np.repeat), _numpy_method(np.take)
     clip, round = _numpy_method(np.clip), _numpy_method(np.round)
-    copy, astype = _numpy_method(np.copy), _numpy_method(np.astype)
+    astype = _numpy_method(np.astype)
     argmax, argmin, argsort = _numpy_method(np.argmax), _numpy_method(np.argmin), _numpy_method(np.argsort)
     any, all, nonzero = _numpy_method(np.any), _numpy_method(np.all), _numpy_method(np.nonzero)
 

@@ -10,6 +10,7 @@ class Mode(threading.local):
     recording = True
     anomaly = False
     differentiating = False  # inside a function given to `grad` or its family
+    looked_at: Any = None  # a list, while the checker wants the records of Tensors that became numbers
     trace: Any = None  # set by `jit` while it watches a function run
 
 

@@ -40,8 +40,8 @@ class Op:
     An op without rules carries no gradient.
 
     `kind` says what the walk does for the rules. "elementwise": it sums broadcasting away. "reduce": `g` and
-    `out` arrive with the reduced axes kept, and the result is broadcast to the input. "view": nothing,
-    but the result may share memory as NumPy's does. "opaque" is a user's code, about which nothing is assumed.
+    `out` arrive with the reduced axes kept, and the result is broadcast to the input. "view": nothing, but
+    the result may share memory as NumPy's does. "opaque" is a user's code, about which nothing is assumed.
     """
 
     name: str
@@ -55,9 +55,7 @@ class Op:
     selected_rules: Rules | None = None  # for use behind a selection, where masking the result is not enough
     add_into: Callable[..., None] | None = None  # adds the first rule's result to an array, in place
     composite: bool = False  # `forward` also runs on Tensors, so the compiler can see into it
-    expand: Callable[..., Any] | None = (
-        None  # the same in simpler ops, where `forward` does not run on Tensors
-    )
+    expand: Callable[..., Any] | None = None  # the same in simpler ops, where `forward` is for arrays only
     explain: Callable[..., str] | None = None  # words for inputs whose shapes `forward` refused
     hint: str = ""  # the usual fix when it yields a NaN or an infinity
     doc: str = ""

@@ -113,7 +113,7 @@ def walk(
         for position, parent in enumerate(node.parents):
             if parent is None or (within is not None and parent not in within):
                 continue
-            if op.add_into is not None and not (xp.records or replace or anomaly):
+            if op.add_into is not None and parent.shape and not (xp.records or replace or anomaly):
                 # Indexing in a loop would otherwise make a whole array of zeros for each element.
                 if parent in private:
                     op.add_into(pending[parent], g, *inputs[1:], **params)

@@ -80,6 +80,7 @@ class Tensor(ArrayMethods):
             mode.trace.before_write(self)
         if isinstance(self._link, writes.View):
             self._link = None
+        self._log = None
         if self._node is not None:
             self._node.owner = None
         self._node = Node(None, (), {}, (), self._value) if wanted else None
@@ -105,7 +106,7 @@ class Tensor(ArrayMethods):
 
     @property
     def data(self) -> NDArray[Any]:
-        """The values. A write changes this Tensor but no earlier record; a recorded result's are read-only."""
+        """The values. A write changes this Tensor but no earlier record. A result's are read-only."""
         self._refuse_inside_grad(".data")
         return writes.expose(self)
 
@@ -181,7 +182,10 @@ class Tensor(ArrayMethods):
 
     def item(self) -> Any:
         """The only value, as a Python number."""
-        self._refuse_inside_grad(".item() or float()")
+        if mode.looked_at is None:
+            self._refuse_inside_grad(".item() or float()")
+        else:
+            mode.looked_at.append(self._current_node())
         return self._concrete(".item() or float()").item()
 
     def _concrete(self, use: str) -> NDArray[Any]:
@@ -229,6 +233,8 @@ def wrap(value: Any, node: Node | None = None) -> Tensor:
 
 
 def as_tensor(data: Any) -> Tensor:
+    if type(data) is np.ndarray and data.dtype.char in "fdlq?" and data.dtype.isnative:
+        return wrap(frozen(data))  # a large constant that is used again gets the same copy
     return data if isinstance(data, Tensor) else Tensor(data)
 
 

@@ -6,6 +6,7 @@ recorded and the answer is a Tensor; otherwise the answer is an array.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,7 +33,8 @@ class Recording:
 
     def __init__(self, f: Function, point: Any, has_aux: bool = False) -> None:
         leaves, self.point_structure = tree.flatten(point)
-        values = [_floats(leaf) for leaf in leaves]
+        # A number stays a scalar, so that `y = x; y *= x` leaves `x` alone as it would outside.
+        values = [_floats(x)[()] if isinstance(x, int | float | np.generic) else _floats(x) for x in leaves]
         self.since = tick()
         self.inputs = [_variable(x) for x in values]
         arguments = tree.unflatten(self.point_structure, [wrap(node.out, node) for node in self.inputs])
@@ -84,7 +86,7 @@ class Recording:
 
     def transposed(self) -> "Recording":
         """The recording of `pull`, which is linear. Pulling back through it pushes tangents forward."""
-        flipped = Recording(self.pull, [np.ones(x.shape, x.dtype) for x in self.outputs])
+        flipped = Recording(self.pull, [_generic(x) for x in self.outputs])
         flipped.nested = self.nested  # our own records are older than its start, but are no outer tape
         return flipped
 
@@ -98,14 +100,14 @@ class Recording:
         if 0 < out.size <= _FEW_ROWS:
             pulled = [pull_one(row.reshape(out.shape)) for row in np.eye(out.size, dtype=out.dtype)]
             return [np.stack(rows).reshape(out.shape + rows[0].shape) for rows in zip(*pulled, strict=True)]
-        linear = Recording(pull_one, np.ones(out.shape, out.dtype))
+        linear = Recording(pull_one, _generic(out))
         with np.errstate(all="ignore"), switched(recording=self.nested):
             blocks = replay_on_basis(linear.inputs[0], linear.active, linear.outputs)
         return [_result(block, self.nested) for block in blocks]
 
     def jacobians(self) -> list[list[Any]]:
         """The Jacobian of each output by each input, from whichever side has fewer entries."""
-        n_in = sum(node.out.size for node in self.inputs)
+        n_in = sum(math.prod(node.shape) for node in self.inputs)
         n_out = sum(x.size for x in self.outputs)
         opaque = any(node.op is not None and node.op.kind == "opaque" for node in self.active)
         if n_out <= 4 * n_in + 32 or opaque:
@@ -128,6 +130,11 @@ def _floats(x: Any) -> Tensor:
     return tensor if tensor.dtype.kind == "f" else tensor.astype(floating(tensor.dtype))
 
 
+def _generic(like: Tensor) -> Any:
+    """A point at which to record a linear map. Equal entries could cancel and pass for an unused branch."""
+    return np.sqrt(np.arange(2, like.size + 2, dtype=like.dtype)).reshape(like.shape)
+
+
 def _variable(x: Tensor) -> Node:
     value = x.detach()._value
     node = Node(ops.copy_op, [value], {}, [x._node if mode.recording else None], value)
@@ -138,7 +145,7 @@ def _variable(x: Tensor) -> Node:
 def _result(x: Any, recorded: bool) -> Any:
     if not isinstance(x, Tensor):
         return np.array(x, order="C")
-    return ops.copy(x) if recorded else plain(x)
+    return x.copy() if recorded else plain(x)
 
 
 def _record(f: Function, argnums: Argnums, has_aux: bool, args: Sequence[Any], kwargs: Any) -> Recording:

@@ -50,22 +50,24 @@ class View:
         return array
 
 
-def view(op: "Op", x: Any, **params: Any) -> "Tensor":
+def view(op: "Op", x: "Tensor", *, even_if_copied: bool = False, **params: Any) -> "Tensor":
     """Apply `op`, and tie the result to `x` where NumPy would have them share memory."""
     result = tensor.apply(op, x, **params)
-    if isinstance(x, tensor.Tensor) and isinstance(result._value, np.ndarray):
-        source = x._value if x._link is None and mode.trace is None else read(x)
-        if (
-            op is not ops.reshape_op
-            or source.flags.c_contiguous
-            or np.may_share_memory(result._value, source)
-        ):
-            link = x._link
-            if isinstance(link, View):
-                recording = link.recording and mode.recording
-                result._link = View(link.root, link, op, params, recording, link.seen, link.seen_node)
-            else:
-                result._link = View(x, None, op, params, mode.recording, source, x._node)
+    logs = x._log
+    if logs is not None:
+        result._log = lambda: tensor.apply(op, logs(), **params)
+    if not isinstance(result._value, np.ndarray) or not isinstance(x._value, np.ndarray):
+        return result  # a scalar shares nothing
+    source = x._read()
+    may_copy = op is ops.reshape_op and not (even_if_copied or source.flags.c_contiguous)
+    if may_copy and not np.may_share_memory(result._value, source):
+        return result
+    link = x._link
+    if isinstance(link, View):
+        recording = link.recording and mode.recording
+        result._link = View(link.root, link, op, params, recording, link.seen, link.seen_node)
+    else:
+        result._link = View(x, None, op, params, mode.recording, source, x._node)
     return result
 
 
@@ -170,8 +172,17 @@ def store(x: "Tensor", value: Any) -> None:
     elif x._link is OPEN and _references(x) > _ALONE:
         x._value[...] = value
     else:
-        x._value, x._link = np.asarray(value), None
+        x._value, x._link = _laid_out_like(x._value, np.asarray(value)), None
     x._log = None
+
+
+def _laid_out_like(old: Any, new: NDArray[Any]) -> NDArray[Any]:
+    """A write keeps the order in memory, which decides whether a later reshape is a view."""
+    if new.strides == old.strides:
+        return new
+    kept: NDArray[Any] = np.empty_like(old)
+    kept[...] = new
+    return kept
 
 
 def _rebind(x: "Tensor", value: Any, node: Any) -> None:

@@ -58,7 +58,16 @@ from tinygrad_mlp.autograd.ops.arithmetic import (
     tan,
     tanh,
 )
-from tinygrad_mlp.autograd.ops.indexing import ARRAY, getitem, getitem_op, scatter, setitem_op, updated
+from tinygrad_mlp.autograd.ops.derived import logit, vecdot
+from tinygrad_mlp.autograd.ops.indexing import (
+    ARRAY,
+    added_at,
+    getitem,
+    getitem_op,
+    scatter,
+    setitem_op,
+    updated,
+)
 from tinygrad_mlp.autograd.ops.linalg import cholesky, det, inv, slogdet, solve
 from tinygrad_mlp.autograd.ops.logic import (
     argmax,
@@ -128,6 +137,7 @@ from tinygrad_mlp.autograd.ops.reductions import (
     min_op,
     norm,
     prod,
+    raised,
     std,
     sum,
     sum_op,
@@ -168,9 +178,10 @@ abs = absolute
 UFUNCS: dict[str, Callable[..., Any]] = {
     op.name: op for op in REGISTRY if isinstance(getattr(np, op.name, None), np.ufunc)
 } | {
-    "log": log, "matmul": matmul, "fabs": absolute, "positive": copy, "conjugate": copy,
+    "log": log, "matmul": matmul, "fabs": absolute, "positive": copy, "conjugate": copy, "power": raised,
     "deg2rad": deg2rad, "radians": deg2rad, "rad2deg": rad2deg, "degrees": rad2deg,
     "expit": sigmoid, "log_expit": log_sigmoid, "xlogy": xlogy, "ndtr": normal_cdf, "erf": erf,
+    "logit": logit, "vecdot": vecdot,
 }  # fmt: skip
 
 # These give NumPy's own masks, counts and indices rather than Tensors.
@@ -188,6 +199,7 @@ __all__ = [
     "abs",
     "absolute",
     "add",
+    "added_at",
     "arccos",
     "arccosh",
     "arcsin",
@@ -281,6 +293,7 @@ __all__ = [
     "power",
     "prod",
     "rad2deg",
+    "raised",
     "ravel",
     "reciprocal",
     "relu",

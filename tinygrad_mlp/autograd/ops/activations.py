@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd.op import Op, Value
-from tinygrad_mlp.autograd.ops.arithmetic import expm1
+from tinygrad_mlp.autograd.ops.arithmetic import expm1, multiply
 from tinygrad_mlp.autograd.ops.selection import where_op
 from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
 
@@ -28,7 +28,7 @@ relu = Op(
 )
 softplus = Op(
     "softplus",
-    lambda z: np.maximum(z, 0.0) + np.log1p(np.exp(-np.abs(z))),
+    lambda z: np.maximum(z, 0.0) + np.log1p(np.exp(-1.0 * np.abs(z))),  # a plain minus would wrap uint8
     [lambda xp, g, out, z: g * xp.sigmoid(z)],
     composite=True,
     doc="`log(1 + exp(z))`, without overflow.",
@@ -98,9 +98,9 @@ def elu(z: Any, alpha: float = 1.0) -> Tensor:
 
 def gelu(z: Any) -> Tensor:
     """`z Φ(z)`, the exact form."""
-    return normal_cdf(z) * z
+    return multiply(z, normal_cdf(z))
 
 
 def silu(z: Any) -> Tensor:
     """`z σ(z)`."""
-    return sigmoid_op(z) * z
+    return multiply(z, sigmoid_op(z))

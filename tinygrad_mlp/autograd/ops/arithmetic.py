@@ -70,7 +70,7 @@ sqrt = Op(
     np.sqrt,
     [lambda xp, g, out, x: g / (2 * out)],
     domain=POSITIVE,
-    hint="sqrt needs input that is not negative, and its slope at 0 is infinite. Use sqrt(x + epsilon), or norm.",
+    hint="sqrt needs input of 0 or more, and its slope at 0 is infinite. Use sqrt(x + epsilon), or norm.",
 )
 cbrt = Op("cbrt", np.cbrt, [lambda xp, g, out, x: g / (3 * out * out)], domain=POSITIVE)
 hypot = Op(
@@ -149,7 +149,10 @@ def _cast(x: Any, dtype: np.dtype[Any]) -> Any:
 
 # The walk casts every gradient to its input's dtype, which is all that a cast's rule would do.
 astype_op = Op("astype", _cast, [lambda xp, g, out, x, dtype: g], keeps_zeros=True)
-copy_op = Op("copy", lambda x: x, [lambda xp, g, out, x: g], keeps_zeros=True)
+# Values never change, so only the layout calls for a real copy: it decides whether a reshape is a view.
+copy_op = Op(
+    "copy", lambda x: x if x.flags.c_contiguous else x.copy(), [lambda xp, g, out, x: g], keeps_zeros=True
+)
 
 
 @implements(np.astype)
@@ -162,7 +165,10 @@ def astype(x: Any, dtype: DTypeLike, copy: bool = True) -> Tensor:
 
 @implements(np.copy)
 def copy(a: Any, order: str = "K") -> Tensor:
-    return apply(copy_op, as_tensor(a))
+    x = as_tensor(a)
+    if order == "F" or (order != "C" and x._read().flags.fnc):
+        return apply(copy_op, x.T).T
+    return apply(copy_op, x)
 
 
 def deg2rad(x: Any) -> Tensor:

@@ -115,13 +115,21 @@ def getitem(x: Any, index: Any) -> Tensor:
     x = as_tensor(x)
     key, arrays = _parse(index)
     _require_fixed_size(arrays)
-    copies = arrays or any(isinstance(part, bool) for part in key)
-    result = apply(getitem_op, x, *arrays, key=key) if copies else writes.view(getitem_op, x, key=key)
+    if not arrays and bool not in map(type, key):
+        return writes.view(getitem_op, x, key=key)
+    result = apply(getitem_op, x, *arrays, key=key)
     logs = x._log
     if logs is not None:  # as in log(P[rows, labels])
         fixed = [array.detach() for array in arrays]
         result._log = lambda: apply(getitem_op, logs(), *fixed, key=key)
     return result
+
+
+def added_at(x: Tensor, index: Any, values: Any) -> Tensor:
+    """What `x` would hold after `np.add.at(x, index, values)`."""
+    key, arrays = _parse(index)
+    spread = np.broadcast_to(as_tensor(values), getitem(x.detach(), index).shape)
+    return x + apply(scatter, spread, *arrays, key=key, shape=x.shape)
 
 
 def updated(x: Tensor, index: Any, values: Any) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 from tinygrad_mlp.autograd.mode import mode
 from tinygrad_mlp.autograd.op import POSITIVE, Op, Shape, Value
 from tinygrad_mlp.autograd.ops.activations import sigmoid_op, softplus
-from tinygrad_mlp.autograd.ops.arithmetic import log_op
+from tinygrad_mlp.autograd.ops.arithmetic import log_op, multiply
 from tinygrad_mlp.autograd.ops.reductions import Axis, axes_of, largest, total
 from tinygrad_mlp.autograd.ops.selection import checked, where_op
 from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor, wrap
@@ -147,12 +147,13 @@ def log(x: Any) -> Tensor:
 
 def xlogy(x: Any, y: Any) -> Tensor:
     """`x log y`, and 0 where `x` is 0 even if `y` is."""
-    if isinstance(y, Tensor) and y._log is not None:
+    x = x if type(x) in (int, float) else as_tensor(x)
+    y = Tensor(y, dtype=np.result_type(x, 1.0)) if type(y) in (int, float) else as_tensor(y)
+    if y._log is None:
+        return multiply(x, log_op(where_op((x == 0) & ((y <= 0) | (y == np.inf)), 1, y)))
+    with np.errstate(divide="ignore"):
         logs = log(y)
-        return where_op((x == 0) & np.isinf(logs), 0, logs) * x
-    y = y if isinstance(y, int | float) else as_tensor(y)
-    x = x if isinstance(x, int | float) else as_tensor(x)
-    return log_op(where_op((x == 0) & ((y <= 0) | (y == np.inf)), 1, y)) * x
+    return multiply(x, where_op((x == 0) & np.isinf(logs), 0, logs))
 
 
 def _bad_label(labels: Any, classes: int) -> ValueError:

@@ -79,7 +79,7 @@ def _explain(a: Shape, b: Shape, transposed: bool = False) -> str:
 
 
 _SPARING_RULES = _rules("sparing_matmul")
-# With `transposed`, the second operand is a matrix stored as its transpose: a layer's `x @ W.T` in one record.
+# With `transposed`, the second operand is stored as its transpose: a layer's `x @ W.T` in one record.
 matmul_op = Op(
     "matmul", _product, _rules("matmul"), kind="other", selected_rules=_SPARING_RULES, explain=_explain
 )
@@ -197,7 +197,7 @@ def einsum(*operands: Any, optimize: Any = False) -> Tensor:
         terms[i] = _contract(*terms[i], *terms[j], needed(i, j))
         del terms[j]
     result, labels = terms[0]
-    return transpose(result, [labels.index(label) for label in output])
+    return transpose(result, [labels.index(label) for label in output]) if output else result[()]
 
 
 def _simplified(

@@ -8,7 +8,12 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from tinygrad_mlp.autograd.errors import UnsupportedError
+from tinygrad_mlp.autograd.mode import mode
+from tinygrad_mlp.autograd.namespace import TENSORS
 from tinygrad_mlp.autograd.op import Op, Shape, Value
+from tinygrad_mlp.autograd.ops.arithmetic import power
+from tinygrad_mlp.autograd.ops.logic import equal, greater
+from tinygrad_mlp.autograd.ops.selection import where_op
 from tinygrad_mlp.autograd.ops.shapes import concatenate, moveaxis
 from tinygrad_mlp.autograd.ops.table import implements
 from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor
@@ -29,11 +34,11 @@ def _count(x: Value, axis: Shape) -> int:
     return math.prod([x.shape[i] for i in axis])
 
 
-def total(x: Value, axis: Shape, keepdims: bool) -> Value:
+def total(x: Value, axis: Shape, keepdims: Any) -> Value:
     return np.add.reduce(x, axis=axis, keepdims=keepdims)
 
 
-def largest(x: Value, axis: Shape, keepdims: bool) -> Value:
+def largest(x: Value, axis: Shape, keepdims: Any) -> Value:
     return np.maximum.reduce(x, axis=axis, keepdims=keepdims)
 
 
@@ -116,12 +121,12 @@ def count_nonzero(a: Any, axis: Axis = None, *, keepdims: bool = False) -> Tenso
 
 @implements(np.any)
 def any(a: Any, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-    return as_tensor(count_nonzero(a, axis, keepdims=keepdims) > 0)
+    return greater(count_nonzero(a, axis, keepdims=keepdims), 0)
 
 
 @implements(np.all)
 def all(a: Any, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-    return as_tensor(sum(a == 0, axis, keepdims=keepdims) == 0)
+    return equal(sum(a == 0, axis, keepdims=keepdims), 0)
 
 
 @implements(np.average)
@@ -154,7 +159,7 @@ def std(
     a: Any, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Tensor:
     deviations, freedom = _deviations(a, axis, dtype, ddof)
-    return _reduce(norm_op, deviations, axis, keepdims) / math.sqrt(freedom)
+    return _reduce(norm_op, deviations / math.sqrt(freedom), axis, keepdims)
 
 
 @implements(np.linalg.norm)
@@ -171,7 +176,17 @@ def norm(x: Any, ord: float | str | None = None, axis: Axis = None, keepdims: bo
     if ord == 0:
         return count_nonzero(x, axis, keepdims=keepdims).astype(x.dtype)
     powers = sum(abs(x) ** ord, axis, keepdims=keepdims)
-    return as_tensor(np.where(powers == 0, 0, powers) ** (1 / ord))
+    return power(where_op(powers == 0, 0, powers), 1 / ord)
+
+
+def raised(a: Any, b: Any) -> Tensor:
+    """`a ** b`. A norm has a corner at 0 and its square has none, so there the square is taken as `Σ x²`."""
+    result = apply(power, a, b)
+    norm = result._node and result._node.parents[0]
+    if norm and norm.op is norm_op and mode.differentiating and type(b) in (int, float) and b == 2:
+        (x,) = TENSORS.saved(norm)[1]
+        return where_op(a == 0, sum_op(x * x, **norm.params), result)[()].copy()
+    return result
 
 
 @implements(np.cumsum)

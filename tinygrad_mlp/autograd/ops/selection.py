@@ -10,7 +10,7 @@ from tinygrad_mlp.autograd.op import Op, Value
 from tinygrad_mlp.autograd.ops.table import implements
 from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
 
-_BITS = {np.dtype(np.float32): np.dtype(np.int32), np.dtype(np.float64): np.dtype(np.int64)}
+_BITS: dict[Any, Any] = {np.dtype(np.float32): np.dtype(np.int32), np.dtype(np.float64): np.dtype(np.int64)}
 
 
 def has_nan(x: Any) -> bool:
@@ -22,7 +22,7 @@ def has_nan(x: Any) -> bool:
 
 def _gate(mask: Any, x: Any) -> Any:
     # np.where branches on every entry. Multiplying the bits by 0 or 1 does not, and 0 · inf stays 0.
-    bits = _BITS.get(getattr(x, "dtype", None))  # type: ignore[arg-type]
+    bits = _BITS.get(getattr(x, "dtype", None))
     if bits is None or x.size < 256:
         return np.where(mask, x, 0)
     return (x.view(bits) * mask).view(x.dtype)
@@ -134,9 +134,9 @@ def nan_to_num(
 
 @implements(np.tril)
 def tril(m: Any, k: int = 0) -> Tensor:
-    return where_op(np.tri(*m.shape[-2:], k=k, dtype=bool), m, np.zeros((), m.dtype))
+    return where_op(np.tril(np.ones(m.shape[-2:], bool), k), m, np.zeros((), m.dtype))
 
 
 @implements(np.triu)
 def triu(m: Any, k: int = 0) -> Tensor:
-    return where_op(np.tri(*m.shape[-2:], k=k - 1, dtype=bool), np.zeros((), m.dtype), m)
+    return where_op(np.triu(np.ones(m.shape[-2:], bool), k), m, np.zeros((), m.dtype))

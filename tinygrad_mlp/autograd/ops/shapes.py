@@ -16,6 +16,9 @@ from tinygrad_mlp.autograd.op import EachInput, Op, Shape, Value
 from tinygrad_mlp.autograd.ops.table import implements
 from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor
 
+# Each rule is handed all the inputs of its record, so one record of n pieces would take n² steps.
+_PIECES_PER_RECORD = 128
+
 reshape_op = Op(
     "reshape",
     lambda x, shape: x.reshape(shape),
@@ -60,6 +63,11 @@ concatenate_op = Op(
 )
 
 
+implements(np.shape)(lambda a: a.shape)
+implements(np.ndim)(lambda a: a.ndim)
+implements(np.size)(lambda a, axis=None: a.size if axis is None else a.shape[axis])
+
+
 def _as_shape(shape: Any) -> Shape:
     return tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
 
@@ -90,7 +98,8 @@ def ravel(a: Any, order: str = "C") -> Tensor:
     x = as_tensor(a)
     flat = reshape(x, -1, order)
     # Unlike reshape, NumPy's ravel copies whatever is not contiguous.
-    return flat if np.asarray(x._read()).flags[order] else flat.copy()
+    flags = np.asarray(x._read()).flags
+    return flat if (flags.c_contiguous if order == "C" else flags.f_contiguous) else flat.copy()
 
 
 @implements(np.swapaxes)
@@ -140,9 +149,16 @@ def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, dtype: DTypeLike
         found = list(dict.fromkeys(x.shape for x in pieces))
         raise ValueError(f"concatenate needs arrays with the same number of axes, at least one; got {found}.")
     along = normalize_axis_index(axis or 0, pieces[0].ndim)
-    ends = (0, *itertools.accumulate(x.shape[along] for x in pieces))
-    joined = apply(concatenate_op, *pieces, axis=along, ends=ends)
+    while len(pieces) > _PIECES_PER_RECORD:
+        starts = range(0, len(pieces), _PIECES_PER_RECORD)
+        pieces = [_join(pieces[i : i + _PIECES_PER_RECORD], along) for i in starts]
+    joined = _join(pieces, along)
     return joined if dtype is None else joined.astype(dtype)
+
+
+def _join(pieces: Sequence[Tensor], axis: int) -> Tensor:
+    ends = (0, *itertools.accumulate(x.shape[axis] for x in pieces))
+    return apply(concatenate_op, *pieces, axis=axis, ends=ends)
 
 
 @implements(np.stack)
