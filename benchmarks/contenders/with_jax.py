@@ -1,0 +1,148 @@
+"""JAX, with donated buffers and the data already on the device."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import functions
+from benchmarks.worker import Trial
+from benchmarks.workloads import MOMENTUM, WEIGHT_DECAY, Workload
+
+ACTIVATIONS = {"identity": lambda z: z, "tanh": jnp.tanh, "gelu": partial(jax.nn.gelu, approximate=False)}
+
+# XLA stops at 256-bit vectors unless told otherwise, and is a few percent quicker with all it can have.
+_jit = partial(jax.jit, compiler_options={"xla_cpu_prefer_vector_width": 512})
+
+
+def _configure(dtype: str, asynchronous: bool = False) -> None:
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_x64", dtype == "float64")
+    jax.config.update("jax_cpu_enable_async_dispatch", asynchronous)
+
+
+def _network(w: Workload, params: list[Any], h: Any, key: Any) -> Any:
+    activation = ACTIVATIONS.get(w.activation) or getattr(jax.nn, w.activation)
+    last = len(w.layers) - 2
+    for i in range(last):
+        W, b = params[2 * i : 2 * i + 2]
+        if w.model == "residual" and i > 0:
+            gain, shift = params[2 * (last + i) : 2 * (last + i) + 2]
+            h = h + activation((jax.nn.standardize(h, epsilon=1e-5) * gain + shift) @ W + b)
+        else:
+            h = activation(h @ W + b)
+        if w.dropout:
+            keep = jax.random.bernoulli(jax.random.fold_in(key, i), np.float32(1 - w.dropout), h.shape)
+            h = jnp.where(keep, h / (1 - w.dropout), 0)
+    return h @ params[2 * last] + params[2 * last + 1]
+
+
+def _loss(w: Workload, params: list[Any], X: Any, y: Any, key: Any) -> Any:
+    if w.model == "physics":
+        u, pull = jax.vjp(lambda x: _network(w, params, x, key), X)
+        z = u + pull(jnp.ones_like(u))[0].sum(axis=1, keepdims=True)
+    else:
+        z = _network(w, params, X, key)
+    if w.loss == "softmax":
+        return -jnp.sum(jax.nn.log_softmax(z) * jax.nn.one_hot(y, z.shape[1], dtype=z.dtype)) / len(z)
+    if w.loss == "sigmoid":
+        return jnp.mean(jax.nn.softplus(z) - y * z)
+    return jnp.mean((z - y) ** 2 if w.loss == "linear" else jnp.sqrt(1 + (z - y) ** 2) - 1)
+
+
+def _update(w: Workload, t: Any, g: Any, p: Any, *moments: Any) -> tuple[Any, ...]:
+    if w.optimizer == "sgd":
+        return (p - w.lr * g,)
+    if w.optimizer in ("momentum", "nesterov"):
+        m = MOMENTUM * moments[0] + g
+        return p - w.lr * (g + MOMENTUM * m if w.optimizer == "nesterov" else m), m
+    m, v = 0.9 * moments[0] + 0.1 * g, 0.999 * moments[1] + 0.001 * g * g
+    if w.optimizer == "adamw":
+        p = p * (1 - w.lr * WEIGHT_DECAY)
+    return p - w.lr / (1 - 0.9**t) * m / (jnp.sqrt(v / (1 - 0.999**t)) + 1e-8), m, v
+
+
+def _step(w: Workload, state: Any, batch: Any) -> tuple[Any, Any]:
+    """`state` is a step count, if anything needs one, and each parameter with its moments."""
+    t, slots = state
+    t = None if t is None else t + 1
+    key = jax.random.fold_in(jax.random.key(0), t.astype("uint32")) if w.dropout else None
+    loss, grads = jax.value_and_grad(partial(_loss, w))([slot[0] for slot in slots], *batch, key)
+    return (t, [_update(w, t, g, *slot) for g, slot in zip(grads, slots, strict=True)]), loss
+
+
+def _training(w: Workload, epochs: int, epoch: Callable[[Any, int], Any]) -> Trial:
+    params = w.weights()
+    if w.model == "residual":
+        params += [np.full(n, fill, w.dtype) for n in w.layers[2:-1] for fill in (1, 0)]
+    n_moments = {"sgd": 0, "momentum": 1, "nesterov": 1}.get(w.optimizer, 2)
+    t = np.zeros((), w.dtype) if n_moments == 2 or w.dropout else None
+    start = t, [(p, *[np.zeros_like(p)] * n_moments) for p in params]
+    state: Any = None
+
+    def reset() -> None:
+        nonlocal state
+        state = jax.block_until_ready(jax.tree.map(jnp.array, start))
+
+    def train(epochs: int) -> None:
+        nonlocal state
+        for number in range(epochs):
+            state = epoch(state, number)
+        jax.block_until_ready(state)
+
+    return w.trial(epochs, train, reset, lambda: [slot[0] for slot in state[1][: 2 * len(w.layers) - 2]])
+
+
+def scan(w: Workload, epochs: int, unroll: int = 1, asynchronous: bool = False) -> Trial:
+    _configure(w.dtype, asynchronous)
+    data = jax.device_put(w.data())
+    full = w.rows - w.ragged
+
+    @partial(_jit, donate_argnums=0)
+    def epoch(state: Any, number: int, data: Any) -> Any:
+        if w.shuffle:
+            order = jax.random.permutation(jax.random.key(number), w.rows)
+            data = [a[order] for a in data]
+        batches = [a[:full].reshape(-1, w.batch, *a.shape[1:]) for a in data]
+        state, losses = jax.lax.scan(partial(_step, w), state, batches, unroll=unroll)
+        if w.ragged:
+            state, loss = _step(w, state, [a[full:] for a in data])
+            losses = jnp.append(losses, loss)
+        return state, losses.mean()
+
+    return _training(w, epochs, lambda state, number: epoch(state, number, data)[0])
+
+
+def jit_step(w: Workload, epochs: int, asynchronous: bool = False) -> Trial:
+    _configure(w.dtype, asynchronous)
+    batches = w.minibatches(jax.device_put)
+    step = _jit(partial(_step, w), donate_argnums=0)
+
+    def epoch(state: Any, number: int) -> Any:
+        for batch in batches:
+            state, _ = step(state, batch)
+        return state
+
+    return _training(w, epochs, epoch)
+
+
+def derivative(transform: str, function: str, n: int) -> Trial:
+    _configure("float64")
+    f, args = functions.problem(jnp, transform, function, n)
+    args = jax.device_put(args)
+
+    def hvp(x: Any, v: Any) -> Any:
+        return jax.jvp(jax.grad(f), (x,), (v,))[1]
+
+    compiled = _jit(hvp if transform == "hvp" else getattr(jax, transform)(f))
+    return Trial(lambda: compiled(*args).block_until_ready())
+
+
+def scipy_gradient(n: int) -> Trial:
+    from benchmarks.minimizing import replay  # SciPy stays out of the memory figures
+
+    _configure("float64")
+    return replay(_jit(jax.value_and_grad(functions.rosenbrock(jnp, n))), n)
