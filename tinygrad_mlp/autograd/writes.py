@@ -3,7 +3,8 @@
 A write gives a Tensor a new value and leaves the old one to the records that saw it. Two things need more,
 and `Tensor._link` marks them:
 
-- `OPEN`: the user or compiled code holds the Tensor's own array, and may write to it at any time.
+- `OPEN`: the user may hold the Tensor's own array, and write to it at any time. `OWNED` is the same for
+  compiled code, and promises it that the user does not.
 - a `View`: NumPy would share memory with another array, so a write to either must show in both.
 """
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from tinygrad_mlp.autograd.tensor import Tensor
 
 OPEN = object()
+OWNED = object()
 
 
 @dataclass(slots=True)
@@ -85,6 +87,11 @@ _probe._value = np.empty(1)
 _ALONE = _references(_probe)  # what this interpreter counts for an array that only its Tensor holds
 
 
+def is_held(x: "Tensor") -> bool:
+    """Whether anything but `x` refers to its array."""
+    return _references(x) > _ALONE
+
+
 def read(x: "Tensor") -> Any:
     """The current value of `x`, as an array that will never change."""
     link = x._link
@@ -100,8 +107,8 @@ def read(x: "Tensor") -> Any:
             link.seen, link.seen_node = value, root._node
     elif mode.trace is not None:
         return mode.trace.read(x)
-    elif link is OPEN:
-        if _references(x) > _ALONE:
+    elif link is not None:
+        if is_held(x):
             return snapshot(x._value)
         x._link = None
     return x._value
@@ -109,9 +116,9 @@ def read(x: "Tensor") -> Any:
 
 def open_up(x: "Tensor") -> NDArray[Any]:
     """Give `x` a C-ordered array that no record shares, and return it for writing."""
-    if x._link is not OPEN:
+    if x._link is None:
         x._value = np.array(x._value, order="C")
-        x._link, x._log = OPEN, None
+    x._link, x._log = OPEN, None
     return x._value  # type: ignore[no-any-return]
 
 
@@ -169,7 +176,7 @@ def store(x: "Tensor", value: Any) -> None:
     if mode.trace is not None:
         mode.trace.before_write(x)
         x._value, x._link = mode.trace.as_array(value), None
-    elif x._link is OPEN and _references(x) > _ALONE:
+    elif x._link is OPEN and is_held(x):
         x._value[...] = value
     else:
         x._value, x._link = _laid_out_like(x._value, np.asarray(value)), None

@@ -96,6 +96,18 @@ minimum = Op(
 absolute = Op("absolute", np.absolute, [lambda xp, g, out, x: g * xp.sign(x)])
 
 
+def _flushed(x: Value, due: Value) -> Value:
+    return np.where(due & (abs(x) < np.finfo(x.dtype).tiny * 2**24), 0, x)
+
+
+flush = Op(
+    "flush",
+    lambda x, due: _flushed(x, due) if due else x,
+    expand=_flushed,
+    doc="`x`, with nearly subnormal entries set to 0 if the scalar `due` is true. Subnormals are slow.",
+)
+
+
 def _checked(x: Any, ok: Any, error: Callable[[], Exception]) -> Any:
     if not np.all(ok):
         raise error()

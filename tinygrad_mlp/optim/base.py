@@ -1,0 +1,158 @@
+"""What every optimiser shares: parameters, rate, clipping, weight decay and saved state."""
+
+import inspect
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tinygrad_mlp.autograd.mode import mode
+from tinygrad_mlp.autograd.op import Value
+from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.optim.packs import Pack, current, make_packs, replace
+
+
+class Optimizer:
+    """Moves `params` against their `.grad`. A parameter that is frozen, or has no gradient, is left alone.
+
+    `weight_decay` adds `weight_decay * w` to each gradient. Before that, `clip_norm` scales all gradients
+    down together so that their joint norm does not pass it; `.grad` itself is not changed.
+    """
+
+    _decoupled = False
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float,
+        weight_decay: float,
+        clip_norm: float | None,
+        state: Sequence[str],
+    ) -> None:
+        if isinstance(params, Tensor) or not isinstance(params, Iterable):
+            raise TypeError("An optimiser takes a list of Tensors, such as model.parameters().")
+        given = list(params.values() if isinstance(params, dict) else params)
+        if not given or not all(isinstance(p, Tensor) and p.is_leaf for p in given):
+            raise ValueError("An optimiser needs at least one parameter, each a Tensor that no op produced.")
+        require_range(weight_decay=weight_decay, clip_norm=clip_norm or 0)
+        self.params = tuple({id(p): p for p in given}.values())  # a shared parameter moves once
+        self.weight_decay = float(weight_decay)
+        self.clip_norm = None if clip_norm is None else float(clip_norm)
+        self._lr = Tensor(0.0)  # a Tensor, so that compiled steps read it afresh
+        self.lr = lr
+        self._names = tuple(state)
+        self._packs = make_packs(self.params, state, [None] * len(self.params)) if state else []
+
+    @property
+    def lr(self) -> float:
+        """The learning rate. It can be set at any time, also between compiled steps."""
+        return float(self._lr._value) if mode.trace is None else mode.trace.as_float(self._lr)
+
+    @lr.setter
+    def lr(self, lr: float) -> None:
+        if not isinstance(lr, Tensor):
+            require_range(lr=lr)
+        self._lr.data = lr
+
+    def zero_grad(self) -> None:
+        """Forget the gradients."""
+        for p in self.params:
+            if mode.trace is None:
+                p._grad = None
+            else:
+                p.grad = None
+
+    def step(self) -> None:
+        """Update every parameter once."""
+        params, lr, eager = self.params, self.lr, mode.trace is None
+        grads = [None if p._node is None else p._grad if eager else p.grad for p in params]
+        if self.clip_norm is not None:
+            grads = _clipped(grads, self.clip_norm)
+        if self.weight_decay and not self._decoupled:
+            grads = [
+                g if g is None else g + self.weight_decay * current(p)
+                for p, g in zip(params, grads, strict=True)
+            ]
+        moves = self._packed_moves(grads, lr) if self._packs else [g if g is None else lr * g for g in grads]
+        shrinks = self.weight_decay and self._decoupled
+        for p, move in zip(params, moves, strict=True):
+            if move is not None:
+                w = current(p) * (1 - lr * self.weight_decay) if shrinks else current(p)
+                replace(p, w - move)
+
+    def _move(self, g: Value, lr: Value, steps: Value, state: dict[str, Tensor]) -> Value:
+        """What to subtract from the parameters, after bringing `state` up to date."""
+        raise NotImplementedError
+
+    def _packed_moves(self, grads: Sequence[Value], lr: Value) -> list[Value]:
+        groups = [[grads[place[0]] for place in pack.places] for pack in self._packs]
+        if any(len({g is None for g in group}) > 1 for group in groups):
+            # Some of a pack are sitting this step out, so their counts of steps part ways.
+            absent = [g is None for g in grads]
+            if mode.trace is not None:
+                mode.trace.restart(lambda: self._repack(self.state_dict(), absent))
+            self._repack(self.state_dict(), absent)
+            return self._packed_moves(grads, lr)
+        moves: list[Value] = [None] * len(grads)
+        for pack, group in zip(self._packs, groups, strict=True):
+            if group[0] is not None:
+                steps = current(pack.steps)[()] + 1
+                replace(pack.steps, steps)
+                joined = self._move(pack.join(group), lr, steps, pack.state)
+                for place, move in zip(pack.places, pack.split(joined), strict=True):
+                    moves[place[0]] = move
+        return moves
+
+    def _repack(self, state: dict[str, Any], absent: Sequence[bool]) -> None:
+        pack_of = {place[0]: n for n, pack in enumerate(self._packs) for place in pack.places}
+        kinds = [(pack_of[i], int(state[f"{i}.steps"]), out) for i, out in enumerate(absent)]
+        packs: list[Pack] = make_packs(self.params, self._names, kinds)
+        for pack in packs:
+            pack.restore(state)
+        self._packs = packs
+
+    def settings(self) -> dict[str, Any]:
+        """The keywords that would build this optimiser again."""
+        return {
+            name: getattr(self, name) for name in inspect.signature(type(self)).parameters if name != "params"
+        }
+
+    def state_dict(self) -> dict[str, NDArray[Any]]:
+        """Copies of the running state, keyed by the parameter's position: `0.steps`, `0.mean`, ..."""
+        return {key: np.array(value) for pack in self._packs for key, value in pack.export().items()}
+
+    def load_state_dict(self, state: dict[str, NDArray[Any]]) -> None:
+        """Take up the state that `state_dict` gave for the same parameters."""
+        wanted = {key: value.shape for key, value in self.state_dict().items()}
+        given = {key: np.shape(value) for key, value in state.items()}
+        if given != wanted:
+            key = next(key for key in (*wanted, *given) if wanted.get(key) != given.get(key))
+            raise ValueError(
+                f"This state is of another optimiser or model: {key!r} has shape {given.get(key)}, "
+                f"where this one has {wanted.get(key)}."
+            )
+        if all(len({int(state[f"{i}.steps"]) for i, *_ in pack.places}) == 1 for pack in self._packs):
+            for pack in self._packs:
+                pack.restore(state)
+        else:
+            self._repack(state, [False] * len(self.params))
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}({', '.join(f'{key}={value}' for key, value in self.settings().items())})"
+        )
+
+
+def _clipped(grads: Sequence[Value], limit: float) -> list[Value]:
+    # In float64, as the squares of exploding float32 gradients overflow.
+    norm = np.sqrt(sum(np.square(g, dtype=np.float64).sum() for g in grads if g is not None))
+    factor = np.minimum(limit / (norm + 1e-6), 1.0)
+    return [g if g is None else g * factor.astype(g.dtype) for g in grads]
+
+
+def require_range(below: float = math.inf, **settings: float) -> None:
+    for name, value in settings.items():
+        if not 0 <= value < below:
+            raise ValueError(f"{name} must be at least 0 and below {below}, not {value}.")
