@@ -1,0 +1,130 @@
+"""Decides which formulas get a line of their own, and under what name."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from tinygrad_mlp.explain.expression import Expr, ordered
+from tinygrad_mlp.explain.simplify import simplified
+
+_OPS_PER_LINE = 8
+
+
+@dataclass(frozen=True)
+class Line:
+    """`name = expr`, or a bare call if it has no name. With `repeats`, `expr` has an earlier name too."""
+
+    name: str | None
+    expr: Expr
+    repeats: bool = False
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """A value and its gradient. Those with a name are shown; the rest only where a formula needs it."""
+
+    name: str | None
+    value: Expr
+    gradient: Expr | None = None
+    gradient_name: str | None = None
+
+
+class Working:
+    """The lines that compute the named quantities, which come in forward order, and then their gradients.
+
+    `given` formulas have a name and need no line. `fresh(stem)` makes a name that is not yet in use.
+    """
+
+    def __init__(
+        self,
+        quantities: Sequence[Quantity],
+        given: Mapping[Expr, str],
+        fresh: Callable[[str], str],
+        guards: Sequence[Expr] = (),
+    ) -> None:
+        forward = [(q.name, q.value) for q in quantities if q.name]
+        backward = [(q.gradient_name, q.gradient) for q in quantities[::-1] if q.gradient_name and q.gradient]
+        pinned = {*given, *(e for _, e in forward + backward)}
+        every = [e for q in quantities for e in (q.value, q.gradient) if e]
+        new = simplified([*given, *guards, *every], pinned, {q.gradient for q in quantities if q.gradient})
+
+        self.names = {new[e]: name for e, name in given.items()}
+        self._given = set(self.names)
+        self._fresh = fresh
+        self._wanted: dict[Expr, list[str]] = {}
+        for name, e in forward + backward:
+            if name != self.names.get(new[e]):
+                self._wanted.setdefault(new[e], []).append(name)
+        first, last = [new[e] for e in (*guards, *(e for _, e in forward))], [new[e] for _, e in backward]
+        self._value_of = {new[q.gradient]: new[q.value] for q in quantities if q.gradient}
+        self._own_line = self._choose_lines(ordered(first + last, self._given))
+        self._counts: Counter[str] = Counter()
+        self._done: set[Expr] = set()
+
+        values = [new[q.value] for q in quantities if new[q.value] in self._own_line]
+        self.forward = self._lines([*first[: len(guards)], *values, *first], {name for name, _ in forward})
+        steps = [
+            new[q.gradient] for q in quantities[::-1] if q.gradient and new[q.gradient] in self._own_line
+        ]
+        self.backward = self._lines(steps + last, {name for name, _ in backward})
+
+    def _choose_lines(self, exprs: Sequence[Expr]) -> set[Expr]:
+        """What is named, used twice, or too long to stand inside another line."""
+        uses = Counter(arg for e in exprs if e not in self._given for arg in e.args)
+        present = set(exprs) - self._given
+        pairs = [(g, x) for g, x in self._value_of.items() if g in present and g not in self._wanted]
+        pairs = [
+            (g, x) for g, x in pairs if x in present and x.op and g.value is None and x.kind != "transpose"
+        ]
+        # t3 and dt3 come together.
+        chosen = {*self._wanted, *(e for pair in pairs if max(map(uses.__getitem__, pair)) > 1 for e in pair)}
+        size: dict[Expr, int] = {}
+        for e in exprs:
+            size[e] = 0 if e.op is None or e in self._given else 1 + sum(size[arg] for arg in e.args)
+            brief = size[e] <= 2 and (e.kind in ("transpose", "broadcast_to") or e.is_number)
+            array = e.op is None and e.value is not None and (bool(e.shape) or e.name is not None)
+            if e not in self._given and (array or (size[e] and uses[e] > 1 and not brief)):
+                chosen.add(e)
+            if size[e] > _OPS_PER_LINE or e.kind == "expect":
+                chosen.add(e)
+            if e in chosen:
+                size[e] = 0
+        return chosen
+
+    def _lines(self, roots: Sequence[Expr], names: Collection[str]) -> list[Line]:
+        lines = []
+        for e in ordered(roots, self._given):
+            wanted = [name for name in self._wanted.get(e, ()) if name in names]
+            if e in self._own_line and e not in self.names and e not in self._done:
+                self._done.add(e)
+                if e.kind != "expect":
+                    self.names[e] = wanted.pop(0) if wanted else self._invent(e)
+                lines.append(Line(self.names.get(e), e))
+            lines += [Line(name, e, repeats=True) for name in wanted]
+        return lines
+
+    def _invent(self, e: Expr) -> str:
+        if e.op is None and e.name is not None:
+            return self._fresh(e.name)
+        if e in self._value_of and self._value_of[e] in self.names:
+            return self._fresh("d" + self.names[self._value_of[e]])
+        stem = "c" if e.op is None else "t"
+        self._counts[stem] += 1
+        return self._fresh(f"{stem}{self._counts[stem]}")
+
+
+class Names:
+    """Hands out each name once."""
+
+    def __init__(self, taken: Collection[str], spell: Callable[[str], str] = str) -> None:
+        self._taken = set(taken)
+        self._spell = spell
+        self._clashes: Counter[str] = Counter()
+
+    def fresh(self, wanted: str) -> str:
+        name = stem = self._spell(wanted)
+        while name in self._taken:
+            self._clashes[stem] += 1
+            name = f"{stem}_{self._clashes[stem] + 1}"
+        self._taken.add(name)
+        return name

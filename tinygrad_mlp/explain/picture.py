@@ -1,0 +1,178 @@
+"""`draw`: the tape as a Graphviz picture, coloured by the size of each gradient."""
+
+import html
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd.errors import TapeError, UnsupportedError, require
+from tinygrad_mlp.autograd.namespace import ARRAYS
+from tinygrad_mlp.autograd.tape import Node, ancestors, walk
+from tinygrad_mlp.autograd.tensor import Tensor
+
+MAX_BOXES = 200
+MAX_RECORDS = 100_000
+_LONGEST_NAME = 40
+_FEWEST_DECADES = 3  # so that gradients of about one size have about one colour
+_RAMP = np.array([(247, 251, 255), (158, 202, 225), (66, 146, 198), (8, 48, 107)])
+_ZERO, _NOT_FINITE, _UNKNOWN = "#d9d9d9", "#d7301f", "#ffffff"
+
+
+def draw(loss: Tensor) -> "Picture":
+    """Picture the tape behind `loss`: ops, names, shapes, and each gradient's root mean square as a colour.
+
+    Dark is large and pale is small; grey is exactly zero, and red is NaN or infinite. Draw before `backward()`,
+    which releases the values that the colours need. `.grad` and the tape are left as they are. Of a tape with
+    more than 200 records, the middle is folded into one box.
+
+    >>> import tinygrad_mlp as tm
+    >>> w = tm.Tensor([0.5, -1.0], requires_grad=True, name="w")
+    >>> picture = tm.draw(tm.sigmoid(w).sum())
+    >>> "sigmoid" in picture.dot
+    True
+    """
+    if not isinstance(loss, Tensor):
+        raise TypeError(f"draw() takes a Tensor, not {type(loss).__name__}.")
+    root = loss._recorded_node("draw()")
+    nodes = _records(root)
+    shown = _unfolded(nodes)
+    return Picture("\n".join(_dot(nodes, shown, _gradient_sizes(root, shown))) + "\n")
+
+
+class Picture:
+    """A drawing of a tape. `dot` is its Graphviz source; notebooks show it inline."""
+
+    def __init__(self, dot: str) -> None:
+        self.dot = dot
+
+    def svg(self) -> str:
+        return self._render("svg").decode()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.svg`, `.png` or `.pdf` file, or a `.dot` file, which needs no Graphviz."""
+        kind = Path(path).suffix.lower().removeprefix(".")
+        if kind not in ("svg", "png", "pdf", "dot"):
+            raise ValueError(
+                f"Cannot tell a format from {os.fspath(path)!r}. End it in .svg, .png, .pdf or .dot."
+            )
+        Path(path).write_bytes(self.dot.encode() if kind == "dot" else self._render(kind))
+
+    def _render(self, kind: str) -> bytes:
+        graphviz = require("graphviz", "plot")
+        try:
+            return bytes(graphviz.pipe("dot", kind, self.dot.encode(), quiet=True))
+        except graphviz.ExecutableNotFound as error:
+            raise FileNotFoundError(
+                "Rendering needs Graphviz's dot program: `apt install graphviz` or `brew install graphviz`. "
+                "Without it, use the picture's .dot text."
+            ) from error
+
+    def _repr_svg_(self) -> str | None:
+        try:
+            return self.svg()
+        except (ImportError, FileNotFoundError):
+            return None  # the notebook then shows the DOT text
+
+    def __repr__(self) -> str:
+        return self.dot
+
+
+def _records(root: Node) -> list[Node]:
+    nodes = ancestors([root])
+    if len(nodes) > MAX_RECORDS:
+        raise UnsupportedError(
+            f"draw() is limited to {MAX_RECORDS:,} records, and this tape has {len(nodes):,}. "
+            "Draw one step of the loop, with its input detached."
+        )
+    return nodes
+
+
+def _unfolded(nodes: Sequence[Node]) -> list[Node]:
+    """The records that get a box: all, or both ends. A leaf counts as being where it is first used."""
+    if len(nodes) <= MAX_BOXES:
+        return list(nodes)
+    order: dict[Node, None] = {}
+    for node in nodes:
+        if node.op is not None:
+            order |= dict.fromkeys([*filter(None, node.parents), node])
+    return [*list(order)[: MAX_BOXES // 2], *list(order)[-MAX_BOXES // 2 :]]
+
+
+def _gradient_sizes(root: Node, shown: Sequence[Node]) -> dict[Node, float]:
+    """Root mean squares, for the sum of `root`. There are none once `backward` has released the values."""
+    with np.errstate(all="ignore"):
+        try:
+            grads = walk({root: np.ones(root.shape, root.dtype)}, ARRAYS, keep=set(shown))
+        except TapeError:
+            return {}
+        # hypot neither overflows nor underflows where squaring would.
+        norms = {n: np.hypot.reduce(np.ravel(grads.get(n, 0.0)), dtype=float, initial=0) for n in shown}
+    return {node: float(norm) / math.sqrt(math.prod(node.shape) or 1) for node, norm in norms.items()}
+
+
+class Scale:
+    """Colours for sizes, evenly spaced in their logarithm."""
+
+    def __init__(self, sizes: Mapping[Node, float]) -> None:
+        logs = [math.log10(size) for size in sizes.values() if 0 < size < math.inf] or [0]
+        self.high = math.ceil(max(logs))
+        self.low = min(math.floor(min(logs)), self.high - _FEWEST_DECADES)
+
+    def at(self, exponent: float) -> str:
+        place = (exponent - self.low) / (self.high - self.low) * (len(_RAMP) - 1)
+        return "#" + "".join(f"{round(np.interp(place, range(len(_RAMP)), c)):02x}" for c in _RAMP.T)
+
+    def colour(self, size: float | None) -> str:
+        if size is None:
+            return _UNKNOWN
+        if not math.isfinite(size):
+            return _NOT_FINITE
+        return self.at(math.log10(size)) if size else _ZERO
+
+    def legend(self) -> str:
+        exponents = sorted({round(x) for x in np.linspace(self.low, self.high, 5)})
+        marks = [(f"1e{x}", self.at(x)) for x in exponents]
+        cells = "".join(f'<td bgcolor="{c}"><font color="{_ink(c)}">{text}</font></td>' for text, c in marks)
+        return f'<table border="0" cellpadding="4"><tr><td>gradient (rms)</td>{cells}</tr></table>'
+
+
+def _ink(fill: str) -> str:
+    return "white" if int(fill[3:5], 16) < 150 else "black"
+
+
+def _as_text(name: Any) -> str:
+    """A user's name for an HTML-like label, where Graphviz would still expand a backslash."""
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(name))
+    text = text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 1] + "…"
+    return html.escape(text).replace("\\", "\\\\").replace("]", "&#93;")
+
+
+def _box(node: Node, size: float | None, fill: str) -> str:
+    title = [f"<b>{_as_text(node.name)}</b>"] if node.name else []
+    title += [_as_text(node.op.name)] if node.op else []
+    details = str(node.shape) + ("" if size is None else f"  grad {size:.1e}" if size else "  grad 0")
+    label = f'{" = ".join(title) or "leaf"}<br/><font point-size="9">{details}</font>'
+    corners = "filled,rounded" if node.op else "filled"
+    return f'label=<{label}> style="{corners}" fillcolor="{fill}" fontcolor={_ink(fill)}'
+
+
+def _dot(nodes: Sequence[Node], shown: Sequence[Node], sizes: Mapping[Node, float]) -> Iterator[str]:
+    scale = Scale(sizes)
+    ids = {node: f"n{i}" for i, node in enumerate(shown)}
+    caption = scale.legend() if sizes else "Draw before backward() to see the gradients."
+    yield "digraph tape {"
+    yield f"  graph [fontname=Helvetica fontsize=10 ranksep=0.25 labelloc=t label=<{caption}>]"
+    yield '  node [shape=box fontname=Helvetica fontsize=11 color="#666666" height=0.4]'
+    yield '  edge [color="#666666" arrowsize=0.6]'
+    for node in shown:
+        yield f"  {ids[node]} [{_box(node, sizes.get(node), scale.colour(sizes.get(node)))}]"
+    if len(shown) < len(nodes):
+        label = f"{len(nodes) - len(shown):,} more records\\n(the limit is {MAX_BOXES} boxes)"
+        yield f'  folded [label="{label}" style=dashed]'
+    edges = [(ids.get(p, "folded"), ids.get(n, "folded")) for n in nodes for p in n.parents if p is not None]
+    yield from (f"  {start} -> {end}" for start, end in dict.fromkeys(edges) if start != end)
+    yield "}"

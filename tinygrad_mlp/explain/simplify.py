@@ -1,0 +1,211 @@
+"""Tidies formulas as a person would, keeping their values: no `1 * x`, no `x.T.T`, no broadcast before a product."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd.op import REALS, Shape, named
+from tinygrad_mlp.explain.expression import Expr, constant, ordered
+
+_OVERFLOWING = ("exp", "exp2", "expm1", "sinh", "cosh", "solve", "inv", "logabsdet", "cholesky")
+_SCALINGS = ("multiply", "divide", "negative")
+
+
+def simplified(
+    roots: Collection[Expr], pinned: Collection[Expr], gradients: Collection[Expr]
+) -> dict[Expr, Expr]:
+    """Each formula's tidy form. The `pinned` ones have names, so others use them whole."""
+    exprs = ordered(roots)
+    tidier = Tidier(wary=any(e.kind in ("isnan", "isinf", "isfinite") for e in exprs))
+    new: dict[Expr, Expr] = {}
+    for old in exprs:
+        with np.errstate(all="ignore"):
+            new[old] = tidy = tidier.tidy(replace(old, args=tuple(new[arg] for arg in old.args)))
+        if old in pinned:
+            tidier.pinned.add(tidy)
+        if old in gradients:
+            tidier.gradients.add(tidy)
+    return new
+
+
+def _like(e: Expr, op: str, *args: Expr, **params: Any) -> Expr:
+    """Another way to write `e`."""
+    return replace(e, op=named(op), args=args, params=params)
+
+
+def _spread(x: Expr, shape: Shape) -> Expr:
+    if x.shape == shape:
+        return x
+    value = None if x.value is None else np.broadcast_to(x.value, shape)
+    return replace(_like(x, "broadcast_to", x, shape=shape), shape=shape, value=value, name=None)
+
+
+def _swap(ndim: int) -> Shape:
+    return (*range(ndim - 2), ndim - 1, ndim - 2)
+
+
+def _may_blow_up(e: Expr) -> bool:
+    """Whether finite inputs can give this op a NaN or an infinity."""
+    if e.op is None or (e.kind == "exp" and e.args[0].kind == "log_softmax"):
+        return False
+    last = e.args[-1].value
+    if e.kind == "divide" and last is not None:
+        return not np.all(last)
+    if e.kind == "power" and last is not None:
+        return bool(np.any((last < 0) | (last % 1 != 0)))
+    return e.op.domain != REALS or e.kind in _OVERFLOWING
+
+
+class Tidier:
+    """Rewrites one op whose operands are tidy already. `_x` holds the rewrites of op `x`."""
+
+    def __init__(self, wary: bool) -> None:
+        self.wary = wary  # code that tests for NaN expects some in its arguments
+        self.pinned: set[Expr] = set()
+        self.gradients: set[Expr] = set()
+
+    def tidy(self, e: Expr) -> Expr:
+        if e.value is not None and not self._worth_showing(e):
+            return self._folded(e)
+        if e.op is None:
+            e.finite &= not self.wary
+            return e
+        if e.op.kind == "opaque":
+            return e
+        if e.value is None:
+            e.finite = e.finite and all(map(self._tame, e.args)) and not _may_blow_up(e)
+        if e.kind == "keep_zero" and self._tame(e.args[1]):
+            return e.args[1]
+        if e.op.kind == "elementwise" and e.kind != "checked":
+            args = tuple(map(self._unspread, e.args))
+            if args != e.args:
+                shape = np.broadcast_shapes(*(arg.shape for arg in args))
+                value = None if e.value is None else e.op.forward(*(arg.value for arg in args), **e.params)
+                return _spread(self.tidy(replace(e, args=args, shape=shape, value=value)), e.shape)
+        rewrite = getattr(self, f"_{e.kind}", None)
+        return (rewrite(e, *e.args) if rewrite else None) or e
+
+    def _is(self, e: Expr, kind: str) -> bool:
+        return e.kind == kind and e not in self.pinned
+
+    def _tame(self, e: Expr) -> bool:
+        """Whether zero times `e` is zero. A gradient that is not finite is no use in any case."""
+        return e.finite or e in self.gradients
+
+    def _worth_showing(self, e: Expr) -> bool:
+        """Of work on constants, show `1 / 8` and `X.T`, but not the making of an index."""
+        if e.op is None or e.op.kind == "opaque":
+            return False
+        if any(arg in self.pinned for arg in e.args):
+            return True
+        if all(self._unspread(arg).is_number for arg in e.args):
+            return e.kind in (*_SCALINGS, "reshape", "broadcast_to") and e.finite and e.dtype == float
+        return any(arg.shape and arg.dtype.kind == "f" for arg in e.args)
+
+    def _folded(self, e: Expr) -> Expr:
+        array = np.asarray(e.value)
+        if e.name is None and array.ndim and array.size and (array == array.flat[0]).all():
+            return _spread(constant(array.flat[0]), e.shape)
+        return replace(e, op=None, args=(), params={})
+
+    def _unspread(self, x: Expr) -> Expr:
+        """`x` without the steps that broadcasting would take anyway."""
+        while self._is(x, "broadcast_to") or (self._is(x, "reshape") and _only_prepends(x)):
+            x = x.args[0]
+        return x
+
+    def _copy(self, e: Expr, x: Expr) -> Expr:
+        return x
+
+    def _astype(self, e: Expr, x: Expr) -> Expr | None:
+        return x if x.dtype == e.dtype else None
+
+    def _broadcast_to(self, e: Expr, x: Expr) -> Expr:
+        return _spread(self._unspread(x), e.shape)
+
+    def _reshape(self, e: Expr, x: Expr) -> Expr:
+        if self._unspread(x).shape == ():
+            return _spread(self._unspread(x), e.shape)
+        x = x.args[0] if self._is(x, "reshape") else x
+        return x if x.shape == e.shape else _like(e, "reshape", x, shape=e.shape)
+
+    def _sum(self, e: Expr, x: Expr) -> Expr | None:
+        return x if x.shape == e.shape and x.dtype == e.dtype else None
+
+    def _transpose(self, e: Expr, x: Expr) -> Expr:
+        axes = e.params["axes"]
+        if self._is(x, "transpose"):
+            x, axes = x.args[0], tuple(x.params["axes"][i] for i in axes)
+        if axes == tuple(range(len(axes))):
+            return x
+        if self._is(x, "matmul") and all(len(a.shape) == 2 for a in x.args):
+            return _like(e, "matmul", *map(self._flipped, reversed(x.args)))
+        return _like(e, "transpose", x, axes=axes)
+
+    def _flipped(self, x: Expr) -> Expr:
+        axes = _swap(len(x.shape))
+        value = None if x.value is None else x.value.mT
+        shape = tuple(x.shape[i] for i in axes)
+        flipped = Expr(named("transpose"), (x,), {"axes": axes}, shape, x.dtype, value, self._tame(x))
+        return self._transpose(flipped, x) if x.kind == "transpose" else flipped
+
+    def _matmul(self, e: Expr, a: Expr, b: Expr) -> Expr:
+        return _like(e, e.kind, a, self._flipped(b) if e.params.get("transposed") else b)
+
+    def _sparing_matmul(self, e: Expr, a: Expr, b: Expr) -> Expr:
+        return self._matmul(replace(e, op=named("matmul")) if self._tame(a) and self._tame(b) else e, a, b)
+
+    def _gate(self, e: Expr, mask: Expr, x: Expr) -> Expr:
+        return _like(e, "where", mask, x, constant(0))
+
+    def _add(self, e: Expr, a: Expr, b: Expr) -> Expr | None:
+        return _like(e, "subtract", a, b.args[0]) if self._is(b, "negative") and b.dtype == float else None
+
+    def _negative(self, e: Expr, x: Expr) -> Expr | None:
+        if self._is(x, "negative"):
+            return x.args[0]
+        if x.op is None and x.is_number and x not in self.pinned:
+            return constant(e.value)
+        if (
+            (self._is(x, "divide") or self._is(x, "multiply"))
+            and x.args[0].is_number
+            and x not in self.gradients
+        ):
+            return _like(e, x.kind, self._negated(x.args[0]), x.args[1]) if x.args[0].dtype == float else None
+        return None
+
+    def _negated(self, x: Expr) -> Expr:
+        value = None if x.value is None else -x.value
+        negated = Expr(named("negative"), (x,), {}, x.shape, x.dtype, value, self._tame(x))
+        return self._negative(negated, x) or negated
+
+    def _divide(self, e: Expr, a: Expr, b: Expr) -> Expr | None:
+        if b.op is None and b.is_number and b not in self.pinned and a.dtype == e.dtype:
+            if b.value == 1:
+                return a
+            if b.value < 0:
+                return self.tidy(_like(e, "divide", self._negated(a), constant(-float(b.value))))
+        return None
+
+    def _multiply(self, e: Expr, a: Expr, b: Expr) -> Expr | None:
+        """`(-1 / m) * y` is `-y / m`."""
+        for factor, y in ((a, b), (b, a)):
+            divisors = []
+            while self._is(factor, "divide") and len(divisors) < 2:
+                factor, divisor = factor.args
+                divisors.append(divisor)
+            if (factor.equals(1) or factor.equals(-1)) and factor not in self.pinned and y.dtype == e.dtype:
+                y = y if factor.equals(1) else self._negated(y)
+                for divisor in reversed(divisors):
+                    shape = np.broadcast_shapes(y.shape, divisor.shape)
+                    value = None if y.value is None or divisor.value is None else y.value / divisor.value
+                    y = replace(_like(e, "divide", y, divisor), shape=shape, value=value)
+                return y
+        return None
+
+
+def _only_prepends(reshape: Expr) -> bool:
+    inner = reshape.args[0].shape
+    return reshape.shape == (1,) * (len(reshape.shape) - len(inner)) + inner

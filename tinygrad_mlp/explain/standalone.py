@@ -1,0 +1,115 @@
+"""Functions that NumPy lacks. A derivation's source carries a copy of each one it calls, so none may call another.
+
+They are forward values only, and the tests hold each equal to the op of the same name.
+"""
+
+# The copies are for reading, and plain NumPy reads best without annotations.
+# mypy: allow-untyped-defs
+
+import numpy as np
+
+
+def given(x, shape, dtype=float):
+    """An argument as an array. The formulas have its shape built in."""
+    x = np.asarray(x, dtype)
+    if x.shape != shape:
+        raise ValueError(f"Derived for an argument of shape {shape}, not {x.shape}. Derive it again.")
+    return x
+
+
+def expect(found, assumed, use):
+    """Refuse arguments at which the function would have recorded other steps."""
+    if not np.array_equal(found, assumed):
+        raise ValueError(f"{use} saw {assumed} when this was derived, and now {found}. Derive it again.")
+
+
+def checked(x, ok):
+    if not np.all(ok):
+        raise ValueError("The function refuses these arguments. Call it to see why.")
+    return x
+
+
+def sigmoid(z):
+    return np.exp(-np.logaddexp(0, -z))
+
+
+def relu(z):
+    return np.maximum(z, 0)
+
+
+def softplus(z):
+    return np.logaddexp(0, z)
+
+
+def softmax(z, axis):
+    e = np.exp(z - np.max(z, axis, keepdims=True))
+    return e / np.sum(e, axis, keepdims=True)
+
+
+def log_softmax(z, axis):
+    z = z - np.max(z, axis, keepdims=True)
+    return z - np.log(np.sum(np.exp(z), axis, keepdims=True))
+
+
+def logsumexp(z, axis=None, keepdims=False):
+    return np.logaddexp.reduce(z, axis, keepdims=keepdims)
+
+
+def norm(x, axis=None, keepdims=False):
+    return np.sqrt(np.sum(x * x, axis, keepdims=keepdims))
+
+
+def erf(x):
+    from math import erf
+
+    return np.vectorize(erf, otypes=[float])(x)
+
+
+def normal_cdf(z):
+    from math import erfc
+
+    return np.vectorize(erfc, otypes=[float])(-z / np.sqrt(2)) / 2
+
+
+def rescued_log(p, log_p):
+    """log p, taken from log space where p has underflowed."""
+    return np.where(p < 1e-292, log_p, np.log(np.maximum(p, 1e-292)))
+
+
+def nll(log_p, target, count):
+    """-Σ target log_p / count, with 0 · -inf as 0."""
+    return -np.sum(target * np.where(target == 0, 0, log_p)) / count
+
+
+def one_hot(labels, classes):
+    if not np.isin(labels, np.arange(classes)).all():
+        raise ValueError(f"Labels must be the whole numbers 0 to {classes - 1}.")
+    return np.eye(classes)[np.asarray(labels, int)]
+
+
+def scatter(values, index, shape):
+    """Zeros, with the values added at the index."""
+    total = np.zeros(shape)
+    np.add.at(total, index, values)
+    return total
+
+
+def setitem(x, index, values):
+    x = np.array(x)
+    x[index] = values
+    return x
+
+
+def keep_zero(g, share):
+    """What was not selected has gradient 0, and passes on 0 even where its slope is infinite."""
+    return np.where((g == 0) & np.isnan(share), 0, share)
+
+
+def sparing_matmul(a, b):
+    """a @ b, with 0 · inf and 0 · NaN as 0."""
+    product = a @ b
+    if not np.isnan(product).any():
+        return product
+    left, right = np.atleast_2d(a), b[:, None] if b.ndim == 1 else b
+    pairs = ((left[..., k, None], right[..., k, None, :]) for k in range(left.shape[-1]))
+    return sum(np.where((p == 0) | (q == 0), 0, p * q) for p, q in pairs).reshape(product.shape)
