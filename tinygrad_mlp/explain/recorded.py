@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd import ops, tree
+from tinygrad_mlp.autograd.errors import TapeError
 from tinygrad_mlp.autograd.mode import switched
 from tinygrad_mlp.autograd.tape import Node, ancestors
 from tinygrad_mlp.autograd.tensor import Tensor, wrap
@@ -18,7 +19,7 @@ Path = tuple[Any, ...]
 
 @dataclass(frozen=True)
 class Entry:
-    """An argument, or something inside one. `path` is the argument's name and then the keys that lead to it."""
+    """An argument, or something inside one. `path` is the argument's name, then the keys that lead to it."""
 
     name: str
     path: Path
@@ -65,7 +66,7 @@ def _paths(structure: tree.Structure, path: Path) -> Iterator[Path]:
 
 
 def entries_of(named: dict[Any, Any]) -> list[Entry]:
-    """Everything in these containers, in order, each under the shortest ending of its path that is its alone."""
+    """Everything in these containers, in order, each named by the shortest unique ending of its path."""
     leaves, structure = tree.flatten(dict(named))
     paths = list(_paths(structure, ()))
     endings = [
@@ -108,9 +109,7 @@ def split_result(result: Any) -> tuple[Any, dict[Any, Any]]:
         return result[0], result[1]
     if result is None or isinstance(result, tuple | dict):
         found = "None. Is a return missing?" if result is None else f"a {type(result).__name__}."
-        raise TypeError(
-            f'The function must return its value, or (value, {{"Z1": Z1, ...}}) to name intermediates; got {found}'
-        )
+        raise TypeError(f'Return a value, or (value, {{"Z1": Z1, ...}}) to name intermediates. Got {found}')
     return result, {}
 
 
@@ -136,16 +135,28 @@ def record(f: Callable[..., Any], args: Sequence[Any], vary: Container[str] | No
         elif isinstance(value, np.ndarray):
             value = value.astype(np.float64) if value.dtype.kind == "f" else value.copy()
         given.append(value)
-    with switched(recording=True, differentiating=True), np.errstate(all="ignore"):
+    looked_at: list[Node | None] = []
+    with switched(recording=True, differentiating=True, looked_at=looked_at), np.errstate(all="ignore"):
         value, intermediates = split_result(f(*tree.unflatten(tree.flatten(args)[1], given)))
         value = ops.stack(value) if isinstance(value, list) else value
-        root = value._current_node() if isinstance(value, Tensor) else None
+        root = _root(value, set(filter(None, looked_at)))
         named = leaves | _recorded(intermediates, leaves)
     for leaf in leaves.values():
         leaf.op, leaf.inputs, leaf.parents = None, (), ()
     for name, node in reversed(named.items()):
         node.name = name
     return Run(entries, named, root, with_arrays(value))
+
+
+def _root(value: Any, converted: set[Node]) -> Node | None:
+    """The record of a function's value, given the records that it turned into Python numbers."""
+    if not converted:
+        return value._current_node() if isinstance(value, Tensor) else None
+    # `return float(loss)` loses nothing. At 0 and ±1 it cannot be told from 2 * float(x) or float(x) ** 2.
+    last = converted.pop()
+    if not converted and isinstance(value, float) and value == last.out and abs(value) not in (0, 1):
+        return last
+    raise TapeError("float() or .item() took a recorded value off the tape. Use it only on the final result.")
 
 
 def _recorded(intermediates: dict[Any, Any], leaves: dict[str, Node]) -> dict[str, Node]:

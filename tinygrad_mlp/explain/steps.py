@@ -1,7 +1,7 @@
 """A tape in the steps that its author had in mind: `1 / (1 + exp(-z))` is one sigmoid, not four ops.
 
-No spelling is listed anywhere. A part of the tape that depends on a single record is taken for a known function
-if it gives that function's values, both as recorded and when replayed on other numbers.
+No spelling is listed anywhere. A part of the tape that depends on a single record is taken for a known
+function if it gives that function's values, both as recorded and when replayed on other numbers.
 """
 
 import dataclasses
@@ -167,7 +167,7 @@ def _known_step(regions: list[Region]) -> Step | None:
 
 
 def rewritten(run: Run, step_for: Callable[[list[Region]], Step | None]) -> Run:
-    """A new tape, on which a record is replaced by the step that `step_for` finds among the regions ending at it."""
+    """A new tape, with the step that `step_for` finds among a record's regions in place of that record."""
     nodes = ancestors([*run.named.values(), *filter(None, [run.root])])
     regions = Regions(nodes)
     new: dict[Any, Node] = {}
@@ -187,14 +187,18 @@ def rewritten(run: Run, step_for: Callable[[list[Region]], Step | None]) -> Run:
     return dataclasses.replace(run, named={k: new[v] for k, v in run.named.items()}, root=renewed(run.root))
 
 
-def in_steps(run: Run) -> Run:
+def in_steps(run: Run, allowed: Callable[[Region], bool] = lambda region: True) -> Run:
     """The same run, with each sigmoid, tanh, relu, softplus, softmax, log_softmax, logsumexp and
-    cross-entropy as one record of that op.
+    cross-entropy as one record of that op. Only the `allowed` regions are considered.
 
     >>> from tinygrad_mlp.explain.recorded import record
     >>> run = record(lambda z: np.sum(1 / (1 + np.exp(-z))), [np.array([0.5, -1.0])])
     >>> [node.op.name for node in in_steps(run).nodes if node.op]
     ['sigmoid', 'sum']
     """
+
+    def step_for(regions: list[Region]) -> Step | None:
+        return _known_step([region for region in regions if allowed(region)])
+
     # The second pass finds a cross-entropy whose log_softmax the first one found.
-    return rewritten(rewritten(run, _known_step), _known_step)
+    return rewritten(rewritten(run, step_for), step_for)
