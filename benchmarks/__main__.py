@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks import cold, derivatives, drawn, extras, growth, steps
+from benchmarks.race import stop_all
 from benchmarks.report import Report
 from benchmarks.workloads import STANDARD
 
@@ -67,6 +68,7 @@ def main() -> None:
         report.close()
     finally:
         (options.out / "report.md").write_text("\n".join(report.lines) + "\n", encoding="utf-8")
+        stop_all()
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,7 @@ def draw(seed: int, number: int) -> tuple[str, Workload]:
     """The interface and the workload at this place of the seed's list."""
     rng, kind = np.random.default_rng([seed, number]), KINDS[number % len(KINDS)]
 
-    def in_turn(choices: tuple) -> object:
+    def in_turn(choices: tuple[Any, ...]) -> Any:
         """Goes through all the choices, in a fresh order each time round."""
         lap, place = divmod(number, len(choices))
         return choices[np.random.default_rng([seed, lap, len(choices)]).permutation(len(choices))[place]]

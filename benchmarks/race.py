@@ -43,6 +43,8 @@ class Process:
         self._ask(contender, None, contender.times)
 
     def stop(self) -> None:
+        self.pipe.close()
+        self.child.join(timeout=2)
         self.child.kill()
         self.child.join()
 
@@ -71,8 +73,16 @@ def _process_of(contender: Contender) -> Process:
     return _processes[contender.name]
 
 
+def stop_all() -> None:
+    while _processes:
+        _processes.popitem()[1].stop()
+
+
 def agree(contenders: Sequence[Contender], tolerance: float | None) -> None:
-    """Start each contender, and fail those further than `tolerance` from the last, in relative 2-norm."""
+    """Start each contender, and fail those further than `tolerance` from the last, in relative 2-norm.
+
+    With None for `tolerance` the answers are not compared.
+    """
     for contender in contenders:
         _process_of(contender).start(contender)
     _compare_answers(contenders, tolerance)

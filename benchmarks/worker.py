@@ -41,7 +41,10 @@ class Start:
 def serve(pipe: Connection) -> None:
     """Answer `(builder, args)` with a `Start`, None with a round's seconds per step, or say why not."""
     while True:
-        request = pipe.recv()
+        try:
+            request = pipe.recv()
+        except EOFError:
+            return
         try:
             if request is not None:
                 trial, reply = _start(*request)

@@ -35,7 +35,10 @@ class Workload:
 
     @property
     def lr(self) -> float:
-        return 1e-3 if self.optimizer.startswith("adam") else 1e-2
+        """Small enough that no drawn network diverges, however wide it is and however small its batch."""
+        if self.optimizer.startswith("adam"):
+            return 1e-3
+        return min(1e-2, 0.02 * min(self.batch, 10) / sum(self.layers))
 
     @property
     def flops(self) -> int:
