@@ -1,0 +1,130 @@
+"""A call's arguments: which are inputs of the program, and how a later call is seen to match."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from tinygrad_mlp.autograd import tree, writes
+from tinygrad_mlp.autograd.tensor import Tensor, wrap
+from tinygrad_mlp.compiler.facts import Fact, identical
+from tinygrad_mlp.compiler.program import Var
+from tinygrad_mlp.compiler.source import Source
+from tinygrad_mlp.compiler.standin import stand_in
+from tinygrad_mlp.compiler.trace import RunEagerly, Trace
+
+
+@dataclass
+class Input:
+    """An argument whose values are read at every call."""
+
+    local: str  # its variable in the generated code
+    kind: Literal["array", "number", "table", "tensor"]
+    proxy: Tensor
+    var: Var
+
+
+class Arguments:
+    """Arrays, Tensors and floats become inputs. Anything else is fixed, and watched like a captured value."""
+
+    def __init__(self, source: Source, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.inputs: list[Input] = []
+        self.fixed: list[tuple[str, Any]] = []
+        self.checks: list[Fact] = []
+        self._source = source
+        self._leaves: list[tuple[str, str, Any]] = []
+        self._count = 0
+        self._given = args, kwargs
+        self.checks.append(Fact("the number of arguments", f"len(args) == {len(args)}"))
+        self.checks.append(
+            Fact("the keywords", f"tuple(kwargs) == {source.name(tuple(kwargs))}" if kwargs else "not kwargs")
+        )
+        for i, value in enumerate(args):
+            self._describe(f"argument {i}", f"args[{i}]", value)
+        for key, value in kwargs.items():
+            self._describe(f"argument {key}", f"kwargs[{source.name(key)}]", value)
+
+    def _describe(self, label: str, expression: str, value: Any) -> None:
+        local = f"a{self._count}"
+        self._count += 1
+        name = self._source.name
+        self.checks.append(
+            Fact(f"the type of {label}", f"type({local} := {expression}) is {name(type(value))}")
+        )
+        if tree.flatten(value)[1] is None:
+            self._leaves.append((label, local, value))
+        elif isinstance(value, dict):
+            self.checks.append(Fact(f"the keys of {label}", f"tuple({local}) == {name(tuple(value))}"))
+            for key, item in value.items():
+                self._describe(f"{label}[{key!r}]", f"{local}[{name(key)}]", item)
+        else:
+            self.checks.append(Fact(f"the length of {label}", f"len({local}) == {len(value)}"))
+            for i, item in enumerate(value):
+                self._describe(f"{label}[{i}]", f"{local}[{i}]", item)
+
+    def proxies(self, trace: Trace, pinned: set[Any]) -> Any:
+        """`(args, kwargs)` as the traced function gets them."""
+        leaves = [self._proxy(trace, pinned, *leaf) for leaf in self._leaves]
+        return tree.unflatten(tree.flatten(self._given)[1], leaves)
+
+    def _proxy(self, trace: Trace, pinned: set[Any], label: str, local: str, value: Any) -> Any:
+        if isinstance(value, Tensor) and id(value) not in pinned:
+            return self._tensor(trace, label, local, value)
+        if isinstance(value, float | np.floating) and float not in pinned:
+            handle, var = trace.input(value)
+            trace.from_floats.add(var)
+            self.inputs.append(Input(local, "number", stand_in(handle), var))
+            return self.inputs[-1].proxy
+        if isinstance(value, np.ndarray) or hasattr(type(value), "iloc"):
+            array = np.asarray(value)
+            plain = type(value) in (np.ndarray, np.memmap)
+            if array.dtype.kind in "fiub" and array.dtype.isnative and (plain or hasattr(value, "iloc")):
+                read = local if plain else f"(t{local} := {self._source.name(np.asarray)}({local}))"
+                self._like(label, read, local if plain else f"t{local}", array)
+                handle, var = trace.input(array)
+                self.inputs.append(Input(local, "array" if plain else "table", stand_in(handle), var))
+                return self.inputs[-1].proxy
+        self.checks.append(Fact(label, identical(self._source, local, value)))
+        self.fixed.append((label, value))
+        return value
+
+    def _like(self, label: str, first: str, again: str, value: Any) -> None:
+        dtype = self._source.name(value.dtype)
+        self.checks.append(Fact(f"the shape of {label}", f"{first}.shape == {value.shape}"))
+        self.checks.append(
+            Fact(f"the dtype of {label}", f"({again}.dtype is {dtype} or {again}.dtype == {dtype})")
+        )
+
+    def _tensor(self, trace: Trace, label: str, local: str, value: Tensor) -> Tensor:
+        self.checks.append(Fact(f"whether {label} is a leaf", f"{local}.is_leaf is {value.is_leaf}"))
+        if not value.is_leaf:
+            raise RunEagerly
+        self._like(label, local, local, value)
+        self.checks.append(
+            Fact(f"{label}.requires_grad", f"({local}._node is None) is {value._node is None}")
+        )
+        self.checks.append(Fact(f"the source of {label}", f"({local}._log is None) is {value._log is None}"))
+        if value._log is not None:  # a probability, whose logarithm comes from its scores
+            raise RunEagerly
+        proxy = wrap(value._read())
+        proxy.requires_grad, proxy._grad = value.requires_grad, value._grad
+        slot = trace.slot(proxy)
+        assert slot is not None
+        trace.proxied.add(id(value))
+        self.inputs.append(Input(local, "tensor", proxy, slot.var))
+        return proxy
+
+
+def entangled(written: tuple[Any, ...], others: tuple[Any, ...]) -> bool:
+    """Whether a write to one of `written` would show in another of them, or in one of `others`."""
+
+    def root(x: Any) -> Any:
+        return x._link.root if isinstance(x, Tensor) and isinstance(x._link, writes.View) else x
+
+    def overlap(a: Any, b: Any) -> bool:
+        if isinstance(a, Tensor) and isinstance(b, Tensor):
+            return a is b
+        return np.may_share_memory(getattr(a, "_value", a), getattr(b, "_value", b))
+
+    roots = [root(x) for x in (*written, *others)]
+    return any(overlap(a, b) for i, a in enumerate(roots[: len(written)]) for b in roots[i + 1 :])

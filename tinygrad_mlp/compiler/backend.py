@@ -1,0 +1,52 @@
+"""From a traced program to a function that runs it: native kernels where there are some, NumPy between them."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.compiler import memory
+from tinygrad_mlp.compiler.lower import lower
+from tinygrad_mlp.compiler.numpy_calls import Calls
+from tinygrad_mlp.compiler.passes import optimise
+from tinygrad_mlp.compiler.program import Program
+from tinygrad_mlp.compiler.schedule import Step, schedule
+from tinygrad_mlp.compiler.source import Source, indented
+
+# `run(arrays, repeats)` returns something true if a check in native code failed.
+Run = Callable[[tuple[Any, ...], int], Any]
+
+
+def compile_program(program: Program, native: bool) -> Run:
+    optimise(program)
+    fresh = {i for i, var in enumerate(program.arrays) if var in program.fresh}
+    if native:
+        from tinygrad_mlp.compiler.native import kernels
+
+        steps = memory.plan(schedule(*lower(program, True), fresh, kernels.kind_of), fresh)
+        runs = [list(run) for _, run in itertools.groupby(steps, lambda step: step.kind == "numpy")]
+        segments = kernels.build(steps, [run for run in runs if run[0].kind != "numpy"])
+        if segments is not None:
+            if len(runs) == 1 and segments:
+                return segments[0]
+            remaining = iter(segments)
+            return _driver(program, [run if run[0].kind == "numpy" else next(remaining) for run in runs])
+    return _driver(
+        program, [memory.plan(schedule(*lower(program, False), fresh, lambda task: "numpy"), fresh)]
+    )
+
+
+def _driver(program: Program, parts: list[list[Step] | Run]) -> Run:
+    source = Source()
+    calls = Calls(source, [var.shape for var in program.arrays])
+    body = []
+    for part in parts:
+        if isinstance(part, list):
+            body += [line for step in part for task in step.tasks for line in calls.lines(task)]
+        else:
+            body.append(f"if {source.name(part)}(arrays, 1): return True")
+    unpack = "[" + ", ".join(f"x{i}" for i in range(len(program.arrays))) + "] = arrays"
+    loop = ["for _ in range(repeats):", *indented(body or ["pass"])]
+    # Compiled code computes both sides of every choice, and cannot tell which warnings eager code would give.
+    return np.errstate(all="ignore")(source.function("run(arrays, repeats)", [unpack, *calls.prelude, *loop]))

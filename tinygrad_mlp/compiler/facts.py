@@ -1,0 +1,154 @@
+"""Things that were true when a function was traced. Each can be checked quickly, and put back."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import CellType
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd.errors import TraceError
+from tinygrad_mlp.compiler.source import Source
+
+ABSENT = object()
+ATOMS = (bool, int, float, complex, str, bytes, range, np.generic, type(None))
+MAX_CAPTURED_BYTES = 1 << 28
+_SPELLED_OUT = 40  # a longer container is compared in one call
+
+
+@dataclass
+class Fact:
+    label: str  # the user's words for it, such as `config.scale`
+    check: str  # an expression that is true for as long as the fact is
+    undo: Callable[[], object] | None = None
+    assign: Callable[[Any], object] | None = None  # for a variable, how to set it ...
+    value: str = ""  # ... and the expression that reads it
+    each_call: bool = True  # False where it only matters that the function itself leaves it alone
+
+
+def same_atom(a: Any, b: Any) -> bool:
+    return type(a) is type(b) and repr(a) == repr(b)
+
+
+def identical(source: Source, expression: str, value: Any) -> str:
+    name = source.name(value)
+    if isinstance(value, ATOMS) and not (value is None or isinstance(value, bool)):
+        return f"({expression} is {name} or {source.name(same_atom)}({expression}, {name}))"
+    return f"{expression} is {name}"
+
+
+def _variable(
+    source: Source, label: str, expression: str, value: Any, assign: Callable[[Any], object]
+) -> Fact:
+    return Fact(label, identical(source, expression, value), lambda: assign(value), assign, expression)
+
+
+def entry(source: Source, label: str, mapping: dict[str, Any], key: str) -> Fact:
+    """A global, or an attribute read straight from an object's dict."""
+
+    def assign(value: Any) -> None:
+        if value is ABSENT:
+            mapping.pop(key, None)
+        else:
+            mapping[key] = value
+
+    holder, name = source.name(mapping), source.name(key)
+    expression = f"{holder}[{name}]" if key in mapping else f"{holder}.get({name}, {source.name(ABSENT)})"
+    return _variable(source, label, expression, mapping.get(key, ABSENT), assign)
+
+
+def attribute(source: Source, label: str, holder: Any, name: str) -> Fact:
+    """An attribute that is not in the object's dict: a slot, or one of its class."""
+    expression = f"getattr({source.name(holder)}, {source.name(name)}, {source.name(ABSENT)})"
+
+    def assign(value: Any) -> None:
+        if value is ABSENT:
+            delattr(holder, name)
+        else:
+            setattr(holder, name, value)
+
+    return _variable(source, label, expression, getattr(holder, name, ABSENT), assign)
+
+
+def cell(source: Source, label: str, holder: CellType) -> Fact:
+    expression = f"{source.name(holder)}.cell_contents"
+    return _variable(
+        source, label, expression, holder.cell_contents, lambda v: setattr(holder, "cell_contents", v)
+    )
+
+
+def no_new_attributes(source: Source, label: str, attributes: dict[str, Any]) -> Fact:
+    names = set(attributes)
+    return Fact(
+        f"the attributes of {label}",
+        f"len({source.name(attributes)}) == {len(names)}",
+        lambda: [attributes.pop(name) for name in set(attributes) - names],
+    )
+
+
+def items(source: Source, label: str, container: Any) -> Fact:
+    """What a list, deque, set or dict holds."""
+    name, saved = source.name(container), container.copy()
+    is_dict = isinstance(container, dict)
+    values = list(container.values() if is_dict else container)
+    checks = [f"len({name}) == {len(values)}"]
+    if isinstance(container, set):
+        checks = [f"{name} == {source.name(saved)}"]
+    elif type(container) is list and len(values) <= _SPELLED_OUT:
+        checks += [identical(source, f"{name}[{i}]", value) for i, value in enumerate(values)]
+    else:
+        each = f"{name}.values()" if is_dict else name
+        checks.append(
+            f"(all(map({source.name(operator.is_)}, {each}, {source.name(values)}))"
+            f" or all(map({source.name(_same_item)}, {each}, {source.name(values)})))"
+        )
+        if is_dict:
+            checks.append(f"list({name}) == {source.name(list(container))}")
+
+    def undo() -> None:
+        container.clear()
+        (container.update if isinstance(container, dict | set) else container.extend)(saved)
+
+    return Fact(label, " and ".join(checks), undo)
+
+
+def _same_item(a: Any, b: Any) -> bool:
+    return a is b or (isinstance(a, ATOMS) and same_atom(a, b))
+
+
+def contents(source: Source, label: str, holder: Any) -> Fact:
+    """The bytes of an array, or of anything that NumPy can read as one."""
+    array = np.asarray(holder)
+    if array.nbytes > MAX_CAPTURED_BYTES:
+        raise TraceError(
+            f"The function reads {label}, an array of {array.nbytes >> 20} MiB, which jit would have to compare "
+            f"at every call. The limit is {MAX_CAPTURED_BYTES >> 20} MiB: pass it as an argument."
+        )
+    name, order = source.name(holder), "F" if array.flags.f_contiguous and array.ndim > 1 else "C"
+    saved = bytearray(array.tobytes(order))  # type: ignore[arg-type]
+    if holder is not array:
+        name = f"{source.name(np.asarray)}({name})"
+    if array.dtype.kind == "O":
+        same = f"{name}.tolist() == {source.name(array.tolist())}"
+        return Fact(label, same)
+    # A bytearray compares itself with an array's memory in place.
+    in_place = holder is array and array.flags.forc and array.dtype.kind in "fiub"
+    memory = (f"{name}.T" if order == "F" else name) if in_place else f"{name}.tobytes({order!r})"
+    return Fact(
+        f"the contents of {label}",
+        f"{name}.shape == {array.shape} and {source.name(saved)} == {memory}",
+        lambda: np.copyto(array, np.ndarray(array.shape, array.dtype, saved, order=order)),  # type: ignore[call-overload]
+    )
+
+
+def random_state(source: Source, label: str, get: Callable[[], Any], put: Callable[[Any], object]) -> Fact:
+    state = get()
+
+    def frozen(state: Any) -> Any:
+        if isinstance(state, dict):
+            return [frozen(part) for part in state.values()]
+        return state.tobytes() if isinstance(state, np.ndarray) else state
+
+    check = f"{source.name(frozen)}({source.name(get)}()) == {source.name(frozen(state))}"
+    return Fact(f"the random state of {label}", check, lambda: put(state), each_call=False)

@@ -1,0 +1,112 @@
+"""What all kernels share: their signature, and the fused tasks that they run at each point of their loops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd.op import Shape
+from tinygrad_mlp.compiler.native.elementwise import COSTLY, form_of
+from tinygrad_mlp.compiler.native.ir import I64, Function, Index, Pointer, Value
+from tinygrad_mlp.compiler.places import Buffer, Place, Task
+
+
+class Kernel:
+    """`kernel(operands, chunk, scratch)` does one of `chunks` independent parts, and returns 1 if a check fails.
+
+    `operands` is a table of addresses, so steps that differ only in their buffers share their code.
+    """
+
+    def __init__(self) -> None:
+        self.function = Function(I64, None, I64)
+        self.operands: list[tuple[Buffer, int]] = []
+        self.chunks = 1
+        self.scratch_bytes = 0
+        self._pointers: dict[tuple[Buffer, int], Pointer] = {}
+
+    @property
+    def chunk(self) -> Index:
+        return self.function.args[1] if self.chunks > 1 else 0  # type: ignore[no-any-return]
+
+    def pointer(self, place: Place) -> Pointer:
+        """Call it outside loops and branches the first time."""
+        key = place.buffer.home, place.offset
+        if key not in self._pointers:
+            self._pointers[key] = self.function.args[0].at(len(self.operands)).follow(place.dtype)
+            self.operands.append(key)
+        return self._pointers[key]
+
+    def scratch(self, count: int, dtype: np.dtype[Any]) -> Pointer:
+        """Room that only the running thread uses."""
+        self.scratch_bytes = count * dtype.itemsize
+        return self.function.args[2].to(dtype)  # type: ignore[no-any-return]
+
+    def share(self, total: int, chunks: int, multiple: int = 1) -> tuple[Index, Index]:
+        """Split `range(total)` into about `chunks` parts, and give this call's."""
+        size = ceil_div(ceil_div(total, chunks), multiple) * multiple
+        self.chunks = ceil_div(total, size) if total else 1
+        if self.chunks == 1:
+            return 0, total
+        start = self.function.args[1] * size
+        return start, (start + size).at_most(total)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def cost(tasks: Sequence[Task]) -> int:
+    """Roughly, vector instructions for each point."""
+    return sum(
+        20 if task.op.name in COSTLY else 8 if task.op.name in ("divide", "sqrt") else 1 for task in tasks
+    )
+
+
+class Body:
+    """Tasks of one shape. Values pass between them in registers; `loads` and `stores` are what touches memory."""
+
+    def __init__(
+        self, kernel: Kernel, tasks: Sequence[Task], kept: set[Buffer], given: Sequence[Place] = ()
+    ) -> None:
+        self.tasks = tasks
+        self._operands = [task.operands() for task in tasks]
+        made = [*given, *(task.out.core() for task in tasks if task.op.kind != "reduce")]
+        read = dict.fromkeys(place for places in self._operands for place in places if place not in made)
+        self.loads = [place for place in read if any(place.strides)]
+        self.stores = [place for place in made if place.buffer in kept]
+        self._function = kernel.function
+        self._fixed = {place: place.number for place in read if place.number is not None}
+        self._scalars = {
+            place: kernel.pointer(place).load()
+            for place in read
+            if not any(place.strides) and place.number is None
+        }
+        self.pointers = {place: kernel.pointer(place) for place in self.loads + self.stores}
+
+    def run(
+        self, at: dict[Place, tuple[Pointer, int]], lanes: int, given: dict[Place, Value] | None = None
+    ) -> dict[Task, Value]:
+        """One point. `at` has each place's address and its stride between lanes. Returns what is to be reduced."""
+        values = dict(given or {})
+        values.update(
+            {place: self._function.constant(x, place.dtype, lanes) for place, x in self._fixed.items()}
+        )
+        values.update({place: x.splat(lanes) for place, x in self._scalars.items()})
+        values.update({place: at[place][0].load(lanes, at[place][1]) for place in self.loads})
+        reduced = {}
+        for task, operands in zip(self.tasks, self._operands, strict=True):
+            if task.op.kind == "reduce":
+                reduced[task] = values[operands[0]]
+            else:
+                form = form_of(task)
+                assert form is not None
+                values[task.out.core()] = form(*(values[place] for place in operands)).cast(task.out.dtype)
+        for place in self.stores:  # after all loads, so a result may replace an input
+            at[place][0].store(values[place], at[place][1])
+        return reduced
+
+
+def spread(strides: Shape, present: Sequence[bool]) -> Shape:
+    """Strides over more axes: 0 along those that are not `present`."""
+    remaining = iter(strides)
+    return tuple(next(remaining) if here else 0 for here in present)

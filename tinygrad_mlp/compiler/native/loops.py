@@ -1,0 +1,170 @@
+"""Kernels for fused elementwise ops and reductions: a nest of loops, one of which runs on vectors."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.compiler.native.body import Body, Kernel, cost, spread
+from tinygrad_mlp.compiler.native.elementwise import form_of, identity_of
+from tinygrad_mlp.compiler.native.ir import F32, F64, Index, Pointer, Value
+from tinygrad_mlp.compiler.native.machine import Target
+from tinygrad_mlp.compiler.places import Place, Task
+from tinygrad_mlp.compiler.schedule import Step
+
+_WORK_PER_CHUNK = 1 << 13  # vector instructions: a few microseconds, against under one to hand a chunk over
+_MOST_CHUNKS = 16
+# Longer float32 sums than this, for each lane, are added in float64. NumPy keeps them accurate by pairing.
+_LONG_SUM = 512
+
+Addresses = dict[Place, Pointer]
+
+
+@dataclass
+class Axis:
+    size: int
+    strides: dict[Place, int]
+    reduced: bool = False
+
+    def advance(self, addresses: Addresses, index: Index) -> Addresses:
+        return {place: pointer.at(index, self.strides[place]) for place, pointer in addresses.items()}
+
+    def awkwardness(self, lanes: int) -> float:
+        """Roughly, instructions for each entry if this is the axis that runs on vectors."""
+        scattered = sum(stride not in (0, 1) for stride in self.strides.values())
+        return scattered + (len(self.strides) + 4 * self.reduced) * math.ceil(self.size / lanes) / self.size
+
+
+def merged(axes: Sequence[Axis]) -> list[Axis]:
+    """Largest strides outermost, and two axes made one wherever every place runs straight through both."""
+    result: list[Axis] = []
+    for axis in sorted(axes, key=lambda a: (a.reduced, -sum(map(abs, a.strides.values())))):
+        outer = result[-1] if result and result[-1].reduced == axis.reduced else None
+        if outer and all(
+            outer.strides[place] == axis.size * stride for place, stride in axis.strides.items()
+        ):
+            result[-1] = Axis(outer.size * axis.size, axis.strides, axis.reduced)
+        else:
+            result.append(axis)
+    return result
+
+
+def lanes_for(target: Target, tasks: Sequence[Task]) -> int:
+    dtypes = {place.dtype for task in tasks for place in (task.out, *task.args)}
+    return target.lanes(F64 if F64 in dtypes else F32)
+
+
+def runs(size: int, widths: Sequence[int]) -> list[tuple[int, int, int]]:
+    """`range(size)` as (start, stop, width) for each width in turn, and then one vector of what is left."""
+    result, start = [], 0
+    for width in widths:
+        stop = start + (size - start) // width * width
+        result += [(start, stop, width)] * (stop > start)
+        start = stop
+    return result + [(start, size, size - start)] * (size > start)
+
+
+class Nest:
+    """Loops over `axes`: the kept ones outside, the reduced ones inside, `vector` innermost of its kind."""
+
+    def __init__(self, kernel: Kernel, axes: Sequence[Axis], lanes: int, unroll: int = 1) -> None:
+        self.kernel = kernel
+        self.vector = min(reversed(axes), key=lambda axis: axis.awkwardness(lanes), default=None)
+        ordered = sorted(axes, key=lambda axis: axis is self.vector)
+        self.kept = [axis for axis in ordered if not axis.reduced]
+        self.reduced = [axis for axis in ordered if axis.reduced]
+        size = self.vector.size if self.vector else 1
+        self.widths = [lanes * unroll, lanes] if size >= lanes * unroll else [lanes]
+
+    def strided(self, addresses: Addresses) -> dict[Place, tuple[Pointer, int]]:
+        return {
+            place: (p, self.vector.strides[place] if self.vector else 0) for place, p in addresses.items()
+        }
+
+    def over(
+        self,
+        axes: Sequence[Axis],
+        addresses: Addresses,
+        point: Callable[..., Any],
+        lanes: int = 1,
+        carried: Sequence[Value] = (),
+        chunks: int = 1,
+    ) -> Any:
+        """`carried = point(addresses, lanes, *carried)` at each point. `chunks` splits the outermost loop."""
+        if not axes:
+            return point(addresses, lanes, *carried)
+        axis, function = axes[0], self.kernel.function
+        for start, stop, width in runs(axis.size, self.widths if axis is self.vector else [1]):
+
+            def inner(i: Index, *values: Value, width: int = width) -> Any:
+                return self.over(axes[1:], axis.advance(addresses, i), point, max(lanes, width), values)
+
+            if chunks > 1 and start == 0:
+                function.loop(*self.kernel.share(stop, chunks, width), inner, step=width)
+            elif chunks > 1:
+                with function.when(function.index(self.kernel.chunk).test("==", self.kernel.chunks - 1)):
+                    function.loop(start, stop, inner, step=width)
+            else:
+                carried = function.loop(start, stop, inner, carried, width)
+        return carried
+
+
+def loop_kernel(step: Step, target: Target) -> Kernel:
+    kernel = Kernel()
+    reductions = [task for task in step.body if task.op.kind == "reduce"]
+    body = Body(kernel, step.body, step.kept)
+    after = Body(kernel, step.after, step.kept, [task.out.core() for task in reductions])
+    kept = [i not in (step.axes or ()) for i in range(len(step.shape))]
+    strides = {place: place.strides for place in body.pointers}
+    strides.update({place: spread(place.strides, kept) for place in after.pointers})
+    axes = [Axis(n, {p: s[i] for p, s in strides.items()}, not kept[i]) for i, n in enumerate(step.shape)]
+    lanes = lanes_for(target, step.tasks)
+    # A light reduction waits on its own last addition, so several vectors go side by side.
+    light = bool(reductions) and cost(step.tasks) < 12 and math.prod(step.shape) >= 256 * lanes
+    nest = Nest(kernel, merged(axes), lanes, 4 if light else 1)
+
+    def point(addresses: Addresses, lanes: int) -> None:
+        if reductions:
+            after.run(nest.strided(addresses), lanes, _reduce(nest, body, reductions, addresses, lanes))
+        else:
+            body.run(nest.strided(addresses), lanes)
+
+    work = math.prod(step.shape) * (cost(step.body) + 2 * len(body.pointers)) // lanes
+    nest.over(
+        nest.kept, body.pointers | after.pointers, point, chunks=min(work // _WORK_PER_CHUNK, _MOST_CHUNKS)
+    )
+    kernel.function.finish()
+    return kernel
+
+
+def _reduce(
+    nest: Nest, body: Body, tasks: list[Task], addresses: Addresses, lanes: int
+) -> dict[Place, Value]:
+    """The inner loops: run `body` along the reduced axes, and give each reduction's result."""
+    across = nest.vector is not None and nest.vector.reduced  # the lanes are combined at the end
+    if nest.vector is not None and across:
+        lanes = min(nest.widths[0], 1 << (nest.vector.size - 1).bit_length())
+    terms = math.prod(axis.size for axis in nest.reduced) // (lanes if across else 1)
+    forms: list[Any] = [form_of(task) for task in tasks]
+
+    def dtype_of(task: Task) -> np.dtype[Any]:
+        return (
+            F64 if task.out.dtype == F32 and task.op.name == "sum" and terms > _LONG_SUM else task.out.dtype
+        )
+
+    def point(addresses: Addresses, width: int, *totals: Value) -> list[Value]:
+        found = body.run(nest.strided(addresses), width)
+        return [
+            form(total, found[task].cast(total.dtype).padded(lanes, identity_of(task)))
+            for form, task, total in zip(forms, tasks, totals, strict=True)
+        ]
+
+    start = [nest.kernel.function.constant(identity_of(task), dtype_of(task), lanes) for task in tasks]
+    inside = {place: addresses[place] for place in body.pointers}
+    totals = nest.over(nest.reduced, inside, point, 1 if across else lanes, start)
+    return {
+        task.out.core(): (total.fold(form) if across else total).cast(task.out.dtype)
+        for form, task, total in zip(forms, tasks, totals, strict=True)
+    }

@@ -1,0 +1,93 @@
+"""Chooses how to compute a matrix product, from estimates in cycles. Nothing here writes code.
+
+"outer": a tile of the result stays in registers, and grows by a column of A times a row of B at each step.
+B's rows must be contiguous, or else are packed so. "dot": each entry is a dot product along contiguous vectors,
+which suits results only a few entries wide. Either can compute the transposed product instead.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tinygrad_mlp.compiler.native.body import ceil_div
+from tinygrad_mlp.compiler.native.machine import Target
+from tinygrad_mlp.compiler.places import Place, Task
+
+# Past these, BLAS wins: it also splits the inner axis to fit the caches.
+_BLAS_FLOPS = 2e9
+_BLAS_DEPTH = 4096
+_L1_BYTES = 32 << 10
+
+
+class Tiling(NamedTuple):
+    cycles: float
+    flipped: bool  # computes Bᵀ Aᵀ
+    rows: int
+    columns: int
+    packed: bool
+
+
+def suits_blas(task: Task) -> bool:
+    (m, k), n = task.args[0].shape, task.out.shape[1]
+    return 2 * m * k * n > _BLAS_FLOPS or (k > _BLAS_DEPTH and m * n > 1024)
+
+
+def orientations(task: Task) -> list[tuple[bool, Place, Place]]:
+    a, b = task.args
+    return [(False, a, b), (True, b.T, a.T)]
+
+
+def best_outer(task: Task, touched: Sequence[Place], target: Target) -> Tiling:
+    """`touched` are the places, shaped like the result, that are read or written with each tile."""
+    options = []
+    for flipped, a, b in orientations(task):
+        (m, k), n, lanes = a.shape, b.shape[1], target.lanes(b.dtype)
+        cycles, rows, columns = _best_tile(m, k, n, lanes, target.registers)
+        contiguous = b.strides[1] == 1 or n == 1
+        # Rows far apart are worth packing when they are reused and do not stay in the first cache.
+        crowded = m > 4 * rows and columns < n and k * abs(b.strides[0]) * b.dtype.itemsize > _L1_BYTES
+        packing = 1 / lanes if contiguous else 4 / min(lanes, k, n) if b.strides[0] == 1 else 1.5
+        packed = crowded or not contiguous
+        scattered = sum(place.strides[0 if flipped else 1] not in (0, 1) for place in touched) if n > 1 else 0
+        cycles += packed * packing * k * n + scattered * m * n + 2 * len(touched) * m * ceil_div(n, lanes)
+        options.append(Tiling(cycles, flipped, rows, columns, packed))
+    return min(options)
+
+
+@functools.cache
+def _best_tile(m: int, k: int, n: int, lanes: int, registers: int) -> tuple[float, int, int]:
+    options = []
+    for vectors in range(1, min(ceil_div(n, lanes), registers // 4) + 1):
+        most = min(m, 12, (registers - vectors - 1) // vectors)
+        for rows in range(max(1, most // 2), most + 1):
+            columns = min(n, vectors * lanes)
+            # Two multiply-adds and two loads a cycle, and four cycles before a sum can be added to again.
+            step = max(rows * vectors / 2, 4) + (rows + 2 * vectors) / 8
+            options.append(
+                (ceil_div(m, rows) * ceil_div(n, columns) * (k * step + rows * vectors + 10), rows, columns)
+            )
+    return min(options)
+
+
+def best_dot(task: Task, target: Target) -> Tiling | None:
+    a, b = task.args
+    (m, k), n = a.shape, b.shape[1]
+    if a.strides[1] != 1 or b.strides[0] != 1 or k == 1:
+        return None
+    flipped = m < n
+    m, n = max(m, n), min(m, n)
+    columns = ceil_div(n, ceil_div(n, 4 if target.registers > 16 else 2))
+    rows = min(m, 8 // columns if columns < 3 else 4)
+    steps = ceil_div(k, target.lanes(a.dtype)) * (max(rows * columns, rows + columns, 8) / 2 + 1)
+    return Tiling(
+        ceil_div(m, rows) * ceil_div(n, columns) * (steps + 3.5 * rows * columns),
+        flipped,
+        rows,
+        columns,
+        False,
+    )
+
+
+def prefers_dot(task: Task, target: Target) -> bool:
+    dot = best_dot(task, target)
+    return dot is not None and dot.cycles < best_outer(task, [task.out], target).cycles

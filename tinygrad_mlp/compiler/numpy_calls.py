@@ -1,0 +1,166 @@
+"""The NumPy back end: one line of Python for each task, writing into planned memory."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd.ops.selection import has_nan
+from tinygrad_mlp.compiler.places import Place, Task, whole
+from tinygrad_mlp.compiler.source import Source
+
+# A product with ones adds in sequence, which is quicker than np.sum but loses digits on long axes.
+_SUM_BY_PRODUCT = 2048
+
+
+class Calls:
+    """Writes lines. Views of planned memory are made once; those of a call's arrays go in `prelude`."""
+
+    def __init__(self, source: Source, shapes: list[tuple[int, ...]]) -> None:
+        self.prelude: list[str] = []
+        self._source = source
+        self._shapes = shapes
+        self._names: dict[Place, str] = {}
+
+    def array(self, place: Place) -> str:
+        place = place._replace(buffer=place.buffer.home)
+        if place not in self._names:
+            memory = place.buffer.array
+            self._names[place] = (
+                self._view(place) if memory is None else self._source.name(place.over(memory))
+            )
+        return self._names[place]
+
+    def _view(self, place: Place) -> str:
+        assert place.buffer.position is not None
+        given, full = f"x{place.buffer.position}", whole(place.buffer, self._shapes[place.buffer.position])
+        if place.shape == full.shape and place.core() == full.core():
+            return given
+        if place == full.T:
+            view = f"{given}.T"
+        elif place.size == full.size and place.core() == whole(place.buffer, place.shape).core():
+            view = f"{given}.reshape({place.shape})"
+        else:
+            view = f"{self._source.name(place.over)}({given})"
+        self.prelude.append(f"v{len(self.prelude)} = {view}")
+        return f"v{len(self.prelude) - 1}"
+
+    def lines(self, task: Task) -> list[str]:
+        special = getattr(self, f"_{task.op.name}", None) if task.op.kind != "opaque" else None
+        found: list[str] | None = special(task) if special else None
+        if found is not None:
+            return found
+        if isinstance(task.op.forward, np.ufunc):
+            return [self._ufunc(task.op.forward, task.args, task.out)]
+        return [self._forward(task)]
+
+    def _forward(self, task: Task) -> str:
+        params = f", **{self._source.name(task.params)}" if task.params else ""
+        args = ", ".join(map(self.array, task.args))
+        return f"{self.array(task.out)}[...] = {self._source.name(task.op.forward)}({args}{params})"
+
+    def _ufunc(self, ufunc: Any, args: list[Place], out: Place) -> str:
+        # NumPy's quick path takes operands that are scalars or have the output's shape.
+        flat = [arg.picked([]) if not any(arg.core().strides) else arg for arg in args]
+        if all(not arg.shape or arg.size == out.size for arg in flat) and len(out.core().shape) == 1:
+            flat, out = [arg.core() for arg in flat], out.core()
+        keyword = "out=" if ufunc in (np.maximum, np.minimum) else ""
+        return f"{self._source.name(ufunc)}({', '.join(map(self.array, flat))}, {keyword}{self.array(out)})"
+
+    def _copy(self, task: Task, source: Place | None = None) -> list[str]:
+        a, out = self.array(source or task.args[0]), self.array(task.out)
+        return [] if a == out else [f"{out}[...] = {a}"]
+
+    _astype = _copy
+
+    def _flush(self, task: Task) -> list[str]:
+        return [*self._copy(task), f"if {self.array(task.args[1])}: {self._forward(task)}"]
+
+    def _keep_zero(self, task: Task) -> list[str]:
+        return [*self._copy(task, task.args[1]), f"if {self._has_nan(task.out)}: {self._forward(task)}"]
+
+    def _has_nan(self, place: Place) -> str:
+        if place.size != place.buffer.size:
+            return f"{self._source.name(has_nan)}({self.array(place)})"
+        flat = self.array(whole(place.buffer, (place.size,)))
+        return f"{self._source.name(math.isnan)}({flat}.dot({flat}))"
+
+    def _gate(self, task: Task) -> list[str] | None:
+        mask, x = task.args
+        if x.dtype.kind != "f" or x.dtype.itemsize > 8:
+            return None
+        bits = self._source.name(np.dtype(f"i{x.dtype.itemsize}"))
+        x_bits, out_bits = (f"{self.array(place)}.view({bits})" for place in (x, task.out))
+        return [f"{self._source.name(np.multiply)}({x_bits}, {self.array(mask)}, {out_bits})"]
+
+    def _product(self, a: Place, b: Place, out: Place) -> str:
+        if len(out.shape) == 2 and out.core() != whole(out.buffer, out.shape).core():
+            a, b, out = b.T, a.T, out.T
+        # The method is the quickest to call, but clears its output first and copies strided operands.
+        if len(out.shape) == 2 and out.size < 16384 and out.dtype.kind == "f":
+            return f"{self.array(a)}.dot({self.array(b)}, {self.array(out)})"
+        return self._source.name(np.matmul) + f"({self.array(a)}, {self.array(b)}, {self.array(out)})"
+
+    def _matmul(self, task: Task) -> list[str]:
+        return [self._product(task.args[0], task.args[1], task.out)]
+
+    def _sparing_matmul(self, task: Task) -> list[str]:
+        # A NaN from 0 · inf needs an operand that is not finite; look at whichever is less to read.
+        a, b = task.args
+        if a.size + b.size < task.out.size // 4 and all(x.size == x.buffer.size for x in (a, b)):
+            flats = [self.array(whole(x.buffer, (x.size,))) for x in (a, b)]
+            suspect = f"not {self._source.name(math.isfinite)}({' + '.join(f'{x}.dot({x})' for x in flats)})"
+        else:
+            suspect = self._has_nan(task.out)
+        return [*self._matmul(task), f"if {suspect}: {self._forward(task)}"]
+
+    def _sum(self, task: Task) -> list[str]:
+        x, axes = task.args[0], task.params["axis"]
+        if len(axes) == len(x.shape) and x.size == x.buffer.size and all(x.core().strides):
+            x, axes = whole(x.buffer, (1, x.size)), (1,)
+        if (
+            len(x.shape) == 2
+            and len(axes) == 1
+            and x.shape[axes[0]] <= _SUM_BY_PRODUCT
+            and x.dtype.char in "fd"
+        ):
+            ones = self._source.name(np.ones(x.shape[axes[0]], x.dtype))
+            out = self.array(whole(task.out.buffer, (task.out.size,)))
+            return [f"{self.array(x if axes[0] else x.T)}.dot({ones}, {out})"]
+        return self._reduce(np.add, task)
+
+    def _reduce(self, ufunc: Any, task: Task) -> list[str]:
+        x, axis, keepdims = task.args[0], task.params["axis"], task.params["keepdims"]
+        if len(axis) == 1 and x.shape[axis[0]] == 2 and x.dtype == task.out.dtype:
+            rest = x.picked([i for i in range(len(x.shape)) if i != axis[0]])
+            halves = [rest.core(), rest._replace(offset=x.offset + x.strides[axis[0]]).core()]
+            return [self._ufunc(ufunc, halves, task.out.core())]
+        return [
+            f"{self._source.name(ufunc.reduce)}({self.array(x)}, {axis}, None, {self.array(task.out)}, {keepdims})"
+        ]
+
+    def _max(self, task: Task) -> list[str]:
+        return self._reduce(np.maximum, task)
+
+    def _min(self, task: Task) -> list[str]:
+        return self._reduce(np.minimum, task)
+
+    def _concatenate(self, task: Task) -> list[str]:
+        pieces = ", ".join(map(self.array, task.args))
+        return [
+            f"{self._source.name(np.concatenate)}(({pieces},), {task.params['axis']}, {self.array(task.out)})"
+        ]
+
+    def _getitem(self, task: Task) -> list[str] | None:
+        if task.params["key"] != (ops.ARRAY,) or task.args[1].dtype.kind != "i":
+            return None
+        return [
+            f"{self.array(task.out)}[...] = {self.array(task.args[0])}.take({self.array(task.args[1])}, 0)"
+        ]
+
+    def _scatter(self, task: Task) -> list[str]:
+        args = ", ".join(map(self.array, [task.out, *task.args]))
+        return [
+            f"{self._source.name(ops.getitem_op.add_into)}({args}, key={self._source.name(task.params['key'])})"
+        ]

@@ -1,0 +1,71 @@
+"""Passes over a whole program. `optimise` runs them, in this order."""
+
+from collections import Counter
+
+from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd.op import Op
+from tinygrad_mlp.compiler.program import Program, Var
+
+_RAISING = {"checked", "one_hot", "solve", "inv", "cholesky"}
+_INDEXING = {"getitem": 1, "scatter": 1, "setitem": 2}  # and how many inputs come before the index arrays
+
+
+def optimise(program: Program) -> None:
+    drop_dead_values(program)
+    transpose_products(program)
+    drop_dead_values(program)
+    hoist_scalars(program)
+
+
+def can_fail(op: Op, inputs: int) -> bool:
+    """Whether the op may raise for some values of the right shapes."""
+    return op.kind == "opaque" or op.name in _RAISING or inputs > _INDEXING.get(op.name, inputs)
+
+
+def drop_dead_values(program: Program) -> None:
+    """Keep what is stored, and what eager code could have raised an error on."""
+    live = {value for _, value in program.stores}
+    for value in reversed(program.values):
+        assert value.op is not None
+        if value in live or (can_fail(value.op, len(value.args)) and value.op is not ops.scatter):
+            live.add(value)
+            live.update(value.args)
+    program.values = [value for value in program.values if value in live]
+
+
+def transpose_products(program: Program) -> None:
+    """`(a b)ᵀ` becomes `bᵀ aᵀ`, so that the gradient of a transposed weight comes out in the weight's order."""
+    uses = Counter(arg for value in program.values for arg in value.args)
+    uses.update(value for _, value in program.stores)
+    flips = {
+        value.args[0]: value
+        for value in program.values
+        if value.op is ops.transpose_op
+        and len(value.shape) == 2
+        and value.args[0].op in (ops.matmul_op, ops.sparing_matmul)
+        and uses[value.args[0]] == 1
+    }
+    moved = set(flips.values())
+    values = []
+    for value in program.values:
+        if value in flips:
+            flipped = flips[value]
+            swapped = [
+                Var(x.shape[::-1], x.dtype, flipped.op, (x,), flipped.params) for x in value.args[::-1]
+            ]
+            flipped.op, flipped.args, flipped.params = value.op, tuple(swapped), {}
+            values += [*swapped, flipped]
+        elif value not in moved:
+            values.append(value)
+    program.values = values
+
+
+def hoist_scalars(program: Program) -> None:
+    """Work on single numbers goes first, so that it never stands between two loops that could be one."""
+    early: dict[Var, None] = {}
+    for value in program.values:
+        assert value.op is not None
+        ready = all(arg in early or (arg.op is None and arg.size == 1) for arg in value.args)
+        if value.size == 1 and ready and value.op.kind != "opaque":
+            early[value] = None
+    program.values = [*early, *(value for value in program.values if value not in early)]

@@ -1,0 +1,193 @@
+"""Watches a function run on real values, and writes down its ops. The engine calls these methods.
+
+Tape values never change, so an array's identity says which value of the program it is. Tensors that existed
+before the trace become slots, which the program reads and writes at every call; the trace's own writes to
+them are taken back at its end.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tinygrad_mlp.autograd import ops, writes
+from tinygrad_mlp.autograd.errors import TraceError, user_line
+from tinygrad_mlp.autograd.mode import switched
+from tinygrad_mlp.autograd.namespace import TENSORS
+from tinygrad_mlp.autograd.op import Op
+from tinygrad_mlp.autograd.tape import Node, walk
+from tinygrad_mlp.autograd.tensor import Tensor, as_tensor, wrap
+from tinygrad_mlp.compiler.program import Var
+from tinygrad_mlp.compiler.simplify import Builder
+from tinygrad_mlp.compiler.standin import stand_in
+
+
+class Restart(BaseException):
+    """Abandon this trace, call `prepare`, and trace again. No `except Exception` of the user's stops it."""
+
+    def __init__(self, prepare: Callable[[], object]) -> None:
+        self.prepare = prepare
+
+
+class RunEagerly(BaseException):
+    """The function is tied to a tape outside itself, which only eager code can extend."""
+
+
+@dataclass
+class Slot:
+    """A Tensor from outside, or the proxy for an argument, as it was when the trace met it."""
+
+    tensor: Tensor
+    value: Any
+    var: Var
+    before: tuple[Any, ...]
+    reads_grad: bool = False
+    grad_var: Var | None = None
+
+
+class Trace:
+    def __init__(self, native: bool, pinned: set[Any]) -> None:
+        self.builder = Builder()
+        self.slots: dict[int, Slot] = {}
+        self.grads: dict[int, tuple[Tensor, Tensor | None]] = {}
+        self.proxied: set[int] = set()  # Tensor arguments, which the function sees only through proxies
+        self.from_floats: set[Var] = set()  # values that depend on nothing but float arguments
+        self._native = native
+        self._pinned = pinned
+        self._known: dict[int, tuple[Any, Var]] = {}
+
+    def bind(self, value: Any, var: Var) -> Any:
+        """A new object with this value, which from now on means `var`."""
+        if isinstance(value, np.ndarray):
+            value = value.view()
+        elif isinstance(value, np.bool):  # there are only two of these
+            value = np.asarray(value)
+        else:
+            value = type(value)(np.asarray(value))
+        self._known[id(value)] = value, var
+        return value
+
+    def input(self, value: Any) -> tuple[Any, Var]:
+        var = Var(np.shape(value), np.result_type(value))
+        return self.bind(value, var if var.size else self.builder.constant(value)), var
+
+    def var(self, value: Any) -> Var:
+        known = self._known.get(id(value))
+        return self.builder.constant(value) if known is None else known[1]
+
+    def adopt(self, value: Any) -> Any:
+        """A constant, or a value that the trace has made already."""
+        return value if id(value) in self._known else self.bind(value, self.builder.constant(value))
+
+    def as_array(self, value: Any) -> Any:
+        return self.bind(np.asarray(value), self.var(value))
+
+    def as_float(self, x: Tensor) -> Tensor:
+        value = x._read()
+        return stand_in(self.bind(float(value), self.builder.cast(self.var(value), np.dtype(float))))
+
+    def stand_in(self, value: Any, array: bool = False) -> Tensor:
+        return stand_in(self.as_array(value) if array else value)
+
+    def number(self, value: Any) -> Any:
+        return stand_in(value) if id(value) in self._known else value
+
+    def record(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], out: Any) -> Any:
+        args = [self.var(value) for value in values]
+        parts = op.expand if op.expand and self._native else op.forward if op.composite else None
+        if op.kind != "opaque" and (not out.size or all(arg.constant is not None for arg in args)):
+            var = self.builder.constant(out)
+        elif parts is not None:
+            with switched(recording=False), np.errstate(all="ignore"):
+                result = parts(
+                    *(self.number(v) if type(v) in (int, float) else wrap(v) for v in values), **params
+                )
+            var = self.builder.cast(self.var(result._read()), out.dtype)
+        else:
+            var = self.builder.traced(op, args, values, params, out)
+        if all(arg in self.from_floats or arg.constant is not None for arg in args) and op.kind != "opaque":
+            self.from_floats.add(var)
+        return self.bind(out, var)
+
+    def require_constant(self, value: Any, use: str) -> None:
+        var = self.var(value)
+        if var.constant is not None:
+            return
+        if var in self.from_floats:
+            self.restart(lambda: self._pinned.add(float))
+        raise TraceError(
+            f"{use} needs values that change from call to call, so jit cannot compile it.\n  {user_line()}\n"
+            "Choose with np.where(condition, a, b), return the Tensor and look at it outside the function, "
+            "pass the arrays that it indexes as arguments, or leave this function uncompiled."
+        )
+
+    def restart(self, prepare: Callable[[], object]) -> NoReturn:
+        raise Restart(prepare)
+
+    def slot(self, x: Tensor) -> Slot | None:
+        """The slot of `x`, or None if `x` was made during the trace."""
+        slot = self.slots.get(id(x))
+        if slot is None and id(x._value) not in self._known:
+            if id(x) in self.proxied:  # an argument that is also captured: it must be one slot, not two
+                self.restart(lambda: self._pinned.add(id(x)))
+            if x._node is not None and x._node.op is not None:
+                raise RunEagerly
+            slot = self.slots[id(x)] = Slot(x, *self.input(x._value), (x._value, x._link, x._node, x._log))
+        return slot
+
+    def read(self, x: Tensor) -> Any:
+        if id(x._value) in self._known:
+            return x._value
+        slot = self.slot(x)
+        assert slot is not None
+        if x._log is not None:  # its scores belong to another time
+            raise RunEagerly
+        return slot.value
+
+    def before_write(self, x: Tensor) -> None:
+        self.slot(x)
+
+    def expose(self, x: Tensor) -> Tensor:
+        """`x.data`: an unrecorded view of all of `x`."""
+        with switched(recording=False):
+            data = writes.view(ops.reshape_op, x, shape=x.shape)
+        data.__class__ = type(stand_in(None))
+        return data
+
+    def expose_grad(self, x: Tensor) -> Tensor | None:
+        if id(x) not in self.grads:
+            grad, slot = None, self.slot(x)
+            if slot is not None:
+                slot.reads_grad = True
+                if x._grad is not None:
+                    value, slot.grad_var = self.input(x._grad)
+                    grad = stand_in(value)
+            self.grads[id(x)] = x, grad
+        return self.grads[id(x)][1]
+
+    def set_grad(self, x: Tensor, grad: Any) -> None:
+        self.slot(x)
+        if grad is not None:
+            grad = self.stand_in(as_tensor(grad).detach().astype(x.dtype)._value, array=True)
+        self.grads[id(x)] = x, grad
+
+    def backward(self, node: Node, grad: Any, retain_graph: bool) -> None:
+        with switched(recording=False), np.errstate(all="ignore"):
+            seed = as_tensor(np.ones(node.shape) if grad is None else grad).astype(node.dtype)
+            for record, g in walk({node: seed}, TENSORS, release=not retain_graph).items():
+                owner = record.owner()
+                if owner is not None:
+                    earlier = self.expose_grad(owner)
+                    self.set_grad(owner, g if earlier is None else earlier + g)
+
+    def final(self, x: Tensor) -> Var:
+        return self.var(self.read(x))
+
+    def undo(self) -> None:
+        for slot in self.slots.values():
+            x = slot.tensor
+            if id(x._value) in self._known or x._node is not slot.before[2]:
+                x._value, x._link, x._node, x._log = slot.before
+                if x._node is not None:
+                    x.retain_grad()
