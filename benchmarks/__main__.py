@@ -1,6 +1,8 @@
 """Time tinygrad_mlp against its peers, and write report.md and steps.png."""
 
 import argparse
+import compileall
+import importlib.resources
 from pathlib import Path
 
 from benchmarks import cold, derivatives, drawn, extras, growth, steps
@@ -61,6 +63,8 @@ def parse() -> argparse.Namespace:
 def main() -> None:
     options, report = parse(), Report()
     options.out.mkdir(parents=True, exist_ok=True)
+    # The installer gave the peers bytecode. A checkout may have none, which would count in the cold rows.
+    compileall.compile_dir(str(importlib.resources.files("tinygrad_mlp")), quiet=1)
     report.open(options.rounds)
     try:
         for name in options.sections:

@@ -51,7 +51,7 @@ def serve(pipe: Connection) -> None:
             else:
                 reply = _round(trial)
         except Exception as error:
-            traceback.print_exc()
+            traceback.print_exc(limit=-3)
             reply = f"{type(error).__name__}: {error}"
         _wait_until_idle()
         pipe.send(reply)

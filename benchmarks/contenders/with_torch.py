@@ -25,7 +25,9 @@ def eager(w: Workload, epochs: int, threads: int | None = None, compiled: bool =
     def plain_loss(X: Any, y: Any) -> Any:
         return nn.functional.cross_entropy(model(X), y)
 
-    loss = torch.compile(plain_loss, dynamic=False, options={"compile_threads": 1}) if compiled else plain_loss
+    loss = (
+        torch.compile(plain_loss, dynamic=False, options={"compile_threads": 1}) if compiled else plain_loss
+    )
 
     def reset() -> None:
         optimizer.state.clear()
