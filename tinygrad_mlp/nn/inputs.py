@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.convert import as_array
-from tinygrad_mlp.autograd.errors import UnsupportedError
+from tinygrad_mlp.autograd.errors import ShapeError, UnsupportedError
 from tinygrad_mlp.autograd.tensor import Tensor
 
 Array = NDArray[Any]
@@ -92,6 +92,14 @@ def within(values: Any, high: float, name: str, rule: str) -> Any:
     return values
 
 
+def weights_of(given: Any, count: int, dtype: np.dtype[Any], name: str) -> Any:
+    """`given` as `count` weights."""
+    weights = floats(given, dtype, name)
+    if weights.shape not in ((count,), (count, 1)):
+        raise ShapeError(f"{name} needs {count} numbers, and has shape {weights.shape}.")
+    return within(weights.reshape(count), math.inf, name, "A weight cannot be negative.")
+
+
 def text_labels(y: Any) -> Array | None:
     """`y` as an array of strings if it holds any, else None."""
     if isinstance(y, Tensor) or is_sparse(y):
@@ -114,7 +122,7 @@ def encode(labels: Array, classes: Array, name: str = "y") -> Array:
     positions = np.minimum(np.searchsorted(classes, labels), len(classes) - 1)
     for index in np.argwhere(classes[positions] != labels)[:1]:
         known = np.array2string(classes, separator=", ", threshold=20)
-        label = labels[tuple(index)].item()
+        label = labels.item(*index)
         raise ValueError(
             f"{name} holds the unknown label {label!r} in row {index[0]}. The classes are {known}."
         )

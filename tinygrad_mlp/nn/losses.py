@@ -11,7 +11,7 @@ import numpy as np
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.errors import ShapeError
 from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
-from tinygrad_mlp.nn.inputs import floats, numeric, within
+from tinygrad_mlp.nn.inputs import floats, numeric, weights_of, within
 
 
 def cross_entropy(
@@ -40,7 +40,7 @@ def cross_entropy(
     if sample_weight is not None:
         weights = _row_weights(sample_weight, z)
     if class_weight is not None:
-        weights = weights * _weights(class_weight, classes, z, "class_weight")
+        weights = weights * weights_of(class_weight, classes, z.dtype, "class_weight")
     return ops.nll(log_p, target * weights, count=1) / _nonzero((hard * weights).sum())
 
 
@@ -135,23 +135,16 @@ def _distribution(z: Tensor, y: Any) -> Any:
     if y.shape != shape[:-1]:
         if y.shape != (*shape[:-1], 1):
             raise ShapeError(
-                f"Outputs of shape {shape} need labels of shape {shape[:-1]} or probabilities of shape {shape}, "
+                f"Outputs of shape {shape} need labels of shape {shape[:-1]} or as many probabilities, "
                 f"and y has shape {y.shape}."
             )
         y = y.reshape(shape[:-1])
     return ops.one_hot(y, classes=shape[-1], dtype=z.dtype)
 
 
-def _weights(given: Any, count: int, like: Tensor, name: str) -> Any:
-    weights = floats(given, like.dtype, name)
-    if weights.shape not in ((count,), (count, 1)):
-        raise ShapeError(f"{name} needs {count} numbers, and has shape {weights.shape}.")
-    return within(weights.reshape(count), math.inf, name, "A weight cannot be negative.")
-
-
 def _row_weights(given: Any, like: Tensor) -> Any:
     rows = len(like) if like.ndim else 1
-    return _weights(given, rows, like, "sample_weight").reshape((rows,) + (1,) * (like.ndim - 1))
+    return weights_of(given, rows, like.dtype, "sample_weight").reshape((rows,) + (1,) * (like.ndim - 1))
 
 
 def _nonzero(total: Any) -> Any:

@@ -76,7 +76,7 @@ class MLP(Module):
         return self.layers[0].weight.dtype
 
     def layer_outputs(self, X: Any) -> Iterator[tuple[Tensor, Tensor]]:
-        """`(Z, A)` of each layer, with `A` before dropout. The last `A` is its `Z` itself, unless squashed."""
+        """`(Z, A)` of each layer, before dropout. The last `A` is its `Z` itself, unless squashed."""
         A = X
         for layer in self.layers[:-1]:
             Z = layer(A)
@@ -111,7 +111,7 @@ class MLP(Module):
         return infer(self, X, self.dtype, ops.softmax if self.head == "softmax" else ops.sigmoid)
 
     def predict(self, X: Any) -> Array:
-        """Labels, 0 or 1 for each sigmoid output, or values, without dropout. One output gives shape (rows,)."""
+        """Labels, 0 or 1 for each sigmoid output, or values, without dropout. One output gives (rows,)."""
         result = infer(self, X, self.dtype)
         if self.head != "linear":
             result = result.argmax(axis=-1) if self.head == "softmax" else (result > 0).astype(np.intp)

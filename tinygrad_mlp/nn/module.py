@@ -8,7 +8,7 @@ import numpy as np
 from tinygrad_mlp.autograd.errors import ShapeError
 from tinygrad_mlp.autograd.random import RandomStream
 from tinygrad_mlp.autograd.tensor import Tensor
-from tinygrad_mlp.nn.inputs import Array, finite, numeric
+from tinygrad_mlp.nn.inputs import Array, numeric
 
 T = TypeVar("T")
 
@@ -90,7 +90,7 @@ class Module:
         if own.keys() != state.keys():
             missing, extra = sorted(own.keys() - state.keys()), sorted(state.keys() - own.keys())
             raise ValueError(f"The state is for another architecture: it lacks {missing} and adds {extra}.")
-        values = {path: finite(numeric(state[path], path), x.dtype, path) for path, x in own.items()}
+        values = {path: numeric(state[path], path) for path in own}
         for path, x in own.items():
             if values[path].shape != x.shape:
                 raise ShapeError(f"{path} has shape {x.shape} here and {values[path].shape} in the state.")

@@ -19,6 +19,8 @@ class Optimizer:
 
     `weight_decay` adds `weight_decay * w` to each gradient. Before that, `clip_norm` scales all gradients
     down together so that their joint norm does not pass it; `.grad` itself is not changed.
+
+    `epoch` and `seed` are `fit`'s place in the run, by which a later call carries it on.
     """
 
     _decoupled = False
@@ -42,6 +44,8 @@ class Optimizer:
         self.clip_norm = None if clip_norm is None else float(clip_norm)
         self._lr = Tensor(0.0)  # a Tensor, so that compiled steps read it afresh
         self.lr = lr
+        self.epoch = 0
+        self.seed: int | None = None
         self._names = tuple(state)
         self._packs = make_packs(self.params, state, [None] * len(self.params)) if state else []
 
@@ -112,6 +116,10 @@ class Optimizer:
         for pack in packs:
             pack.restore(state)
         self._packs = packs
+
+    def reset(self) -> None:
+        """Forget the running averages and the counts of steps."""
+        self.load_state_dict({key: np.zeros_like(value) for key, value in self.state_dict().items()})
 
     def settings(self) -> dict[str, Any]:
         """The keywords that would build this optimiser again."""

@@ -1,0 +1,194 @@
+import inspect
+import pickle
+
+import joblib
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from sklearn import neural_network
+from sklearn.base import clone
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+from threadpoolctl import threadpool_info, threadpool_limits
+
+import tinygrad_mlp as tm
+from tinygrad_mlp.sklearn import MLPClassifier, MLPRegressor
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+
+X = np.random.default_rng(0).normal(size=(80, 4))
+LABELS = np.array(["ant", "bee", "cat"])[X[:, :3].argmax(axis=1)]
+SMALL = {
+    "hidden_layer_sizes": (6, 5),
+    "max_iter": 12,
+    "batch_size": 32,
+    "random_state": 0,
+    "backend": "numpy",
+}
+
+
+def flat(estimator):
+    return np.concatenate(estimator.coefs_ + estimator.intercepts_, axis=None)
+
+
+QUICK = {"hidden_layer_sizes": 16, "max_iter": 40, "learning_rate_init": 0.03, "backend": "eager"}
+
+
+@parametrize_with_checks([MLPClassifier(**QUICK), MLPRegressor(**QUICK)])
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("kind", [MLPClassifier, MLPRegressor])
+def test_every_parameter_has_scikit_learns_place_and_default(kind):
+    ours = inspect.signature(kind).parameters
+    for place, theirs in enumerate(
+        inspect.signature(getattr(neural_network, kind.__name__)).parameters.values()
+    ):
+        assert (ours[theirs.name].default, ours[theirs.name].kind) == (theirs.default, theirs.kind)
+        assert theirs.kind is theirs.KEYWORD_ONLY or list(ours)[place] == theirs.name
+
+
+SGD = {"solver": "sgd", "learning_rate_init": 0.05}
+
+
+@pytest.mark.parametrize(
+    ("kind", "y", "settings"),
+    [
+        (MLPClassifier, LABELS, {"epsilon": 1e-3, "backend": None}),
+        (MLPClassifier, X[:, 0] > 0, {"activation": "logistic", "tol": 0.01, "n_iter_no_change": 3}),
+        (MLPClassifier, (X > 0) * 1, {"activation": "tanh"}),
+        (
+            MLPClassifier,
+            X[:, 0] > 0,
+            {"early_stopping": True, "validation_fraction": 0.3, "n_iter_no_change": 2},
+        ),
+        (MLPClassifier, LABELS, SGD | {"learning_rate": "invscaling", "nesterovs_momentum": False}),
+        (MLPClassifier, LABELS, SGD | {"learning_rate": "adaptive", "tol": 0.1, "n_iter_no_change": 1}),
+        (MLPClassifier, LABELS, {"solver": "lbfgs"}),
+        (MLPRegressor, X[:, 0], SGD | {"momentum": 0, "activation": "identity", "early_stopping": True}),
+        (MLPRegressor, X[:, :2], {}),
+        (MLPRegressor, np.round(X[:, :2] ** 2), {"loss": "poisson"}),
+        (MLPRegressor, X[:, 0], {"solver": "lbfgs"}),
+    ],
+)
+@pytest.mark.parametrize("weighted", [False, True])
+def test_unshuffled_training_equals_scikit_learns(kind, y, settings, weighted):
+    # Several batches are alike only without weights, and where no split has reordered the rows.
+    batch_size = "auto" if weighted or "early_stopping" in settings else 32
+    settings = SMALL | {"shuffle": False, "alpha": 0.3, "batch_size": batch_size} | settings
+    weights = np.arange(80) % 4 if weighted else None
+    ours = kind(**settings).fit(X, y, weights)
+    del settings["backend"]
+    theirs = getattr(neural_network, kind.__name__)(**settings).fit(X, y, weights)
+    assert_allclose(flat(ours), flat(theirs), atol=1e-8)
+    for name, value in vars(theirs).items():
+        if name.endswith("_") and name not in ("coefs_", "intercepts_"):
+            assert getattr(ours, name) == pytest.approx(value), name
+    for method in ("predict", "predict_proba", "predict_log_proba"):
+        if hasattr(theirs, method):
+            assert getattr(ours, method)(X) == pytest.approx(getattr(theirs, method)(X), abs=1e-7)
+
+
+@pytest.mark.parametrize("settings", [{}, {"early_stopping": True}, SGD | {"learning_rate": "invscaling"}])
+def test_warm_starts_add_up_even_through_pickles(settings):
+    settings = SMALL | {"dropout": 0.2, "n_iter_no_change": 99} | settings
+    long, short = MLPClassifier(**settings), MLPClassifier(**settings | {"max_iter": 4, "warm_start": True})
+    for _ in range(3):
+        short = pickle.loads(pickle.dumps(short.fit(X, LABELS)))
+    assert_array_equal(flat(short), flat(long.fit(X, LABELS)))
+    assert short.loss_curve_ == long.loss_curve_
+
+
+def test_partial_fits_add_up():
+    stepwise = MLPClassifier(**SMALL)
+    for _ in range(12):
+        stepwise.partial_fit(X, LABELS, classes=["cat", "ant", "bee"])
+    assert_array_equal(flat(stepwise), flat(MLPClassifier(**SMALL).fit(X, LABELS)))
+    with pytest.raises(ValueError, match="unknown label 'dog' in row 1"):
+        stepwise.partial_fit(X[:2], ["ant", "dog"])
+
+
+def test_frames_and_sparse_matrices_equal_arrays():
+    expected = MLPClassifier(**SMALL).fit(X, LABELS).predict_proba(X)
+    for data in (sparse.csc_matrix(X), pd.DataFrame(X, columns=list("abcd"))):
+        assert_allclose(MLPClassifier(**SMALL).fit(data, pd.Series(LABELS)).predict_proba(data), expected)
+
+
+def test_class_weights_are_sample_weights_by_class():
+    expected = MLPClassifier(**SMALL).fit(X, LABELS, np.where(LABELS == "bee", 5, 1))
+    assert_allclose(flat(MLPClassifier(**SMALL, class_weight={"bee": 5}).fit(X, LABELS)), flat(expected))
+
+
+def test_own_loss_and_activation():
+    own = MLPRegressor(lambda p, y: (p - y) ** 2 / 2, activation=lambda z: np.maximum(z, 0), **SMALL)
+    assert_allclose(flat(own.fit(X, X[:, 0])), flat(MLPRegressor(**SMALL).fit(X, X[:, 0])))
+
+
+def test_the_validation_loss_has_no_penalty_or_dropout():
+    estimator = MLPClassifier(**SMALL, alpha=1.0, dropout=0.5).fit(
+        X[:60], LABELS[:60], X_val=X[60:], y_val=LABELS[60:]
+    )
+    chances = estimator.predict_proba(X[60:])[LABELS[60:, None] == estimator.classes_]
+    assert len(estimator.validation_loss_curve_) == 12
+    assert estimator.validation_loss_curve_[-1] == pytest.approx(-np.log(chances).mean())
+
+
+def test_writes_to_the_coefficients_count():
+    estimator = pickle.loads(pickle.dumps(MLPRegressor(**SMALL).fit(X, X[:, 0])))
+    estimator.coefs_[-1][:] = 0
+    estimator.intercepts_[-1] = np.array([7.0])
+    assert_array_equal(estimator.predict(X), np.full(80, 7))
+
+
+def test_trouble_is_reported():
+    with pytest.warns(ConvergenceWarning):
+        fitted = MLPRegressor(**SMALL).fit(X, X[:, 0])
+    bad = np.where(np.arange(320).reshape(80, 4) == 22, np.nan, X)
+    for call in (fitted.predict, lambda X: clone(fitted).fit(X, X[:, 0])):
+        with pytest.raises(ValueError, match="NaN in row 5, column 2"):
+            call(bad)
+    with pytest.raises(ValueError, match="y holds NaN in row 5"):
+        clone(fitted).fit(X, bad[:, 2])
+    with pytest.raises(ValueError, match="diverged"):
+        MLPRegressor(**SMALL, solver="sgd").fit(X * 1e100, X[:, 0])
+
+
+def test_the_model_inside_saves_with_its_labels(tmp_path):
+    estimator = MLPClassifier(**SMALL).fit(X, LABELS)
+    tm.save(estimator.model_, tmp_path / "model")
+    assert_array_equal(tm.load(tmp_path / "model").predict(X), estimator.predict(X))
+
+
+def search(n_jobs):
+    pipeline = make_pipeline(StandardScaler(), MLPClassifier(**SMALL | {"backend": None, "batch_size": 20}))
+    grid = GridSearchCV(
+        pipeline, {"mlpclassifier__alpha": [0.01, 1]}, scoring="neg_log_loss", cv=2, n_jobs=n_jobs
+    )
+    return grid.fit(X, LABELS).cv_results_["mean_test_score"]
+
+
+def test_a_search_on_a_dask_cluster_equals_a_serial_one():
+    distributed = pytest.importorskip("distributed")
+    with threadpool_limits(1):
+        serial = search(n_jobs=1)
+    loopback = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+    }
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **loopback) as cluster,
+        distributed.Client(cluster) as client,
+        joblib.parallel_config(backend="dask"),
+    ):
+        assert_array_equal(search(n_jobs=-1), serial)
+        assert sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+        assert {pool["num_threads"] for pools in client.run(threadpool_info).values() for pool in pools} == {
+            1
+        }

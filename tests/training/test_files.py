@@ -1,0 +1,157 @@
+import json
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+import tinygrad_mlp as tm
+from tests.training.problem import NAMES, X, fit, mlp, trained, weights, y
+from tinygrad_mlp import nn
+from tinygrad_mlp.training import ModelFileError, files
+
+
+@pytest.fixture
+def path(tmp_path):
+    """A file that holds `mlp()`."""
+    tm.save(mlp(), tmp_path / "model.safetensors")
+    return tmp_path / "model.safetensors"
+
+
+def rewrite(path, edit=lambda text: text, **metadata):
+    """Change a file as another program might, with a checksum that fits."""
+    with safe_open(path, "numpy") as file:
+        old, arrays = file.metadata(), load_file(path)
+    text = edit(old["content"])
+    save_file(arrays, path, old | {"content": text, "sha256": files._checksum(text, arrays)} | metadata)
+
+
+def test_an_mlp_comes_back_whole(path):
+    model = mlp(squash=True, dropout=0.1, dtype="float64")
+    model.layers[0].freeze()
+    fit(model, X, NAMES[y])
+    tm.save(model, str(path))
+    loaded = tm.load(path)
+    assert loaded.summary() == model.summary()
+    assert repr(tm.tape(loaded.loss(X, y))) == repr(tm.tape(model.loss(X, y)))
+    assert_array_equal(loaded.predict(X), model.predict(X))
+    assert_array_equal(weights(loaded), weights(model))
+
+
+def test_sharing_survives(path):
+    twice, tied = nn.Linear(4, 4), nn.Linear(4, 4, bias=False)
+    tied.weight = twice.weight
+    model = nn.Sequential(
+        twice, "gelu", nn.Sequential(twice, nn.Dropout(0.2)), nn.LayerNorm(4, 0.1), tied, mlp()
+    )
+    tm.save(model, path)
+    loaded = tm.load(path)
+    assert loaded[0] is loaded[2][0] and loaded[4].weight is loaded[0].weight
+    assert_array_equal(loaded(X).numpy(), model.eval()(X).numpy())
+
+
+@pytest.mark.parametrize("backend", ["eager", None])
+@pytest.mark.parametrize("seed", [0, None])
+def test_a_resumed_run_equals_an_unbroken_one(path, backend, seed):
+    settings = {"schedule": tm.optim.cosine(4), "backend": backend}
+    model = mlp(dropout=0.3)
+    tm.save(model, path, fit(model, X, y, epochs=2, **settings).optimizer)
+    model, optimizer = tm.load(path, optimizer=True)
+    fit(model, X, y, epochs=2, optimizer=optimizer, seed=seed, **settings)
+    assert_array_equal(weights(model), trained(model=mlp(dropout=0.3), epochs=4, **settings))
+
+
+def test_custom_code_loads_through_the_state(path):
+    model, fresh, other = (tm.MLP([4, 8, 3], np.sin, seed=seed) for seed in range(3))
+    fit(model, X, NAMES[y])
+    tm.save(model, path)
+    with pytest.raises(ModelFileError, match=r"custom code \(sin\).*load_state_dict"):
+        tm.load(path)
+    fresh.load_state_dict(tm.training.load_state_dict(path))
+    assert_array_equal(weights(fresh), weights(model))
+    assert_array_equal(tm.load(path, into=other).predict(X), model.predict(X))
+
+
+def test_format_1_still_loads():
+    model, optimizer = tm.load(Path(__file__).with_name("format-1.safetensors"), optimizer=True)
+    assert repr(model) == repr(tm.MLP([2, 2, 2], "relu", dropout=0.5))
+    # It holds the weights [[1, 2], [3, 4]] and [[1, 0], [0, -1]], and the biases [0, 1] and [0, 0].
+    assert_allclose(model([[1, 1]]).numpy(), [[3, -8]])
+    assert model.predict([[1, 1]]).tolist() == ["no"]
+    assert (type(optimizer), optimizer.lr, optimizer.epoch) == (tm.optim.Adam, 0.01, 7)
+
+
+def test_a_failed_save_leaves_the_old_file_and_no_other(path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        tm.save(mlp(seed=1), path)
+    assert list(path.parent.iterdir()) == [path]
+    assert_array_equal(weights(tm.load(path)), weights(mlp()))
+
+
+def test_a_killed_save_leaves_the_old_file(path):
+    code = "import os, sys, tinygrad_mlp as tm; os.fsync = lambda _: os._exit(9); tm.save(tm.MLP([2, 2]), sys.argv[1])"
+    assert subprocess.run([sys.executable, "-c", code, path]).returncode == 9
+    assert_array_equal(weights(tm.load(path)), weights(mlp()))
+
+
+def test_a_save_keeps_links_and_permissions(path):
+    link = path.with_name("latest")
+    link.symlink_to(path)
+    path.chmod(0o600)
+    tm.save(mlp(seed=1), link)
+    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o600
+    assert_array_equal(weights(tm.load(path)), weights(mlp(seed=1)))
+
+
+def test_every_cut_and_every_flipped_bit_is_noticed(path):
+    data = path.read_bytes()
+    for position in range(0, len(data), 3):
+        flipped = data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]
+        for damaged in (data[:position], flipped):
+            path.write_bytes(damaged)
+            with pytest.raises(ModelFileError):
+                tm.load(path)
+
+
+def test_foreign_and_newer_files(path):
+    with pytest.raises(ModelFileError, match="no optimiser"):
+        tm.load(path, optimizer=True)
+    rewrite(path, version="2")
+    with pytest.raises(ModelFileError, match=r"version 2.*Upgrade"):
+        tm.load(path)
+    save_file({"w": X}, path)
+    with pytest.raises(ModelFileError, match=r"not one that tm\.save wrote"):
+        tm.load(path)
+    path.write_bytes(pickle.dumps(mlp()))
+    with pytest.raises(ModelFileError, match="not a model file"):
+        tm.load(path)
+    with pytest.raises(FileNotFoundError):
+        tm.load(path.with_name("missing"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("[4, 8, 3]", f"[4, {10**12}, 3]"), ('"n_out": 8', f'"n_out": {10**12}'), ("tanh", "print"), ("{", "[")],
+)
+def test_an_architecture_that_does_not_fit_its_weights_is_refused(path, old, new):
+    rewrite(path, lambda text: text.replace(old, new))
+    with pytest.raises(ModelFileError, match="valid model"):
+        tm.load(path)
+
+
+def test_huge_sizes_in_the_header_are_refused(path):
+    header = json.dumps({"w": {"dtype": "F32", "shape": [10**12], "data_offsets": [0, 4 * 10**12]}}).encode()
+    for length in (len(header), 2**60):
+        path.write_bytes(length.to_bytes(8, "little") + header)
+        with pytest.raises(ModelFileError, match="truncated"):
+            tm.load(path)

@@ -1,0 +1,254 @@
+import copy
+import gc
+import pickle
+import signal
+import sys
+import threading
+import warnings
+import weakref
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tinygrad_mlp as tm
+from tests.training.problem import NAMES, X, fit, mlp, trained, weights, y
+from tinygrad_mlp.training import DivergenceError, loop, progress
+
+BACKENDS = ["eager", "numpy", None]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_fit_is_the_plain_loop(backend):
+    by_hand, model = mlp(dropout=0.2, dtype="float64"), mlp(dropout=0.2, dtype="float64")
+    optimizer, losses = tm.optim.Adam(by_hand.parameters()), np.zeros(3)
+    for epoch in range(3):
+        for start in range(0, 90, 16):
+            loss = by_hand.loss(X[start : start + 16], y[start : start + 16])
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses[epoch] += loss.item() * len(y[start : start + 16]) / 90
+    model.layers[0].bias.grad = np.ones(8)  # left over from earlier work
+    history = fit(model, X, y, shuffle=False, seed=None, backend=backend)
+    assert_allclose(weights(model), weights(by_hand), atol=1e-12)
+    assert_allclose(history.loss, losses)
+    assert not model.training
+
+
+@pytest.mark.parametrize(
+    ("settings", "target"),
+    [
+        ({}, NAMES[y]),
+        ({"squash": True}, y),
+        ({"outputs": 1}, NAMES[(X[:, 0] > 0) * 1]),
+        ({"outputs": 4, "head": "sigmoid"}, X > 0),
+        ({"outputs": 1, "head": "linear"}, X[:, 0] / 10),
+    ],
+)
+def test_every_head_learns(settings, target):
+    model = mlp(**settings)
+    fit(model, X, target, epochs=60, optimizer=tm.optim.Adam(model.parameters(), 0.03))
+    predicted = model.predict(X)
+    assert np.mean(abs(predicted - target) < 0.05 if model.head == "linear" else predicted == target) > 0.9
+    assert model.loss(X, target).item() < mlp(**settings).loss(X, np.zeros(target.shape, int)).item()
+
+
+def test_the_seed_fixes_order_and_masks():
+    def model():
+        return tm.nn.Sequential(tm.nn.Linear(4, 8, seed=0), tm.nn.Dropout(0.5), tm.nn.Linear(8, 3, seed=1))
+
+    first, again, other = (trained(model=model(), loss="cross_entropy", seed=seed) for seed in (1, 1, 2))
+    assert_array_equal(first, again)
+    assert (first != other).any()
+
+
+def test_each_epoch_sees_every_row_once_in_a_new_order():
+    seen = []
+
+    def loss(outputs, rows):
+        seen.extend(rows.tolist())
+        return outputs.mean()
+
+    fit(mlp(), X, np.arange(90), epochs=2, loss=loss, backend="eager")
+    assert sorted(seen[:90]) == sorted(seen[90:]) == list(range(90))
+    assert seen[:90] != seen[90:]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_short_fits_add_up_to_a_long_one(backend):
+    settings = {"schedule": tm.optim.cosine(4), "validation": 0.2, "backend": backend}
+    model = mlp(dropout=0.3)
+    optimizer = fit(model, X, y, epochs=1, **settings).optimizer
+    fit(model, X, y, epochs=3, optimizer=optimizer, **settings)
+    assert_array_equal(weights(model), trained(model=mlp(dropout=0.3), epochs=4, **settings))
+    assert optimizer.lr == 1e-3
+
+
+def test_a_second_call_reuses_the_trace_which_holds_nothing_back(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(loop, "jit", lambda *a, **k: compiled.append(tm.jit(*a, **k)) or compiled[-1])
+    model = mlp()
+    optimizer = fit(model, X, y).optimizer
+    traces = compiled[0].traces
+    fit(model, X + 1, y, optimizer=optimizer)
+    assert [step.traces for step in compiled] == [traces]
+    twins = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    assert_array_equal(trained(model=twins[0]), trained(model=twins[1]))
+    alive = weakref.ref(model)
+    del model, optimizer, compiled[:]
+    gc.collect()
+    assert alive() is None
+
+
+def test_frozen_and_left_out_parameters_stay():
+    model = tm.MLP([4, 8, 8, 3], seed=0)
+    before = [weights(layer) for layer in model.layers]
+    model.layers[0].freeze()
+    fit(model, X, y, optimizer=tm.optim.AdamW(model.parameters()[:4]))
+    assert [(weights(layer) == old).all() for layer, old in zip(model.layers, before, strict=True)] == [
+        1,
+        0,
+        1,
+    ]
+    assert all(x.grad is None for x in model.parameters())
+
+
+def test_the_users_loss_may_average_or_not_and_never_broadcasts():
+    target, w = X[:, 0], np.arange(90.0)
+    expected = trained(X, target, mlp(1, head="linear"), sample_weight=w)
+    per_row = trained(X, target, mlp(1), loss=lambda p, y: (p - y) ** 2, sample_weight=w)
+    assert_allclose(per_row, expected, atol=1e-6)
+    averaged = trained(X, target, mlp(1), loss=lambda p, y: np.mean((p - y) ** 2))
+    assert_allclose(averaged, trained(X, target, mlp(1), loss="mse"), atol=1e-6)
+    with pytest.raises(ValueError, match="one loss for each row"):
+        trained(X, target, mlp(1), loss=lambda p, y: np.mean((p - y) ** 2), sample_weight=w)
+
+
+def test_weights_count_as_repeated_rows_at_any_batch_size():
+    def moved(X, y, **settings):
+        model = mlp(dtype="float64")
+        optimizer = tm.optim.SGD(model.parameters(), 1e-6 / len(y))
+        return trained(X, y, model, epochs=1, batch_size=1, optimizer=optimizer, **settings) - weights(
+            mlp(dtype="float64")
+        )
+
+    repeats = np.array([0, 1, 3])[y]
+    expected = moved(X.repeat(repeats, axis=0), y.repeat(repeats))
+    assert_allclose(moved(X, y, sample_weight=repeats), expected, atol=1e-11)
+    assert_allclose(moved(X, NAMES[y], class_weight={"ant": 0, "cat": 3}), expected, atol=1e-11)
+    assert_allclose(
+        moved(X, y, class_weight="balanced"), moved(X, y, sample_weight=1 / np.bincount(y)[y]), atol=1e-11
+    )
+
+
+def test_validation_measures_the_held_out_rows_without_dropout():
+    model, held = mlp(dropout=0.5), np.arange(60, 90)
+    history = fit(model, X, y, validation=held, metrics=["accuracy", lambda scores, y: len(y)])
+    assert_array_equal(weights(model), trained(X[:60], y[:60], mlp(dropout=0.5), validation=(X[60:], y[60:])))
+    assert history.val_loss[-1] == pytest.approx(model.loss(X[60:], y[60:]).item())
+    assert history.val_metrics["accuracy"][-1] == np.mean(model.predict(X[60:]) == y[60:])
+    assert (history.metrics["<lambda>"], history.val_metrics["<lambda>"]) == ([60] * 3, [30] * 3)
+
+
+def test_a_fraction_keeps_each_class_share():
+    history = fit(mlp(), X, np.arange(90) // 80, validation=0.2, metrics={"rare": lambda scores, y: y.sum()})
+    assert (history.metrics["rare"][0], history.val_metrics["rare"][0]) == (8, 2)
+
+
+def test_early_stopping_restores_the_best_weights():
+    model, noise = mlp(), np.random.default_rng(0).integers(3, size=90)
+    optimizer = tm.optim.Adam(model.parameters(), 0.05)
+    history = fit(model, X, noise, epochs=200, optimizer=optimizer, validation=(X, y), early_stopping=4)
+    assert history.best_epoch == np.argmin(history.val_loss) == len(history.loss) - 5
+    assert model.loss(X, y).item() == pytest.approx(min(history.val_loss))
+
+
+def test_a_callback_stops_the_run():
+    assert len(fit(mlp(), X, y, epochs=9, callback=lambda epoch, history: epoch == 1).loss) == 2
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_divergence_names_the_epoch_and_keeps_finite_weights(backend):
+    model, kept = tm.MLP([4, 1], head="linear", seed=0), []
+    optimizer = tm.optim.SGD(model.parameters(), 1.0, momentum=0.5)
+    settings = {
+        "optimizer": optimizer,
+        "backend": backend,
+        "callback": lambda *_: kept.append(weights(model)),
+    }
+    with pytest.raises(DivergenceError, match="learning rate") as caught:
+        fit(model, X, X[:, 0], epochs=99, **settings)
+    assert f"epoch {len(kept)} " in str(caught.value)
+    assert_array_equal(weights(model), kept[-1])
+    optimizer.lr = 0.01
+    assert np.isfinite(fit(model, X, X[:, 0], **settings).loss).all()
+
+
+def test_a_model_that_cannot_compile_says_why_once():
+    def looks(z):
+        return tm.tanh(z) if z.max() < 1e9 else z
+
+    model = tm.MLP([4, 8, 3], looks, seed=0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit(model, X, y)
+    assert len(caught) == 1
+    assert "eagerly" in str(caught[0].message) and "z.max() < 1e9" in str(caught[0].message)
+    assert caught[0].filename == __file__
+    assert_allclose(weights(model), trained(), atol=1e-6)
+
+
+def test_ctrl_c_leaves_a_usable_model():
+    model, timer = mlp(), threading.Timer(0.05, signal.raise_signal, [signal.SIGINT])
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fit(model, X, y, epochs=10**9, backend=None, callback=lambda epoch, _: epoch or timer.start())
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert model.loss(X, y).item() < mlp().loss(X, y).item()
+    assert np.isfinite(trained(model=model)).all()
+
+
+def test_the_bar_shows_to_people_and_not_in_logs(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    trained()
+    assert capsys.readouterr() == ("", "")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    trained(progress=False)
+    assert capsys.readouterr() == ("", "")
+    history = fit(mlp(), X, y)
+    last = capsys.readouterr().err.split("\r")[-1]
+    assert "epoch 3.0/3" in last and f"loss={history.loss[-1]:.4g}" in last
+
+
+def test_the_plot_shows_every_curve(tmp_path):
+    pytest.importorskip("matplotlib").use("Agg")
+    history = fit(mlp(), X, y, validation=0.2, metrics=["accuracy"])
+    figure = history.plot(tmp_path / "curves.png")
+    assert [list(line.get_ydata()) for panel in figure.axes for line in panel.lines] == list(
+        history.curves().values()
+    )
+    assert (tmp_path / "curves.png").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"epochs": 2.5}, "epochs"),
+        ({"batch_size": 0}, "batch_size"),
+        ({"loss": "l2"}, "Unknown loss"),
+        ({"metrics": ["f1"]}, "Unknown metric"),
+        ({"early_stopping": 3}, "validation="),
+        ({"validation": 1.0}, "fraction"),
+        ({"backend": "gpu"}, "backend"),
+        ({"optimizer": tm.optim.SGD(mlp().parameters(), 0.1)}, "none of this model's"),
+    ],
+)
+def test_bad_settings_are_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
+        trained(**settings)

@@ -1,0 +1,180 @@
+"""The classifier and the regressor: how each reads targets and makes predictions."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.metrics import r2_score
+from sklearn.utils._param_validation import StrOptions
+from sklearn.utils.class_weight import compute_class_weight, compute_sample_weight
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets, unique_labels
+
+from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.nn.activations import identity
+from tinygrad_mlp.nn.inference import infer
+from tinygrad_mlp.nn.inputs import Array, encode, finite, numeric, within
+from tinygrad_mlp.sklearn.base import CONSTRAINTS, BaseMLP
+
+
+@dataclass(repr=False, eq=False)
+class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
+    """`sklearn.neural_network.MLPClassifier`, with its parameters, defaults and fitted attributes, and more:
+
+    dropout: the probability of dropping each hidden unit in training.
+    class_weight: "balanced", or a dict from label to weight.
+    activation: also any name in `tm.nn.ACTIVATIONS`, or a function of a Tensor.
+    loss: also a function of `(scores, y)`, with `y` class numbers, or 0 and 1 for each logistic output.
+    backend: as in `tm.fit`.
+
+    `model_` is the trained `tm.MLP`, and `validation_loss_curve_` the loss on any validation rows.
+
+    >>> X, y = [[0, 0], [0, 1], [1, 0], [1, 1]], ["same", "differ", "differ", "same"]
+    >>> MLPClassifier(solver="lbfgs", random_state=0).fit(X, y).score(X, y)
+    1.0
+    """
+
+    loss: Any = field(default="log_loss", kw_only=True)
+    class_weight: Any = field(default=None, kw_only=True)
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = CONSTRAINTS | {
+        "loss": [StrOptions({"log_loss"}), callable],
+        "class_weight": [StrOptions({"balanced"}), dict, None],
+    }
+
+    @available_if(BaseMLP._is_stochastic)  # type: ignore[untyped-decorator]
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
+        """Train for one epoch on these rows. The first call must list all `classes`."""
+        if not self.__sklearn_is_fitted__():
+            if classes is None:
+                raise ValueError("classes must be passed on the first call to partial_fit.")
+        elif classes is not None and not np.array_equal(self.classes_, unique_labels(classes)):
+            raise ValueError(f"classes={classes!r} is not the same as on the first call, {self.classes_!r}.")
+        return self._fit(X, y, sample_weight, partial=True, classes=classes)
+
+    def predict(self, X: Any) -> Array:
+        """The label of each row, or for multi-label targets 0 or 1 for each label."""
+        chosen = self._decide(self._outputs(X, identity))
+        return chosen if self._multilabel else self.classes_.take(chosen.reshape(-1), mode="clip")
+
+    def predict_proba(self, X: Any) -> Array:
+        """A column of probabilities for each of `classes_`."""
+        if not self.__sklearn_is_fitted__() or self.out_activation_ == "softmax":
+            return self._outputs(X, ops.softmax)
+        return self._outputs(X, ops.sigmoid if self._multilabel else _both_classes)
+
+    def predict_log_proba(self, X: Any) -> Array:
+        """The logarithm of `predict_proba`, finite even where that is 0."""
+        scores = Tensor(self._outputs(X, identity))
+        if self.out_activation_ == "softmax":
+            return ops.log_softmax(scores).numpy()
+        return ops.log(ops.sigmoid(scores) if self._multilabel else _both_classes(scores)).numpy()
+
+    def _decide(self, scores: Array) -> Array:
+        return scores.argmax(axis=1) if self.out_activation_ == "softmax" else (scores > 0).astype(int)
+
+    def _learn_outputs(self, y: Any, classes: Any) -> tuple[int, str]:
+        check_classification_targets(y)
+        self._multilabel = y.ndim == 2
+        self.classes_: Array = (
+            np.arange(y.shape[1]) if self._multilabel else unique_labels(y if classes is None else classes)
+        )
+        if self._multilabel:
+            return y.shape[1], "sigmoid"
+        return (len(self.classes_), "softmax") if len(self.classes_) > 2 else (1, "sigmoid")
+
+    def _targets(self, y: Array, dtype: Any) -> Array:
+        if y.shape[1:] != ((self.n_outputs_,) if self._multilabel else ()):
+            raise ValueError(
+                f"y has shape {y.shape}, which is not the kind of target that was fitted before."
+            )
+        if self._multilabel:
+            return within(finite(numeric(y, "y"), dtype, "y"), 1, "y", "Multi-label targets are 0 or 1.")  # type: ignore[no-any-return]
+        numbers = encode(y, self.classes_)
+        return numbers if self.out_activation_ == "softmax" else numbers.astype(dtype)[:, None]
+
+    def _weigh(self, y: Array, weights: Array | None, partial: bool) -> Array | None:
+        if self.class_weight is None:
+            return weights
+        if self.class_weight == "balanced":
+            if partial:
+                raise ValueError(
+                    "partial_fit never sees all rows, so pass class_weight as a dict, not 'balanced'."
+                )
+            if self._multilabel:
+                return compute_sample_weight("balanced", y) * (1 if weights is None else weights)  # type: ignore[no-any-return]
+        elif self._multilabel:
+            raise ValueError("A class_weight dict needs one class for each row. Use sample_weight.")
+        classes = np.unique(y) if self.class_weight == "balanced" else self.classes_
+        by_class = compute_class_weight(self.class_weight, classes=classes, y=y, sample_weight=weights)
+        return np.nan_to_num(by_class, posinf=0)[encode(y, classes)] * (1 if weights is None else weights)
+
+    def _validation_score(self, X: Any, target: Array, weights: Array | None) -> float:
+        right = self._decide(infer(self.model_, X, self.model_.dtype)) == target
+        return float(np.average(right.reshape(len(right), -1).all(axis=1), weights=weights))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+
+def _both_classes(scores: Tensor) -> Tensor:
+    return ops.sigmoid(scores * np.array([-1, 1], scores.dtype))
+
+
+@dataclass(repr=False, eq=False)
+class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
+    """`sklearn.neural_network.MLPRegressor`, with the additions of `MLPClassifier` but `class_weight`.
+
+    loss: "squared_error", "poisson", or a function of `(predictions, y)`, both of shape (rows, outputs).
+
+    >>> X, y = [[0], [1], [2], [3]], [1, 3, 5, 7]
+    >>> MLPRegressor(solver="lbfgs", random_state=0).fit(X, y).predict([[2]]).round(1)
+    array([5.])
+    """
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = CONSTRAINTS | {
+        "loss": [StrOptions({"squared_error", "poisson"}), callable]
+    }
+
+    @available_if(BaseMLP._is_stochastic)  # type: ignore[untyped-decorator]
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train for one epoch on these rows."""
+        return self._fit(X, y, sample_weight, partial=True)
+
+    def predict(self, X: Any) -> Array:
+        """Values of shape (rows,) for one output and (rows, outputs) for several."""
+        values = self._outputs(X, self._link)
+        return values[:, 0] if self.n_outputs_ == 1 else values
+
+    @property
+    def _link(self) -> Any:
+        return ops.exp if getattr(self, "out_activation_", None) == "exp" else identity
+
+    def _learn_outputs(self, y: Any, classes: Any) -> tuple[int, str]:
+        return y.size // len(y), "linear"
+
+    def _targets(self, y: Array, dtype: Any) -> Array:
+        target = finite(numeric(y, "y"), dtype, "y").reshape(len(y), -1)
+        if target.shape[1] != self.n_outputs_:
+            raise ValueError(
+                f"y has {target.shape[1]} outputs, and the estimator was fitted with {self.n_outputs_}."
+            )
+        if self.loss == "poisson":
+            within(target, math.inf, "y", "The Poisson loss needs targets of at least 0.")
+        return target
+
+    def _validation_score(self, X: Any, target: Array, weights: Array | None) -> float:
+        predictions = infer(self.model_, X, self.model_.dtype, self._link)
+        if not np.isfinite(predictions).all():
+            return math.nan
+        return float(r2_score(target, predictions, sample_weight=weights))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags

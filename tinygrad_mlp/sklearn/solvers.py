@@ -1,0 +1,203 @@
+"""scikit-learn's solvers: its stopping rules around `fit`, and L-BFGS through SciPy."""
+
+import copy
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+from scipy.optimize import minimize
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import train_test_split
+
+from tinygrad_mlp import optim
+from tinygrad_mlp.autograd.tensor import wrap
+from tinygrad_mlp.nn.inputs import Array
+from tinygrad_mlp.training import History, fit
+from tinygrad_mlp.training.data import Task, features
+from tinygrad_mlp.training.weights import flatten, unflatten
+
+
+class Stochastic:
+    """One run of SGD or Adam, which warm starts and `partial_fit` carry on."""
+
+    def __init__(self, estimator: Any, random_state: np.random.RandomState) -> None:
+        self._split_state = copy.deepcopy(random_state)
+        self._seed = int(random_state.randint(2**31 - 1))
+        self._settings: tuple[Any, ...] = ()
+        self._optimizer: Any = None
+        self._objective: Any = None
+        self._stalled = 0
+        self._best: Array | None = None
+        self._last: Array | None = None  # the weights that early stopping replaced by the best ones
+        estimator.loss_curve_ = []
+        self._watch(estimator)
+
+    def _watch(self, e: Any) -> None:
+        """Start the attributes that record progress, by the validation score or else by the loss."""
+        self._early, self._stalled, self._best = e.early_stopping, 0, None
+        e.best_loss_ = None if self._early else np.inf
+        e.best_validation_score_ = -np.inf if self._early else None
+        e.validation_scores_ = [] if self._early else None
+        e.validation_loss_curve_ = []
+
+    def run(self, e: Any, X: Any, y: Array, weights: Array | None, validation: Any, partial: bool) -> None:
+        """Train the estimator `e` for `max_iter` epochs, or for one if `partial`."""
+        if partial and e.early_stopping:
+            raise ValueError("partial_fit does not support early_stopping=True. Use warm_start and fit.")
+        if self._early != e.early_stopping:
+            self._watch(e)
+        rows, held_out = len(y), validation
+        if e.early_stopping and validation is None:
+            validation = self._validation_rows(e, y)
+            held_out = X[validation], y[validation], None if weights is None else weights[validation]
+            rows -= len(validation)
+        if e.batch_size != "auto" and e.batch_size > rows:
+            warnings.warn(f"batch_size is larger than the {rows} training rows and is clipped.", stacklevel=4)
+        if self._objective != (objective := e._objective()):
+            self._objective = objective  # an equal one is kept, as `fit` has compiled it
+        parameters = e.model_.parameters()
+        if self._best is not None and self._last is not None and (flatten(parameters) == self._best).all():
+            unflatten(parameters, self._last)
+        e.n_iter_, self._converged = 0, False
+        try:
+            fit(
+                e.model_,
+                X,
+                y,
+                epochs=1 if partial else e.max_iter,
+                batch_size=200 if e.batch_size == "auto" else e.batch_size,
+                optimizer=self._current_optimizer(e),
+                loss=self._objective,
+                shuffle=e.shuffle,
+                validation=validation,
+                seed=self._seed,
+                progress=False,
+                sample_weight=weights,
+                callback=lambda _, history: self._end_epoch(e, history, rows, held_out),
+                backend=e.backend,
+            )
+            if not (partial or self._converged):
+                message = f"Maximum iterations ({e.max_iter}) reached before convergence. Raise max_iter."
+                warnings.warn(message, ConvergenceWarning, stacklevel=4)
+        except KeyboardInterrupt:
+            warnings.warn("Training interrupted by user.", stacklevel=4)
+        if self._best is not None:
+            self._last = flatten(parameters)
+            unflatten(parameters, self._best)
+
+    def _validation_rows(self, e: Any, y: Array) -> Array:
+        rows: Array = train_test_split(
+            np.arange(len(y)),
+            test_size=e.validation_fraction,
+            random_state=copy.deepcopy(self._split_state),
+            stratify=y if e.model_.head == "sigmoid" and e.n_outputs_ == 1 else None,
+        )[1]
+        if len(rows) < 2:
+            raise ValueError("The validation set is too small. Raise validation_fraction or give more rows.")
+        return rows
+
+    def _current_optimizer(self, e: Any) -> optim.Optimizer:
+        """The run's optimiser, or a new one if its parameters were changed since the last call."""
+        names = ("momentum", "nesterovs_momentum", "learning_rate", "beta_1", "beta_2", "epsilon")
+        settings = e.solver, e.learning_rate_init, *(getattr(e, name) for name in names)
+        if settings != self._settings:
+            parameters, lr = e.model_.parameters(), e.learning_rate_init
+            fresh: optim.Optimizer
+            if e.solver == "sgd":
+                fresh = optim.SGD(
+                    parameters, lr, e.momentum, nesterov=e.nesterovs_momentum and e.momentum > 0
+                )
+            else:
+                fresh = optim.Adam(parameters, lr, (e.beta_1, e.beta_2), e.epsilon, correct_eps=True)
+            if self._optimizer is not None:
+                fresh.seed, fresh.epoch = self._optimizer.seed, self._optimizer.epoch
+            self._optimizer, self._settings = fresh, settings
+        return self._optimizer  # type: ignore[no-any-return]
+
+    def _end_epoch(self, e: Any, history: History, rows: int, held_out: Any) -> bool:
+        e.n_iter_ += 1
+        e.t_ += rows
+        e.loss_ = history.loss[-1]
+        e.loss_curve_.append(e.loss_)
+        e.validation_loss_curve_.extend(history.val_loss[-1:])
+        _say(e, f"Iteration {e.n_iter_}, loss = {e.loss_:.8f}")
+        self._stalled = 0 if self._gain(e, held_out) >= e.tol else self._stalled + 1
+        policy = e.learning_rate if e.solver == "sgd" else "constant"
+        if policy == "invscaling":
+            self._set_rate(e.learning_rate_init / (e.t_ + 1) ** e.power_t)
+        if self._stalled > e.n_iter_no_change:
+            self._converged = policy != "adaptive" or self._optimizer.lr <= 1e-6
+            if not self._converged:
+                self._set_rate(self._optimizer.lr / 5)
+                self._stalled = 0
+            action = "Stopping." if self._converged else f"The learning rate is now {self._optimizer.lr:g}."
+            _say(e, f"No gain of tol={e.tol:g} in {e.n_iter_no_change} epochs. {action}")
+        return self._converged
+
+    def _gain(self, e: Any, held_out: Any) -> float:
+        """By how much this epoch beats the best one so far, which it then becomes."""
+        if not e.early_stopping:
+            gain, e.best_loss_ = e.best_loss_ - e.loss_, min(e.best_loss_, e.loss_)
+            return float(gain)
+        score = e._validation_score(*held_out)
+        e.validation_scores_.append(score)
+        _say(e, f"Validation score: {score:f}")
+        gain = score - e.best_validation_score_
+        if gain > 0:
+            e.best_validation_score_, self._best = score, flatten(self._optimizer.params)
+        return float(gain)
+
+    def _set_rate(self, lr: float) -> None:
+        # scikit-learn's velocity holds each gradient at the rate of its day; ours is multiplied by today's.
+        if lr > 0:
+            ratio, state = self._optimizer.lr / lr, self._optimizer.state_dict()
+            self._optimizer.load_state_dict(
+                {k: v * ratio if "velocity" in k else v for k, v in state.items()}
+            )
+        self._optimizer.lr = lr
+
+
+def _say(e: Any, line: str) -> None:
+    if e.verbose:
+        print(line)
+
+
+def lbfgs(e: Any, X: Any, y: Array, weights: Array | None) -> None:
+    """Minimise the estimator's objective on all rows at once."""
+    if e.dropout:
+        raise ValueError("lbfgs needs the same loss at every look, which dropout breaks. Use solver='adam'.")
+    model, objective = e.model_.train(), e._objective()
+    examples = Task(None, (e.n_outputs_,), None, None).examples(features(X, model.dtype), y, weights)
+    parameters = model.parameters()
+    total = len(y) if weights is None else weights.sum()
+    # Each block adds the L2 term once, so each takes its part of it.
+    objective.alpha /= math.ceil(len(y) / examples.X.block_rows)
+
+    def value_and_gradient(point: Array) -> tuple[float, Array]:
+        unflatten(parameters, point)
+        model.zero_grad()
+        value = 0.0
+        for block, target, block_weights in examples.blocks():
+            share = float((len(target) if block_weights is None else block_weights.sum()) / total)
+            loss = objective(model(wrap(block)), target, block_weights) * share
+            loss.backward()
+            value += loss.item()
+        return value, np.concatenate([x.grad for x in parameters], axis=None, dtype=float)
+
+    limits = {"maxfun": e.max_fun, "maxiter": e.max_iter, "gtol": e.tol}
+    with np.errstate(all="ignore"):
+        result = minimize(
+            value_and_gradient, flatten(parameters), method="L-BFGS-B", jac=True, options=limits
+        )
+    if not (np.isfinite(result.x).all() and np.isfinite(result.fun)):
+        raise ValueError(
+            "lbfgs reached non-finite weights or loss. Scale the features and targets to about 1."
+        )
+    unflatten(parameters, result.x)
+    model.eval().zero_grad()
+    e.n_iter_, e.loss_ = min(result.nit, e.max_iter), float(result.fun)
+    _say(e, f"lbfgs took {e.n_iter_} iterations, loss = {e.loss_:.8f}")
+    if result.status:
+        message = f"lbfgs failed to converge ({result.message}). Raise max_iter or scale the data."
+        warnings.warn(message, ConvergenceWarning, stacklevel=4)

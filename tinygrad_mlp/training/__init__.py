@@ -1,0 +1,7 @@
+"""`fit`, its history, and model files."""
+
+from tinygrad_mlp.training.files import ModelFileError, load, load_state_dict, save
+from tinygrad_mlp.training.fitting import DivergenceError, fit
+from tinygrad_mlp.training.history import History
+
+__all__ = ["DivergenceError", "History", "ModelFileError", "fit", "load", "load_state_dict", "save"]

@@ -1,0 +1,212 @@
+"""`fit`: the epochs, and what happens between them."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd.mode import no_grad, switched
+from tinygrad_mlp.autograd.random import RandomStream
+from tinygrad_mlp.autograd.tensor import Tensor, wrap
+from tinygrad_mlp.nn import Module
+from tinygrad_mlp.nn.module import count
+from tinygrad_mlp.nn.table import Table
+from tinygrad_mlp.optim import Adam, Optimizer
+from tinygrad_mlp.training.data import Task, features
+from tinygrad_mlp.training.history import History
+from tinygrad_mlp.training.loop import Feed, Loop
+from tinygrad_mlp.training.metrics import mean_loss, record, resolve_metrics
+from tinygrad_mlp.training.objective import Loss, head_of, objective_of, resolve_loss
+from tinygrad_mlp.training.progress import Progress
+from tinygrad_mlp.training.weights import Keeper
+
+_USUAL_METRIC = {"softmax": ["accuracy"], "sigmoid": ["accuracy"], "linear": ["r2"], None: []}
+
+
+class DivergenceError(FloatingPointError, ValueError):
+    """The loss or the weights stopped being finite. `history` holds the epochs before."""
+
+    history: History
+
+
+def fit(
+    model: Module,
+    X: Any,
+    y: Any,
+    epochs: int = 100,
+    batch_size: int = 32,
+    optimizer: Optimizer | None = None,
+    loss: Loss | str | None = None,
+    shuffle: bool = True,
+    validation: Any = None,
+    seed: int | None = None,
+    progress: bool | None = None,
+    *,
+    sample_weight: Any = None,
+    class_weight: Any = None,
+    metrics: Any = None,
+    schedule: Callable[[int], float] | None = None,
+    early_stopping: int | None = None,
+    callback: Callable[[int, History], object] | None = None,
+    backend: str | None = None,
+) -> History:
+    """Train `model` on the rows of `X` and `y` in mini-batches, and leave it in `eval()` mode.
+
+    optimizer: `Adam(lr=1e-3)` unless given. It carries the run: given again, `fit` goes on where it stopped.
+    loss: a function of `(outputs, y)` or the name of a built-in one; `model.loss(X, y)` unless given.
+    validation: `(X, y)`, `(X, y, weights)`, a fraction of the rows to hold out, or an array of their numbers.
+    seed: fixes the order of the rows and the dropout masks.
+    progress: whether to show a bar; by default, on long runs in a terminal or notebook.
+    class_weight: "balanced", a dict by label, or one number for each class.
+    metrics: "accuracy", "mae", "r2" or functions of `(outputs, y)`, in a list or dict.
+    schedule: a function from the run's epoch to a factor on the learning rate.
+    early_stopping: stop after this many epochs with no better validation loss, and keep the best weights.
+    callback: called as `callback(epoch, history)` after each epoch; returning True stops the run.
+    backend: "native", "numpy" or "eager"; the fastest installed unless given.
+
+    >>> import tinygrad_mlp as tm
+    >>> X, y = [[0, 0], [0, 1], [1, 0], [1, 1]], ["same", "differ", "differ", "same"]
+    >>> model = tm.MLP([2, 8, 2], "tanh", seed=0)
+    >>> history = fit(model, X, y, 200, optimizer=tm.optim.Adam(model.parameters(), lr=0.05), seed=0)
+    >>> model.predict(X).tolist() == y
+    True
+    """
+    epochs, batch_size = count(epochs, "epochs", least=0), count(batch_size, "batch_size")
+    seed = None if seed is None else count(seed, "seed", least=0)
+    optimizer, trained, bystanders = _optimizer_for(model, optimizer)
+    loss = resolve_loss(model, loss)
+    table = features(X, trained[0].dtype)
+    set_training = _mode_switch(model)
+    task = Task(head_of(model, loss), _output_shape(model, table, set_training), model.classes, class_weight)
+    training, held_out = task.split(task.examples(table, y, sample_weight), validation)
+    training_metrics = resolve_metrics(() if metrics is None else metrics, task.head)
+    held_out_metrics = resolve_metrics(_USUAL_METRIC[task.head] if metrics is None else metrics, task.head)
+    if early_stopping and held_out is None:
+        raise ValueError("early_stopping watches the validation loss. Also pass validation=, such as 0.1.")
+    keeper = Keeper(trained, early_stopping)
+
+    key = (optimizer, loss, backend, *bystanders)
+    kept_key, loop = model._compiled().get("fit", ((), None))
+    if len(key) != len(kept_key) or not all(map(operator.is_, key, kept_key)):
+        loop = Loop(objective_of(model, loss), optimizer, bystanders, backend)
+        model._compiled()["fit"] = key, loop
+
+    if task.classes is not None:
+        model.classes = task.classes
+    _seed_run(model, optimizer, seed)
+    history, feed = History(optimizer), Feed(training, batch_size)
+    bar = Progress(progress, epochs, len(training.rows), history)
+    try:
+        for epoch in range(epochs):
+            set_training(True)
+            value = _train_epoch(loop, feed, optimizer, shuffle, schedule, bar)
+            if not (math.isfinite(value) and keeper.keep_if_finite()):
+                keeper.restore_last()
+                optimizer.reset()
+                raise _diverged(history)
+            optimizer.epoch += 1
+            history.loss.append(value)
+            set_training(False)
+            if held_out is not None or training_metrics:
+                with no_grad():
+                    record(history.metrics, training_metrics, model, training)
+                    if held_out is not None:
+                        history.val_loss.append(mean_loss(loop.objective, held_out))
+                        record(history.val_metrics, held_out_metrics, model, held_out)
+            stop = keeper.has_stalled(history)
+            if callback is not None:
+                answer = callback(epoch, history)
+                stop |= isinstance(answer, bool | np.bool) and bool(answer)
+            if stop:
+                break
+    finally:
+        bar.close()
+        set_training(False)
+        optimizer.zero_grad()
+        keeper.restore_best()
+    return history
+
+
+def _optimizer_for(
+    model: Module, optimizer: Optimizer | None
+) -> tuple[Optimizer, list[Tensor], list[Tensor]]:
+    """The optimiser, the Tensors that it trains, and those that get a gradient which nobody uses."""
+    if not isinstance(model, Module):
+        raise TypeError(f"fit trains a tm.nn.Module, not {type(model).__name__}.")
+    own = [x for x in model.parameters() if x.requires_grad]
+    if not own:
+        raise ValueError("The model has nothing to train: no Tensor in it has requires_grad=True.")
+    optimizer = Adam(model.parameters()) if optimizer is None else optimizer
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"optimizer must be one such as tm.optim.Adam(model.parameters()), not {optimizer!r}."
+        )
+    updated = set(optimizer.params)
+    if updated.isdisjoint(own):
+        raise ValueError(
+            "The optimiser holds none of this model's parameters. Make it from model.parameters()."
+        )
+    optimizer.zero_grad()
+    return optimizer, [x for x in optimizer.params if x.requires_grad], [x for x in own if x not in updated]
+
+
+def _mode_switch(model: Module) -> Callable[[bool], None]:
+    """`model.train`, without searching the model again at every epoch."""
+    modules = [model, *model.find(Module).values()]
+
+    def set_training(training: bool) -> None:
+        for module in modules:
+            module.training = training
+
+    return set_training
+
+
+def _output_shape(model: Module, X: Table, set_training: Callable[[bool], None]) -> tuple[int, ...] | None:
+    """The shape of one row's outputs. Finding it also shows whether the model takes these features."""
+    was_training = model.training
+    set_training(False)
+    try:
+        with no_grad():
+            outputs = model(wrap(np.array(next(X.blocks(2)))))
+    finally:
+        set_training(was_training)
+    return outputs.shape[1:] if isinstance(outputs, Tensor) else None
+
+
+def _seed_run(model: Module, optimizer: Optimizer, seed: int | None) -> None:
+    """Start the run's random numbers, unless this call carries on a run with the same seed."""
+    if seed is not None and seed != optimizer.seed:
+        optimizer.seed = seed
+        for position, stream in enumerate(model.find(RandomStream).values()):
+            stream.state.data = RandomStream([seed, position, 1]).state.data
+    elif optimizer.seed is None:
+        optimizer.seed = int(np.random.default_rng().integers(2**63))
+
+
+def _train_epoch(
+    loop: Loop, feed: Feed, optimizer: Optimizer, shuffle: bool, schedule: Any, bar: Progress
+) -> float:
+    order = feed.examples.rows
+    if shuffle:
+        order = np.random.default_rng([optimizer.seed or 0, optimizer.epoch]).permutation(order)
+    with np.errstate(all="ignore"), switched(recording=True):
+        if schedule is None:
+            return loop.epoch(feed, order, bar.advance)
+        lr = optimizer.lr
+        try:
+            optimizer.lr = lr * schedule(optimizer.epoch)
+            return loop.epoch(feed, order, bar.advance)
+        finally:
+            optimizer.lr = lr
+
+
+def _diverged(history: History) -> DivergenceError:
+    error = DivergenceError(
+        f"Training diverged in epoch {len(history.loss)} (counted from 0): the loss or the weights are "
+        "non-finite. The model keeps its last finite weights. Lower the learning rate from "
+        f"{history.optimizer.lr:g}, scale the features and targets to about 1, or clip the gradients."
+    )
+    error.history = history
+    return error

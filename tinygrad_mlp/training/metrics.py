@@ -1,0 +1,76 @@
+"""Losses and metrics over whole sets of rows."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd.tensor import wrap
+from tinygrad_mlp.nn import Module
+from tinygrad_mlp.nn.inputs import Array
+from tinygrad_mlp.training.data import Examples
+from tinygrad_mlp.training.objective import Objective
+
+Metric = Callable[[Array, Array], Any]
+
+
+def accuracy(scores: Array, y: Array) -> float:
+    """The share of rows whose largest score is their class's."""
+    if scores.size == len(scores):
+        return binary_accuracy(scores, y)
+    return float(np.mean(scores.argmax(axis=-1) == (y.argmax(axis=-1) if y.shape == scores.shape else y)))
+
+
+def binary_accuracy(scores: Array, y: Array) -> float:
+    """The share of scores on their label's side of 0."""
+    return float(np.mean((scores > 0) == (y > 0.5)))
+
+
+def mae(predictions: Array, y: Array) -> float:
+    """The mean absolute error."""
+    return float(np.abs(predictions - y).mean())
+
+
+def r2(predictions: Array, y: Array) -> float:
+    """The share of the targets' variance that is explained, averaged over the outputs."""
+    error, spread = np.square(predictions - y).mean(axis=0), y.var(axis=0)
+    return float(np.mean(np.where(spread > 0, 1 - error / np.where(spread > 0, spread, 1), error == 0)))
+
+
+def resolve_metrics(metrics: Any, head: str | None) -> dict[str, Metric]:
+    known: dict[str, Metric] = {
+        "accuracy": binary_accuracy if head == "sigmoid" else accuracy,
+        "mae": mae,
+        "r2": r2,
+    }
+    if not isinstance(metrics, Mapping):
+        listed = [metrics] if isinstance(metrics, str) or not isinstance(metrics, Iterable) else metrics
+        metrics = {}
+        for metric in listed:
+            name = getattr(metric, "__name__", str(metric))
+            metrics[f"{name} {len(metrics) + 1}" if name in metrics else name] = metric
+    for metric in metrics.values():
+        if not callable(metric) and metric not in known:
+            raise ValueError(
+                f"Unknown metric {metric!r}. Pass a function of (outputs, y) or one of {list(known)}."
+            )
+    return {name: metric if callable(metric) else known[metric] for name, metric in metrics.items()}
+
+
+def mean_loss(objective: Objective, examples: Examples) -> float:
+    total = count = 0.0
+    for X, y, weights in examples.blocks():
+        share = len(y) if weights is None else float(weights.sum())
+        total += objective(wrap(X), y, weights).item() * share
+        count += share
+    return total / count
+
+
+def record(
+    curves: dict[str, list[float]], metrics: Mapping[str, Metric], model: Module, examples: Examples
+) -> None:
+    """Add each metric's value on these rows to its curve."""
+    if metrics:
+        outputs = np.concatenate([model(wrap(X)).numpy() for X, _, _ in examples.blocks()])
+        for name, metric in metrics.items():
+            curves.setdefault(name, []).append(float(metric(outputs, examples.y[examples.rows])))

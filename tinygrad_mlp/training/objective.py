@@ -1,0 +1,74 @@
+"""What `fit` minimises: the model's own loss, a built-in one or the user's."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from tinygrad_mlp import nn
+from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.nn.losses import weighted_mean
+
+Loss = Callable[..., Any]
+Objective = Callable[[Any, Any, Any], Tensor]  # of X, y and the rows' weights or None
+
+# Each built-in loss, and the head that it implies.
+_HEADS: dict[Loss, str] = {
+    nn.cross_entropy: "softmax",
+    nn.likelihood_loss: "softmax",
+    nn.binary_cross_entropy: "sigmoid",
+    nn.mse: "linear",
+    nn.huber: "linear",
+}
+_BY_NAME = {loss.__name__: loss for loss in _HEADS}
+
+
+def resolve_loss(model: nn.Module, loss: Loss | str | None) -> Loss | None:
+    if loss is None and not callable(getattr(model, "loss", None)):
+        raise TypeError(
+            f"{type(model).__name__} has no loss method. Pass loss=, a function or one of {list(_BY_NAME)}."
+        )
+    if loss is None or callable(loss):
+        return loss
+    if loss not in _BY_NAME:
+        raise ValueError(f"Unknown loss {loss!r}. Pass a function or one of {list(_BY_NAME)}.")
+    return _BY_NAME[loss]
+
+
+def head_of(model: nn.Module, loss: Loss | None) -> str | None:
+    """What the outputs mean to this loss, or None if only the user knows."""
+    if loss is None:
+        return model.head if isinstance(model, nn.MLP) else None
+    plain = loss.func if isinstance(loss, functools.partial) else loss
+    return next((head for known, head in _HEADS.items() if known is plain), None)
+
+
+class Averaged:
+    """A loss function as one weighted mean, whether it averages its rows or returns a loss for each."""
+
+    def __init__(self, function: Loss) -> None:
+        self._function = function
+        self._takes_weights = "sample_weight" in inspect.signature(function).parameters
+
+    def __call__(self, first: Any, y: Any, weights: Any) -> Tensor:
+        passed = {"sample_weight": weights} if self._takes_weights and weights is not None else {}
+        value = self._function(first, y, **passed)
+        if not isinstance(value, Tensor):
+            raise TypeError(
+                f"The loss must return a Tensor made from the outputs, not {type(value).__name__}."
+            )
+        if weights is None or passed:
+            return value.mean() if value.ndim else value
+        if not value.ndim:
+            raise ValueError(
+                "Weights cannot be applied to a loss that has already averaged its rows. "
+                "Return one loss for each row, or give the function a sample_weight argument."
+            )
+        return weighted_mean(value, weights)
+
+
+def objective_of(model: Any, loss: Loss | None) -> Objective:
+    if loss is None:
+        return Averaged(model.loss)
+    averaged = Averaged(loss)
+    return lambda X, y, weights: averaged(model(X), y, weights)
