@@ -71,7 +71,8 @@ class Body:
         self.tasks = tasks
         self._operands = [task.operands() for task in tasks]
         made = [*given, *(task.out.core() for task in tasks if task.op.kind != "reduce")]
-        read = dict.fromkeys(place for places in self._operands for place in places if place not in made)
+        held = {place for place in made if place.buffer.temporary}  # a caller's array is read before it is replaced
+        read = dict.fromkeys(place for places in self._operands for place in places if place not in held)
         self.loads = [place for place in read if any(place.strides)]
         self.stores = [place for place in made if place.buffer in kept]
         self._function = kernel.function
