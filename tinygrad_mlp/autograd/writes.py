@@ -52,12 +52,19 @@ class View:
         return array
 
 
-def view(op: "Op", x: "Tensor", *, even_if_copied: bool = False, **params: Any) -> "Tensor":
-    """Apply `op`, and tie the result to `x` where NumPy would have them share memory."""
-    result = tensor.apply(op, x, **params)
+def moved(op: "Op", x: "Tensor", *indices: "Tensor", **params: Any) -> "Tensor":
+    """Apply an op that only moves entries. Probabilities take their logarithms along, for `log(P[i, y])`."""
+    result = tensor.apply(op, x, *indices, **params)
     logs = x._log
     if logs is not None:
-        result._log = lambda: tensor.apply(op, logs(), **params)
+        fixed = [index.detach() for index in indices]
+        result._log = lambda: tensor.apply(op, logs(), *fixed, **params)
+    return result
+
+
+def view(op: "Op", x: "Tensor", *, even_if_copied: bool = False, **params: Any) -> "Tensor":
+    """Apply `op`, and tie the result to `x` where NumPy would have them share memory."""
+    result = moved(op, x, **params)
     if not isinstance(result._value, np.ndarray) or not isinstance(x._value, np.ndarray):
         return result  # a scalar shares nothing
     source = x._read()
@@ -207,9 +214,15 @@ def _assign_through(link: View, new: "Tensor") -> None:
     steps = link.steps()
     if any(step.op is ops.broadcast_op for step in steps):
         raise ValueError("A broadcast Tensor is read-only, as in NumPy. Write to its copy().")
+    if steps[0].op is ops.copy_op and mode.recording:  # `x.data` while jit traces, which is off the tape
+        with switched(recording=False):
+            return _assign_through(link, new)
     if mode.recording and not link.recording and (root.requires_grad or new.requires_grad):
         raise TapeError("This view was made under no_grad(), so a write through it cannot be recorded.")
-    if all(step.op is ops.getitem_op for step in steps) and len(steps) == 1:
+    steps = [step for step in steps if step.op is not ops.copy_op]
+    if not steps:
+        updated = new
+    elif len(steps) == 1 and link.op is ops.getitem_op:
         updated = ops.updated(root, link.params["key"], new)
     else:
         positions = link.cut(np.arange(root.size).reshape(root.shape))

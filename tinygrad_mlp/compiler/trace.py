@@ -20,7 +20,7 @@ from tinygrad_mlp.autograd.tape import Node, walk
 from tinygrad_mlp.autograd.tensor import Tensor, as_tensor, wrap
 from tinygrad_mlp.compiler.program import Var
 from tinygrad_mlp.compiler.simplify import Builder
-from tinygrad_mlp.compiler.standin import stand_in
+from tinygrad_mlp.compiler.standin import StandIn, stand_in
 
 
 class Restart(BaseException):
@@ -151,8 +151,8 @@ class Trace:
     def expose(self, x: Tensor) -> Tensor:
         """`x.data`: an unrecorded view of all of `x`."""
         with switched(recording=False):
-            data = writes.view(ops.reshape_op, x, shape=x.shape)
-        data.__class__ = type(stand_in(None))
+            data = writes.view(ops.copy_op, x)
+        data.__class__ = StandIn
         return data
 
     def expose_grad(self, x: Tensor) -> Tensor | None:

@@ -6,6 +6,7 @@ that could change it has run, and comparing afterwards shows the function's side
 """
 
 import functools
+import gc
 import os
 import random
 import sys
@@ -31,6 +32,8 @@ _IMPURE = (print, input, open, os.urandom, time.time, time.time_ns, time.perf_co
 _IMPURE_IDS = {id(function) for function in _IMPURE}
 _ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
 _OURS = "tinygrad_mlp."
+# What runs under these is not the function's own doing.
+_ASIDES = {"importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", "logging"}
 
 
 class Watch:
@@ -44,6 +47,7 @@ class Watch:
         self._closures: dict[CodeType, list[FunctionType]] = {}
         self._noted: set[tuple[int, str]] = set()
         self._queue: deque[tuple[str, Any]] = deque()
+        self._aside: FrameType | None = None
         self._refusal: TraceError | None = None
 
     @contextmanager
@@ -53,6 +57,8 @@ class Watch:
         self._queue.append(("np.random", np.random.mtrand._rand))
         self._drain()
         profiler: Any = sys.getprofile()
+        collecting = gc.isenabled()
+        gc.disable()  # a collection would run finalisers that are no part of the function
         sys.setprofile(self._hook)
         try:
             yield
@@ -60,24 +66,31 @@ class Watch:
             sys.setprofile(profiler if callable(profiler) else None)
             if hasattr(profiler, "enable"):
                 profiler.enable()
+            if collecting:
+                gc.enable()
         if self._refusal is not None:
             raise self._refusal
 
     def _hook(self, frame: FrameType, event: str, called: Any) -> None:
-        # A custom op runs with the trace set aside, and runs again at every call: nothing in it is frozen.
-        if event == "call" and frame.f_code not in self._codes and mode.trace is not None:
+        if self._aside is not None:
+            if event == "return" and frame is self._aside:
+                self._aside = None
+        elif mode.trace is None:
+            pass  # a custom op, which runs again at every call: nothing in it is frozen
+        elif event == "call" and frame.f_code not in self._codes:
+            if frame.f_globals.get("__name__") in _ASIDES:
+                self._aside = frame
+                return
             try:
                 self._enter(frame)
             except TraceError as error:
                 self._refusal = self._refusal or error
-        elif event == "c_call" and id(called) in _IMPURE_IDS and mode.trace is not None:
+        elif event == "c_call" and id(called) in _IMPURE_IDS:
             self._impure(frame, called)
 
     def _impure(self, frame: FrameType | None, called: Any) -> None:
-        # Libraries open files to import and to warn. Only their fresh entropy matters.
+        # Libraries may read clocks and files for ends of their own. Only their fresh entropy matters.
         while frame is not None and called is os.urandom and not self._codes.get(frame.f_code):
-            if frame.f_code.co_name == "<module>":
-                return
             frame = frame.f_back
         if frame is not None and self._codes.get(frame.f_code):
             what = "draws unseeded random numbers" if called is os.urandom else f"calls {called.__name__}()"
@@ -86,7 +99,7 @@ class Watch:
 
     def _enter(self, frame: FrameType) -> None:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        library = is_library(module, code.co_filename) or code.co_name == "<module>"
+        library = is_library(module, code.co_filename)
         self._codes[code] = not library and not module.startswith(_OURS)
         for function in self._closures.pop(code, ()):
             self._closure(function)

@@ -1,0 +1,112 @@
+"""The native back end's own mathematics, threads and portability."""
+
+import subprocess
+import sys
+import textwrap
+
+import llvmlite.binding as llvm
+import mpmath
+import numpy as np
+import pytest
+
+import tinygrad_mlp as tm
+from tinygrad_mlp.compiler.native import machine, threads
+
+FUNCTIONS = ["exp", "log", "tanh", "expm1", "log1p"]
+
+
+def points(dtype, count):
+    """Every binade of both signs, the ordinary range, the edges of exp, and the special values."""
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    patterns = np.frombuffer(rng.bytes(count * info.bits // 8), dtype)
+    edges = np.log([float(info.max), float(info.tiny), float(info.smallest_subnormal), 1, np.e])
+    near = edges + rng.normal(size=(count // 5, 5)) * [1, 5, 1, 1, 0.1]
+    special = [0, -0.0, 1, -1, np.inf, -np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal, info.tiny / 7]
+    return np.concatenate([patterns, near.ravel().astype(dtype), np.array(special, dtype)])
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize(("dtype", "count"), [(np.float32, 300_000), (np.float64, 1500)])
+@np.errstate(all="ignore")
+def test_within_four_ulp(name, dtype, count):
+    x, function = points(dtype, count), getattr(np, name)
+    ours, rounded = tm.jit(function, "native")(x), function(x)
+    usual = np.isfinite(rounded) & (rounded != 0)
+    np.testing.assert_array_equal(ours[~np.isfinite(rounded)], rounded[~np.isfinite(rounded)])
+    assert (np.abs(ours[rounded == 0]) <= np.finfo(dtype).smallest_subnormal).all()
+    assert (np.signbit(ours) == np.signbit(rounded))[rounded == rounded].all()
+    if dtype is np.float32:
+        error = np.abs(ours - function(x.astype(float)))[usual]
+        spacing = np.spacing(np.abs(rounded[usual]))
+        assert (error <= 4 * spacing).all()
+    else:
+        with mpmath.workprec(120):
+            for point, value in zip(x[usual].tolist(), ours[usual].tolist(), strict=True):
+                assert abs(value - getattr(mpmath, name)(point)) <= 4 * float(np.spacing(abs(value)))
+
+
+def test_extremes_pass_nan_on():
+    x = np.arange(40.0).reshape(2, 20)
+    x[0, 17] = np.nan
+
+    def f(x):
+        return np.maximum(x, 1), np.minimum(1, x), x.max(1), x.min(0), tm.relu(x).data, np.sign(x)
+
+    for ours, expected in zip(tm.jit(f, "native")(x), f(x), strict=True):
+        np.testing.assert_array_equal(ours, expected)
+
+
+def test_the_same_program_compiles_for_arm(monkeypatch):
+    functions, load = [], machine.load
+    monkeypatch.setattr(machine, "load", lambda given: load(functions.extend(given) or given))
+    target = machine.host()
+    monkeypatch.setattr(machine, "host", lambda: machine.Target(target.cpu, target.features, 16, 32))
+    tm.jit(tm.grad(lambda w, x: tm.log_softmax(np.tanh(x @ w.T)).sum()))(np.ones((19, 21), "f"), np.ones((7, 21), "f"))
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    try:
+        arm = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine()
+    except RuntimeError:
+        pytest.skip("this llvmlite has no Arm code generator")
+    assert "fmla" in arm.emit_assembly(llvm.parse_assembly(machine.module_text(functions)))
+
+
+def run(script, **environment):
+    start = """
+        import os, time, numpy as np, tinygrad_mlp as tm
+        from threadpoolctl import threadpool_limits
+        x = np.random.default_rng(0).normal(size=(300, 300))
+        f = tm.jit(lambda x: np.tanh(x @ x), "native")
+        count = lambda: len(os.listdir("/proc/self/task"))
+        before = count()
+    """
+    code = textwrap.dedent(start) + textwrap.dedent(script)
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True, timeout=60)
+
+
+linux = pytest.mark.skipif(sys.platform != "linux" or threads.pool().most < 2, reason="needs /proc and two cores")
+
+
+@linux
+def test_threads_obey_limits_sleep_when_idle_and_survive_fork():
+    run("""
+        with threadpool_limits(1):
+            alone = f(x)
+        assert count() == before
+        old = set(os.listdir("/proc/self/task"))
+        assert (f(x) == alone).all()
+        workers = set(os.listdir("/proc/self/task")) - old
+        assert workers
+        asleep = lambda: all(open(f"/proc/self/task/{t}/stat").read().split(") ")[1][0] == "S" for t in workers)
+        while not asleep():
+            time.sleep(0.01)
+        if os.fork() == 0:
+            os._exit(0 if (f(x) == alone).all() and count() > 1 else 1)
+        assert os.wait()[1] == 0
+        assert np.float32(1e-38) / np.float32(16) > 0  # subnormals are still on
+    """)
+
+
+@linux
+def test_omp_num_threads():
+    run("f(x); assert count() == before", OMP_NUM_THREADS="1")
