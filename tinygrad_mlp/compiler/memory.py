@@ -18,13 +18,12 @@ CACHE_LINE = 64
 
 def aligned(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
     """An array that starts on a cache line. Views of it refer to it, as they would to one that NumPy made."""
-    memory = np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
-    # NumPy makes a view refer to the last array of the same type in the chain of bases.
-    return np.ndarray(shape, dtype, memory.view(_Raw), -address(memory) % CACHE_LINE)
+    memory = _Raw(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -address(memory) % CACHE_LINE)
 
 
 class _Raw(np.ndarray[Any, Any]):
-    pass
+    """A view's `base` skips arrays that do not own their memory, but not as far as one of another type."""
 
 
 class _Uses:
