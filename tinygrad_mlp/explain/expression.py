@@ -45,6 +45,11 @@ def variable(like: Any) -> Expr:
     return expr
 
 
+def reduction(op: Op, x: Expr) -> Expr:
+    """`op` over all the entries of `x`."""
+    return Expr(op, (x,), {"axis": tuple(range(len(x.shape))), "keepdims": False}, (), np.dtype(float))
+
+
 def ordered(roots: Iterable[Expr], given: Container[Expr] = ()) -> list[Expr]:
     """The roots and what they are made of, each after its parts, without looking inside the `given` ones."""
     done: dict[Expr, None] = {}

@@ -10,7 +10,7 @@ from tinygrad_mlp.explain.expression import Expr
 from tinygrad_mlp.explain.lines import Line
 from tinygrad_mlp.explain.printer import index_text, settings, transposition
 
-RELATION, SUM, PRODUCT, UNARY, POWER, ATOM = range(6)
+RELATION, SUM, SIGMA, PRODUCT, UNARY, POWER, ATOM = range(7)
 _INFIX = {
     "equal": ("=", RELATION), "not_equal": (r"\neq", RELATION), "less": ("<", RELATION),
     "less_equal": (r"\leq", RELATION), "greater": (">", RELATION), "greater_equal": (r"\geq", RELATION),
@@ -19,8 +19,8 @@ _INFIX = {
 }  # fmt: skip
 _AROUND = {"sqrt": r"\sqrt{%s}", "absolute": r"\left|%s\right|", "invert": r"\lnot\left(%s\right)"}
 _FUNCTIONS = {"sigmoid": r"\sigma", "normal_cdf": r"\Phi"}
-_GREEK = """alpha beta gamma delta epsilon zeta eta theta kappa lambda mu nu xi pi rho sigma tau phi chi psi omega
-    Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega""".split()  # noqa: SIM905
+_GREEK = """alpha beta gamma delta epsilon zeta eta theta kappa lambda mu nu xi pi rho sigma tau phi chi
+    psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega""".split()  # noqa: SIM905
 
 Text = tuple[str, int]  # and how tightly it binds
 
@@ -57,6 +57,16 @@ def _number(value: float) -> str:
     return re.sub(r"e\+?(-?)0*(\d+)", r" \\cdot 10^{\1\2}", f"{value:.6g}")
 
 
+def _sides(e: Expr) -> str:
+    return r" \times ".join(map(str, e.shape)) + "," * (len(e.shape) == 1)
+
+
+def _entries(e: Expr) -> str:
+    if len(e.shape) > 1 or e.shape[0] > 8:
+        return r"\text{constant}"
+    return f"({', '.join(_number(float(x)) for x in e.value)})"
+
+
 def _word(text: str) -> str:
     return text.replace("_", r"\_")
 
@@ -74,7 +84,7 @@ class LatexPrinter:
 
     def _row(self, line: Line) -> str:
         text = self.use(line.expr) if line.repeats else self._spell(line.expr)[0]
-        shape = r" \times ".join(map(str, line.expr.shape))
+        shape = _sides(line.expr)
         return f"{symbol(line.name or '')} &= {text}" + (f" && ({shape})" if shape else "")
 
     def use(self, e: Expr, level: int = RELATION) -> str:
@@ -85,7 +95,7 @@ class LatexPrinter:
 
     def _spell(self, e: Expr) -> Text:
         if e.op is None:
-            text = r"\text{constant}" if e.shape else _number(float(e.value))
+            text = _entries(e) if e.shape else _number(float(e.value))
             return text, PRODUCT if "cdot" in text else UNARY if text.startswith("-") else ATOM
         if e.kind in _INFIX:
             sign, level = _INFIX[e.kind]
@@ -110,7 +120,7 @@ class LatexPrinter:
         return rf"_{{\text{{{', '.join(shown)}}}}}" if shown else ""
 
     def _negative(self, e: Expr, x: Expr) -> Text:
-        return "-" + self._right(x, PRODUCT), PRODUCT
+        return "-" + self._right(x, SIGMA), SIGMA if x.kind == "sum" else PRODUCT
 
     def _multiply(self, e: Expr, a: Expr, b: Expr) -> Text:
         left = self.use(a, UNARY if a.kind == "matmul" else PRODUCT)
@@ -136,12 +146,17 @@ class LatexPrinter:
             return rf"{self.use(x, ATOM)}^{{\top}}", POWER
         return self._call(e, self.use(x))
 
+    def _broadcast_to(self, e: Expr, x: Expr) -> Text:
+        if x not in self.names and (x.equals(0) or x.equals(1)):
+            return rf"\mathbf{{{int(x.value)}}}", ATOM
+        return rf"{self.use(x, PRODUCT)} \odot \mathbf{{1}}_{{{_sides(e).rstrip(',')}}}", PRODUCT
+
     def _sum(self, e: Expr, x: Expr) -> Text:
-        return rf"\sum\nolimits{self._settings(e)} {self._right(x, POWER)}", PRODUCT
+        return rf"\sum\nolimits{self._settings(e)} {self._right(x, POWER)}", SIGMA
 
     def _nll(self, e: Expr, log_p: Expr, target: Expr) -> Text:
         terms = rf"{self.use(target, UNARY)} \odot {self._right(log_p, UNARY)}"
-        return rf"-\frac{{1}}{{{_number(e.params['count'])}}} \sum \left({terms}\right)", PRODUCT
+        return rf"-\frac{{1}}{{{_number(e.params['count'])}}} \sum \left({terms}\right)", SIGMA
 
     def _where(self, e: Expr, mask: Expr, a: Expr, b: Expr) -> Text:
         if b.equals(0) and b not in self.names:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tinygrad_mlp.explain.expression import Expr, ordered
 from tinygrad_mlp.explain.simplify import simplified
 
-_OPS_PER_LINE = 8
+_OPS_PER_LINE = 12
 
 
 @dataclass(frozen=True)
@@ -66,51 +66,54 @@ class Working:
         steps = [
             new[q.gradient] for q in quantities[::-1] if q.gradient and new[q.gradient] in self._own_line
         ]
-        self.backward = self._lines(steps + last, {name for name, _ in backward})
+        self.backward = self._lines(steps + last, {name for name, _ in backward}, gradients=True)
 
     def _choose_lines(self, exprs: Sequence[Expr]) -> set[Expr]:
         """What is named, used twice, or too long to stand inside another line."""
         uses = Counter(arg for e in exprs if e not in self._given for arg in e.args)
         present = set(exprs) - self._given
-        pairs = [(g, x) for g, x in self._value_of.items() if g in present and g not in self._wanted]
-        pairs = [
-            (g, x) for g, x in pairs if x in present and x.op and g.value is None and x.kind != "transpose"
-        ]
-        # t3 and dt3 come together.
-        chosen = {*self._wanted, *(e for pair in pairs if max(map(uses.__getitem__, pair)) > 1 for e in pair)}
+        chosen = set(self._wanted)
+        for g, x in self._value_of.items():  # t3 and dt3 come together
+            unnamed = {g, x} <= present and g not in self._wanted and x.op and g.value is None
+            if unnamed and (uses[g] > 1 or uses[x] > 1) and not _is_brief(x):
+                chosen |= {g, x}
         size: dict[Expr, int] = {}
         for e in exprs:
             size[e] = 0 if e.op is None or e in self._given else 1 + sum(size[arg] for arg in e.args)
-            brief = size[e] <= 2 and (e.kind in ("transpose", "broadcast_to") or e.is_number)
-            array = e.op is None and e.value is not None and (bool(e.shape) or e.name is not None)
-            if e not in self._given and (array or (size[e] and uses[e] > 1 and not brief)):
-                chosen.add(e)
-            if size[e] > _OPS_PER_LINE or e.kind == "expect":
+            captured = e.op is None and e.value is not None and (e.shape or e.name) and e in present
+            shared = size[e] and uses[e] > 1 and not (size[e] <= 2 and _is_brief(e))
+            if captured or shared or size[e] > _OPS_PER_LINE or e.kind == "expect":
                 chosen.add(e)
             if e in chosen:
                 size[e] = 0
         return chosen
 
-    def _lines(self, roots: Sequence[Expr], names: Collection[str]) -> list[Line]:
+    def _lines(self, roots: Sequence[Expr], names: Collection[str], gradients: bool = False) -> list[Line]:
         lines = []
         for e in ordered(roots, self._given):
             wanted = [name for name in self._wanted.get(e, ()) if name in names]
             if e in self._own_line and e not in self.names and e not in self._done:
                 self._done.add(e)
                 if e.kind != "expect":
-                    self.names[e] = wanted.pop(0) if wanted else self._invent(e)
+                    self.names[e] = wanted.pop(0) if wanted else self._invent(e, gradients)
                 lines.append(Line(self.names.get(e), e))
             lines += [Line(name, e, repeats=True) for name in wanted]
         return lines
 
-    def _invent(self, e: Expr) -> str:
+    def _invent(self, e: Expr, gradients: bool) -> str:
         if e.op is None and e.name is not None:
             return self._fresh(e.name)
-        if e in self._value_of and self._value_of[e] in self.names:
+        if gradients and self._value_of.get(e) in self.names:
             return self._fresh("d" + self.names[self._value_of[e]])
         stem = "c" if e.op is None else "t"
         self._counts[stem] += 1
         return self._fresh(f"{stem}{self._counts[stem]}")
+
+
+def _is_brief(e: Expr) -> bool:
+    """`X.T` and `1 - A` are clearer said twice than named."""
+    complement = e.kind == "subtract" and e.args[0].is_number
+    return complement or e.is_number or e.kind in ("transpose", "broadcast_to")
 
 
 class Names:

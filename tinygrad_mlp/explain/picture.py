@@ -25,9 +25,9 @@ _ZERO, _NOT_FINITE, _UNKNOWN = "#d9d9d9", "#d7301f", "#ffffff"
 def draw(loss: Tensor) -> "Picture":
     """Picture the tape behind `loss`: ops, names, shapes, and each gradient's root mean square as a colour.
 
-    Dark is large and pale is small; grey is exactly zero, and red is NaN or infinite. Draw before `backward()`,
-    which releases the values that the colours need. `.grad` and the tape are left as they are. Of a tape with
-    more than 200 records, the middle is folded into one box.
+    Dark is large and pale is small; grey is exactly zero, and red is NaN or infinite. `.grad` and the tape
+    are left as they are. After `backward()`, only Tensors with a `.grad` are coloured. Of a tape with more
+    than 200 records, the middle is folded into one box.
 
     >>> import tinygrad_mlp as tm
     >>> w = tm.Tensor([0.5, -1.0], requires_grad=True, name="w")
@@ -103,15 +103,19 @@ def _unfolded(nodes: Sequence[Node]) -> list[Node]:
 
 
 def _gradient_sizes(root: Node, shown: Sequence[Node]) -> dict[Node, float]:
-    """Root mean squares, for the sum of `root`. There are none once `backward` has released the values."""
+    """For the sum of `root`. After `backward` has released the values, only `.grad` is known."""
     with np.errstate(all="ignore"):
         try:
             grads = walk({root: np.ones(root.shape, root.dtype)}, ARRAYS, keep=set(shown))
         except TapeError:
-            return {}
-        # hypot neither overflows nor underflows where squaring would.
-        norms = {n: np.hypot.reduce(np.ravel(grads.get(n, 0.0)), dtype=float, initial=0) for n in shown}
-    return {node: float(norm) / math.sqrt(math.prod(node.shape) or 1) for node, norm in norms.items()}
+            owners = {node: node.owner() for node in shown if node.owner is not None}
+            return {node: _rms(x.grad) for node, x in owners.items() if x is not None and x.grad is not None}
+        return {node: _rms(grads.get(node, 0.0)) for node in shown}
+
+
+def _rms(g: Any) -> float:
+    # hypot neither overflows nor underflows where squaring would.
+    return float(np.hypot.reduce(np.ravel(g), dtype=float, initial=0)) / math.sqrt(np.size(g) or 1)
 
 
 class Scale:
@@ -133,11 +137,12 @@ class Scale:
             return _NOT_FINITE
         return self.at(math.log10(size)) if size else _ZERO
 
-    def legend(self) -> str:
+    def legend(self, note: str) -> str:
         exponents = sorted({round(x) for x in np.linspace(self.low, self.high, 5)})
         marks = [(f"1e{x}", self.at(x)) for x in exponents]
         cells = "".join(f'<td bgcolor="{c}"><font color="{_ink(c)}">{text}</font></td>' for text, c in marks)
-        return f'<table border="0" cellpadding="4"><tr><td>gradient (rms)</td>{cells}</tr></table>'
+        row = f"<tr><td>gradient (rms)</td>{cells}<td>{note}</td></tr>"
+        return f'<table border="0" cellpadding="4">{row}</table>'
 
 
 def _ink(fill: str) -> str:
@@ -156,14 +161,15 @@ def _box(node: Node, size: float | None, fill: str) -> str:
     title += [_as_text(node.op.name)] if node.op else []
     details = str(node.shape) + ("" if size is None else f"  grad {size:.1e}" if size else "  grad 0")
     label = f'{" = ".join(title) or "leaf"}<br/><font point-size="9">{details}</font>'
-    corners = "filled,rounded" if node.op else "filled"
-    return f'label=<{label}> style="{corners}" fillcolor="{fill}" fontcolor={_ink(fill)}'
+    # One group keeps the ops in a column, with the leaves beside it.
+    style = 'style="filled,rounded" group=ops' if node.op else "style=filled"
+    return f'label=<{label}> {style} fillcolor="{fill}" fontcolor={_ink(fill)}'
 
 
 def _dot(nodes: Sequence[Node], shown: Sequence[Node], sizes: Mapping[Node, float]) -> Iterator[str]:
     scale = Scale(sizes)
     ids = {node: f"n{i}" for i, node in enumerate(shown)}
-    caption = scale.legend() if sizes else "Draw before backward() to see the gradients."
+    caption = scale.legend("" if len(sizes) == len(shown) else "Draw before backward() to see them all.")
     yield "digraph tape {"
     yield f"  graph [fontname=Helvetica fontsize=10 ranksep=0.25 labelloc=t label=<{caption}>]"
     yield '  node [shape=box fontname=Helvetica fontsize=11 color="#666666" height=0.4]'

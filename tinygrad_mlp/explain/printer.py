@@ -42,6 +42,8 @@ def number(value: Any) -> str:
 
 def array_literal(array: Any) -> str:
     dtype = "" if array.dtype in (float, int, bool) and array.size else f", np.{array.dtype}"
+    if array.dtype == int and np.array_equal(array, np.arange(array.size)):
+        return f"np.arange({array.size})"
     if not array.size:
         return f"np.zeros({array.shape}{dtype})"
     return f"np.array({_nested(array)}{dtype})"
@@ -88,8 +90,8 @@ def function_name(e: Expr) -> str:
             if hasattr(module, name):
                 return prefix + name
     raise UnsupportedError(
-        f"The op {name!r} cannot be written as plain NumPy: a custom op's code is hidden from the tape. "
-        "Spell it with built-in ops to derive it."
+        f"The op {name!r} cannot be written as plain NumPy: like any custom op, it hides its code. "
+        "Spell it with NumPy's functions to derive it."
     )
 
 
@@ -143,7 +145,12 @@ class NumpyPrinter:
         left = ATOM if level == POWER else level + (level == COMPARE)
         if level == PRODUCT and a.kind != e.kind and "matmul" in (a.kind, e.kind):
             left = UNARY  # Python needs no brackets in (a * b) @ c, but a reader does
-        return f"{self.use(a, left)} {sign} {self.use(b, min(level + 1, UNARY))}", level
+        sides = [self.use(a, left), self.use(b, min(level + 1, UNARY))]
+        for i, (side, other) in enumerate([(a, b), (b, a)]):
+            promoted = e.kind == "divide" or (other.dtype == float and not other.is_number)
+            if promoted and side.op is None and side not in self.names:
+                sides[i] = sides[i].removesuffix(".0")
+        return f" {sign} ".join(sides), level
 
     def _transpose(self, e: Expr, x: Expr) -> str:
         return self.use(x, ATOM) + transposition(e.params["axes"])
@@ -195,7 +202,7 @@ def gradient_text(
     """
     symbols, nodes = Symbols(), ancestors([root])
     taken = Names([*names.values(), *(f"d{name}" for name in names.values()), *(arrays or ())])
-    known = {node: variable(node.out) for node in nodes if node in names or node.op is None}
+    known = {n: variable(np.zeros(n.shape)) for n in nodes if n in names or n.op is None}
     given = {e: names.get(node) or taken.fresh("x") for node, e in known.items()}
     given |= {symbols.of(array): name for name, array in (arrays or {}).items()}
     xp = Formulas(symbols, known, [root])

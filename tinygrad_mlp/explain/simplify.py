@@ -1,5 +1,7 @@
-"""Tidies formulas as a person would, keeping their values: no `1 * x`, no `x.T.T`, no broadcast before a product."""
+"""Tidies formulas as a person would: no `1 * x`, no `x.T.T`, no broadcast before a product."""
 
+import functools
+import math
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -108,7 +110,7 @@ class Tidier:
         array = np.asarray(e.value)
         if e.name is None and array.ndim and array.size and (array == array.flat[0]).all():
             return _spread(constant(array.flat[0]), e.shape)
-        return replace(e, op=None, args=(), params={})
+        return _fraction(e.value) or replace(e, op=None, args=(), params={})
 
     def _unspread(self, x: Expr) -> Expr:
         """`x` without the steps that broadcasting would take anyway."""
@@ -160,29 +162,42 @@ class Tidier:
     def _gate(self, e: Expr, mask: Expr, x: Expr) -> Expr:
         return _like(e, "where", mask, x, constant(0))
 
-    def _add(self, e: Expr, a: Expr, b: Expr) -> Expr | None:
-        return _like(e, "subtract", a, b.args[0]) if self._is(b, "negative") and b.dtype == float else None
+    def _is_literal(self, e: Expr) -> bool:
+        return e.op is None and e.is_number and e not in self.pinned
 
-    def _negative(self, e: Expr, x: Expr) -> Expr | None:
-        if self._is(x, "negative"):
-            return x.args[0]
-        if x.op is None and x.is_number and x not in self.pinned:
-            return constant(e.value)
-        if (
-            (self._is(x, "divide") or self._is(x, "multiply"))
-            and x.args[0].is_number
-            and x not in self.gradients
-        ):
-            return _like(e, x.kind, self._negated(x.args[0]), x.args[1]) if x.args[0].dtype == float else None
-        return None
+    def _without_minus(self, e: Expr, depth: int = 4) -> Expr | None:
+        """`-e`, if `e` is written with a minus in front."""
+        if e.dtype != float or not depth:
+            return None
+        if self._is(e, "negative"):
+            return e.args[0]
+        if self._is_literal(e):
+            return constant(-e.value) if e.value < 0 else None
+        scaled = self._is(e, "multiply") or self._is(e, "divide")
+        first = self._without_minus(e.args[0], depth - 1) if scaled else None
+        return first and replace(e, args=(first, e.args[1]), value=None if e.value is None else -e.value)
 
     def _negated(self, x: Expr) -> Expr:
         value = None if x.value is None else -x.value
         negated = Expr(named("negative"), (x,), {}, x.shape, x.dtype, value, self._tame(x))
         return self._negative(negated, x) or negated
 
+    def _negative(self, e: Expr, x: Expr) -> Expr | None:
+        if self._is_literal(x):
+            return constant(e.value)
+        scaled = self._is(x, "multiply") or self._is(x, "divide")
+        if scaled and x.args[0].is_number and x.args[0].dtype == float and x not in self.gradients:
+            return _like(e, x.kind, self._negated(x.args[0]), x.args[1])
+        return self._without_minus(x)
+
+    def _add(self, e: Expr, a: Expr, b: Expr) -> Expr | None:
+        for kept, signed in ((a, b), (b, a)):
+            if subtracted := self._without_minus(signed):
+                return _like(e, "subtract", kept, subtracted)
+        return None
+
     def _divide(self, e: Expr, a: Expr, b: Expr) -> Expr | None:
-        if b.op is None and b.is_number and b not in self.pinned and a.dtype == e.dtype:
+        if self._is_literal(b) and a.dtype == e.dtype:
             if b.value == 1:
                 return a
             if b.value < 0:
@@ -192,18 +207,30 @@ class Tidier:
     def _multiply(self, e: Expr, a: Expr, b: Expr) -> Expr | None:
         """`(-1 / m) * y` is `-y / m`."""
         for factor, y in ((a, b), (b, a)):
-            divisors = []
+            divisors: list[Expr] = []
             while self._is(factor, "divide") and len(divisors) < 2:
                 factor, divisor = factor.args
-                divisors.append(divisor)
-            if (factor.equals(1) or factor.equals(-1)) and factor not in self.pinned and y.dtype == e.dtype:
-                y = y if factor.equals(1) else self._negated(y)
-                for divisor in reversed(divisors):
-                    shape = np.broadcast_shapes(y.shape, divisor.shape)
-                    value = None if y.value is None or divisor.value is None else y.value / divisor.value
-                    y = replace(_like(e, "divide", y, divisor), shape=shape, value=value)
-                return y
+                divisors.insert(0, divisor)
+            if self._is_literal(y) and e.dtype == float:
+                y = constant(float(y.value))
+            if self._is_literal(factor) and factor.value in (1, -1) and y.dtype == e.dtype:
+                return functools.reduce(_quotient, divisors, y if factor.value == 1 else self._negated(y))
         return None
+
+
+def _quotient(a: Expr, b: Expr) -> Expr:
+    value = None if a.value is None or b.value is None else a.value / b.value
+    quotient = Expr(named("divide"), (a, b), {}, np.broadcast_shapes(a.shape, b.shape), a.dtype, value)
+    quotient.finite = a.finite and b.finite and not _may_blow_up(quotient)
+    return quotient
+
+
+def _fraction(value: Any) -> Expr | None:
+    """`-1 / 6` for the -0.16666666666666666 that Python made of it."""
+    if type(value) is not float or len(repr(value)) < 12 or not 1e-9 < abs(value) < 1:
+        return None
+    fraction = _quotient(constant(math.copysign(1, value)), constant(round(1 / abs(value))))
+    return fraction if fraction.value == value else None
 
 
 def _only_prepends(reshape: Expr) -> bool:

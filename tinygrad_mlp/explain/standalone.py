@@ -1,4 +1,4 @@
-"""Functions that NumPy lacks. A derivation's source carries a copy of each one it calls, so none may call another.
+"""Functions that NumPy lacks. A derivation carries a copy of each one it calls, so none calls another.
 
 They are forward values only, and the tests hold each equal to the op of the same name.
 """
@@ -60,15 +60,20 @@ def norm(x, axis=None, keepdims=False):
 
 
 def erf(x):
-    from math import erf
-
-    return np.vectorize(erf, otypes=[float])(x)
+    """2 / √π ∫ exp(-t²) from 0 to x, by quadrature. From 6 on it is 1."""
+    nodes, weights = np.polynomial.legendre.leggauss(40)
+    x = np.clip(x, -6, 6)
+    return np.exp(-(np.multiply.outer(x, (nodes + 1) / 2) ** 2)) @ weights * x / np.sqrt(np.pi)
 
 
 def normal_cdf(z):
-    from math import erfc
-
-    return np.vectorize(erfc, otypes=[float])(-z / np.sqrt(2)) / 2
+    """Φ(z), from the density's integral over the tail beyond |z|, by quadrature."""
+    nodes, weights = np.polynomial.legendre.leggauss(40)
+    x = np.minimum(np.abs(z), 40)
+    reach = 40 / (x + 4)
+    t = x[..., None] + np.multiply.outer(reach, (nodes + 1) / 2)
+    tail = np.exp(-t * t / 2) @ weights * reach / np.sqrt(8 * np.pi)
+    return np.where(z < 0, tail, 1 - tail)
 
 
 def rescued_log(p, log_p):
@@ -112,4 +117,4 @@ def sparing_matmul(a, b):
         return product
     left, right = np.atleast_2d(a), b[:, None] if b.ndim == 1 else b
     pairs = ((left[..., k, None], right[..., k, None, :]) for k in range(left.shape[-1]))
-    return sum(np.where((p == 0) | (q == 0), 0, p * q) for p, q in pairs).reshape(product.shape)
+    return np.reshape(sum(np.where((p == 0) | (q == 0), 0, p * q) for p, q in pairs), product.shape)

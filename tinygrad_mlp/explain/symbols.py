@@ -1,17 +1,17 @@
-"""Watches ops run and keeps a formula for each value, in the forward pass and in the engine's backward walk."""
+"""Keeps a formula for each value, in the forward pass and in the engine's backward walk."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
-from tinygrad_mlp.autograd.errors import UnsupportedError
+from tinygrad_mlp.autograd.errors import UnsupportedError, user_line
 from tinygrad_mlp.autograd.mode import switched
 from tinygrad_mlp.autograd.namespace import Tensors
 from tinygrad_mlp.autograd.op import Op, Value, named
 from tinygrad_mlp.autograd.tape import Node, ancestors, walk
 from tinygrad_mlp.autograd.tensor import Tensor, wrap
-from tinygrad_mlp.explain.expression import Expr, constant, variable
+from tinygrad_mlp.explain.expression import Expr, constant, reduction, variable
 from tinygrad_mlp.explain.standalone import expect
 
 MAX_OPS = 20_000
@@ -19,7 +19,7 @@ EXPECT = Op("expect", expect, kind="opaque")
 
 
 class Symbols:
-    """A `mode.trace` that knows each value by its identity. It also sees masks and indices, which no tape does."""
+    """A `mode.trace` that knows each value by its identity. Unlike a tape, it sees masks and indices."""
 
     def __init__(self) -> None:
         self.guards: list[Expr] = []  # what Python looked at, and so must stay as it was
@@ -35,8 +35,9 @@ class Symbols:
         self.know(fresh, expr)
         return fresh
 
-    def know(self, value: Value, expr: Expr) -> None:
+    def know(self, value: Value, expr: Expr) -> Expr:
         self._known[id(value)] = value, expr
+        return expr
 
     def find(self, value: Value) -> Expr | None:
         return self._known[id(value)][1] if id(value) in self._known else None
@@ -68,9 +69,9 @@ class Symbols:
         if seen.value is not None:
             return
         if use == "A boolean-mask index":  # which entries it picks may change, but not how many
-            axes = {"axis": tuple(range(value.ndim)), "keepdims": False}
-            seen, value = Expr(named("sum"), (seen,), axes, (), np.dtype(int)), value.sum()
-        self.guard(seen, value, use)
+            seen, value = reduction(named("sum"), seen), value.sum()
+        line = user_line().partition(": ")[2]
+        self.guard(seen, value, f"{use} in `{line}`" if line else use)
 
     def guard(self, expr: Expr, value: Value, use: str) -> None:
         self.guards.append(Expr(EXPECT, (expr, constant(value)), {"use": use}, (), np.dtype(bool)))
@@ -103,14 +104,15 @@ class Symbols:
 
 
 class Formulas(Tensors):
-    """The `xp` under which a walk yields formulas. `values` holds one for each record that `leaves` affect."""
+    """The `xp` under which a walk yields formulas. `values` has one per record that `leaves` affect."""
 
     def __init__(self, symbols: Symbols, leaves: Mapping[Node, Expr], roots: Iterable[Node]) -> None:
         self.symbols = symbols
         self.values = dict(leaves)
         nodes = ancestors(roots)
         # A step that was recognised has a new record, but the records after it still hold its old value.
-        seen = {p: x for node in nodes for p, x in zip(node.parents, node.inputs or (), strict=False)}
+        pairs = (pair for node in nodes for pair in zip(node.parents, node.inputs or (), strict=False))
+        seen = {parent: x for parent, x in pairs if symbols.find(x)}
         for node in nodes:
             if node not in self.values and any(parent in self.values for parent in node.parents):
                 self.values[node] = self._formula(node, symbols.find(seen.get(node, node.out)))
@@ -120,8 +122,10 @@ class Formulas(Tensors):
         return tuple(self.values[p] if p in self.values else self.symbols.of(x) for p, x in pairs)
 
     def _formula(self, node: Node, traced: Expr | None) -> Expr:
-        expr = traced or variable(node.out)  # changed in place, so that masks made from it follow
-        expr.op, expr.args, expr.params = node.op, self._operands(node), node.params
+        args = self._operands(node)
+        # Changed in place, so that masks made from it follow. A nested grad records a value a second time.
+        expr = variable(node.out) if traced is None or traced in args else traced
+        expr.op, expr.args, expr.params = node.op, args, node.params
         return expr
 
     def _tensor(self, value: Value, expr: Expr) -> Value:

@@ -1,9 +1,8 @@
 """One run of a function as formulas that hold at other arguments too."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,22 +13,21 @@ from tinygrad_mlp.autograd.errors import ShapeError
 from tinygrad_mlp.autograd.mode import switched
 from tinygrad_mlp.autograd.tape import Node, ancestors
 from tinygrad_mlp.autograd.tensor import Tensor, wrap
-from tinygrad_mlp.explain.expression import Expr, constant, variable
+from tinygrad_mlp.explain.expression import Expr, constant, reduction, variable
 from tinygrad_mlp.explain.recorded import Run, record
 from tinygrad_mlp.explain.steps import Region, in_steps
 from tinygrad_mlp.explain.symbols import Formulas, Symbols
 
 _SMALLEST_LITERAL = 1e-280  # a probability that 1 / p can still be taken of, with room to spare
-_SIGN_TESTS = ("greater", "greater_equal", "less", "less_equal")
+_COMPARISONS = ("greater", "greater_equal", "less", "less_equal")
 
 
 @dataclass(frozen=True)
 class Traced:
-    """`inputs` has a variable for each of `run.entries` that is an array or a float, and None for the rest."""
+    """`inputs` has a variable for each of `run.entries` that is an array or a float, else None."""
 
     run: Run
     inputs: list[Expr | None]
-    loss: Expr
     values: dict[Node, Expr]
     gradients: dict[Node, Expr]
     guards: list[Expr]
@@ -37,17 +35,41 @@ class Traced:
 
 def trace(f: Callable[..., Any], args: Sequence[Any]) -> Traced:
     symbols = Symbols()
+    run, inputs = _watch(f, args, symbols)
+    floats = {e.name: x for e, x in zip(run.entries, inputs, strict=True) if x and x.dtype == float}
+    run = _confined(run, {run.named[name] for name in floats})
+    if np.size(run.value) != 1:
+        raise ShapeError(
+            f"derive needs a scalar loss, and the function gave shape {np.shape(run.value)}. "
+            "Reduce it with .sum() or .mean()."
+        )
+    if run.root is None:
+        raise ValueError("The result does not depend on any float argument, so there is nothing to derive.")
+    last = symbols.guards[-1] if symbols.guards else None
+    if last and last.params["use"].startswith(".item()") and last.args[0] is symbols.find(run.root.out):
+        symbols.guards.pop()  # `return float(loss)` looks at the loss, but nothing depends on what it saw
+    for node in ancestors(_roots(run)):
+        if node.op is ops.rescued_log:
+            _settle_log(node, symbols)
+    run = in_steps(run, _holds_everywhere(symbols))
+    assert run.root is not None
+    xp = Formulas(symbols, {run.named[name]: x for name, x in floats.items()}, _roots(run))
+    gradients = xp.gradients(run.root, constant(np.ones(run.root.shape)), xp.values)
+    return Traced(run, inputs, xp.values, gradients, symbols.guards)
+
+
+def _roots(run: Run) -> list[Node]:
+    return [*run.named.values(), *filter(None, [run.root])]
+
+
+def _watch(f: Callable[..., Any], args: Sequence[Any], symbols: Symbols) -> tuple[Run, list[Expr | None]]:
+    """Record `f`. Integer and boolean arrays reach it as Tensors, so that what it makes of them is seen."""
     inputs: list[Expr | None] = []
 
     def watched(x: Any) -> Any:
-        if (
-            not isinstance(x, Tensor)
-            and np.asarray(x if hasattr(x, "__array__") else None).dtype.kind in "iub"
-        ):
+        if not isinstance(x, Tensor) and hasattr(x, "__array__") and np.asarray(x).dtype.kind in "iub":
             x = wrap(as_array(x).copy())
-        inputs.append(variable(x._value) if isinstance(x, Tensor) else None)
-        if inputs[-1] is not None:
-            symbols.know(x._value, inputs[-1])
+        inputs.append(symbols.know(x._value, variable(x._value)) if isinstance(x, Tensor) else None)
         return x
 
     @functools.wraps(f)
@@ -56,73 +78,60 @@ def trace(f: Callable[..., Any], args: Sequence[Any]) -> Traced:
         with switched(trace=symbols, anomaly=False):
             return f(*given)
 
-    run = record(traced, args)
-    if np.size(run.value) != 1:
-        raise ShapeError(
-            f"derive needs a scalar loss, and the function gave shape {np.shape(run.value)}. "
-            "Reduce it with .sum() or .mean()."
-        )
-    literal_logs = _settle_logs(run, symbols)
-    run = in_steps(run, lambda region: _holds_everywhere(region, symbols))
-    leaves = {
-        run.named[e.name]: x for e, x in zip(run.entries, inputs, strict=True) if x and x.dtype == float
-    }
-    xp = Formulas(symbols, leaves, [*run.named.values(), *filter(None, [run.root])])
-    for p in literal_logs:
-        smallest = Expr(
-            ops.min_op, (p,), {"axis": tuple(range(len(p.shape))), "keepdims": False}, (), p.dtype
-        )
-        clear = Expr(ops.greater, (smallest, constant(_SMALLEST_LITERAL)), {}, (), np.dtype(bool))
-        symbols.guard(clear, True, "The test that no probability has underflowed")
-    if run.root not in xp.values:
-        raise ValueError(
-            "The function's result does not depend on any float argument: there is nothing to derive."
-        )
-    assert run.root is not None
-    gradients = xp.gradients(run.root, constant(np.ones(run.root.shape)), xp.values)
-    return Traced(run, inputs, xp.values[run.root], xp.values, gradients, symbols.guards)
+    return record(traced, args), inputs
 
 
-def _settle_logs(run: Run, symbols: Symbols) -> list[Expr]:
+def _confined(run: Run, leaves: set[Node]) -> Run:
+    """The part of the tape that the leaves affect. A captured parameter is a constant here."""
+    active = set(leaves)
+    for node in ancestors(_roots(run)):
+        if not active.isdisjoint(node.parents):
+            active.add(node)
+            node.parents = [parent if parent in active else None for parent in node.parents]
+    named = {name: node for name, node in run.named.items() if node in active}
+    return replace(run, named=named, root=run.root if run.root in active else None)
+
+
+def _settle_log(node: Node, symbols: Symbols) -> None:
     """Under a trace, the log of a probability has two paths. Keep one where that will do.
 
     Log space is right everywhere, but bypasses the probability. So the log of a named one is literal,
-    unless it has underflowed already. Returns the probabilities that must not underflow later.
+    and guarded against underflow, unless it has underflowed already.
     """
-    literal = []
-    for node in ancestors([*run.named.values(), *filter(None, [run.root])]):
-        if node.op is not ops.rescued_log or node.inputs is None:
-            continue
-        p = node.parents[0]
-        while p is not None and not p.name and p.op is ops.getitem_op:
-            p = p.parents[0]
-        log_p = node.parents[1]
-        if p is not None and not p.name and log_p is not None:
-            node.op, node.inputs, node.params, node.parents = (
-                log_p.op,
-                log_p.inputs,
-                log_p.params,
-                log_p.parents,
-            )
-        elif math.prod(node.shape) and node.inputs[0].min() > _SMALLEST_LITERAL:
-            node.op, node.inputs, node.parents = ops.log_op, node.inputs[:1], node.parents[:1]
-            literal.append(symbols.of(node.inputs[0]))
-    return literal
+    assert node.inputs is not None
+    (p, log_p), probabilities = node.parents, node.inputs[0]
+    while p is not None and not p.name and p.op is ops.getitem_op:
+        p = p.parents[0]
+    if p is not None and not p.name and log_p is not None:
+        node.op, node.inputs, node.params, node.parents = log_p.op, log_p.inputs, log_p.params, log_p.parents
+    elif probabilities.size and probabilities.min() > _SMALLEST_LITERAL:
+        node.op, node.inputs, node.parents = ops.log_op, [probabilities], node.parents[:1]
+        sides = reduction(ops.min_op, symbols.of(probabilities)), constant(_SMALLEST_LITERAL)
+        clear = Expr(ops.greater, sides, {}, (), np.dtype(bool))
+        symbols.guard(clear, True, "The test that no probability has underflowed")
 
 
-def _holds_everywhere(region: Region, symbols: Symbols) -> bool:
-    """Whether a region that matches a known function here would match it at any arguments."""
-    source = symbols.find(region.source.out)
-    for node in region.inner:
+def _holds_everywhere(symbols: Symbols) -> Callable[[Region], bool]:
+    """A test of whether a region that matches a known function here would match it at any arguments.
+
+    It would not if it hides a bound, or a constant that the arguments affect, other than its source's sign.
+    """
+
+    @functools.cache
+    def relies_on(node: Node) -> set[Expr]:
+        found = set()
         for parent, x in zip(node.parents, node.inputs or (), strict=True):
-            if parent is not None:
-                continue
-            e = symbols.of(x)
-            bound = node.op in (ops.maximum, ops.minimum) and not e.equals(0)
-            e = e.args[0] if e.kind == "astype" else e
-            sign_test = e.kind in _SIGN_TESTS and any(
-                e.args[i] is source and e.args[1 - i].equals(0) for i in (0, 1)
-            )
-            if bound or (e.shape and not sign_test) or (e.value is None and not sign_test):
-                return False
-    return True
+            if parent is None:
+                e = symbols.of(x)
+                e = e.args[0] if e.kind == "astype" else e
+                if e.kind in _COMPARISONS and any(side.equals(0) for side in e.args):
+                    found |= {side for side in e.args if not side.equals(0)}
+                elif not (e.equals(0) if node.op in (ops.maximum, ops.minimum) else e.is_number):
+                    found.add(e)
+        return found
+
+    def holds(region: Region) -> bool:
+        source = {symbols.find(region.source.out)}
+        return all(relies_on(node) <= source for node in region.inner)
+
+    return holds
