@@ -56,7 +56,8 @@ def _replay(node: Node, batched: Sequence[Tensor | None], count: int) -> Tensor:
         return ops.broadcast_to(widened(position), (*np.shape(inputs[position]), count))
 
     if op.kind == "elementwise":
-        return op(*map(widened, range(len(inputs))), **params)
+        result, shape = op(*map(widened, range(len(inputs))), **params), (*node.shape, count)
+        return result if result.shape == shape else ops.broadcast_to(result, shape)  # it passed a 0 through
     if op in (ops.matmul_op, ops.sparing_matmul) and sum(x is not None for x in batched) == 1:
         return _product(node, inputs, batched, count)
     if op is ops.concatenate_op:

@@ -76,7 +76,7 @@ def _comparison(name: str) -> Callable[..., Any]:
 
 class ArrayMethods:
     __slots__ = ()
-    __pandas_priority__ = 5000  # `frame * x` and `frame @ x` are ours to record
+    __pandas_priority__ = 5000  # `frame * x` is ours to record
     _value: Any
 
     @property
@@ -121,7 +121,7 @@ class ArrayMethods:
     __matmul__ = _method("matmul")
     __imatmul__ = _in_place("matmul")
     __neg__ = _method("negative")
-    __pos__ = _method("copy")
+    __pos__ = _method("positive")
     __abs__ = _method("absolute")
     __invert__ = _method("invert")
     __getitem__ = _method("getitem")

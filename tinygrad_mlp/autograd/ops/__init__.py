@@ -46,6 +46,7 @@ from tinygrad_mlp.autograd.ops.arithmetic import (
     log_op,
     multiply,
     negative,
+    positive,
     power,
     rad2deg,
     reciprocal,
@@ -179,7 +180,7 @@ abs = absolute
 UFUNCS: dict[str, Callable[..., Any]] = {
     op.name: op for op in REGISTRY if isinstance(getattr(np, op.name, None), np.ufunc)
 } | {
-    "log": log, "matmul": matmul, "fabs": absolute, "positive": copy, "conjugate": copy, "power": raised,
+    "log": log, "matmul": matmul, "fabs": absolute, "positive": positive, "conjugate": positive, "power": raised,
     "deg2rad": deg2rad, "radians": deg2rad, "rad2deg": rad2deg, "degrees": rad2deg,
     "expit": sigmoid, "log_expit": log_sigmoid, "xlogy": xlogy, "ndtr": normal_cdf, "erf": erf,
     "logit": logit, "vecdot": vecdot,
@@ -292,6 +293,7 @@ __all__ = [
     "ones_like",
     "outer",
     "pad",
+    "positive",
     "power",
     "prod",
     "rad2deg",

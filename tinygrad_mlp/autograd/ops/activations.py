@@ -71,7 +71,8 @@ def _normal_cdf(z: Value) -> Value:
     for coefficient in rest:
         series = series * u + coefficient
     tail = 0.5 * t * series * np.exp(-0.5 * x * x)
-    return np.where(z < 0, tail, 1.0 - tail)
+    cdf = np.where(z < 0, tail, 1.0 - tail)
+    return cdf if cdf.ndim else cdf[()]
 
 
 normal_cdf = Op(

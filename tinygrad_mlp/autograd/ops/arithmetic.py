@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tinygrad_mlp.autograd import writes
 from tinygrad_mlp.autograd.convert import as_array
 from tinygrad_mlp.autograd.errors import require
 from tinygrad_mlp.autograd.op import POSITIVE, UNIT, Op, Value
@@ -164,11 +165,19 @@ def astype(x: Any, dtype: DTypeLike, copy: bool = True) -> Tensor:
 
 
 @implements(np.copy)
+def _array_copy(a: Tensor, order: str = "K") -> Tensor:
+    return copy(a if a.ndim else a[...], order)  # unlike the method, this makes an array of a scalar
+
+
 def copy(a: Any, order: str = "K") -> Tensor:
     x = as_tensor(a)
     if order == "F" or (order != "C" and x._read().flags.fnc):
-        return apply(copy_op, x.T).T
-    return apply(copy_op, x)
+        return writes.moved(copy_op, x.T).T
+    return writes.moved(copy_op, x)
+
+
+def positive(x: Any) -> Tensor:
+    return copy(x if np.ndim(x) else x[()])
 
 
 def deg2rad(x: Any) -> Tensor:

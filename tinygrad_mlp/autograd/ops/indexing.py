@@ -117,12 +117,7 @@ def getitem(x: Any, index: Any) -> Tensor:
     _require_fixed_size(arrays)
     if not arrays and bool not in map(type, key):
         return writes.view(getitem_op, x, key=key)
-    result = apply(getitem_op, x, *arrays, key=key)
-    logs = x._log
-    if logs is not None:  # as in log(P[rows, labels])
-        fixed = [array.detach() for array in arrays]
-        result._log = lambda: apply(getitem_op, logs(), *fixed, key=key)
-    return result
+    return writes.moved(getitem_op, x, *arrays, key=key)
 
 
 def added_at(x: Tensor, index: Any, values: Any) -> Tensor:

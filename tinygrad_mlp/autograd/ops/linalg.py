@@ -71,4 +71,4 @@ def det(a: Any) -> Tensor:
 
 @implements(np.linalg.cholesky)
 def cholesky(a: Any, *, upper: bool = False) -> Tensor:
-    return cholesky_op(as_tensor(a).mT).mT if upper else cholesky_op(a)
+    return cholesky_op(as_tensor(a).mT).mT.copy() if upper else cholesky_op(a)

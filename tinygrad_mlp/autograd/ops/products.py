@@ -122,7 +122,7 @@ def vdot(a: Any, b: Any) -> Tensor:
 
 @implements(np.inner)
 def inner(a: Any, b: Any) -> Tensor:
-    return tensordot(a, b, ([-1], [-1])) if _ndim(a) and _ndim(b) else multiply(a, b)
+    return tensordot(a, b, ([-1], [-1])) if _ndim(a) and _ndim(b) > 1 else dot(a, b)
 
 
 @implements(np.outer, np.linalg.outer)

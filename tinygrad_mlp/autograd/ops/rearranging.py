@@ -26,7 +26,8 @@ def _flat_unless(a: Any, axis: int | None) -> tuple[Tensor, int]:
 @implements(np.take)
 def take(a: Any, indices: Any, axis: int | None = None) -> Tensor:
     index = as_tensor(indices)
-    return _along(*_flat_unless(a, axis), index.astype(np.intp) if index.dtype == bool else index)
+    taken = _along(*_flat_unless(a, axis), index.astype(np.intp) if index.dtype == bool else index)
+    return taken.copy() if axis else taken  # indexing a later axis leaves C order
 
 
 @implements(np.take_along_axis)

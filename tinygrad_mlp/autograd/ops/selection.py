@@ -114,7 +114,13 @@ def _checked(x: Any, ok: Any, error: Callable[[], Exception]) -> Any:
     return x
 
 
-checked = Op("checked", _checked, doc="`x`, provided that `ok` holds everywhere: a check that compiles.")
+checked = Op(
+    "checked",
+    _checked,
+    [lambda xp, g, out, x, ok, error: g],
+    keeps_zeros=True,
+    doc="`x`, provided that the mask `ok` holds everywhere: a check that compiles.",
+)
 
 
 @implements(np.where)
@@ -141,7 +147,8 @@ def nan_to_num(
     largest = float(np.finfo(x.dtype).max)
     finite = where(x == np.inf, largest if posinf is None else posinf, x)
     finite = where(x == -np.inf, -largest if neginf is None else neginf, finite)
-    return where_op(x != x, nan, finite)
+    finite = where_op(x != x, nan, finite)
+    return finite if finite.ndim else finite[()]  # type: ignore[no-any-return]
 
 
 @implements(np.tril)

@@ -1,0 +1,367 @@
+"""How to call every op and every NumPy function that Tensors take, by name."""
+
+import math
+import operator
+
+import numpy as np
+import scipy.special
+
+import tinygrad_mlp as tm
+from tests.autograd.calls import call
+from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd.op import POSITIVE, REALS, REGISTRY, named
+
+
+def elementwise(function, count=1, domain=REALS):
+    return lambda d: call(function, *d.operands(count, domain))
+
+
+def ufunc(name):
+    function = getattr(np if hasattr(np, name) else scipy.special, name)
+    domain = next((op.domain for op in REGISTRY if op.name == name), REALS)
+    return elementwise(function, function.nin, domain)
+
+
+def ours(function, reference):
+    return lambda d: call(function, d.array()).against(reference)
+
+
+def on_integers(function, count=2):
+    return lambda d: call(
+        lambda *xs: function(*((x * 9).astype(int) for x in xs)), *d.broadcast(count, POSITIVE)
+    )
+
+
+def reduction(function, empty=True, **options):
+    def case(d):
+        x = d.array(empty=empty)
+        chosen = {name: d.pick(*choices) for name, choices in options.items()}
+        return call(function, x, axis=d.axes(x), keepdims=d.flag(), **chosen)
+
+    return case
+
+
+def along(function, dims=0):
+    return lambda d: call(function, x := d.filled(dims), axis=d.axis_or_none(x))
+
+
+def scores(function, reference):
+    return lambda d: call(function, x := d.filled(1), axis=d.axes(x)).against(reference)
+
+
+def one(function, dims=0, most=3):
+    return lambda d: call(function, d.array(dims, most))
+
+
+def joining(function, dims=0, most=3):
+    return lambda d: call(function, [d.of(shape) for shape in [d.shape(dims, most)] * d.int(1, 3)])
+
+
+def splitting(function, dims):
+    return lambda d: call(function, d.filled(dims), d.pick(1, [1], [2, 1], [-1, 5]))
+
+
+def with_nans(function):
+    def case(d):
+        x = d.filled()
+        holes = (
+            d.mask(x.shape) & (np.indices(x.shape).sum(0) == 1) & (min(x.shape, default=0) > 1) & (x.ndim > 2)
+        )
+        return call(
+            lambda x, **kw: function(np.where(holes, np.nan, x), **kw), x, axis=None, keepdims=d.flag()
+        )
+
+    return case
+
+
+def in_place(write):
+    """`write(x, ...)` on a copy of `x`, which is returned."""
+
+    def function(x, *args):
+        recorded = any(isinstance(arg, tm.Tensor) for arg in args)
+        x = tm.Tensor(x) if recorded and isinstance(x, np.ndarray) else x.copy()
+        write(x, *args)
+        return x
+
+    return function
+
+
+def place_and_values(d):
+    x = d.array()
+    index = d.index(x.shape)
+    shape = np.shape(x[index])
+    return x, index, d.pick(d.of(shape), d.of(shape[1:]), d.of(()), 0.5)
+
+
+def concatenate(d):
+    x = d.array(1)
+    axis = d.axis(x)
+    shape = list(x.shape)
+    shape[axis] = d.int(0, 2)
+    return call(np.concatenate, d.pick(list, tuple)([x, d.of(shape), d.of(x.shape)]), axis=d.pick(axis, None))
+
+
+def tensordot(d):
+    a, b = d.of((2,) * d.int(1, 3)), d.of((2,) * d.int(1, 3))
+    n = d.int(0, min(a.ndim, b.ndim))
+    return call(np.tensordot, a, b, d.pick(n, (d.order(a.ndim)[:n], d.order(b.ndim)[:n]), (-1, -1)))
+
+
+def einsum(d):
+    side = {letter: d.pick(2, 2, 3, 1) for letter in "ijkB"}
+    terms = ["".join(d.pick(*side) for _ in range(d.int(0, 3))) for _ in range(d.int(1, 3))]
+    used = sorted(set("".join(terms)))
+    output = "".join(used[i] for i in d.order(len(used))[: d.int(0, len(used))])
+    dots = d.pick("", "", "...")
+    operands = []
+    for term in terms:
+        stretched = d.pick(None, None, None, *side)
+        batch = d.pick((), (2,), (1,)) if dots else ()
+        operands.append(d.of(batch + tuple(1 if letter == stretched else side[letter] for letter in term)))
+    spec = ",".join(dots + term for term in terms) + d.pick("", f" -> {output}{dots}")
+    return call(np.einsum, spec, *operands)
+
+
+def pad(d):
+    x = d.filled(1, 2)
+    width = d.pick(1, 0, (0, 4), [(d.int(0, 2), d.int(0, 2)) for _ in x.shape])
+    if d.flag():
+        return call(np.pad, x, width, constant_values=d.pick(0, 1.5, (1, 2)))
+    return call(np.pad, x, width, mode=d.pick("constant", "edge", "reflect", "symmetric", "wrap"))
+
+
+def repeat(d):
+    x = d.array()
+    axis = d.axis_or_none(x)
+    return call(np.repeat, x, d.pick(2, 0, 1, d.integers(np.size(x, axis), 0, 3)), axis=axis)
+
+
+def take(d):
+    x = d.filled()
+    axis = d.axis_or_none(x)
+    return call(np.take, x, d.pick(-1, [0, 0], d.integers((2, 2), 0, np.size(x, axis))), axis=axis)
+
+
+def take_along_axis(d):
+    x = d.filled(1)
+    axis = d.axis(x)
+    shape = list(x.shape)
+    shape[axis] = d.int(1, 4)
+    return call(np.take_along_axis, x, d.integers(shape, -x.shape[axis], x.shape[axis]), axis)
+
+
+def norm(d):
+    x = d.filled(1)
+    if x.ndim > 1 and d.flag():
+        return call(np.linalg.norm, x, d.pick(None, "fro"), d.order(x.ndim)[:2], d.flag())
+    order = d.pick(None, 2, 1, 0, 3, 1.5, np.inf, -np.inf)
+    return call(np.linalg.norm, x, ord=order, axis=d.axis(x), keepdims=d.flag())
+
+
+def average(d):
+    x = d.filled(1)
+    axis = d.axis(x)
+    weights = d.pick(None, d.of(x.shape, POSITIVE), d.of(x.shape[axis], POSITIVE))
+    return call(np.average, x, axis, weights, keepdims=d.flag())
+
+
+def solve(d):
+    a = d.matrix()
+    n = a.shape[-1]
+    return call(np.linalg.solve, a, d.of(d.pick((n,), (n, 2), (2, n, n))))
+
+
+def diagonal(function):
+    return lambda d: call(function, x := d.array(2), d.int(-3, 3), *d.order(x.ndim)[:2])
+
+
+def nll(d):
+    log_p = d.array()
+    return call(ops.nll, log_p, d.of(log_p.shape), count=3).against(
+        lambda a, b, count: -(a * b).sum() / count
+    )
+
+
+def scatter(d):
+    def reference(g, index, key, shape):
+        return np.array([g[index == i].sum() for i in range(shape[0])], g.dtype)
+
+    return call(ops.scatter, d.of(4), d.integers(4, 0, 3), key=(ops.ARRAY,), shape=(3,)).against(reference)
+
+
+def rescued_log(d):
+    """Some probabilities underflow, in float32 and in float64."""
+    x = d.filled(1)
+    far = d.integers(x.shape, 0, 2).astype(np.int16) * np.int16(800)
+    return call(lambda z: np.log(tm.softmax(z - far)), x).against(
+        lambda z: scipy.special.log_softmax(z - far, -1)
+    )
+
+
+def positive_definite(a):
+    return np.abs(a) + np.eye(a.shape[-1], dtype=a.dtype)
+
+
+def normal_cdf(z):
+    return scipy.special.ndtr(z)
+
+
+CASES = {name: ufunc(name) for name in ops.UFUNCS} | {
+    # Ufuncs that want other operands
+    "matmul": lambda d: call(d.pick(np.matmul, np.linalg.matmul), *d.signature("(m?,k),(k,n?)->(m?,n?)", 2)),
+    "vecdot": lambda d: call(np.vecdot, *d.signature("(k),(k)->()", 2)),
+    "xlogy": lambda d: call(scipy.special.xlogy, d.array(), d.of(d.pick((), 1), POSITIVE)),
+    "logit": elementwise(scipy.special.logit, 1, (0.1, 0.9)),
+    **{f.__name__: on_integers(f) for f in (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.right_shift)},
+    "invert": on_integers(np.invert, 1),
+    "power of a negative": lambda d: call(operator.pow, d.array(), d.pick(0, 1, 2, 3, 2.0)),
+    "add.reduce": lambda d: call(d.pick(np.add, np.multiply, np.maximum, np.minimum).reduce, d.filled(1)),
+    "logaddexp.reduce": along(np.logaddexp.reduce, 1),
+    "add.accumulate": lambda d: call(d.pick(np.add, np.multiply).accumulate, d.array(1)),
+    "add.outer": lambda d: call(d.pick(np.subtract, np.multiply).outer, d.array(0, 2), d.array(0, 1)),
+    "add.at": lambda d: call(in_place(np.add.at), *place_and_values(d)),
+    # Activations and probabilities
+    "sigmoid": ours(tm.sigmoid, scipy.special.expit),
+    "log_sigmoid": ours(tm.log_sigmoid, scipy.special.log_expit),
+    "relu": ours(tm.relu, lambda z: z * (z > 0)),
+    "leaky_relu": ours(tm.leaky_relu, lambda z: np.maximum(z, z / 100)),
+    "elu": ours(tm.elu, lambda z: np.where(z > 0, z, np.exp(z) - 1)),
+    "softplus": ours(tm.softplus, lambda z: np.log(1 + np.exp(z))),
+    "normal_cdf": ours(tm.normal_cdf, normal_cdf),
+    "gelu": ours(tm.gelu, lambda z: z * normal_cdf(z)),
+    "silu": ours(tm.silu, lambda z: z / (1 + np.exp(-z))),
+    "softmax": scores(tm.softmax, scipy.special.softmax),
+    "log_softmax": scores(tm.log_softmax, scipy.special.log_softmax),
+    "logsumexp": scores(tm.logsumexp, lambda z, axis: np.log(np.exp(z).sum(axis))),
+    "rescued log": rescued_log,
+    "nll": nll,
+    "one_hot": lambda d: call(lambda x: ops.one_hot(x > 0, classes=3, dtype=x.dtype), d.array()).against(
+        lambda x: np.eye(3, dtype=x.dtype)[(x > 0) * 1]
+    ),
+    # Selection
+    "where": lambda d: call(lambda c, a, b: np.where(c > 0, a, b), *d.broadcast(3)),
+    "gate": lambda d: call(lambda c, x: ops.gate(c > 0, x), *d.broadcast(2)).against(
+        lambda c, x: x * (c > 0)
+    ),
+    "keep_zero": lambda d: call(ops.keep_zero, x := d.array(), d.of(x.shape)).against(
+        lambda g, x: x.copy("K")
+    ),
+    "flush": lambda d: call(lambda x: ops.flush(np.floor(x), np.True_), d.array()).against(np.floor),
+    "checked": ours(lambda x: ops.checked(x, x == x, error=ValueError), np.copy),
+    "clip": lambda d: call(np.clip, d.array(), *d.pick((-1, 1), (None, 0.5), (d.of(()), None), (1, -1))),
+    "nan_to_num": lambda d: call(
+        lambda x: np.nan_to_num(np.where(x > 2, np.nan, np.where(x < -2, -np.inf, x)), neginf=-7), d.array()
+    ),
+    "tril": lambda d: call(np.tril, d.array(2), d.int(-2, 2)),
+    "triu": lambda d: call(np.triu, d.array(2), k=d.int(-2, 2)),
+    # Reductions
+    **{f.__name__: reduction(f) for f in (np.sum, np.prod, np.any, np.all, np.count_nonzero)},
+    **{
+        f.__name__: reduction(f, False)
+        for f in (np.mean, np.max, np.min, np.amax, np.amin, np.ptp, np.median)
+    },
+    **{f.__name__: reduction(f, False, ddof=(0, 0.5)) for f in (np.var, np.std)},
+    **{f.__name__: along(f) for f in (np.cumsum, np.cumprod, np.argmax, np.argmin, np.sort, np.argsort)},
+    "nansum": with_nans(np.nansum),
+    "nanmean": with_nans(np.nanmean),
+    "norm": norm,
+    "average": average,
+    "cov": lambda d: call(np.cov, d.of(d.pick(3, (2, 3))), **d.pick({}, {"rowvar": False}, {"bias": True})),
+    "trapezoid": lambda d: call(
+        np.trapezoid, y := d.filled(1), d.pick(None, d.of(y.shape), d.of(len(y))), axis=0
+    ),
+    # Products and linear algebra
+    "dot": lambda d: call(np.dot, *(d.of((2,) * d.int(0, 3)) for _ in "ab")),
+    "inner": lambda d: call(np.inner, *(d.of((2,) * d.int(0, 2)) for _ in "ab")),
+    "vdot": lambda d: call(np.vdot, x := d.array(), d.of(x.size)),
+    "outer": lambda d: call(np.outer, d.array(0, 2), d.array(0, 1)),
+    "kron": lambda d: call(np.kron, d.filled(1, 2), d.filled(1, 2)),
+    "cross": lambda d: call(np.cross, *d.signature("(3),(3)->(3)", 1)),
+    "convolve": lambda d: call(
+        np.convolve, d.of(d.int(1, 5)), d.of(d.int(1, 5)), d.pick("full", "same", "valid")
+    ),
+    "polyval": lambda d: call(np.polyval, d.filled(1, 1), d.array(0, 2)),
+    "multi_dot": lambda d: call(np.linalg.multi_dot, d.signature("(a,b),(b,c),(c)->(a)")),
+    "matrix_power": lambda d: call(np.linalg.matrix_power, d.matrix(), d.int(-2, 3)),
+    "transposed matmul": lambda d: call(
+        ops.matmul_op, *d.signature("(m?,k),(n,k)->(m?,n)"), transposed=True
+    ).against(lambda a, b, transposed: a @ b.T),
+    "sparing_matmul": lambda d: call(ops.sparing_matmul, *d.signature("(m?,k),(k,n?)->(m?,n?)")).against(
+        np.matmul
+    ),
+    "tensordot": tensordot,
+    "einsum": einsum,
+    "einsum with lists": lambda d: call(
+        np.einsum, d.of((2, 2)), [0, 1], d.of(2), [..., 1], *d.pick([], [[1, 0]])
+    ),
+    "trace": diagonal(np.trace),
+    "solve": solve,
+    **{
+        f.__name__: lambda d, f=f: call(f, d.matrix())
+        for f in (np.linalg.inv, np.linalg.det, np.linalg.slogdet)
+    },
+    "logabsdet": lambda d: call(named("logabsdet"), d.matrix()).against(
+        lambda a: np.log(abs(np.linalg.det(a)))
+    ),
+    "det_sign": lambda d: call(named("det_sign"), d.matrix()).against(lambda a: np.sign(np.linalg.det(a))),
+    "cholesky": lambda d: call(np.linalg.cholesky, positive_definite(d.matrix()), upper=d.flag()),
+    # Shapes
+    "reshape": lambda d: call(
+        np.reshape, x := d.filled(), d.pick(-1, x.shape[::-1], (1, -1), [x.size]), order=d.pick("C", "F")
+    ),
+    "ravel": lambda d: call(np.ravel, d.array(), d.pick("C", "F")),
+    "transpose": lambda d: call(np.transpose, x := d.array(), d.pick(d.order(x.ndim), None)),
+    "swapaxes": lambda d: call(np.swapaxes, x := d.array(1), d.axis(x), d.axis(x)),
+    "moveaxis": lambda d: call(np.moveaxis, x := d.array(1), d.order(x.ndim)[:2], d.order(x.ndim)[:2]),
+    "matrix_transpose": one(np.matrix_transpose, 2),
+    "broadcast_to": lambda d: call(
+        np.broadcast_to, x := d.array(0, 2), (2, *(n + (n == 1) for n in x.shape))
+    ),
+    "squeeze": lambda d: call(np.squeeze, d.of((1, *d.shape(0, 2), 1)), axis=d.pick(None, 0, -1, (0, -1))),
+    "expand_dims": lambda d: call(np.expand_dims, d.array(), d.pick(0, -1, (0, -1))),
+    **{f.__name__: one(f) for f in (np.atleast_1d, np.atleast_2d, np.atleast_3d, np.real, np.diagflat)},
+    **{f.__name__: one(f) for f in (np.shape, np.ndim, np.size, np.zeros_like, np.ones_like)},
+    "empty_like": one(lambda x: np.empty_like(x).shape),
+    "full_like": lambda d: call(np.full_like, d.array(), 2.5, **d.pick({}, {"shape": 2}, {"dtype": int})),
+    "copy": lambda d: call(np.copy, d.array(), **d.pick({}, {"order": "C"}, {"order": "F"})),
+    "astype": lambda d: call(np.astype, d.array(), d.pick(np.float64, int, bool)),
+    "round": lambda d: call(np.round, d.array(), d.int(-1, 1)),
+    "around": one(np.around),
+    "concatenate": concatenate,
+    "stack": lambda d: call(np.stack, [x := d.array(0, 2), d.of(x.shape)], d.int(-x.ndim - 1, x.ndim)),
+    **{f.__name__: joining(f, 0, 2) for f in (np.vstack, np.hstack, np.dstack, np.column_stack)},
+    "append": lambda d: call(np.append, x := d.array(1, 2), d.of(x.shape), d.axis_or_none(x)),
+    **{f.__name__: splitting(f, 1) for f in (np.split, np.hsplit)},
+    "vsplit": splitting(np.vsplit, 2),
+    "dsplit": splitting(np.dsplit, 3),
+    "array_split": lambda d: call(np.array_split, x := d.array(1), d.int(1, 4), d.axis(x)),
+    "unstack": lambda d: call(np.unstack, x := d.filled(1), axis=d.axis(x)),
+    # Indexing and rearranging
+    "getitem": lambda d: call(operator.getitem, x := d.array(), d.index(x.shape)),
+    "setitem": lambda d: call(in_place(operator.setitem), *place_and_values(d)),
+    "scatter": scatter,
+    "take": take,
+    "take_along_axis": take_along_axis,
+    "delete": lambda d: call(
+        np.delete, x := d.filled(1), d.pick(-1, [0, 0], slice(1, None)), d.axis_or_none(x)
+    ),
+    "flip": lambda d: call(np.flip, x := d.array(), d.axes(x)),
+    "flipud": one(np.flipud, 1),
+    "fliplr": one(np.fliplr, 2),
+    "roll": lambda d: call(
+        np.roll, x := d.array(1), d.pick(d.int(-4, 4), (1, 1)), d.pick(None, d.axis(x), (0, -1))
+    ),
+    "repeat": repeat,
+    "tile": lambda d: call(np.tile, d.array(0, 2), d.pick(2, 1, (2, 1), (1, 2, 1), 0)),
+    "pad": pad,
+    "diff": lambda d: call(
+        np.diff,
+        x := d.array(1),
+        d.int(0, 2),
+        d.axis(x),
+        **d.pick({}, {"prepend": d.of(())}, {"append": x * 2}),
+    ),
+    "diagonal": diagonal(np.diagonal),
+    "diag": lambda d: call(np.diag, d.array(1, 2), d.int(-2, 2)),
+    "fill_diagonal": lambda d: call(in_place(np.fill_diagonal), d.filled(2, 2), d.pick(math.pi, d.of(2))),
+}

@@ -1,0 +1,210 @@
+"""Points at which a literal rule gives NaN, infinity or a wrong number."""
+
+import mpmath
+import numpy as np
+import pytest
+import scipy.special
+import scipy.stats
+
+import tinygrad_mlp as tm
+from tests.autograd.calls import assert_close
+from tinygrad_mlp.autograd import ops
+
+INF, NAN = np.inf, np.nan
+W = np.array([[1.0, 2.0], [3.0, 4.0]])
+
+# The function, a point, and the gradient of the function's sum there.
+UNSELECTED = {
+    "where, sqrt": (lambda x: np.where(x > 0, np.sqrt(x), x), -4.0, 1),
+    "where, exp": (lambda x: np.where(x < 0, np.exp(x), x), 1000.0, 1),
+    "where, a chain": (lambda x: np.where(x != 0, np.sin(x) / x * np.log(x * x), 1), 0.0, 0),
+    "index": (lambda x: np.sqrt(x)[1], [0, 4], [0, 0.25]),
+    "mask": (lambda x: np.log(x)[x > 0], [0, 4], [0, 0.25]),
+    "assignment": (lambda x: np.nan_to_num(np.sqrt(x)), [-1, 4], [0, 0.25]),
+    "max": (lambda x: np.sqrt(x).max(), [0, 4], [0, 0.25]),
+    "min": (lambda x: (1 / x).min(), [0, 2], [0, -0.25]),
+    "maximum": (lambda x: np.maximum(np.log(x), -100), [0, 4], [0, 0.25]),
+    "minimum": (lambda x: np.minimum(100, 1 / x), [0, 2], [0, -0.25]),
+    "clip": (lambda x: np.clip(np.exp(x), 0, 2), [1000, 0], [0, 1]),
+    "relu": (lambda x: tm.relu(np.log(x)), [0, 4], [0, 0.25]),
+    "triu": (lambda x: np.triu(np.sqrt(x), 1), [[0, 4], [4, 0]], [[0, 0.25], [0, 0]]),
+    "a large mask": (lambda x: np.where(x > 0, np.sqrt(x), 0), [0, 4] * 200, [0, 0.25] * 200),
+    "rows of a product": (lambda w: (np.array([[NAN, INF], [1, 2]]) @ w)[1], W, [[1, 1], [2, 2]]),
+    "columns of a product": (lambda w: (w @ np.array([[NAN, 1], [INF, 2]]))[:, 1], W, [[1, 2], [1, 2]]),
+    "a matrix by a vector": (lambda v: (np.array([[NAN, INF], [1, 2]]) @ v)[1], [1, 1], [1, 2]),
+    "a dot product": (lambda v: np.where(False, v @ np.array([NAN, 1]), v[0]), [1, 1], [1, 0]),
+    "rows of a norm": (lambda x: np.linalg.norm(x, axis=1)[1], [[INF, 0], [3, 4]], [[0, 0], [0.6, 0.8]]),
+    "rows of a softmax": (lambda x: tm.softmax(x)[1, 0], [[-INF, -INF], [0, 0]], [[0, 0], [0.25, -0.25]]),
+    "rows of a logsumexp": (lambda x: tm.logsumexp(x, 1)[1], [[-INF, -INF], [0, 0]], [[0, 0], [0.5, 0.5]]),
+}
+EXACT = {
+    "a repeated index": (lambda x: x[[0, 0, 2]], [1, 1, 1], [2, 0, 1]),
+    "maximum of itself": (lambda x: np.maximum(x, x), 3.0, 1),
+    "ties in maximum": (
+        lambda x: np.maximum(x[0], x[1]) + 4 * np.minimum(x[1], x[2]),
+        [1, 1, 1],
+        [0.5, 2.5, 2],
+    ),
+    "ties in max": (lambda x: x.max() + 3 * x.min(), [2, 1, 2, 1, 1], [0.5, 1, 0.5, 1, 1]),
+    "relu and abs at 0": (lambda x: tm.relu(x) + abs(x), 0.0, 0),
+    "leaky_relu at 0": (lambda x: tm.leaky_relu(x, 0.25), 0.0, 0.25),
+    "elu far out": (lambda x: tm.elu(x, 2.0), [800, 0, -800], [1, 2, 0]),
+    "powers of 0": (lambda x: x ** np.array([0.0, 1, 2]), 0.0, 1),
+    "powers of 0, by numbers": (lambda x: x**0 + x**1 + x**2, 0.0, 1),
+    "0 to a power": (lambda y: 0**y, 2.0, 0),
+    "prod with a zero": (np.prod, [2, 0, 5], [0, 10, 0]),
+    "prod with two zeros": (np.prod, [2, 0, 0], [0, 0, 0]),
+    "cumprod with a zero": (np.cumprod, [2, 0, 5], [1, 12, 0]),
+    "norm at 0": (np.linalg.norm, [0, 0], [0, 0]),
+    "its square": (lambda x: np.linalg.norm(x) ** 2, [0, 0], [0, 0]),
+    "a p-norm at 0": (lambda x: np.linalg.norm(x, 3), [0, 0], [0, 0]),
+    "hypot at 0": (lambda x: np.hypot(x[0], x[1]), [0, 0], [0, 0]),
+    "std of a constant": (np.std, [0.1, 0.1, 0.1], [0, 0, 0]),
+    "a tiny divisor": (lambda y: 1e-200 / y, 1e-200, -1e200),
+    "saturated sigmoid": (tm.sigmoid, [800, -800], [0, 0]),
+    "saturated tanh": (np.tanh, [800, -800], [0, 0]),
+    "saturated softplus": (tm.softplus, [800, -800], [1, 0]),
+    "saturated gelu and silu": (lambda x: tm.gelu(x) + tm.silu(x), [800, -800], [2, 0]),
+    "logaddexp far out": (
+        lambda x: np.logaddexp(x[0], x[1]),
+        [[800, -INF], [-800, -INF]],
+        [[1, 0.5], [0, 0.5]],
+    ),
+    "a masked softmax": (lambda x: tm.softmax(x + np.array([0, 0, -INF]))[0], [1, 1, 1], [0.25, -0.25, 0]),
+    "a masked loss": (lambda x: tm.nn.cross_entropy(x, [0]), [[0, 0, -INF]], [[-0.5, 0.5, 0]]),
+    "xlogy at 0": (lambda y: tm.xlogy(np.array([0, 0, 2]), y), [0, INF, 4], [0, 0, 0.5]),
+    "entropy with a mask": (lambda x: tm.xlogy(np.array([1, 0]), tm.softmax(x)), [0, -INF], [0, 0]),
+    "an empty batch": (lambda w: np.tanh(np.ones((0, 2)) @ w), W, 0 * W),
+}
+
+
+def gradient_of_sum(f, point):
+    x = tm.Tensor(point, requires_grad=True)
+    total = f(x).sum()
+    total.backward()
+    assert_close(tm.grad(lambda x: f(x).sum())(x.numpy()), x.grad, 0)
+    return total.item(), x.grad
+
+
+@pytest.mark.parametrize(("f", "point", "expected"), UNSELECTED.values(), ids=UNSELECTED)
+def test_what_is_not_selected_contributes_exactly_zero(f, point, expected):
+    with np.errstate(all="ignore"):
+        assert np.array_equal(gradient_of_sum(f, point)[1], expected)
+        point = np.array(point, float)
+        assert np.isfinite(tm.hvp(lambda x: f(x).sum(), point, np.ones(point.shape))).all()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("f", "point", "expected"), EXACT.values(), ids=EXACT)
+def test_awkward_points(f, point, expected):
+    assert_close(gradient_of_sum(f, point)[1], expected, 1e-15)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_bad_value_that_is_selected_stays_visible():
+    np.testing.assert_equal(gradient_of_sum(lambda x: np.sqrt(x)[:2], [0, -1, -1])[1], [INF, NAN, 0])
+    np.testing.assert_equal(gradient_of_sum(lambda x: np.sqrt(x) * 0, 0.0)[1], NAN)
+    assert np.isnan(np.median(tm.Tensor([1, 2, NAN])).item())
+    assert gradient_of_sum(np.max, [1, NAN])[1].tolist() == [0, 1]
+
+
+def test_the_sparing_product_against_its_definition():
+    rng = np.random.default_rng(0)
+    a, b = (rng.choice([0, 0, 0, 2, -3, INF, -INF, NAN], shape) for shape in [(40, 2), (2, 40)])
+    with np.errstate(all="ignore"):
+        expected = np.where((a[:, :, None] == 0) | (b == 0), 0, a[:, :, None] * b).sum(1)
+        np.testing.assert_equal(ops.sparing_matmul(a, b).numpy(), expected)
+        np.testing.assert_equal(ops.sparing_matmul(a, b.T, transposed=True).numpy(), expected)
+
+
+def test_a_gradient_that_happens_to_be_zero_keeps_its_second_derivative():
+    assert tm.hessian(lambda x: (np.exp(x)[0] - 1) ** 2)(np.zeros(1)) == [[2]]
+    assert tm.grad(tm.grad(lambda x: np.where(x < 1, np.sin(x), x) ** 2))(0.0) == 2
+
+
+def test_the_square_of_a_norm_has_its_hessian_at_zero():
+    assert_close(tm.hessian(lambda x: np.linalg.norm(x) ** 2)(np.zeros(2)), 2 * np.eye(2))
+    assert_close(tm.hessian(lambda x: np.power(np.std(x), 2))(np.ones(2)), np.eye(2) - 0.5)
+    rows = tm.hessian(lambda x: np.sum(np.linalg.norm(x.reshape(2, 2), axis=1) ** 2))(
+        np.array([0.0, 0, 3, 4])
+    )
+    assert_close(rows, 2 * np.eye(4))
+    assert_close(tm.grad(lambda x: np.linalg.norm(x) ** 3)(np.array([3.0, 4.0])), [45, 60])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jacobians_keep_zeros_and_infinities_apart():
+    x = np.array([0.0, 4, 4, 4, 4])
+    np.testing.assert_equal(tm.jacobian(np.sqrt)(x), np.diag([INF, 0.25, 0.25, 0.25, 0.25]))
+    assert tm.jvp(np.sqrt, (x,), (x,))[1].tolist() == [0, 1, 1, 1, 1]
+    assert not np.isfinite(
+        tm.jvp(lambda x: tm.softmax(np.sqrt(x)), (x[:2] * 0,), (np.array([1, 0]),))[1]
+    ).any()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "moved", [lambda p: p, lambda p: p[:, None].T.reshape(2), lambda p: p[[0, 1]], lambda p: p.copy()]
+)
+def test_the_log_of_an_underflowed_probability(dtype, moved):
+    z = np.array([1000, -1000], dtype)
+    for f, value, gradient in [(tm.softmax, -2000, [-1, 1]), (tm.sigmoid, -1000, [0, 1])]:
+        found, slope = tm.value_and_grad(lambda z, f=f: np.log(moved(f(z)))[1])(z)
+        assert (found, found.dtype, slope.tolist()) == (value, dtype, gradient)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_log_of_a_sigmoid_is_right_all_the_way_down(dtype):
+    z = -np.arange(40, 800, dtype=dtype)
+    value, slope = tm.vjp(lambda z: tm.sigmoid(z).log(), z)
+    np.testing.assert_allclose(value, z, rtol=1e-6)
+    np.testing.assert_allclose(slope(np.full_like(z, 1000))[0], 1000, rtol=1e-6)
+
+
+def test_in_the_ordinary_range_softmax_and_log_stay_two_records():
+    p = tm.softmax(tm.Tensor([0.0, 0.0], True))
+    p.retain_grad()
+    logs = p.log()
+    logs.sum().backward()
+    assert ([record.op for record in tm.tape(logs)], p.grad.tolist()) == (["softmax", "log"], [2, 2])
+
+
+def test_a_probability_that_was_changed_or_made_a_leaf_is_taken_literally():
+    p = tm.sigmoid([-1000.0, -1000.0])
+    p[0] = 1
+    with np.errstate(divide="ignore"):
+        assert p.log().tolist() == [0, -INF]
+    q = tm.sigmoid([-700.0])
+    q.requires_grad = True
+    q.log().backward()
+    assert q.grad == pytest.approx(np.exp(700))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float64, 1e-13)])
+def test_the_normal_distribution_function_is_accurate_in_its_tail(dtype, tolerance):
+    z = np.linspace(-12 if dtype == np.float32 else -37, 6, 80).astype(dtype)
+    np.testing.assert_allclose(tm.normal_cdf(z).numpy(), [float(mpmath.ncdf(float(x))) for x in z], tolerance)
+
+
+@pytest.mark.parametrize(
+    "f", [tm.sigmoid, tm.softplus, tm.gelu, tm.silu, tm.elu, tm.log_sigmoid, tm.softmax, tm.std]
+)
+@pytest.mark.parametrize("dtype", [np.uint8, np.int64, bool])
+def test_integer_input_gives_the_float_answer(f, dtype):
+    x = np.array([0, 1, 200]).astype(dtype)
+    assert_close(f(x), f(x.astype(float)))
+
+
+def test_the_random_stream_is_seeded_fresh_and_uniform():
+    stream = tm.RandomStream(0)
+    first, second = stream.uniform(20_000).numpy(), stream.uniform((100, 200)).numpy().ravel()
+    assert np.array_equal(tm.RandomStream(0).uniform(20_000).numpy(), first)
+    assert not np.array_equal(tm.RandomStream(1).uniform(20_000).numpy(), first)
+    assert first.dtype == np.float32 and first.min() >= 0 and first.max() < 1
+    assert scipy.stats.kstest(first, "uniform").pvalue > 0.001
+    assert np.abs(np.corrcoef([first[1:], first[:-1], second[1:]]) - np.eye(3)).max() < 0.03
+    assert scipy.stats.kstest(stream.normal(20_000).numpy(), "norm").pvalue > 0.001
+    assert scipy.stats.kstest([stream.uniform(()).item() for _ in range(300)], "uniform").pvalue > 0.001
+    with pytest.raises(ValueError, match=r"2\*\*32"):
+        stream.uniform((2**16, 2**16 + 1))

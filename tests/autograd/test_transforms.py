@@ -1,0 +1,231 @@
+"""`grad` and its family."""
+
+import math
+import operator
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import scipy.optimize
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tinygrad_mlp as tm
+from tests.autograd.calls import assert_close, finite_jacobian, slope
+from tinygrad_mlp.autograd import batching
+
+STEPS = [
+    operator.add,
+    operator.sub,
+    operator.mul,
+    lambda a, b: a / (2 + b * b),
+    lambda a, b: a @ b.T,
+    lambda a, b: np.tanh(a) * b.sum(0),
+    lambda a, b: a[[0, 0, 2]] - b[::-1],
+    lambda a, b: a * b[1, 2],
+    lambda a, b: np.where(np.eye(3) > 0, a, np.cos(b)),
+    lambda a, b: tm.softmax(a, 0).log() + tm.sigmoid(b).mean(1, keepdims=True),
+    lambda a, b: np.concatenate([a, b], 1)[:, 1:4].cumsum(0),
+    lambda a, b: np.linalg.solve(np.sin(a) + 4 * np.eye(3), b),
+]
+
+
+@st.composite
+def graphs(draw):
+    """A function of nine numbers in which any value may be used many times, or never."""
+    choice = st.integers(0, 3)
+    program = draw(st.lists(st.tuples(st.sampled_from(STEPS), choice, choice), min_size=1, max_size=8))
+
+    def f(x):
+        found = [x.reshape(3, 3) if isinstance(x, tm.Tensor) else tm.Tensor(x.reshape(3, 3))]
+        for step, i, j in program:
+            found.append(step(found[-1 - i % len(found)], found[-1 - j % len(found)]) / 2)
+        result = (found[-1] + found[len(found) // 2]).ravel()
+        return result if isinstance(x, tm.Tensor) else result.numpy()
+
+    return f
+
+
+@given(graphs(), st.integers(0, 99))
+def test_random_graphs_in_every_mode(f, seed):
+    x, v, w = np.random.default_rng(seed).uniform(-1, 1, (3, 9))
+    J = finite_jacobian(f, x)
+    leaf = tm.Tensor(x, True)
+    f(leaf).backward(w)
+    assert_close(leaf.grad, w @ J, 1e-7)
+    assert_close(tm.vjp(f, x)[1](w)[0], w @ J, 1e-7)
+    assert_close(tm.jvp(f, (x,), (v,))[1], J @ v, 1e-7)
+    assert_close(tm.jacobian(f)(x), J, 1e-7)
+    # With many more outputs than inputs, the Jacobian is built column by column.
+    assert_close(tm.jacobian(lambda x: np.tile(f(x), (9, 1)))(x), np.tile(J, (9, 1, 1)), 1e-7)
+
+    hessian = tm.hessian(lambda x: f(x) @ w)
+    assert_close(hessian(x), hessian(x).T)
+    assert_close(hessian(x) @ v, w @ slope(tm.jacobian(f), x, v), 1e-6)
+    assert_close(tm.grad(lambda x: v @ hessian(x) @ v)(x) @ v, v @ slope(hessian, x, v) @ v, 1e-6)
+
+
+def test_a_large_jacobian_goes_in_several_passes(monkeypatch):
+    monkeypatch.setattr(batching, "_ELEMENTS_PER_PASS", 100)
+    x = np.arange(7.0)
+    assert_close(tm.jacobian(lambda x: np.cumsum(x * x))(x), np.tri(7) * 2 * x)
+
+
+@pytest.mark.parametrize("shape", [(), (2,), (2, 3), (30, 2)])
+def test_jacobians_by_several_arguments_have_the_output_axes_first(shape):
+    c = np.arange(math.prod(shape), dtype=np.float32).reshape(shape)
+    point = np.float32([[2, 3]]), np.float32(5), np.ones(2)
+    by_a, by_b, by_unused = tm.jacobian(lambda a, b, _: {"y": c * a[0, 0] * b + a[0, 1]}, (0, 1, 2))(*point)[
+        "y"
+    ]
+    assert_close(by_a, np.stack([5 * c, np.ones(shape)], -1)[..., None, :])
+    assert_close(by_b, 2 * c)
+    assert_close(by_unused, np.zeros((*shape, 2)))
+    assert (by_a.dtype, by_b.dtype, by_unused.dtype) == (np.float32, np.float32, np.float64)
+
+
+def test_grad_nests_to_any_depth():
+    f = np.sin
+    for order in range(1, 7):
+        f = tm.grad(f)
+        assert f(0.3) == pytest.approx(math.sin(0.3 + order * math.pi / 2))
+
+
+def by_jvp(f):
+    return lambda x: tm.jvp(f, (x,), (1.0,))[1]
+
+
+def by_vjp(f):
+    return lambda x: tm.vjp(f, x)[1](1.0)[0]
+
+
+@pytest.mark.parametrize("outer", [tm.grad, tm.jacobian, by_jvp, by_vjp])
+@pytest.mark.parametrize("inner", [tm.grad, tm.jacobian, by_jvp, by_vjp])
+def test_nested_levels_are_not_confused(outer, inner):
+    assert outer(lambda x: x * inner(lambda y: x + y)(1.0))(1.0) == 1
+    assert outer(lambda x: x * inner(lambda y: x * y)(x))(3.0) == 6
+    assert outer(lambda x: inner(lambda y: x * y**2)(x**2))(2.0) == 24
+    assert outer(lambda x: inner(lambda y: x)(x))(2.0) == 0
+
+
+def test_derivatives_flow_through_values_vectors_and_aux():
+    assert tm.grad(lambda x: tm.value_and_grad(lambda y: x * x)(1.0)[0])(3.0) == 6
+    assert tm.grad(lambda v: tm.vjp(np.square, 3.0)[1](v * v)[0])(2.0) == 24
+    assert tm.grad(lambda v: tm.jvp(np.square, (3.0,), (v * v,))[1])(2.0) == 24
+    assert tm.grad(lambda v: tm.hvp(lambda x: x**3, 1.0, v * v))(2.0) == 24
+    assert tm.grad(lambda x: tm.grad(lambda y: (y, x * y), has_aux=True)(x)[1])(3.0) == 6
+
+
+def test_a_gradient_penalty_trains_the_parameters_that_it_closes_over():
+    w = tm.Tensor([1.0, 2.0], True)
+    slopes = tm.grad(lambda x: (w * x * x).sum())(np.array([1.0, 3.0]))
+    assert w.grad is None
+    (slopes**2).sum().backward()
+    assert w.grad.tolist() == [8, 144]
+    with tm.no_grad():
+        assert type(tm.grad(lambda x: (w * x).sum())(np.ones(2))) is np.ndarray
+
+
+def test_grad_leaves_an_outer_tape_whole():
+    w = tm.Tensor(3.0, True)
+    trunk = w * w
+    with tm.no_grad():
+        assert tm.grad(lambda x: x * trunk)(trunk) == 9
+    trunk.backward()
+    assert w.grad == 6
+
+
+def test_containers_come_back_in_their_own_structure():
+    Pair = namedtuple("Pair", "a b")
+    point = {"w": [np.array([1, 2]), (3.0,)], "pair": Pair(4, np.float32(5)), "empty": ()}
+
+    def f(p, scale):
+        return scale * (p["w"][0].sum() * p["w"][1][0] + p["pair"].a ** 2)
+
+    found = tm.grad(f)(point, scale=2)
+    np.testing.assert_equal(found, {"w": [[6, 6], (6,)], "pair": (16, 0), "empty": ()})
+    assert (type(found["pair"]), found["pair"].b.dtype, found["w"][0].dtype) == (Pair, np.float32, np.float64)
+    tangent = {"empty": (), "pair": (1, 0), "w": [[0, 1], [0]]}
+    assert tm.jvp(lambda p: f(p, 2), (point,), (tangent,))[1] == 22
+    assert tm.hvp(lambda p: f(p, 2), point, tangent)["w"][1] == (2,)
+
+
+def test_argnums_and_aux():
+    def f(a, b):
+        return a * b**2, {"sum": a + b, "note": "text"}
+
+    aux = {"sum": 5, "note": "text"}
+    assert tm.grad(f, -1, has_aux=True)(2.0, 3.0) == (12, aux)
+    assert tm.value_and_grad(f, (1, 0), has_aux=True)(2.0, 3.0) == ((18, aux), (12, 9))
+    assert tm.hessian(f, (0, 1), has_aux=True)(2.0, 3.0) == (((0, 6), (6, 4)), aux)
+    assert tm.jvp(f, (2.0, 3.0), (1.0, 1.0), has_aux=True) == (18, 21, aux)
+    assert type(tm.vjp(f, 2.0, 3.0, has_aux=True)[2]["sum"]) is np.ndarray
+
+
+def test_results_are_the_callers_own_and_a_pullback_can_be_reused():
+    x, v = np.ones(2), np.ones(2)
+    (out, twin), pullback = tm.vjp(lambda a, b: (a + b,) * 2, x, x)
+    first, second = pullback((v, v))
+    for array in (out, first, x):
+        array[:] = 9
+    np.testing.assert_equal([twin, second, pullback((v, 2 * v))[0]], [[2, 2], [2, 2], [3, 3]])
+
+
+def test_a_function_may_write_to_its_argument_and_branch_on_it():
+    def f(x):
+        x[0] = 0
+        while x.sum() < 10:
+            x *= 2
+        return x.sum()
+
+    x = np.ones(3)
+    assert (tm.grad(f)(x).tolist(), x.tolist()) == ([0, 8, 8], [1, 1, 1])
+
+
+@pytest.mark.parametrize("method", ["BFGS", "Newton-CG", "trust-exact", "trust-ncg"])
+def test_scipy_minimises_with_our_derivatives(method):
+    def rosenbrock(x):
+        return np.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
+
+    start = np.array([1.3, 0.7, 0.8, 1.9, 1.2])
+    assert_close(tm.hessian(rosenbrock)(start), scipy.optimize.rosen_hess(start))
+    second = {"BFGS": {}, "trust-ncg": {"hessp": lambda x, v: tm.hvp(rosenbrock, x, v)}}
+    extra = second.get(method, {"hess": tm.hessian(rosenbrock)})
+    found = scipy.optimize.minimize(tm.value_and_grad(rosenbrock), start, jac=True, method=method, **extra)
+    assert_close(found.x, np.ones(5), 1e-3)
+
+
+def test_a_custom_op_has_every_derivative_if_its_vjp_runs_on_tensors():
+    op = tm.custom_op(lambda a, b: a * np.sin(b), lambda g, out, a, b: (g * np.sin(b), g * a * np.cos(b)))
+    x = np.linspace(0.1, 1, 5)
+    assert_close(tm.jacobian(lambda x: op(x, x))(x), np.diag(np.sin(x) + x * np.cos(x)))
+    assert_close(tm.hessian(lambda x: op(x, x).sum())(x), np.diag(2 * np.cos(x) - x * np.sin(x)))
+    assert_close(tm.jvp(lambda b: op(x, b), (x,), (x,))[1], x * x * np.cos(x))
+    exp = tm.custom_op(np.exp, lambda g, out, x: g * out)
+    assert tm.grad(tm.grad(tm.grad(exp)))(1.0) == pytest.approx(math.e)
+
+
+def test_a_custom_op_may_scribble_on_its_arguments_and_reuse_its_result():
+    buffer = np.empty(2)
+
+    def square(x, *, scale):
+        x *= x
+        return np.multiply(x, scale, out=buffer)
+
+    def square_vjp(g, out, x, *, scale):
+        g *= 2 * scale * np.asarray(x)
+        return g
+
+    op, x = tm.custom_op(square, square_vjp), tm.Tensor([1.0, 2.0], True)
+    y = op(x, scale=1) + op(x, scale=10) + x
+    y.sum().backward()
+    assert (y.tolist(), x.grad.tolist(), tm.tape(y)[0].op) == ([12, 46], [23, 45], "square")
+    tall = tm.jacobian(lambda x: np.tile(op(x, scale=1), 50))(np.ones(2))
+    assert_close(tall, np.tile(2 * np.eye(2), (50, 1)))
+    with pytest.raises(tm.UnsupportedError, match="vjp that also runs on Tensors"):
+        tm.hessian(lambda x: op(x, scale=1).sum())(np.ones(2))
+
+
+def test_a_custom_gradient_of_none_is_zero():
+    op = tm.custom_op(np.multiply, lambda g, out, a, b: (g * b, None))
+    assert tm.grad(op, (0, 1))(2.0, 3.0) == (3, 0)
