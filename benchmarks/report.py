@@ -106,9 +106,9 @@ class Report:
         self.write(f"- Python {platform.python_version()}, {versions}.")
         self.write(f"- NumPy's BLAS: {blas or 'not identified'}.")
         self.write(
-            f"- Times are medians of {rounds} interleaved rounds (at most 3 in the slowest rows), ± half their "
-            "range. A ratio is the peer's time over ours, against the peer's fastest setting. Results were "
-            "compared before they were timed."
+            f"- Times are medians of {rounds} interleaved rounds (at most 3 in the slowest rows), ± half "
+            "their range. A ratio is the peer's time over ours, against the peer's fastest setting. Results "
+            "were compared before they were timed."
         )
 
     def close(self) -> None:
