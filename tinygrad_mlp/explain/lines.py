@@ -75,7 +75,7 @@ class Working:
         chosen = set(self._wanted)
         for g, x in self._value_of.items():  # t3 and dt3 come together
             unnamed = {g, x} <= present and g not in self._wanted and x.op and g.value is None
-            if unnamed and (uses[g] > 1 or uses[x] > 1) and not _is_brief(x):
+            if unnamed and (uses[g] > 1 or (uses[x] > 1 and x.kind != "log")) and not _is_brief(x):
                 chosen |= {g, x}
         size: dict[Expr, int] = {}
         for e in exprs:

@@ -171,6 +171,7 @@ def _dot(nodes: Sequence[Node], shown: Sequence[Node], sizes: Mapping[Node, floa
     ids = {node: f"n{i}" for i, node in enumerate(shown)}
     caption = scale.legend("" if len(sizes) == len(shown) else "Draw before backward() to see them all.")
     yield "digraph tape {"
+    yield "  nslimit=2"  # or a weight shared by many steps takes seconds to place
     yield f"  graph [fontname=Helvetica fontsize=10 ranksep=0.25 labelloc=t label=<{caption}>]"
     yield '  node [shape=box fontname=Helvetica fontsize=11 color="#666666" height=0.4]'
     yield '  edge [color="#666666" arrowsize=0.6]'

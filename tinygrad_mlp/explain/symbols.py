@@ -78,7 +78,7 @@ class Symbols:
 
     def read(self, x: Tensor) -> Value:
         if x.name is not None and self.find(x._value) is None:
-            self.of(x._value).name = x.name
+            self.know(x._value, constant(np.array(x._value))).name = x.name
         return x._value
 
     def as_array(self, value: Value) -> Value:

@@ -1,0 +1,85 @@
+"""Runs each example as a user would, and checks what it claims."""
+
+import json
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+
+    def run_example(name):
+        return runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__"), capsys.readouterr().out
+
+    return run_example
+
+
+def test_every_example_has_a_test():
+    assert {f"test_{path.stem}" for path in EXAMPLES.glob("*.*")} <= set(globals())
+
+
+def test_demo(run):
+    pytest.importorskip("llvmlite")
+    names, printed = run("demo")
+    assert all(op in printed for op in ("matmul", "add", "sigmoid", "softmax", "log", "dW1"))
+    assert names["report"].verdict == "pass"
+    np.testing.assert_allclose(names["by_hand"], names["by_tape"], atol=1e-15)
+    assert float(re.search(r"test accuracy: ([\d.]+)%", printed)[1]) >= 96
+
+
+def test_two_networks(run):
+    rows = re.findall(r"loss (\S+) -> (\S+); .* by (\S+)", run("two_networks")[1])
+    assert len(rows) == 2
+    assert all(float(after) < 0.7 * float(before) and float(gap) < 1e-10 for before, after, gap in rows)
+
+
+def test_find_the_mistake(run):
+    printed = run("find_the_mistake")[1]
+    assert "first wrong one is dZ1" in printed and "Right: dZ1 = dA1 * A1 * (1 - A1)" in printed
+
+
+def test_custom_op(run):
+    names, printed = run("custom_op")
+    assert "The first try fails" in printed
+    assert names["slope"] == pytest.approx(np.tanh(0.5) + np.tanh(1))
+
+
+def test_fit_oscillator(run):
+    names, _ = run("fit_oscillator")
+    from scipy.optimize import curve_fit
+
+    t, true = names["t"], list(names["TRUE"].values())
+    best, covariance = curve_fit(
+        lambda t, *theta: names["position"](theta, t),
+        t,
+        names["measured"],
+        true,
+        sigma=np.full(t.size, names["NOISE"]),
+        absolute_sigma=True,
+    )
+    np.testing.assert_allclose(names["fit"].x, best, rtol=1e-6)
+    np.testing.assert_allclose(names["errors"], np.sqrt(np.diag(covariance)), rtol=0.02)
+
+
+def test_dataframe_classifier(run):
+    printed = run("dataframe_classifier")[1]
+    assert float(re.search(r"([\d.]+)% on", printed)[1]) > 90
+    assert Path("build/wine_curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.usefixtures("run")
+def test_tour():
+    names = {}
+    for cell in json.loads((EXAMPLES / "tour.ipynb").read_text(encoding="utf-8"))["cells"]:
+        if cell["cell_type"] == "code":
+            exec(compile("".join(cell["source"]), cell["id"], "exec"), names)
+    assert names["report"].first_wrong == "dZ1" and names["report"].cause.kind == "activation"
+    assert names["history"].val_metrics["accuracy"][-1] > 0.9
