@@ -39,7 +39,7 @@ def test_the_head_picks_the_predictions():
         linear.predict_proba(X)
 
 
-@pytest.mark.parametrize("rows", [0, 1, 5, 30_001])
+@pytest.mark.parametrize("rows", [0, 1, 5, 1000, 50_001])
 def test_predictions_are_the_same_at_any_number_of_rows(rows):
     model, many = (
         tm.MLP([3, 40, 4], "relu", dropout=0.5, seed=0),
@@ -76,7 +76,7 @@ def test_bad_features_are_named(call, data, message):
 def test_a_compiled_step_refuses_nan_too():
     step = tm.jit(tm.no_grad()(tm.MLP([3, 2])), backend="numpy")
     step(X)
-    with pytest.raises(ValueError, match="NaN in row 0, column 0"):
+    with pytest.raises(ValueError, match="X holds NaN"):
         step(X * np.nan)
 
 

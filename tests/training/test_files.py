@@ -99,7 +99,8 @@ def test_a_failed_save_leaves_the_old_file_and_no_other(path, monkeypatch):
 
 
 def test_a_killed_save_leaves_the_old_file(path):
-    code = "import os, sys, tinygrad_mlp as tm; os.fsync = lambda _: os._exit(9); tm.save(tm.MLP([2, 2]), sys.argv[1])"
+    code = "import os, sys, tinygrad_mlp as tm; os.fsync = lambda _: os._exit(9); "
+    code += "tm.save(tm.MLP([2, 2]), sys.argv[1])"
     assert subprocess.run([sys.executable, "-c", code, path]).returncode == 9
     assert_array_equal(weights(tm.load(path)), weights(mlp()))
 

@@ -20,18 +20,19 @@ BACKENDS = ["eager", "numpy", None]
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_fit_is_the_plain_loop(backend):
+@pytest.mark.parametrize("size", [16, 40])  # the last batch is filled up, or has a program of its own
+def test_fit_is_the_plain_loop(backend, size):
     by_hand, model = mlp(dropout=0.2, dtype="float64"), mlp(dropout=0.2, dtype="float64")
     optimizer, losses = tm.optim.Adam(by_hand.parameters()), np.zeros(3)
     for epoch in range(3):
-        for start in range(0, 90, 16):
-            loss = by_hand.loss(X[start : start + 16], y[start : start + 16])
+        for start in range(0, 90, size):
+            loss = by_hand.loss(X[start : start + size], y[start : start + size])
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            losses[epoch] += loss.item() * len(y[start : start + 16]) / 90
+            losses[epoch] += loss.item() * len(y[start : start + size]) / 90
     model.layers[0].bias.grad = np.ones(8)  # left over from earlier work
-    history = fit(model, X, y, shuffle=False, seed=None, backend=backend)
+    history = fit(model, X, y, batch_size=size, shuffle=False, seed=None, backend=backend)
     assert_allclose(weights(model), weights(by_hand), atol=1e-12)
     assert_allclose(history.loss, losses)
     assert not model.training

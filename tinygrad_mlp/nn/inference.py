@@ -1,31 +1,52 @@
 """A model's outputs as an array: no tape, no dropout, and a block of rows at a time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.autograd.errors import TraceError
 from tinygrad_mlp.autograd.mode import mode
-from tinygrad_mlp.autograd.tensor import wrap
+from tinygrad_mlp.autograd.tensor import Tensor, wrap
 from tinygrad_mlp.nn.activations import Activation, identity
 from tinygrad_mlp.nn.inputs import Array, is_sparse, numeric
 from tinygrad_mlp.nn.layers import predicting
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.table import Table
 
-_ROWS = 512  # so that a block's activations stay in the cache
+_BLOCK_ROWS = 512  # few enough for a block's activations to stay in the cache
+_COMPILED_FROM_ROWS = 50_000
 
 
 def infer(model: Module, X: Any, dtype: np.dtype[Any], head: Activation = identity) -> Array:
     """`head(model(X))`, for one example or a table of any size."""
-    X = X if type(X) is np.ndarray or is_sparse(X) else numeric(X, "X")
     before = predicting.now, mode.recording
     predicting.now, mode.recording = True, False
     try:
-        if X.ndim < 2 or X.shape[0] <= _ROWS:
+        X = X if type(X) is np.ndarray or is_sparse(X) else numeric(X, "X")
+        if X.ndim < 2 or (X.shape[0] <= _BLOCK_ROWS and not is_sparse(X)) or not X.shape[0]:
             return head(model(X)).numpy()
         table = Table(X, dtype)
-        return np.concatenate(
-            [head(model(wrap(b))).numpy() for b in table.blocks(min(_ROWS, table.block_rows))]
-        )
+        if len(table) >= _COMPILED_FROM_ROWS:
+            try:
+                return _by_blocks(_compiled(model, head), table, same_size=True)
+            except TraceError:
+                pass  # the user's activation looks at values, and works eagerly
+        return _by_blocks(lambda block: head(model(block)), table, same_size=False)
     finally:
         predicting.now, mode.recording = before
+
+
+def _compiled(model: Module, head: Activation) -> Callable[[Tensor], Tensor]:
+    from tinygrad_mlp.compiler import jit
+
+    return model._compiled().setdefault(f"infer {id(head)}", jit(lambda block: head(model(block))))  # type: ignore[no-any-return]
+
+
+def _by_blocks(function: Callable[[Tensor], Tensor], table: Table, same_size: bool) -> Array:
+    size, parts = min(_BLOCK_ROWS, table.block_rows), []
+    for block in table.blocks(size):
+        rows = len(block)
+        filled = np.resize(block, (size, *block.shape[1:])) if same_size and rows < size else block
+        parts.append(function(wrap(filled))._read()[:rows])
+    return np.concatenate(parts)

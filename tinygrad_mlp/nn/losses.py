@@ -41,7 +41,7 @@ def cross_entropy(
         weights = _row_weights(sample_weight, z)
     if class_weight is not None:
         weights = weights * weights_of(class_weight, classes, z.dtype, "class_weight")
-    return ops.nll(log_p, target * weights, count=1) / _nonzero((hard * weights).sum())
+    return ops.divide(ops.nll(log_p, target * weights, count=1), _nonzero((hard * weights).sum()))
 
 
 def likelihood_loss(P: Any, y: Any, *, sample_weight: Any = None) -> Tensor:
@@ -99,11 +99,11 @@ def weighted_mean(losses: Tensor, sample_weight: Any = None) -> Tensor:
     if sample_weight is None:
         return ops.mean(losses)
     weights = _row_weights(sample_weight, losses)
-    return ops.mean(losses * weights) / _nonzero(weights.mean())
+    return ops.divide(ops.mean(losses * weights), _nonzero(weights.mean()))
 
 
 def _outputs(outputs: Any) -> Tensor:
-    z = as_tensor(outputs)
+    z: Tensor = as_tensor(outputs)
     if not z.size:
         raise ValueError(f"A loss needs at least one row, and the outputs have shape {z.shape}.")
     return z if z.dtype.kind == "f" else z.astype(np.float64)

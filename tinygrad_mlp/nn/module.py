@@ -47,7 +47,8 @@ class Module:
         return vars(self).items()
 
     def _compiled(self) -> dict[str, Any]:
-        return vars(vars(self).setdefault("_functions", Compiled()))
+        holder: Compiled = vars(self).setdefault("_functions", Compiled())
+        return vars(holder)
 
     def find(self, kind: type[T]) -> dict[str, T]:
         """Every Tensor, RandomStream or Module of this kind inside, by its dotted path."""
@@ -72,7 +73,7 @@ class Module:
 
     def train(self, training: bool = True) -> Self:
         """Switch dropout on, here and in every module inside."""
-        for module in (self, *self.find(Module).values()):
+        for module in [*self.find(Module).values(), self]:
             module.training = training
         return self
 

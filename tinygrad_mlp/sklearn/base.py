@@ -88,7 +88,9 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
         self._validate_params()
         fresh = not (self.__sklearn_is_fitted__() and (partial or self.warm_start))
         if fresh:
-            vars(self).pop("coefs_", None)  # a fit that is refused must not leave an older one half replaced
+            self.__dict__.pop(
+                "coefs_", None
+            )  # a fit that is refused must not leave an older one half replaced
         X, y = self._checked(X, y, reset=fresh)
         if fresh:
             self._start(X, *self._learn_outputs(y, classes))
@@ -103,7 +105,7 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
             )
         weights = self._weigh(y, weights, partial)
         if validation is not None:
-            X_val, y_val = self._checked(*validation, reset=False)
+            X_val, y_val = self._checked(validation[0], validation[1], reset=False)
             validation = X_val, self._targets(y_val, dtype), self._weigh(y_val, None, partial)
         if self.solver == "lbfgs":
             lbfgs(self, X, target, weights)
@@ -166,8 +168,13 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
         """Take over any array that the user has put into `coefs_` or `intercepts_`."""
         for layer, coef, intercept in zip(self.model_.layers, self.coefs_, self.intercepts_, strict=True):
             for x, shown in ((layer.weight, coef), (layer.bias, intercept)):
-                if x is not None and getattr(shown, "base", None) is not x.data:
-                    x.data = np.transpose(shown)
+                own = x.data  # type: ignore[union-attr]
+                if getattr(shown, "base", None) is not own:
+                    if np.shape(shown) != own.T.shape:
+                        raise ValueError(
+                            f"Weights of shape {np.shape(shown)} replaced some of {own.T.shape}."
+                        )
+                    own.T[...] = shown
 
     def _outputs(self, X: Any, head: Activation) -> Array:
         if not self.__sklearn_is_fitted__():

@@ -45,6 +45,7 @@ class Penalised:
 
     def __post_init__(self) -> None:
         self._averaged = Averaged(self.loss)
+        self.built_in = self.loss in LOSSES.values()
 
     def __call__(self, scores: Tensor, y: Any, sample_weight: Any = None) -> Tensor:
         value = self._averaged(scores, y, sample_weight)

@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from tinygrad_mlp.training import History, fit
 from tinygrad_mlp.training.data import Task, features
 from tinygrad_mlp.training.weights import flatten, unflatten
 
+_STEPS_WORTH_COMPILING = 200
+
 
 class Stochastic:
     """One run of SGD or Adam, which warm starts and `partial_fit` carry on."""
@@ -27,6 +30,7 @@ class Stochastic:
         self._settings: tuple[Any, ...] = ()
         self._optimizer: Any = None
         self._objective: Any = None
+        self._steps: Counter[int] = Counter()  # taken by partial_fit, for each number of rows
         self._stalled = 0
         self._best: Array | None = None
         self._last: Array | None = None  # the weights that early stopping replaced by the best ones
@@ -52,7 +56,8 @@ class Stochastic:
             validation = self._validation_rows(e, y)
             held_out = X[validation], y[validation], None if weights is None else weights[validation]
             rows -= len(validation)
-        if e.batch_size != "auto" and e.batch_size > rows:
+        batch_size = min(200, rows) if e.batch_size == "auto" else e.batch_size
+        if batch_size > rows:
             warnings.warn(f"batch_size is larger than the {rows} training rows and is clipped.", stacklevel=4)
         if self._objective != (objective := e._objective()):
             self._objective = objective  # an equal one is kept, as `fit` has compiled it
@@ -66,7 +71,7 @@ class Stochastic:
                 X,
                 y,
                 epochs=1 if partial else e.max_iter,
-                batch_size=200 if e.batch_size == "auto" else e.batch_size,
+                batch_size=batch_size,
                 optimizer=self._current_optimizer(e),
                 loss=self._objective,
                 shuffle=e.shuffle,
@@ -75,7 +80,7 @@ class Stochastic:
                 progress=False,
                 sample_weight=weights,
                 callback=lambda _, history: self._end_epoch(e, history, rows, held_out),
-                backend=e.backend,
+                backend=e.backend or self._backend(rows, batch_size, partial),
             )
             if not (partial or self._converged):
                 message = f"Maximum iterations ({e.max_iter}) reached before convergence. Raise max_iter."
@@ -85,6 +90,13 @@ class Stochastic:
         if self._best is not None:
             self._last = flatten(parameters)
             unflatten(parameters, self._best)
+
+    def _backend(self, rows: int, batch_size: int, partial: bool) -> str | None:
+        """Streams come in chunks of any size, and a size is worth compiling for only once it keeps coming."""
+        if not partial:
+            return None
+        self._steps[rows] += math.ceil(rows / batch_size)
+        return "eager" if self._steps[rows] < _STEPS_WORTH_COMPILING else None
 
     def _validation_rows(self, e: Any, y: Array) -> Array:
         rows: Array = train_test_split(

@@ -124,7 +124,7 @@ class Task:
                 raise ValueError(f"class_weight names {unknown}, and the classes are {names}.")
             self.class_weight = [self.class_weight.get(label, 1.0) for label in names]
         by_class = weights_of(self.class_weight, count, np.dtype(float), "class_weight")
-        return y @ by_class if soft else by_class[labels]
+        return np.asarray(y @ by_class if soft else by_class[labels])
 
     def split(self, examples: Examples, validation: Any) -> tuple[Examples, Examples | None]:
         """The training rows and the validation rows."""
@@ -158,7 +158,7 @@ class Task:
         ):  # evenly spaced picks then keep each class's share
             order = order[np.argsort(y.reshape(-1)[order], kind="stable")]
         count = max(1, round(fraction * len(y)))
-        return order[((np.arange(count) + 0.5) * (len(y) / count)).astype(np.intp)]
+        return order.take((2 * np.arange(count) + 1) * len(y) // (2 * count))
 
 
 def features(X: Any, dtype: np.dtype[Any], name: str = "X") -> Table:

@@ -1,7 +1,6 @@
 """`fit`: the epochs, and what happens between them."""
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,7 @@ from tinygrad_mlp.training.data import Task, features
 from tinygrad_mlp.training.history import History
 from tinygrad_mlp.training.loop import Feed, Loop
 from tinygrad_mlp.training.metrics import mean_loss, record, resolve_metrics
-from tinygrad_mlp.training.objective import Loss, head_of, objective_of, resolve_loss
+from tinygrad_mlp.training.objective import Loss, head_of, ignores_weightless_rows, objective_of, resolve_loss
 from tinygrad_mlp.training.progress import Progress
 from tinygrad_mlp.training.weights import Keeper
 
@@ -75,7 +74,7 @@ def fit(
     """
     epochs, batch_size = count(epochs, "epochs", least=0), count(batch_size, "batch_size")
     seed = None if seed is None else count(seed, "seed", least=0)
-    optimizer, trained, bystanders = _optimizer_for(model, optimizer)
+    optimizer, trained, idle = _optimizer_for(model, optimizer)
     loss = resolve_loss(model, loss)
     table = features(X, trained[0].dtype)
     set_training = _mode_switch(model)
@@ -87,16 +86,13 @@ def fit(
         raise ValueError("early_stopping watches the validation loss. Also pass validation=, such as 0.1.")
     keeper = Keeper(trained, early_stopping)
 
-    key = (optimizer, loss, backend, *bystanders)
-    kept_key, loop = model._compiled().get("fit", ((), None))
-    if len(key) != len(kept_key) or not all(map(operator.is_, key, kept_key)):
-        loop = Loop(objective_of(model, loss), optimizer, bystanders, backend)
-        model._compiled()["fit"] = key, loop
+    loop = _loop_for(model, loss, optimizer, idle, backend)
 
     if task.classes is not None:
         model.classes = task.classes
     _seed_run(model, optimizer, seed)
-    history, feed = History(optimizer), Feed(training, batch_size)
+    history = History(optimizer)
+    feed = Feed(training, batch_size, may_pad=backend != "eager" and ignores_weightless_rows(model, loss))
     bar = Progress(progress, epochs, len(training.rows), history)
     try:
         for epoch in range(epochs):
@@ -150,6 +146,18 @@ def _optimizer_for(
         )
     optimizer.zero_grad()
     return optimizer, [x for x in optimizer.params if x.requires_grad], [x for x in own if x not in updated]
+
+
+def _loop_for(
+    model: Module, loss: Loss | None, optimizer: Optimizer, idle: list[Tensor], backend: Any
+) -> Loop:
+    """The model's last loop if it is for the same objects, so that a second call compiles nothing."""
+    key, name = (optimizer, loss, *idle), f"fit {backend}"
+    kept_key, loop = model._compiled().get(name, ((), None))
+    if list(map(id, key)) != list(map(id, kept_key)):
+        loop = Loop(objective_of(model, loss), optimizer, idle, backend)
+        model._compiled()[name] = key, loop
+    return loop  # type: ignore[no-any-return]
 
 
 def _mode_switch(model: Module) -> Callable[[bool], None]:

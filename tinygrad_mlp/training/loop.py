@@ -4,7 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,64 +19,94 @@ from tinygrad_mlp.training.objective import Objective
 # Compiled code hears no Ctrl-C and moves no progress bar, so it returns to Python about this often.
 _SECONDS_AWAY = 0.1
 
-# Features, targets, weights, and the order in which to visit their rows.
-Arrays = tuple[Array, Array, Array | None, Array]
+
+class Block(NamedTuple):
+    """Rows in memory, as the step takes them."""
+
+    X: Array
+    y: Array
+    order: Array
+    weights: Array | None
+    mean_weight: float | None
+    end: Array | None  # if a short batch is filled up with rows of weight 0: where the real rows end
+
+
+class Feed:
+    """Makes an epoch's blocks: the data itself where possible, else converted pieces of one fixed shape."""
+
+    def __init__(self, examples: Examples, batch_size: int, may_pad: bool) -> None:
+        rows, weights = examples.rows, examples.weights
+        self.examples, self.batch_size = examples, min(batch_size, len(rows))
+        # A short last batch needs a program of its own, which costs more than a few wasted rows.
+        self._pads = may_pad and 0 < -len(rows) % self.batch_size <= len(rows) / 8
+        self._mean_weight = None if weights is None else float(weights[rows].mean(dtype=float))
+        self._whole = examples.X.whole()
+
+    def blocks(self, order: Array) -> Iterator[tuple[Block, int]]:
+        """Each block, with the number of its rows to use."""
+        table, y, weights = self.examples.X, self.examples.y, self.examples.weights
+        if self._whole is not None:
+            yield Block(self._whole, y, order, weights, self._mean_weight, self._end(order)), len(order)
+            return
+        size = min(len(order), max(1, table.block_rows // self.batch_size) * self.batch_size)
+        X, in_order = np.zeros((size, *table.shape[1:]), table.dtype), np.arange(size)
+        for start in range(0, len(order), size):
+            rows = order[start : start + size]
+            X[: len(rows)] = table.take(rows)
+            full = np.resize(rows, size)
+            some = None if weights is None else weights[full]
+            yield Block(X, y[full], in_order, some, self._mean_weight, self._end(rows)), len(rows)
+
+    def _end(self, rows: Array) -> Array | None:
+        return np.array([len(rows)]) if self._pads else None
 
 
 class Loop:
     """The training step of one model, optimiser and objective. It is traced once for each shape of data."""
 
-    def __init__(
-        self, objective: Objective, optimizer: Optimizer, bystanders: list[Tensor], backend: Any
-    ) -> None:
-        cursor, total = Tensor(np.zeros(1, np.intp)), Tensor(np.zeros(1))
-        self._cursor, self._total = cursor.data, total.data
+    def __init__(self, objective: Objective, optimizer: Optimizer, idle: list[Tensor], backend: Any) -> None:
+        cursor, total = self._counters = Tensor(np.zeros(1, np.intp)), Tensor(np.zeros(1))
 
-        def step(X: Any, y: Any, weights: Any, order: Any, size: int) -> None:
+        def step(block: Block, size: int) -> None:
             nonlocal cursor, total
-            rows = order[plain(cursor) + np.arange(size)]
-            batch, batch_weights = X[rows], None if weights is None else weights[0][rows]
-            # As a Tensor the batch is not searched for NaN again.
-            loss = objective(
-                batch.detach() if isinstance(batch, Tensor) else wrap(batch), y[rows], batch_weights
-            )
-            if weights is not None:  # a batch of heavy rows counts for more than one of light rows
-                loss = loss * (batch_weights.mean() / weights[1])
+            loss, rows = _batch_loss(objective, block, plain(cursor) + np.arange(size))
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            for x in bystanders:
+            for x in idle:
                 x.grad = None
             cursor += size
-            total += loss.detach().astype(np.float64) * size
+            total += loss.detach().astype(np.float64) * rows
 
         self.objective, self._step = objective, step
         self._compiled = None if backend == "eager" else jit(step, backend=backend)
         self._paces: dict[int, int] = {}  # by batch size, the steps that take about `_SECONDS_AWAY`
 
-    def epoch(self, feed: "Feed", order: Array, advance: Callable[[int], object]) -> float:
+    def epoch(self, feed: Feed, order: Array, advance: Callable[[int], object]) -> float:
         """Train on the rows in `order`, telling `advance` how many are done. Returns their mean loss."""
-        self._total.fill(0)
-        for (X, y, weights, rows), count in feed.blocks(order):
-            self._cursor.fill(0)
-            data = X, y, None if weights is None else (weights, feed.mean_weight), rows
-            steps, rest = divmod(count, feed.batch_size)
-            for size, left in ((feed.batch_size, steps), (rest, min(rest, 1))):
-                while left:
-                    done = self._run(left, data, size)
-                    left -= done
-                    advance(done * size)
-                    if not math.isfinite(self._total[0]):
-                        return math.nan
-        return float(self._total[0]) / len(order)
+        # No record holds the counters' arrays, so they are used directly: `.data` would cost more than a step.
+        cursor, total = self._counters
+        total._value.fill(0)
+        for block, left in feed.blocks(order):
+            cursor._value.fill(0)
+            while left:
+                size = min(left, feed.batch_size) if block.end is None else feed.batch_size
+                steps = left // size if block.end is None else -(-left // size)
+                done = min(left, self._run(steps, block, size) * size)
+                left -= done
+                advance(done)
+                if not math.isfinite(total._value[0]):
+                    return math.nan
+        return float(total._value[0]) / len(order)
 
-    def _run(self, most: int, data: tuple[Any, ...], size: int) -> int:
+    def _run(self, most: int, block: Block, size: int) -> int:
+        """Take up to `most` steps, and say how many."""
         if self._compiled is None:
-            self._step(*data, size)  # type: ignore[call-arg]
+            self._step(block, size)
             return 1
         steps, start = min(most, self._paces.get(size, 1)), time.perf_counter()
         try:
-            self._compiled.repeat(steps, *data, size)
+            self._compiled.repeat(steps, block, size)
         except TraceError as error:
             self._compiled = None
             warnings.warn(f"This model cannot be compiled, so fit trains it eagerly. {error}", stacklevel=5)
@@ -85,25 +115,19 @@ class Loop:
         return steps
 
 
-class Feed:
-    """Gives the step its arrays: the data itself where possible, else converted blocks of one fixed shape."""
-
-    def __init__(self, examples: Examples, batch_size: int) -> None:
-        self.examples, self.batch_size = examples, min(batch_size, len(examples.rows))
-        weights = examples.weights
-        self.mean_weight = 1.0 if weights is None else float(weights[examples.rows].mean(dtype=float))
-        self._whole = examples.X.whole()
-
-    def blocks(self, order: Array) -> Iterator[tuple[Arrays, int]]:
-        """Arrays for the step, each time with the number of rows to use."""
-        table, y, weights = self.examples.X, self.examples.y, self.examples.weights
-        if self._whole is not None:
-            yield (self._whole, y, weights, order), len(order)
-            return
-        size = min(len(order), max(1, table.block_rows // self.batch_size) * self.batch_size)
-        X, in_order = np.zeros((size, *table.shape[1:]), table.dtype), np.arange(size)
-        for start in range(0, len(order), size):
-            rows = order[start : start + size]
-            X[: len(rows)] = table.take(rows)
-            padded = np.resize(rows, size)
-            yield (X, y[padded], None if weights is None else weights[padded], in_order), len(rows)
+def _batch_loss(objective: Objective, block: Block, positions: Any) -> tuple[Tensor, Any]:
+    """The loss on the rows at these positions of the order, and the number of real ones among them."""
+    count: Any = len(positions)
+    weights: Any = None
+    if block.end is not None:
+        weights = (positions < block.end).astype(block.X.dtype)
+        positions, count = np.minimum(positions, block.end - 1), weights.sum()
+    rows = block.order[positions]
+    if block.weights is not None:
+        weights = block.weights[rows] if weights is None else block.weights[rows] * weights
+    X: Any = block.X[rows]
+    # As a Tensor the batch is not searched for NaN again.
+    loss = objective(X.detach() if isinstance(X, Tensor) else wrap(X), block.y[rows], weights)
+    if block.weights is not None:  # a batch of heavy rows counts for more than one of light rows
+        loss = loss * (weights.sum() / (count * block.mean_weight))
+    return loss, count

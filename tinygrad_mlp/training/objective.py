@@ -7,6 +7,7 @@ from typing import Any
 
 from tinygrad_mlp import nn
 from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.nn.activations import name_of
 from tinygrad_mlp.nn.losses import weighted_mean
 
 Loss = Callable[..., Any]
@@ -41,6 +42,12 @@ def head_of(model: nn.Module, loss: Loss | None) -> str | None:
         return model.head if isinstance(model, nn.MLP) else None
     plain = loss.func if isinstance(loss, functools.partial) else loss
     return next((head for known, head in _HEADS.items() if known is plain), None)
+
+
+def ignores_weightless_rows(model: nn.Module, loss: Loss | None) -> bool:
+    """Whether it is certain that rows of weight 0 leave a batch's loss as it is."""
+    rowwise = type(model) is nn.MLP and name_of(model.activation) is not None
+    return rowwise and (head_of(model, loss) is not None or getattr(loss, "built_in", False))
 
 
 class Averaged:

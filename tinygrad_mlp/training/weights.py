@@ -12,7 +12,7 @@ from tinygrad_mlp.training.history import History
 
 
 def flatten(tensors: Sequence[Tensor]) -> Array:
-    return np.concatenate([x.data for x in tensors], axis=None)
+    return np.concatenate([x._value for x in tensors], axis=None)
 
 
 def unflatten(tensors: Sequence[Tensor], values: Array) -> None:
