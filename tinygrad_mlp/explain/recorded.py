@@ -1,5 +1,6 @@
 """One run of a user's function on the tape, in float64, under the user's own names."""
 
+import copy
 import inspect
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -56,6 +57,11 @@ def spelled(path: Path) -> str:
     return str(path[0]) + "".join(f".{key}" if isinstance(key, str) else f"[{key}]" for key in path[1:])
 
 
+def endings(path: Path) -> list[str]:
+    """The names that an entry could go by, shortest first."""
+    return [spelled(path[i:]) for i in reversed(range(len(path))) if i == 0 or isinstance(path[i], str)]
+
+
 def _paths(structure: tree.Structure, path: Path) -> Iterator[Path]:
     if structure is None:
         yield path
@@ -69,12 +75,9 @@ def entries_of(named: dict[Any, Any]) -> list[Entry]:
     """Everything in these containers, in order, each named by the shortest unique ending of its path."""
     leaves, structure = tree.flatten(dict(named))
     paths = list(_paths(structure, ()))
-    endings = [
-        [spelled(path[i:]) for i in reversed(range(len(path))) if i == 0 or isinstance(path[i], str)]
-        for path in paths
-    ]
-    uses = Counter(name for names in endings for name in names)
-    names = [next((name for name in names if uses[name] == 1), names[-1]) for names in endings]
+    choices = [endings(path) for path in paths]
+    uses = Counter(name for names in choices for name in names)
+    names = [next((name for name in names if uses[name] == 1), names[-1]) for names in choices]
     return [Entry(*fields) for fields in zip(names, paths, leaves, strict=True)]
 
 
@@ -99,6 +102,10 @@ def _is_rectangular(rows: list[Any]) -> bool:
     return all(isinstance(x, int | float) for x in np.array(rows, dtype=object).flat)
 
 
+def entries_of_call(f: Callable[..., Any], args: Sequence[Any]) -> list[Entry]:
+    return entries_of(dict(zip(argument_names(f, len(args)), args, strict=True)))
+
+
 def holds_floats(value: Any) -> bool:
     return isinstance(value, float) or (hasattr(value, "__array__") and np.asarray(value).dtype.kind == "f")
 
@@ -121,7 +128,7 @@ def record(f: Callable[..., Any], args: Sequence[Any], vary: Container[str] | No
     (['w'], ['multiply', 'sum'])
     """
     args = with_arrays(tuple(args))
-    entries = entries_of(dict(zip(argument_names(f, len(args)), args, strict=True)))
+    entries = entries_of_call(f, args)
     leaves: dict[str, Node] = {}
     given = []
     for entry in entries:
@@ -132,8 +139,10 @@ def record(f: Callable[..., Any], args: Sequence[Any], vary: Container[str] | No
             # A record while `f` runs, since `f` may write to its argument and nobody may write to a leaf.
             leaves[entry.name] = Node(ops.copy_op, [array], {}, [None], array)
             value = wrap(array, leaves[entry.name])
-        elif isinstance(value, np.ndarray):
-            value = value.astype(np.float64) if value.dtype.kind == "f" else value.copy()
+        elif isinstance(value, np.ndarray) and value.dtype.kind == "f":
+            value = value.astype(np.float64)
+        else:
+            value = copy.deepcopy(value)
         given.append(value)
     looked_at: list[Node | None] = []
     with switched(recording=True, differentiating=True, looked_at=looked_at), np.errstate(all="ignore"):

@@ -1,0 +1,137 @@
+"""A recorded run's backward pass, which can be walked again and again with some of its rules changed."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd.namespace import ARRAYS
+from tinygrad_mlp.autograd.op import EachInput
+from tinygrad_mlp.autograd.tape import Node, ancestors, walk
+from tinygrad_mlp.check.claims import Array, Claim, Gradients
+from tinygrad_mlp.explain.recorded import Run
+
+Edge = tuple[Node, int]  # a record, and the position of one of its inputs
+Share = Callable[[Array], Any]  # from the gradient of the record to that input's share of it
+Edits = Mapping[Edge, Share]
+
+
+def op_name(node: Node | None) -> str:
+    return "constant" if node is None else "argument" if node.op is None else node.op.name
+
+
+def inputs_of(node: Node) -> list[Any]:
+    return list(node.inputs or ())
+
+
+def is_view(node: Node) -> bool:
+    return op_name(node) in ("transpose", "reshape", "copy", "astype")
+
+
+def own_rule(edge: Edge, g: Array, out: Any = None, inputs: Sequence[Any] | None = None) -> Any:
+    """The op's own rule on this edge, at the recorded values unless others are given."""
+    node, position = edge
+    assert node.op is not None and node.op.rules is not None
+    out, inputs = node.out if out is None else out, inputs or inputs_of(node)
+    share = node.op.rules[position](ARRAYS, g, np.reshape(out, g.shape), *inputs, **node.params)
+    return np.zeros(np.shape(inputs[position])) if share is None else share
+
+
+class Backward:
+    """The gradients of `claims` on the tape of `run`. For a vector result they are Jacobians."""
+
+    def __init__(self, run: Run, claims: Iterable[Claim]) -> None:
+        self.run = run
+        self.nodes = run.nodes
+        self.node_of = {claim.name: run.named[claim.name] for claim in claims}
+        self.outputs = np.shape(run.value) if np.size(run.value) != 1 else ()
+        self.consumers: dict[Node, list[Edge]] = defaultdict(list)
+        for node in self.nodes:
+            for position, parent in enumerate(node.parents):
+                if parent is not None:
+                    self.consumers[parent].append((node, position))
+
+    def pull(
+        self, edits: Edits, keep: Collection[Node], within: set[Node] | None = None
+    ) -> dict[Node, Array]:
+        """The gradients of `keep`, with `edits` in place of the rules on their edges."""
+
+        def rule(node: Node, position: int, xp: Any, g: Array, *values: Any, **params: Any) -> Any:
+            edge = (node, position)
+            return edits[edge](g) if edge in edits else own_rule(edge, g)
+
+        replace = {node: EachInput(partial(rule, node)) for node, _ in edits}
+        keep, root = set(keep), self.run.root
+        found = {node: np.zeros(self.outputs + node.shape) for node in keep}
+        if root is None or (within is not None and root not in within):
+            return found
+        for index in np.ndindex(self.outputs):
+            seed = np.zeros(root.shape, root.dtype)
+            seed[index] = 1
+            for node, g in walk({root: seed}, ARRAYS, keep=keep, within=within, replace=replace).items():
+                if node in keep:
+                    found[node][index] = g
+        return found
+
+    def gradients(self, edits: Edits) -> Gradients:
+        found = self.pull(edits, self.node_of.values())
+        return {name: found[node] for name, node in self.node_of.items()}
+
+    def after(self, nodes: Iterable[Node]) -> set[Node]:
+        """These records, and all that were computed from them."""
+        reached = set(nodes)
+        for node in self.nodes:
+            if not reached.isdisjoint(node.parents):
+                reached.add(node)
+        return reached
+
+    def before(self, nodes: Iterable[Node]) -> set[Node]:
+        """These records, and all that they were computed from."""
+        return set(ancestors(nodes))
+
+    def in_order(self, claims: Iterable[Claim]) -> list[Claim]:
+        """As a person derives them: from the loss back, a layer's parameters after the layer's own gradient."""
+        depth: dict[Node, int] = {}
+        for node in reversed(self.nodes):
+            depth[node] = max((depth[user] + 1 for user, _ in self.consumers[node]), default=0)
+        checked = set(self.node_of.values())
+        position = {name: i for i, name in enumerate(self.run.named)}
+
+        def place(claim: Claim) -> tuple[int, bool, int]:
+            node = self.node_of[claim.name]
+            if node.op is not None:
+                return -node.seq, False, -position[claim.name]
+            if users := [user for user, _ in self.consumers[node]]:
+                node = self._end_of_layer(max(users, key=depth.__getitem__), checked)
+            return -node.seq, True, position[claim.name]
+
+        return sorted(claims, key=place)
+
+    def _end_of_layer(self, node: Node, checked: set[Node]) -> Node:
+        """From a use of a parameter, forward to the end of the `W @ x + b` that it is part of."""
+        while node not in checked and len(self.consumers[node]) == 1:
+            user = self.consumers[node][0][0]
+            if not (is_view(node) or op_name(user) in ("add", "subtract")):
+                break
+            node = user
+        return node
+
+    @cached_property
+    def counts(self) -> set[int]:
+        """The numbers that a mean on this tape could be divided by."""
+        shapes = {node.shape for node in self.nodes}
+        runs = {math.prod(s[i:j]) for s in shapes for j in range(len(s) + 1) for i in range(j)}
+        divisors = {x for n in self.nodes if op_name(n) == "divide" for x in inputs_of(n) if type(x) is int}
+        return {count for count in runs | divisors if count > 1}
+
+    @cached_property
+    def seconds(self) -> float:
+        """About how long one walk takes. An estimate, not a clock, so that reports do not vary with the machine."""
+        sizes = [
+            node.out.size * (1 + inputs_of(node)[0].shape[-1] / 40 if op_name(node) == "matmul" else 1)
+            for node in self.nodes
+        ]
+        return float(math.prod(self.outputs) * (2e-5 + sum(5e-6 + 2e-9 * size for size in sizes)))

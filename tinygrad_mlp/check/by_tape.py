@@ -1,0 +1,133 @@
+"""The reference from the tape: record the forward, and allow for rounding, kinks and conventions."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd.errors import TapeError
+from tinygrad_mlp.check import rounding
+from tinygrad_mlp.check.backward import Backward, Edits
+from tinygrad_mlp.check.claims import Array, Claim, Gradients, Quantities
+from tinygrad_mlp.check.kinks import Kinks
+from tinygrad_mlp.check.verdicts import Reference
+from tinygrad_mlp.explain.recorded import Run, holds_floats, record
+from tinygrad_mlp.explain.steps import in_steps
+
+
+def recorded(
+    loss: Callable[..., Any], args: Sequence[Any], quantities: Quantities, claims: list[Claim]
+) -> Run:
+    """The loss on the tape, with only what leads to the claims left as records. Raises what the loss raises."""
+    claimed = {claim.name for claim in claims}
+    entries = quantities.arguments.values()
+    floats = claimed | {e.name for e in entries if holds_floats(e.value)}
+    matrices = floats | {e.name for e in entries if np.ndim(e.value) > 1}
+    # Data has to be on the tape too for `X.dot(W)`, and where an intermediate depends on data alone.
+    *first_tries, last_try = dict.fromkeys(map(frozenset, (claimed, floats, matrices)))
+    run = None
+    for vary in first_tries:
+        try:
+            run = record(loss, args, vary)
+        except Exception:  # the user's code, on objects that it was not written for
+            continue
+        if claimed <= run.named.keys() or vary == floats:
+            break
+    run = run or record(loss, args, last_try)
+    backward = Backward(run, [])
+    leading = backward.after(node for name, node in run.named.items() if name in claimed)
+    for node in backward.nodes:
+        node.parents = [parent if parent in leading else None for parent in node.parents]
+    if run.root not in leading:
+        run = dataclasses.replace(run, root=None)
+    size = rounding.largest(quantities.value)
+    if (
+        np.shape(run.value) != quantities.value.shape
+        or rounding.largest(run.value - quantities.value) > 1e-2 * size + 1e-5
+    ):
+        raise TapeError("It gives another value on Tensors than on arrays.")
+    return run
+
+
+class ByTape:
+    """Claims held against one recorded run. `claims` are in backward order, with the factors that they may carry."""
+
+    def __init__(self, run: Run, claims: list[Claim], precision: np.finfo[np.floating]) -> None:
+        self.literal = run
+        self.backward = backward = Backward(in_steps(run), claims)
+        self.given = backward.in_order(claims)
+        if any(node.dtype == np.float32 for node in backward.nodes):
+            precision = max(precision, np.finfo(np.float32), key=lambda p: float(p.eps))
+        self.eps = float(precision.eps)
+        # A plain running sum of n terms loses about √n roundings.
+        longest = max((side for node in backward.nodes for side in node.shape), default=1)
+        relative = self.eps * max(32, 4 * math.sqrt(longest))
+        self.reference = Reference(backward.gradients({}), precision, relative)
+        self.kinks = Kinks(backward, self.eps)
+        self.slopes: Edits = {}
+        self.claims = self._with_factors()
+        if self._failing():  # most right answers are close enough without the dearer allowances
+            self._allow_for_rounding()
+            self._choose_slopes()
+
+    def _failing(self) -> list[Claim]:
+        return [c for c in self.claims if not self.reference.agrees(c, self.reference.factor(c))]
+
+    def _use(self, slopes: Edits) -> int:
+        self.slopes, self.reference.auto = slopes, self.backward.gradients(slopes)
+        self.claims = self._with_factors()
+        return len(self._failing())
+
+    def _allow_for_rounding(self) -> None:
+        slack = self.reference.slack = rounding.spread(self.backward, self.kinks.at(0.6), self.eps)
+        # Nobody differentiates the 1e-12 in log(p + 1e-12).
+        if bare := rounding.without_guards(self.literal, rounding.HARMLESS_GUARD):
+            for name, g in Backward(in_steps(bare), self.given).gradients({}).items():
+                auto = self.reference.auto[name]
+                effect = rounding.largest(g - auto)
+                slack[name] += 2 * effect if effect <= rounding.HARMLESS_ERROR * rounding.largest(auto) else 0
+
+    def _choose_slopes(self) -> None:
+        usual = min(self.kinks.usual(), key=self._use)
+        if not self._use(usual) or not self.kinks.count:
+            return
+        reach = self.kinks.reach()
+        rows = [(self.reference.judge(claim), reach[claim.name]) for claim in self._failing()]
+        if any(np.isinf(row.error) or (row.wrong & ~reached).any() for row, reached in rows):
+            return  # no choice of slopes could mend those entries
+        fitted = self.kinks.fit(self._misses())
+        if fitted is None:
+            self.reference.doubt = {name: np.where(reached, np.inf, 0) for name, reached in reach.items()}
+        elif self._use(fitted):
+            self._use(usual)
+
+    def _misses(self) -> Callable[[Gradients], Array]:
+        """How far gradients lie from the claims, as one vector in which every claim counts the same."""
+        hands = {claim.name: claim.hand / self.reference.factor(claim) for claim in self.claims}
+        sizes = {name: rounding.largest(hand) or 1.0 for name, hand in hands.items()}
+        return lambda auto: np.nan_to_num(
+            np.concatenate([np.ravel(auto[n] - h) / sizes[n] for n, h in hands.items()])
+        )
+
+    def _with_factors(self) -> list[Claim]:
+        """Let intermediates be m times too large, for people who divide by m in dW rather than in dZ.
+
+        That ends where an intermediate already has the 1/m, and does not hold if the parameters lack it too.
+        """
+        reference, backward = self.reference, self.backward
+        telling = [claim for claim in self.given if reference.auto[claim.name].any()]
+        right = [claim for claim in telling if reference.agrees(claim, 1)]
+        if len(right) == len(telling):
+            return self.given
+        counts = sorted(backward.counts)
+        arguments = [claim for claim in telling if not claim.intermediate]
+        if not any(claim in right for claim in arguments):
+            counts = [m for m in counts if not any(reference.agrees(claim, m) for claim in arguments)]
+        divided = backward.before(backward.node_of[claim.name] for claim in right if claim.intermediate)
+        free = [c for c in self.given if c.intermediate and backward.node_of[c.name] not in divided]
+        seen = [m for m in counts if any(reference.agrees(claim, m) for claim in free if claim in telling)]
+        return [
+            dataclasses.replace(c, factors=(1, *(seen or counts))) if c in free else c for c in self.given
+        ]

@@ -1,0 +1,527 @@
+"""Known mistakes. Each function looks at one site and yields the wrong rules that a person might use there.
+
+To add one, write such a function and list it in `MISTAKES`. Where two explain the same numbers, the earlier wins.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd.namespace import ARRAYS
+from tinygrad_mlp.autograd.op import named
+from tinygrad_mlp.check.backward import Share, is_view, op_name
+from tinygrad_mlp.check.claims import Array
+from tinygrad_mlp.check.diagnosis.factors import factor_in_words
+from tinygrad_mlp.check.diagnosis.sites import ACTIVATIONS, Fitted, Site, Slip, nothing, unchanged, value_of
+
+Slips = Iterator[Slip | Fitted]
+
+
+def _rule_of(name: str, out: Array | None, z: Array, **params: Any) -> Share:
+    """The rule of another op, at `z` and with `out` taken for its result."""
+    op = named(name)
+    assert op.rules is not None
+    rule, result = op.rules[0], op.forward(z, **params) if out is None else out
+    return lambda g: rule(ARRAYS, g, result, z, **params)
+
+
+def _times(factor: Any, rule: Share = unchanged) -> Share:
+    return lambda g: factor * rule(g)
+
+
+def _factor(s: Site, simple: bool) -> Slips:
+    def words(t: float, whole: bool) -> tuple[str, str]:
+        penalty = s.is_penalty and not (whole and len(s.paths) > 1)
+        if t == 0:
+            lost = (
+                "the regulariser's gradient"
+                if penalty
+                else "the gradient that reaches {x} through the {step}"
+            )
+            return "missing-path", f"{'all of d{x}' if whole else lost} was left out"
+        if penalty and t in (2, 0.5):
+            return "missing-path", f"the regulariser's gradient was {'doubled' if t == 2 else 'halved'}"
+        subject = "the regulariser's gradient" if penalty else "the gradient of {x}"
+        subject += " through the {step}" * (len(s.paths) > 1 and not whole and not penalty)
+        return factor_in_words(subject, t, s.scene.backward.counts)
+
+    # Any error in a single number is some factor, so an odd one means something only on many numbers.
+    if simple or np.count_nonzero(s.scene.gradients.get(s.parent, s.x)) > 2:
+        yield Fitted("factor", lambda t: _times(t, s.right), partial(words, whole=False), simple)
+        if s.leads and len(s.paths) > 1:
+            yield Fitted("whole", lambda t: s.on_arrival(_times(t)), partial(words, whole=True), simple)
+
+
+def simple_factor(s: Site) -> Slips:
+    """A path dropped, a sign lost, 1/m missing or doubled: a factor that is a simple fraction."""
+    return _factor(s, simple=True)
+
+
+def any_factor(s: Site) -> Slips:
+    return _factor(s, simple=False)
+
+
+def overwritten(s: Site) -> Slips:
+    if len(s.paths) > 1:
+        text = "{x} is used more than once, and only one share was kept, as when = stands for +="
+        others = {path.edge: nothing for path in s.paths if path.edge != s.edge}
+        place = [path.edge for path in s.paths].index(s.edge)
+        if place < 2 or place >= len(s.paths) - 2:
+            yield Slip("missing-path", text, others, key="last" if place == len(s.paths) - 1 else place)
+    if s.step == "getitem" and len(s.inputs) > 1:
+        write = partial(ARRAYS.setitem, np.zeros(s.x.shape))
+        text = "an index that occurs twice got only one share: d{x}[i] += g does not add up, np.add.at does"
+        yield Slip("missing-path", text, lambda g: write(g, *s.inputs[1:], **s.node.params))
+
+
+def wrong_slope(s: Site) -> Slips:
+    if not s.is_curve or s.out.shape != s.x.shape:
+        return
+    slip = partial(Slip, "activation" if s.is_activation else "derivative")
+
+    def at(z: Array) -> Share:
+        return s.rule_at(s.applied_to(z), {s.position: z})
+
+    yield slip("the {step}'s derivative was left out", unchanged)
+    yield slip(
+        "the {step}'s derivative was taken at its output, {prime}({out}), instead of at {x}", at(s.out)
+    )
+    yield slip(
+        "the {step}'s derivative was written with its input {x} where its output {out} belongs",
+        s.rule_at(s.x),
+    )
+    yield slip("the {step}'s derivative was applied twice", lambda g: s.right(s.right(g)))
+    yield slip("the {step} itself was used in place of its derivative", _times(s.out))
+    yield slip("the gradient was multiplied by {x} in place of the {step}'s derivative", _times(s.x))
+    yield slip("the gradient was divided by the {step}'s derivative", lambda g: g / s.right(np.ones(g.shape)))
+    yield slip(
+        "the {step}'s derivative was turned round, as 1 - slope or a reversed mask", lambda g: g - s.right(g)
+    )
+    yield slip("the {step}'s derivative was taken at the gradient instead of at {x}", lambda g: at(g)(g))
+    yield slip("the {step} was applied to the gradient", s.applied_to)
+    yield slip(
+        "the {step}'s derivative was added to the gradient, not multiplied",
+        lambda g: g + s.right(np.ones(g.shape)),
+    )
+
+
+def another_function(s: Site) -> Slips:
+    if not s.is_curve or s.out.shape != s.x.shape:
+        return
+    slip = partial(Slip, "activation" if s.is_activation else "derivative")
+    readings = [
+        ("", None, s.x),
+        (", written with {out},", s.out, s.x),
+        (", at {out},", None, s.out),
+        (", written with {x},", s.x, s.x),
+    ]
+    for (how, out, z), name in itertools.product(readings, ACTIVATIONS):
+        if name != s.step:
+            yield slip(f"the derivative of a {name}{how} was used for the {{step}}", _rule_of(name, out, z))
+    if s.step == "power" and s.position == 0:
+        yield slip("the exponent was not lowered by 1", _times(s.other * s.out))
+        yield slip("the power was differentiated as a square", _times(s.other * s.x))
+    if s.is_activation or s.step == "absolute":
+        yield slip("the sign of {x} was used as the {step}'s derivative", _times(np.sign(s.x)))
+        yield Fitted(
+            "leak",
+            lambda t: lambda g: np.where(s.x > 0, s.right(g), t * g),
+            lambda t: ("activation", f"the {{step}} was given the slope {t:g} where {{x}} is negative"),
+        )
+
+
+def garbled_formula(s: Site) -> Slips:
+    """`a (1 + a)`, `1 - a`, `(1 - a)²` and their like, for a slope that is a quadratic in the output."""
+    if s.step in ("sigmoid", "tanh"):
+        for c in [*itertools.product((0, 1, -1), repeat=3), (1, -2, 1)]:
+            for name, a in (("{out}", s.out), ("{x}", s.x)):
+                terms = [f"{k:+d} {power}" for k, power in zip(c, ("", name, f"{name}²"), strict=True) if k]
+                formula = " ".join(terms).replace("1 {", "{").replace("  ", " ").lstrip("+").strip()
+                if any(c[1:]):
+                    yield Slip(
+                        "activation",
+                        f"the {{step}}'s derivative was taken to be {formula}",
+                        _times(np.polyval(c[::-1], a)),
+                    )
+
+
+def _softmax_slips(P: Array, axis: tuple[int, ...]) -> Iterator[tuple[str, Share]]:
+    """Wrong ways from the gradient of the probabilities to that of the scores."""
+    right, diagonal = _rule_of("softmax", P, P, axis=axis), _rule_of("sigmoid", P, P)
+    yield "only the diagonal of the softmax's Jacobian, P (1 - P), was used", diagonal
+    yield (
+        "the softmax's Jacobian was applied again, to P - Y, which already holds it",
+        lambda g: right(right(g)),
+    )
+    yield (
+        "P - Y, which already holds the softmax's Jacobian, was multiplied by P (1 - P)",
+        lambda g: diagonal(right(g)),
+    )
+    yield "the softmax's Jacobian was left out", unchanged
+    yield (
+        "the diagonal of the softmax's Jacobian has the wrong sign, -P (1 - P)",
+        lambda g: right(g) - 2 * diagonal(g),
+    )
+    yield (
+        "the diagonal of the softmax's Jacobian is P + P² in place of P - P²",
+        lambda g: right(g) + 2 * g * P * P,
+    )
+    yield "the softmax's Jacobian has +P_i P_j off its diagonal", lambda g: 2 * diagonal(g) - right(g)
+    yield "the softmax's Jacobian lacks its term -P Pᵀ", _times(P)
+    yield "the softmax's Jacobian lacks its term diag(P)", lambda g: right(g) - g * P
+    yield (
+        "the softmax's Jacobian is diag(P) + P Pᵀ in place of diag(P) - P Pᵀ",
+        lambda g: 2 * g * P - right(g),
+    )
+    yield "the diagonal of the softmax's Jacobian is P in place of P (1 - P)", lambda g: right(g) + g * P * P
+    yield (
+        "the softmax's Jacobian has -P Pᵀ subtracted from diag(P (1 - P)), so P² counts twice",
+        lambda g: right(g) - g * P * P,
+    )
+    yield "the sum in the softmax's rule lacks its weights P", lambda g: P * (g - g.sum(axis, keepdims=True))
+    for other in {*((i,) for i in range(P.ndim)), tuple(range(P.ndim))} - {axis}:
+        yield (
+            f"the sum in the softmax's rule runs over axis {other} in place of {axis}",
+            _rule_of("softmax", P, P, axis=other),
+        )
+
+    def flipped(entries: list[tuple[int, int]], g: Array) -> Any:
+        share, p, upstream = (np.moveaxis(x, axis[0], 0) for x in (np.array(right(g)), P, g))
+        for i, j in entries:
+            share[i] += 2 * p[i] * p[j] * upstream[j]
+        return np.moveaxis(share, 0, axis[0])
+
+    for i, j in itertools.permutations(range(min(P.shape[axis[0]], 6)), 2):
+        text = f"of the softmax's Jacobian for classes {min(i, j)} and {max(i, j)}, counted from 0"
+        yield f"one entry {text}, is +P_i P_j in place of -P_i P_j", partial(flipped, [(i, j)])
+        if i < j:
+            yield (
+                f"both entries {text}, are +P_i P_j in place of -P_i P_j",
+                partial(flipped, [(i, j), (j, i)]),
+            )
+
+
+def wrong_softmax(s: Site) -> Slips:
+    if s.step not in ("softmax", "log_softmax", "logsumexp"):
+        return
+    axis = s.node.params["axis"]
+    P = ARRAYS.softmax(s.x, axis=axis)
+
+    def fused(rule: Share, g: Array) -> Any:
+        """The tape never had the gradient of P, but it is that of log P, over P."""
+        if s.step == "log_softmax":
+            return rule(np.where(g == 0, 0, g / P))
+        direct = s.scene.gradients[s.parent] - s.right(g)
+        return rule(np.where(np.abs(direct) < 1e-14 * np.abs(g), 0, direct / P)) - direct
+
+    if s.step != "logsumexp" or s.scene.gradients:
+        for number, (text, rule) in enumerate(_softmax_slips(P, axis)):
+            yield Slip("softmax", text, rule if s.step == "softmax" else partial(fused, rule), key=number)
+
+
+def factor_forgotten(s: Site) -> Slips:
+    """A dropout mask, a gate or a weight that multiplies `x`, alone or with the step next to it."""
+    masks = s.step in ("where", "gate", "maximum", "minimum") or (
+        s.step in ("multiply", "divide") and np.ndim(s.other)
+    )
+    if not masks:
+        return
+    other = s.inputs[0] if s.step in ("where", "gate") else s.other
+    what = "mask" if len(np.unique(other)) <= 2 else "factor"
+    text = f"the {what} {{other}} was applied to {{x}} going forward, but not to its gradient"
+    text = "the clipping of {x} was ignored going backward" if s.step in ("maximum", "minimum") else text
+    slip = partial(Slip, "missing-path", text, values={"other": other})
+    yield slip(unchanged)
+    consumers = s.scene.backward.consumers
+    behind = [(s.parent, i) for i, parent in enumerate(s.parent.parents) if parent is not None]
+    for side, edges in enumerate((behind, consumers[s.node])):
+        if len(edges) == 1 and op_name(edges[0][0]) in ("multiply", "divide", "maximum", "minimum", "relu"):
+            yield slip({s.edge: unchanged, edges[0]: unchanged}, key=side)
+    if s.step == "multiply":
+        top = np.max(other)
+        yield slip(_times(top), key="scaled")
+        yield Slip(
+            "missing-path",
+            "the mask {other} was reversed going backward",
+            _times(top * 1.0 - other),
+            values={"other": other},
+        )
+    if s.step == "divide" and s.position == 0:
+        yield Slip(
+            "derivative",
+            "the gradient was multiplied by {other}, not divided",
+            _times(other),
+            values={"other": other},
+        )
+
+
+def wrong_transpose(s: Site) -> Slips:
+    slip = partial(Slip, "transpose")
+    if s.step == "matmul" and s.other.ndim > 1:
+        other, named_other = s.other, {"other": s.other}
+        if other.shape == other.mT.shape:
+            yield slip(
+                "{other} was not transposed on the way back to {x}",
+                s.rule_at(None, {1 - s.position: other.mT}),
+                values=named_other,
+            )
+        for key, scrambled in enumerate((other.reshape(other.mT.shape).mT, other.mT.reshape(other.shape))):
+            rule = s.rule_at(None, {1 - s.position: scrambled})
+            yield slip(
+                "{other} was reshaped where it had to be transposed", rule, key=key, values=named_other
+            )
+        if s.x.ndim > 1:
+            for key, (swap, flip_g, flip_other) in enumerate(itertools.product((False, True), repeat=3)):
+                rule = partial(_product, other.mT if flip_other else other, swap, flip_g, s.x.shape)
+                yield slip(
+                    "the product that gives d{x} has its operands transposed or in the wrong order",
+                    rule,
+                    key=key,
+                )
+    if s.step in ("transpose", "getitem", "cumsum") and s.out.shape == s.x.shape:
+        yield slip("the {step} was applied again going backward, where it had to be undone", s.applied_to)
+    if s.step in ("transpose", "getitem", "cumsum") and s.out.size == s.x.size:
+        yield slip("the {step} was not undone going backward", lambda g: g.reshape(s.x.shape))
+    if s.step == "reshape" and s.out.ndim + s.x.ndim > 2:
+        yield slip("the gradient was reshaped in Fortran order", lambda g: g.reshape(s.x.shape, order="F"))
+        yield slip("the gradient was transposed before it was reshaped", lambda g: g.T.reshape(s.x.shape))
+    if s.step == "concatenate":
+        axis, size = s.node.params["axis"], s.x.shape[s.node.params["axis"]]
+        start = s.out.shape[axis] - s.node.params["ends"][s.position + 1]
+        yield Slip(
+            "wrong-operand",
+            "{x} got the wrong slice of the joined gradient",
+            lambda g: g.take(range(start, start + size), axis),
+        )
+
+
+def _product(other: Array, swap: bool, flip: bool, shape: tuple[int, ...], g: Array) -> Array:
+    g = g.mT if flip else g
+    product: Array = other @ g if swap else g @ other
+    if product.shape != shape:
+        raise ValueError("This product does not have the shape of the input.")
+    return product
+
+
+def wrong_reduction(s: Site) -> Slips:
+    if s.step in ("max", "min"):
+        axis = s.node.params["axis"]
+        chosen = s.x == s.op.forward(s.x, axis=axis, keepdims=True)
+        yield Slip(
+            "tie",
+            "every tied entry of the {step} got the whole gradient, so a tie counts twice",
+            _times(chosen),
+        )
+        yield Slip("derivative", "every entry got the {step}'s gradient, not only the chosen one", unchanged)
+        yield Slip(
+            "derivative",
+            "the {step}'s gradient was spread evenly, as for a mean",
+            _times(s.out.size / s.x.size),
+        )
+    if s.step in ("maximum", "minimum") and None not in s.node.parents:
+        rules = {(s.node, i): _times(x == s.out) for i, x in enumerate(s.inputs)}
+        yield Slip(
+            "tie", "both operands of the {step} got the whole gradient at a tie, so it counts twice", rules
+        )
+    if (
+        s.op.kind == "reduce"
+        and s.x.ndim == 2
+        and len(s.node.params["axis"]) == 1
+        and len(set(s.x.shape)) == 1
+    ):
+        yield Slip(
+            "axis", "the gradient of the {step} was spread along the wrong axis", lambda g: s.right(g.T)
+        )
+    if s.is_elementwise and s.x.size < s.out.size and s.out.ndim == 2 and not op_name(s.parent) == "argument":
+        text = "the gradient of {x} was summed over the wrong axis"
+        if len(set(s.out.shape)) == 1:
+            yield Slip("axis", text, lambda g: (s.right(g) + np.zeros(g.shape)).T)
+        yield Slip(
+            "axis",
+            "the gradient of {x} was summed over everything",
+            lambda g: np.full(s.x.shape, s.right(g).sum()),
+        )
+
+
+def one_example(s: Site) -> Slips:
+    """A loop over the batch that overwrites where it should add."""
+    if s.step == "matmul" or (s.is_elementwise and s.x.size < s.out.size):
+        for axis, (index, which) in itertools.product(range(s.out.ndim), ((-1, "last"), (0, "first"))):
+            if s.out.shape[axis] > 1:
+                only = np.zeros(s.out.shape)
+                only.swapaxes(0, axis)[index] = 1
+                text = f"d{{x}} holds only the {which} example's share, not the sum over the batch"
+                yield Slip("missing-path", text, partial(lambda only, g: s.right(g * only), only), key=axis)
+
+
+def updated_too_early(s: Site) -> Slips:
+    weight = s.node.parents[1 - s.position] if s.step in ("matmul", "multiply") else None
+    views = []
+    while weight is not None and is_view(weight):
+        views.append(weight)
+        weight = weight.parents[0]
+    if weight is None or weight.op is not None or not s.scene.gradients:
+        return
+    step = s.scene.gradients[weight]
+    for view in reversed(views):
+        step = Site(s.scene, (view, 0)).applied_to(step)
+    yield Fitted(
+        "update",
+        lambda rate: s.rule_at(None, {1 - s.position: s.other - rate * step}),
+        lambda rate: (
+            "wrong-operand",
+            f"{{other}} was updated, with a step of {rate:.4g}, before backprop had used it",
+        ),
+        simple=False,
+    )
+
+
+def wrong_value(s: Site) -> Slips:
+    """The right rule, reading another layer's or another time step's value."""
+    slip = partial(Slip, "wrong-operand")
+    if s.is_curve or s.step in ("softmax", "log_softmax"):
+        for place, used in s.scene.look_alikes(s.x.shape, s.node):
+            text, z = (
+                "the {step}'s derivative was computed from {used} in place of {x} or {out}",
+                value_of(used),
+            )
+            if z.dtype.kind == "f":
+                yield slip(text, s.rule_at(z, {s.position: z}), key=place, values={"used": used})
+                yield slip(
+                    text, s.rule_at(s.applied_to(z), {s.position: z}), key=(place, "x"), values={"used": used}
+                )
+    if s.step in ("matmul", "multiply", "divide", "where"):
+        position = 0 if s.step == "where" else 1 - s.position
+        due = s.inputs[position]
+        text = "{used} was used in place of {other} for d{x}"
+        for flip in (False, True)[: np.ndim(due)]:
+            for place, used in s.scene.look_alikes(due.shape[::-1] if flip else due.shape, s.node):
+                value = value_of(used).T if flip else value_of(used)
+                if not np.array_equal(value, due) and (s.step != "where" or value.dtype == bool):
+                    yield slip(
+                        text,
+                        s.rule_at(None, {position: value}),
+                        key=(place, flip),
+                        values={"used": used, "other": due},
+                    )
+
+
+def wrong_gradient(s: Site) -> Slips:
+    """The right rule, fed something other than the gradient of its own result."""
+    if s.op.kind == "reduce" or not s.out.shape:
+        return
+
+    def fed(value: Array) -> Share:
+        return lambda g: s.right(value)
+
+    for place, used in s.scene.look_alikes(s.out.shape, s.node):
+        if not isinstance(used, np.ndarray) and used in s.scene.gradients:
+            text = "the gradient of {used} was used in place of that of {out} for d{x}"
+            yield Slip("wrong-operand", text, fed(s.scene.gradients[used]), key=place, values={"used": used})
+    yield Slip("wrong-operand", "{out} itself was used in place of its gradient", fed(s.out))
+    if s.is_curve:
+        yield Slip(
+            "missing-path",
+            "the {step}'s derivative was not multiplied by the gradient from above",
+            fed(np.ones(s.out.shape)),
+        )
+
+
+def extra_slope(s: Site) -> Slips:
+    """A derivative for a step that the forward does not have, as when a loop treats the last layer like the rest."""
+    if not (s.leads and op_name(s.parent) in ("add", "matmul") and s.x.shape):
+        return
+    for name, out in itertools.product(ACTIVATIONS[:3], (None, s.x)):
+        text = f"the gradient of {{x}} was multiplied by a {name}'s derivative that does not belong there"
+        yield Slip("activation", text, s.on_arrival(_rule_of(name, out, s.x)), key=out is None)
+
+
+def another_loss(s: Site) -> Slips:
+    if s.step not in ("sigmoid", "softmax", "log_softmax") or s.node in s.scene.before_product:
+        return
+    P = np.exp(s.out) if s.step == "log_softmax" else s.out
+    first, *rest = s.scene.backward.consumers[s.node] or [s.edge]
+
+    def fitted(text: str, edges: Callable[[Share], Any], value: Array) -> Fitted:
+        return Fitted(text, lambda t: edges(lambda g: t * value), lambda t: ("loss", text) if t > 0 else None)
+
+    for _, Y in s.scene.look_alikes(P.shape, s.node):
+        if isinstance(Y, np.ndarray):
+            yield fitted("P - Y was used for d{x}, and that is not this loss's gradient", unchanged, P - Y)  # type: ignore[arg-type]
+            likelihood = (Y * P).sum(s.node.params.get("axis", ()), keepdims=True)
+            slopes = {
+                "a squared error": P - Y,
+                "-Σ y log P": -(Y / P),
+                "-log Σ y P": -(Y / likelihood),
+                "a binary cross-entropy": (P - Y) / (P * (1 - P)),
+            }
+            for name, slope in slopes.items():
+                arriving = slope * P if s.step == "log_softmax" else slope
+                text = f"the derivative of {name} was used, and that is not this loss"
+                yield fitted(text, lambda rule: {first: rule} | dict.fromkeys(rest, nothing), arriving)
+
+
+def extra_penalty(s: Site) -> Slips:
+    """Weight decay in the gradient but not in the loss, or L1's gradient for L2's."""
+    if s.leads and op_name(s.parent) == "argument" and s.scene.gradients:
+        total = s.scene.gradients[s.parent]
+        first = s.paths[0]
+        if first.op.kind != "reduce":
+            for name, term in (("{x}", s.x), ("sign({x})", np.sign(s.x))):
+                yield Fitted(
+                    name,
+                    partial(
+                        lambda term, t: (
+                            dict.fromkeys([p.edge for p in s.paths], nothing)
+                            | {s.edge: lambda g: total + t * term}
+                        ),
+                        term,
+                    ),
+                    partial(
+                        lambda name, t: (
+                            "missing-path",
+                            f"d{{x}} has a term {t:.4g} * {name} that the loss does not have",
+                        ),
+                        name,
+                    ),
+                    simple=False,
+                )
+    if s.is_penalty and s.is_curve:
+        for name, slope in (("L1", np.sign(s.x)), ("L1", 2 * np.sign(s.x)), ("L2", s.x), ("L2", 2 * s.x)):
+            yield Slip(
+                "derivative", f"the regulariser was differentiated as an {name} penalty", _times(slope)
+            )
+
+
+def added_guard(s: Site) -> Slips:
+    if s.step == "log":
+        for guard in (*(10.0**-k for k in range(3, 13)), float(np.finfo(np.float32).eps)):
+            text = (
+                f"the logarithm's derivative divides by {{x}} + {guard:.0e}, and the loss has no such epsilon"
+            )
+            yield Slip("epsilon", text, s.rule_at(None, {0: s.x + guard}))
+
+
+MISTAKES: list[Callable[[Site], Slips]] = [
+    simple_factor,
+    wrong_softmax,
+    wrong_slope,
+    factor_forgotten,
+    overwritten,
+    wrong_transpose,
+    wrong_reduction,
+    another_function,
+    updated_too_early,
+    extra_slope,
+    wrong_value,
+    wrong_gradient,
+    one_example,
+    another_loss,
+    garbled_formula,
+    added_guard,
+    extra_penalty,
+    any_factor,
+]

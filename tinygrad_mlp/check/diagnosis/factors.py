@@ -1,0 +1,42 @@
+"""Fitting one number, and saying what it means."""
+
+from collections.abc import Container
+from fractions import Fraction
+
+import numpy as np
+
+from tinygrad_mlp.check.claims import Array
+from tinygrad_mlp.check.rounding import largest
+
+
+def best_factor(wanted: Array, unit: Array) -> float:
+    """The `t` that brings `t * unit` nearest to `wanted`; NaN if there is none."""
+    unit, wanted = (x / np.float64(largest(unit)) for x in (unit, wanted))
+    return float(np.vdot(wanted, unit) / np.vdot(unit, unit))
+
+
+def simple_fraction(t: float) -> float | None:
+    """The simple fraction that `t` is close to, such as 0, -1, 8 or 3/32."""
+    if not np.isfinite(t):
+        return None
+    if abs(t) < 1e-7:
+        return 0.0
+    size = Fraction(max(abs(t), 1 / abs(t))).limit_denominator(32)
+    simple = float(np.sign(t) * float(size if abs(t) >= 1 else 1 / size))
+    return simple if abs(simple - t) <= 1e-4 * abs(t) else None
+
+
+def factor_in_words(subject: str, t: float, counts: Container[int]) -> tuple[str, str]:
+    """The kind and text for a gradient that is `t` times the right one."""
+    if t == -1:
+        return "sign", f"{subject} has the wrong sign, as with Y - P for P - Y"
+    size = round(max(abs(t), 1 / abs(t)), 9)
+    text = f"{size:.6g} times too {'large' if abs(t) > 1 else 'small'}"
+    if t < 0:
+        return "sign", f"{subject} has the wrong sign and is {text}"
+    hints = [
+        "the 2 from a square is counted once too often" if t > 1 else "the 2 from a square is missing"
+    ] * (size == 2)
+    if size in counts:
+        hints.append("a 1/m is missing" if t > 1 else "1/m is applied twice, or a mean stands for a sum")
+    return "scale", f"{subject} is {text}" + (": " + ", or ".join(hints) if hints else "")

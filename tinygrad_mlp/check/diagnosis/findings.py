@@ -1,0 +1,107 @@
+"""Run the search on each form of the tape, and write what it found into the report."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from tinygrad_mlp.check.backward import Backward
+from tinygrad_mlp.check.by_tape import ByTape
+from tinygrad_mlp.check.claims import Claim
+from tinygrad_mlp.check.diagnosis.curves import with_curves
+from tinygrad_mlp.check.diagnosis.search import Change, Evidence, Search
+from tinygrad_mlp.check.diagnosis.wording import right_line, sentence
+from tinygrad_mlp.check.report import Cause, Report, listed
+from tinygrad_mlp.check.rounding import HARMLESS_ERROR, without_guards
+from tinygrad_mlp.check.verdicts import Reference
+from tinygrad_mlp.explain.steps import in_steps
+
+_LARGEST_GUARD = 1e-3
+
+
+def diagnose(report: Report, claims: list[Claim], reference: Reference, tape: ByTape | None) -> None:
+    """Fill in the cause, the right formula and what follows from what. `claims` go with the report's rows."""
+    suspects = [
+        row for row in report.rows if row.verdict == "fail" or (row.verdict != "pass" and reference.doubt)
+    ]
+    if not suspects:
+        return
+    evidence, failed = Evidence(claims, reference), []
+    changes: list[Change] = []
+    for search in _searches(evidence, reference, tape):
+        if search.run() and search.changes:
+            changes = search.changes
+            report.match, report.changes = evidence.error(search.results), len({c.text for c in changes})
+            report.cause = Cause(changes[0].kind, _story(changes))
+            break
+        failed.append(search)
+    if report.cause is None:
+        _without_a_cause(report, evidence, failed)
+    elif (
+        all(c.kind == "epsilon" for c in changes)
+        and max(row.error for row in suspects) <= HARMLESS_ERROR / 10
+    ):
+        report.notes.append(f"Too slight to count: {report.cause.text}")
+        report.cause = report.match = None
+    for row in suspects if changes else ():
+        row.verdict, row.wrong = ("fail", row.wrong) if report.cause else ("pass", np.zeros(row.shape, bool))
+    wrong = [claim for claim, row in zip(claims, report.rows, strict=True) if row.verdict == "fail"]
+    if wrong:
+        _mark_followers(report, wrong, changes, tape)
+        report.right = tape and right_line(tape.backward, wrong[0].name, changes[0] if changes else None)
+
+
+def _searches(evidence: Evidence, reference: Reference, tape: ByTape | None) -> Iterator[Search]:
+    """The tape in the largest steps first, since that is how people differentiate; op by op last."""
+    if tape is None:
+        yield Search(evidence, None, {}, reference.auto)
+        return
+    claims = evidence.claims
+    if folded := with_curves(tape.backward.run):
+        yield Search(evidence, Backward(folded, claims), {}, {})
+    yield Search(evidence, tape.backward, tape.slopes, {})
+    for slopes in itertools.islice(tape.kinks.usual(), 4 if tape.kinks.count else 0):
+        yield Search(evidence, tape.backward, slopes, {})
+    if bare := without_guards(tape.literal, _LARGEST_GUARD):
+        search = Search(evidence, Backward(in_steps(bare), claims), {}, {})
+        mended = [claim for claim in evidence.unexplained(reference.auto) if claim not in search.wrong]
+        text = "the small epsilon that the forward adds, or clips to, was ignored"
+        search.changes.append(Change("epsilon", text, mends=mended))
+        yield search
+    if len(tape.literal.nodes) > len(tape.backward.nodes):
+        yield Search(evidence, Backward(tape.literal, claims), {}, {})
+
+
+def _story(changes: list[Change]) -> str:
+    alike: dict[str, list[Change]] = {}
+    for change in changes:
+        alike.setdefault(change.text, []).append(change)
+    sentences = []
+    for first, *repeats in alike.values():
+        again = f"; likewise for {listed([c.mends[0].label for c in repeats])}" if repeats else ""
+        sentences.append(sentence(first, first.mends[0].label if first.mends else "") + again)
+    return ". Also, ".join(sentences) + "."
+
+
+def _without_a_cause(report: Report, evidence: Evidence, failed: list[Search]) -> None:
+    first = next((row for row in report.rows if row.verdict == "fail"), None)
+    if first is not None and first.hand.shape != first.shape:  # seen, not inferred
+        report.cause = Cause("shape", f"{first.name} has shape {first.hand.shape} in place of {first.shape}.")
+    nearest = min(failed, key=lambda search: len(search.wrong))
+    if found := [change for change in nearest.changes if change.mends]:
+        left = listed([claim.label for claim in nearest.wrong])
+        report.notes.append(f"This would explain {found[0].mends[0].label}, but not {left}: {_story(found)}")
+    if evidence.seconds <= 0:
+        report.notes.append("The search for a cause reached its limit. Try a smaller network or batch.")
+
+
+def _mark_followers(report: Report, wrong: list[Claim], changes: list[Change], tape: ByTape | None) -> None:
+    """A wrong gradient follows from an earlier one that it is computed from, or that the same change mends."""
+    source = {claim.label: change.mends[0].label for change in changes for claim in change.mends[1:]}
+    for claim in wrong if tape else ():
+        if tape and claim.intermediate and claim.label not in source:
+            behind = tape.backward.before([tape.backward.node_of[claim.name]])
+            later = wrong[wrong.index(claim) + 1 :]
+            source |= {c.label: claim.label for c in later if tape.backward.node_of[c.name] in behind}
+    for row in report.rows:
+        row.follows = source.get(row.name) if row.verdict == "fail" else None

@@ -1,0 +1,112 @@
+"""Mistakes made on a finished gradient, which nothing further back depends on: its shape, its axes, its size."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tinygrad_mlp.check.backward import is_view, op_name
+from tinygrad_mlp.check.claims import Array, Claim, Gradients
+from tinygrad_mlp.check.diagnosis.factors import best_factor, factor_in_words, simple_fraction
+from tinygrad_mlp.check.diagnosis.sites import Scene, Site
+from tinygrad_mlp.check.rounding import largest
+
+
+class Mishandling(NamedTuple):
+    """`result` is what the person would have got. `text` may use {d} for the gradient's name."""
+
+    kind: str
+    text: str
+    result: Array
+
+
+def of_layout(claim: Claim, auto: Array, scene: Scene | None) -> Iterator[Mishandling]:
+    hand = claim.hand
+    shapes = f"{{d}} has shape {hand.shape} in place of {auto.shape}"
+    sites = [] if scene is None else _sites_behind_views(scene, claim)
+    is_matrix = any(site.step == "matmul" for site in sites) or sum(side > 1 for side in auto.shape) > 1
+    if auto.ndim > 1 and is_matrix:
+        yield Mishandling("transpose", "{d} is transposed", auto.mT)
+    if hand.size == auto.size and hand.shape != auto.shape:
+        yield Mishandling("shape", f"{shapes}, with the right numbers in it", auto.reshape(hand.shape))
+    if is_matrix and auto.ndim == 2 and hand.size == auto.size:
+        yield Mishandling("transpose", "{d} is its transpose, reshaped to fit", auto.T.reshape(hand.shape))
+    if hand.shape == auto.shape and not hand.any():
+        return
+    terms = _terms(sites)
+    for axes, total in () if terms is None else _sums(terms, hand):
+        if not axes:
+            yield Mishandling(
+                "shape", f"{shapes}: it was never summed over the axis that was broadcast", total
+            )
+        elif total.shape != auto.shape or not np.allclose(
+            total * largest(auto), auto * largest(total), 1e-9, 0
+        ):
+            which = (
+                "everything"
+                if len(axes) == np.ndim(terms)
+                else f"the wrong axis, {', '.join(map(str, axes))}"
+            )
+            yield Mishandling("axis", f"{{d}} was summed over {which}", total)
+    for axes, total in _sums(auto, hand) if hand.shape != auto.shape else ():
+        if axes and is_matrix:
+            yield Mishandling(
+                "shape", f"{shapes}: it is collapsed to a vector, where the outer product belongs", total
+            )
+        elif axes:
+            yield Mishandling("axis", "{d} was summed over everything", total)
+
+
+def of_values(claim: Claim, autos: Gradients, counts: set[int]) -> Iterator[Mishandling]:
+    hand, auto = claim.hand, autos[claim.name]
+    for name, other in autos.items():
+        if name != claim.name and other.any():
+            yield Mishandling("wrong-operand", f"{{d}} holds the gradient of {_literal(name)}", other)
+    if hand.shape != auto.shape or not hand.any():
+        return
+    fitted = best_factor(hand, auto)
+    for t in (simple_fraction(fitted), fitted if np.count_nonzero(auto) > 2 else None):
+        if t and np.isfinite(t):
+            yield Mishandling(*factor_in_words("{d}", t, counts), t * auto)
+    limit = largest(hand)
+    if np.count_nonzero(np.abs(hand) == limit) > 1 or limit == round(limit, 3):
+        yield Mishandling("clipping", f"{{d}} was clipped to ±{limit:g}", np.clip(auto, -limit, limit))
+
+
+def _literal(name: str) -> str:
+    return name.replace("{", "{{").replace("}", "}}")
+
+
+def _sites_behind_views(scene: Scene, claim: Claim) -> list[Site]:
+    consumers = scene.backward.consumers
+    edges, found = list(consumers[scene.backward.node_of[claim.name]]), []
+    while edges:
+        edge = edges.pop()
+        if is_view(edge[0]) or (
+            op_name(edge[0]) == "getitem" and edge[0].out.size == Site(scene, edge).x.size
+        ):
+            edges += consumers[edge[0]]
+        else:
+            found.append(Site(scene, edge))
+    return found
+
+
+def _terms(sites: list[Site]) -> Array | None:
+    """The gradient of a broadcast operand, before the sum that undoes the broadcasting."""
+    stretched = [s for s in sites if s.is_elementwise and s.x.size < s.out.size and s.scene.gradients]
+    if len({site.out.shape for site in stretched}) != 1:
+        return None
+    return np.asarray(sum(site.right(site.scene.gradients[site.node]) for site in stretched))
+
+
+def _sums(terms: Array, hand: Array) -> Iterator[tuple[tuple[int, ...], Array]]:
+    """The sums and means of `terms` that can take the shape of `hand`."""
+    for count in range(terms.ndim + 1):
+        for axes in itertools.combinations(range(terms.ndim), count):
+            total = terms.sum(axes)
+            if total.size in (1, hand.size) and hand.size:
+                total = np.broadcast_to(total.reshape(hand.shape if total.size > 1 else ()), hand.shape)
+                yield axes, total
+                if t := simple_fraction(best_factor(hand, total)):
+                    yield axes, t * total

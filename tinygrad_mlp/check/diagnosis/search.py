@@ -1,0 +1,271 @@
+"""Replay the backward pass with one thing changed at a time, until it gives the person's numbers.
+
+Each round takes the first gradient that is still wrong and keeps the change that mends it and most of the rest.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.check.backward import Backward, Edge, Edits, Share, op_name
+from tinygrad_mlp.check.claims import Array, Claim, Gradients
+from tinygrad_mlp.check.diagnosis import mishandling
+from tinygrad_mlp.check.diagnosis.catalogue import MISTAKES, Slips
+from tinygrad_mlp.check.diagnosis.factors import best_factor, simple_fraction
+from tinygrad_mlp.check.diagnosis.sites import Fitted, Rules, Scene, Site, Slip
+from tinygrad_mlp.check.rounding import largest
+from tinygrad_mlp.check.verdicts import Reference
+
+SECONDS = 6.0  # of estimated work, for all searches behind one report
+_MOST_KINDS_OF_MISTAKE = 3
+
+Proposal = list[tuple[Site, Any]]  # one Slip or Fitted, at one site or at many
+
+
+@dataclass
+class Change:
+    """A mistake that mends the claims in `mends`, the first of them in backward order first."""
+
+    kind: str
+    text: str
+    sites: list[Site] = field(default_factory=list)
+    values: dict[str, Any] = field(default_factory=dict)
+    edits: Edits = field(default_factory=dict)
+    results: Gradients = field(default_factory=dict)  # gradients that were mishandled once finished
+    mends: list[Claim] = field(default_factory=list)
+    mistake: Callable[[Site], Slips] | None = None
+
+
+class Evidence:
+    """The person's numbers, and how nearly a replay must give them. Also keeps account of the work left."""
+
+    def __init__(self, claims: list[Claim], reference: Reference) -> None:
+        self.claims, self.seconds = claims, SECONDS
+        self.allowed: dict[str, float] = {}
+        for claim in claims:
+            auto = reference.auto[claim.name]
+            allowed = 2 * largest(reference.tolerance(claim.name)) + 8 * reference.relative * largest(
+                claim.hand
+            )
+            if claim.hand.shape == auto.shape and not reference.agrees(claim, reference.factor(claim)):
+                # To explain a difference is to leave little of it, however small it was.
+                gap = largest(claim.hand / reference.factor(claim) - auto) or np.inf
+                allowed = min(allowed + 1e-9 * min(gap, largest(claim.hand)), 0.03 * gap)
+            self.allowed[claim.name] = allowed
+
+    def distance(self, claim: Claim, result: Array) -> float:
+        hand = claim.hand
+        if hand.shape != result.shape or (np.isfinite(hand) != np.isfinite(result)).any():
+            return np.inf
+        return min(largest(hand / factor - result) for factor in claim.factors)
+
+    def reproduces(self, claim: Claim, result: Array) -> bool:
+        return self.distance(claim, result) <= self.allowed[claim.name] and bool(
+            np.isfinite(result).any() or not result.size
+        )
+
+    def unexplained(self, results: Gradients) -> list[Claim]:
+        return [claim for claim in self.claims if not self.reproduces(claim, results[claim.name])]
+
+    def error(self, results: Gradients) -> float:
+        sizes = {c.name: max(largest(results[c.name]), 1e6 * self.allowed[c.name]) for c in self.claims}
+        return max(self.distance(c, results[c.name]) / sizes[c.name] for c in self.claims)
+
+
+class Search:
+    """One attempt to explain the evidence, on one form of the tape, or on bare gradients if there is no tape."""
+
+    def __init__(self, evidence: Evidence, backward: Backward | None, edits: Edits, autos: Gradients) -> None:
+        self.evidence, self.backward, self.edits = evidence, backward, dict(edits)
+        self.autos = autos if backward is None else backward.gradients(edits)
+        self.mishandled: Gradients = {}
+        self.changes: list[Change] = []
+        self.wrong = evidence.unexplained(self.autos)
+
+    @property
+    def results(self) -> Gradients:
+        return self.autos | self.mishandled
+
+    def run(self) -> bool:
+        """Whether the changes that it finds reproduce every number."""
+        while self.wrong:
+            change = self._best_change()
+            if (
+                change is None
+                or len({(c.kind, c.mistake) for c in [*self.changes, change]}) > _MOST_KINDS_OF_MISTAKE
+            ):
+                return False
+            self.changes.append(change)
+            self.edits |= change.edits
+            self.mishandled |= change.results
+            self.autos = self.autos if self.backward is None else self.backward.gradients(self.edits)
+            self.wrong = self.evidence.unexplained(self.results)
+        return True
+
+    def _best_change(self) -> Change | None:
+        best, fewest = None, len(self.evidence.claims) + 1
+        for change in self._changes_that_mend(self.wrong[0]):
+            if change is None:  # what follows is less likely, and is tried only for want of anything else
+                if best is not None:
+                    break
+                continue
+            autos = (
+                self.backward.gradients(self.edits | change.edits)
+                if self.backward and change.edits
+                else self.autos
+            )
+            left = self.evidence.unexplained(autos | self.mishandled | change.results)
+            if len(left) < fewest and self.wrong[0] not in left and set(left) <= set(self.wrong):
+                change.mends = [claim for claim in self.wrong if claim not in left]
+                best, fewest = change, len(left)
+                if not left or (
+                    self.changes
+                    and change.text == self.changes[-1].text
+                    and len(change.mends) >= len(self.changes[-1].mends)
+                ):
+                    break
+        return best
+
+    def _changes_that_mend(self, claim: Claim) -> Iterator[Change | None]:
+        auto = self.autos[claim.name]
+        scene = None if self.backward is None else Scene(self.backward, dict(self.edits))
+        yield from self._mishandlings(claim, mishandling.of_layout(claim, auto, scene))
+        if scene is not None and claim.hand.shape == auto.shape:
+            trials = _Trials(self.evidence, scene, claim)
+            right = [c for c in self.evidence.claims if c not in self.wrong and self.autos[c.name].any()]
+            # A mistake spoils all that lies behind it, so sites with a right gradient behind them come last.
+            vouched = scene.backward.after(scene.backward.node_of[c.name] for c in right)
+            likely = [site for site in trials.sites if site.parent not in vouched]
+            again = [change.mistake for change in self.changes if change.mistake]
+            for sites in (likely, trials.sites)[: 1 + (len(likely) < len(trials.sites))]:
+                for mistake in dict.fromkeys([*again, *MISTAKES]):
+                    yield from trials.of(mistake, sites)
+                yield None
+                yield from trials.with_a_factor()
+                yield None
+        counts = set(auto.shape) if self.backward is None else self.backward.counts
+        yield from self._mishandlings(claim, mishandling.of_values(claim, self.autos, counts))
+
+    def _mishandlings(self, claim: Claim, found: Iterator[mishandling.Mishandling]) -> Iterator[Change]:
+        for kind, text, result in found:
+            if self.evidence.reproduces(claim, result):
+                yield Change(kind, text, results={claim.name: result})
+
+
+class _Trials:
+    """Wrong rules, tried on one claim with a walk that goes no further than it must."""
+
+    def __init__(self, evidence: Evidence, scene: Scene, claim: Claim) -> None:
+        self.evidence, self.scene, self.claim = evidence, scene, claim
+        backward = scene.backward
+        self.target = backward.node_of[claim.name]
+        self.within = backward.after([self.target])
+        self.sites = [
+            Site(scene, edge)
+            for node in backward.nodes
+            if node in self.within
+            for edge in backward.consumers[node]
+        ]
+        self.proportional: list[tuple[Change, Array]] = []
+
+    def of(self, mistake: Callable[[Site], Slips], sites: list[Site]) -> Iterator[Change]:
+        for proposal in self._proposals(mistake, sites):
+            if self.evidence.seconds <= 0:
+                return
+            try:
+                for change in (self._fit if isinstance(proposal[0][1], Fitted) else self._try)(proposal):
+                    change.mistake = mistake
+                    yield change
+            except (
+                ValueError,
+                IndexError,
+            ):  # a wrong rule whose shapes do not fit could not have been run either
+                continue
+
+    def _proposals(self, mistake: Callable[[Site], Slips], sites: list[Site]) -> list[Proposal]:
+        """Each slip alone; then at all sites that are alike, as in a loop over layers or time steps."""
+        singles: list[Proposal] = []
+        groups: dict[Hashable, Proposal] = defaultdict(list)
+        for site in sites:
+            for slip in mistake(site) if self.evidence.seconds > 0 else ():
+                self.evidence.seconds -= 1e-5 + 2e-9 * site.out.size
+                singles.append([(site, slip)])
+                label = (slip.key, getattr(slip, "text", None), site.step)
+                role = (*label, site.position, site.parent.op is None)
+                landmark = self.scene.landmarks[site.parent][1]
+                for alike in (label, role, (*role, op_name(site.parent), site.x.shape), (*role, landmark)):
+                    groups[alike].append((site, slip))
+        distinct = {
+            tuple(id(slip) for _, slip in group): group for group in groups.values() if len(group) > 1
+        }
+        # On a long tape the work may run out among the single sites, and a mistake in a loop is likelier.
+        return [*singles, *distinct.values()] if len(sites) < 100 else [*distinct.values(), *singles]
+
+    def _result(self, edits: Edits) -> Array:
+        self.evidence.seconds -= self.scene.backward.seconds
+        return self.scene.backward.pull({**self.scene.edits, **edits}, [self.target], self.within)[
+            self.target
+        ]
+
+    def _try(self, proposal: Proposal) -> Iterator[Change]:
+        slip: Slip = proposal[0][1]
+        edits = _edits([(site, slip.rules) for site, slip in proposal])
+        change = Change(slip.kind, slip.text, [site for site, _ in proposal], dict(slip.values), edits)
+        result = self._result(edits)
+        if self.evidence.reproduces(self.claim, result):
+            yield change
+        elif (t := simple_fraction(best_factor(self.claim.hand, result))) and self.evidence.reproduces(
+            self.claim, t * result
+        ):
+            self.proportional.append((change, result))
+
+    def _fit(self, proposal: Proposal) -> Iterator[Change]:
+        fitted: Fitted = proposal[0][1]
+
+        def edits(t: float) -> Edits:
+            return _edits([(site, slip.rules(t)) for site, slip in proposal])
+
+        start = self._result(edits(0))
+        unit = self._result(edits(1)) - start
+        fits = [best_factor(self.claim.hand / factor - start, unit) for factor in self.claim.factors]
+        tries = [
+            t
+            for fit in fits
+            for t in (simple_fraction(fit), None if fitted.simple or np.count_nonzero(unit) < 3 else fit)
+        ]
+        tries = [t for t in tries if t is not None and self.evidence.reproduces(self.claim, start + t * unit)]
+        if (
+            fitted.simple and len(proposal) > 1
+        ):  # along a chain of sites the factors multiply, and no line fits
+            tries += [0.0, -1.0]
+        for t in dict.fromkeys(tries):
+            words = fitted.words(t) if t != 1 or fitted.key not in ("factor", "whole") else None
+            if words and self.evidence.reproduces(self.claim, self._result(edits(t))):
+                yield Change(*words, [site for site, _ in proposal], edits=edits(t))
+
+    def with_a_factor(self) -> Iterator[Change]:
+        """Slips that gave the person's numbers but for a simple factor."""
+        while self.proportional:
+            change, result = self.proportional.pop(0)
+            for factor in self.claim.factors:
+                if t := simple_fraction(best_factor(self.claim.hand / factor, result)):
+                    edits = {edge: _scaled(rule, t) for edge, rule in change.edits.items()}
+                    text = f"{change.text}, and the result is multiplied by {t:.6g}"
+                    yield Change(
+                        change.kind, text, change.sites, change.values, edits, mistake=change.mistake
+                    )
+
+
+def _edits(rules: list[tuple[Site, Rules]]) -> dict[Edge, Share]:
+    return {
+        edge: rule
+        for site, own in rules
+        for edge, rule in ({site.edge: own} if callable(own) else own).items()
+    }
+
+
+def _scaled(rule: Share, t: float) -> Share:
+    return lambda g: None if (share := rule(g)) is None else t * share

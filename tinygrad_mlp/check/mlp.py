@@ -1,0 +1,75 @@
+"""`compare_mlp`: the tape of an `MLP` against the formulas of `tinygrad_mlp.hand`."""
+
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp import hand, nn
+from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.check.claims import Array, Gradients
+from tinygrad_mlp.check.comparison import compare
+from tinygrad_mlp.check.report import Report
+from tinygrad_mlp.nn.activations import label, name_of
+from tinygrad_mlp.nn.inputs import encode, numeric, text_labels
+
+
+def compare_mlp(model: nn.MLP, X: Any, y: Any) -> Report:
+    """Hold every gradient of `model.loss(X, y)` against the hand formulas, in float64 and without dropout.
+
+    The rows have the model's layout, with examples as rows. The model is left as it is.
+
+    >>> report = compare_mlp(nn.MLP([3, 4, 2], seed=0), np.eye(3), [0, 1, 1])
+    >>> report.verdict, [row.name for row in report.rows]
+    ('pass', ['dZ2', 'dW2', 'db2', 'dA1', 'dZ1', 'dW1', 'db1'])
+    """
+    if not isinstance(model, nn.MLP):
+        raise TypeError(
+            f"compare_mlp takes an MLP, not a {type(model).__name__}. For other models, see compare."
+        )
+    activation = name_of(model.activation)
+    if activation is None:
+        raise ValueError(
+            f"There is no hand formula for the activation {label(model.activation)}. Give yours to compare."
+        )
+    twin = nn.MLP(model.sizes, activation, model.head, model.squash, dtype="float64")
+    if model.classes is not None and (labels := text_labels(y)) is not None:
+        y = encode(labels, model.classes)
+    twin.loss(X, y)  # refuses bad data in the model's own words
+    X = numeric(X, "X").astype(np.float64).reshape(-1, model.sizes[0])
+    Y = _targets(numeric(y, "y"), model, len(X))
+    depth = len(model.layers)
+
+    def loss(params: dict[str, Any]) -> Any:
+        for l, layer in enumerate(twin.layers, 1):
+            layer.weight, layer.bias = (ops.copy(params[f"{kind}{l}"]) for kind in "Wb")
+        named = {}
+        for l, (Z, A) in enumerate(twin.layer_outputs(X), 1):
+            named |= {f"Z{l}": Z, f"A{l}": A}
+        if not model.squash:
+            return twin.head_loss(named.pop(f"A{depth}"), Y), named
+        P = ops.softmax(A)
+        return nn.likelihood_loss(P, Y), named | {"P": P}
+
+    def by_hand(params: Gradients) -> Gradients:
+        columns = {name: x.reshape(len(x), -1) for name, x in params.items()}
+        grads = hand.backward(columns, hand.forward(columns, X.T, model.head, model.squash, activation), Y.T)
+        fused = () if model.squash else ("dP", f"dA{depth}")  # the stable losses start from the scores
+        rows = {"W": lambda g: g, "b": np.ravel}
+        return {
+            name: rows.get(name[1], np.transpose)(g)
+            for name, g in grads.items()
+            if name not in ("dA0", *fused)
+        }
+
+    layers = enumerate(model.layers, 1)
+    weights = {f"{kind}{l}": x for l, layer in layers for kind, x in (("W", layer.weight), ("b", layer.bias))}
+    return compare(
+        loss, by_hand, {name: np.array(x.numpy(), np.float64) for name, x in weights.items() if x is not None}
+    )
+
+
+def _targets(y: Array, model: nn.MLP, rows: int) -> Array:
+    outputs = model.sizes[-1]
+    if model.head == "softmax" and y.size == rows:
+        return np.asarray(np.eye(outputs)[y.reshape(rows).astype(int)])
+    return y.astype(np.float64).reshape(rows, outputs)

@@ -1,0 +1,206 @@
+"""What `compare` found, as data, as text and as HTML."""
+
+import html
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from tinygrad_mlp.check.claims import Array
+from tinygrad_mlp.check.heatmaps import heat_maps
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+
+_WORDS = {"pass": "ok", "fail": "WRONG", "inconclusive": "unsure"}
+_COLOURS = {"pass": "#1a7f37", "fail": "#d1242f", "inconclusive": "#b07800"}
+_SHOWN_ROWS, _SHOWN_ENTRIES, _LISTED_ENTRIES = 60, 6, 100
+
+
+@dataclass(eq=False)
+class Row:
+    """One gradient. `error` is the largest difference over the largest entry, and `wrong` marks the entries
+    that differ by more than rounding explains. `tolerance` is the most that any entry was allowed."""
+
+    name: str
+    verdict: Verdict
+    error: float
+    hand: Array = field(repr=False)
+    auto: Array = field(repr=False)
+    wrong: Array = field(repr=False)
+    remark: str = ""
+    tolerance: float = 0.0
+    follows: str | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.auto.shape
+
+    @property
+    def wrong_entries(self) -> list[tuple[int, ...]]:
+        """The indices of the first hundred wrong entries."""
+        found = np.argwhere(self.wrong)[:_LISTED_ENTRIES] if self.hand.shape == self.shape else []
+        return [tuple(map(int, index)) for index in found]
+
+    def cells(self) -> list[str]:
+        error = f"{self.error:.0e}" if math.isfinite(self.error) else ""
+        remarks = filter(None, [self.remark, self.follows and f"follows from {self.follows}"])
+        return [
+            self.name,
+            str(self.shape),
+            _WORDS[self.verdict],
+            error if self.error else "0",
+            "; ".join(remarks),
+        ]
+
+
+@dataclass(frozen=True)
+class Cause:
+    """A mistake that reproduces the hand's numbers. `kind` is a word such as "scale", "sign" or "activation"."""
+
+    kind: str
+    text: str
+
+
+@dataclass(eq=False, repr=False)
+class Report:
+    """The result of `compare`. Print it, or leave it as a notebook cell's value.
+
+    `rows` are in backward order. `method` is "tape" or "finite differences". `match` is the error to which `cause`
+    reproduces the hand's numbers, and `right` is the faulty step as it should be.
+    """
+
+    rows: list[Row]
+    method: str
+    jacobian: bool = False
+    cause: Cause | None = None
+    match: float | None = None
+    changes: int = 0
+    right: str | None = None
+    notes: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> Verdict:
+        verdicts = {row.verdict for row in self.rows}
+        return "fail" if "fail" in verdicts else "pass" if verdicts == {"pass"} else "inconclusive"
+
+    @property
+    def first_wrong(self) -> str | None:
+        """The name of the earliest wrong gradient in backward order."""
+        return next((row.name for row in self.rows if row.verdict == "fail"), None)
+
+    def assert_ok(self) -> None:
+        """Raise AssertionError, with this report as its message, unless the verdict is pass."""
+        __tracebackhide__ = True
+        if self.verdict != "pass":
+            raise AssertionError(f"\n{self}")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the arrays, as strict JSON: an error that is not finite becomes None."""
+        rows = [
+            {
+                "name": row.name,
+                "shape": list(row.shape),
+                "verdict": row.verdict,
+                "error": row.error if math.isfinite(row.error) else None,
+                "remark": row.remark,
+                "follows": row.follows,
+                "wrong_entries": [list(index) for index in row.wrong_entries],
+            }
+            for row in self.rows
+        ]
+        summary = ("verdict", "first_wrong", "method", "match", "right", "notes", "unchecked")
+        cause = None if self.cause is None else asdict(self.cause)
+        return {key: getattr(self, key) for key in summary} | {"cause": cause, "rows": rows}
+
+    def plot(self, *names: str) -> Any:
+        """A Matplotlib figure of hand, auto and their difference: for `names`, or else the first wrong rows."""
+        by_name = {row.name: row for row in self.rows}
+        if unknown := [name for name in names if name not in by_name]:
+            raise ValueError(f"No row is called {unknown[0]!r}. The rows are {', '.join(by_name)}.")
+        notable = [row for row in self.rows if row.verdict != "pass"] or self.rows
+        rows = [by_name[name] for name in names] or notable[:6]
+        return heat_maps([(row.name, row.hand, row.auto) for row in rows])
+
+    def _headline(self) -> str:
+        total, count = len(self.rows), sum(row.verdict == self.verdict for row in self.rows)
+        one = "Jacobian" if self.jacobian else "gradient"
+        some = f"The {one}" if total == 1 else f"{count} of {total} {one}s"
+        if self.verdict == "fail":
+            first = f" The first wrong one is {self.first_wrong}." * (total > 1)
+            return f"{some} differ{'s' * (count == 1)}.{first}"
+        if self.verdict == "pass":
+            return f"{some} agree{'s' * (count == 1)} with {'the tape' if self.method == 'tape' else self.method}."
+        return f"{some} could not be judged." if total else "No gradient could be checked."
+
+    def _shown(self) -> list[Row]:
+        if len(self.rows) <= _SHOWN_ROWS:
+            return self.rows
+        return ([row for row in self.rows if row.verdict != "pass"] or self.rows)[:_SHOWN_ROWS]
+
+    def _findings(self) -> list[str]:
+        lines = []
+        if hidden := len(self.rows) - len(self._shown()):
+            lines.append(f"{hidden} more rows are in report.rows.")
+        if self.first_wrong and (self.jacobian or self.cause is None):
+            lines += _entries(next(row for row in self.rows if row.verdict == "fail"))
+        if self.cause is not None:
+            lines.append(f"Cause: {self.cause.text}")
+        elif self.first_wrong:
+            lines.append("Cause: none found. No known mistake reproduces your numbers.")
+        if self.match is not None:
+            changes = "that one change" if self.changes == 1 else "those changes"
+            source = "the tape reproduces" if self.method == "tape" else "the reference reproduces"
+            lines.append(
+                f"With {changes} {source} your numbers "
+                + (f"to {self.match:.0e}." if self.match else "exactly.")
+            )
+        if self.right is not None:
+            lines.append(f"Right: {self.right}")
+        lines += [f"Note: {note}" for note in self.notes]
+        if self.unchecked:
+            lines.append(f"Not checked: {listed(self.unchecked)}")
+        return lines
+
+    def __repr__(self) -> str:
+        table = [row.cells() for row in self._shown()]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  " + "  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        parts = [f"{self.verdict.upper()}  {self._headline()}", "\n".join(lines), "\n".join(self._findings())]
+        return "\n\n".join(filter(None, parts))
+
+    def _repr_html_(self) -> str:
+        def tag(name: str, text: str, style: str) -> str:
+            return f'<{name} style="{style}">{html.escape(text)}</{name}>'
+
+        def table_row(row: Row) -> str:
+            cell = "text-align:left;padding:0.1em 0.8em;font-family:monospace;"
+            styles = [cell, cell, f"{cell}font-weight:bold;color:{_COLOURS[row.verdict]}", cell, cell]
+            shade = ' style="background:#d1242f22"' if row.name == self.first_wrong else ""
+            return f"<tr{shade}>{''.join(map(tag, ['td'] * 5, row.cells(), styles))}</tr>"
+
+        verdict = tag("b", self.verdict.upper(), f"color:{_COLOURS[self.verdict]}")
+        table = "".join(map(table_row, self._shown()))
+        fonts = [
+            (line, "monospace" if line.startswith(("Right", " ")) else "inherit") for line in self._findings()
+        ]
+        findings = "".join(
+            tag("div", line, f"white-space:pre-wrap;font-family:{font}") for line, font in fonts
+        )
+        return (
+            f"<div><p>{verdict} {html.escape(self._headline())}</p>"
+            f'<table style="border-collapse:collapse;margin-bottom:0.8em">{table}</table>{findings}</div>'
+        )
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
+
+
+def _entries(row: Row) -> list[str]:
+    shown = row.wrong_entries[:_SHOWN_ENTRIES]
+    lines = [
+        f"  {row.name}{list(i) or ''}  hand {row.hand[i]:< 16.9g} auto {row.auto[i]: .9g}" for i in shown
+    ]
+    return [f"Wrong entries: {row.wrong.sum()} of {row.wrong.size}", *lines] if shown else []

@@ -1,0 +1,94 @@
+"""How far a right gradient may lie from the reference."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd.tape import Node, ancestors
+from tinygrad_mlp.check.backward import Backward, Edge, Edits, Share, inputs_of, op_name, own_rule
+from tinygrad_mlp.check.claims import Array, Gradients
+from tinygrad_mlp.explain.recorded import Run
+from tinygrad_mlp.explain.steps import new_record, operands
+
+_SAMPLES = 4
+_MARGIN = 32  # times the largest sample
+# Their slopes are at most 1, and common formulas for them, such as 1 - σ(-z), are good to eps and no better.
+_BOUNDED_SLOPES = ("sigmoid", "softplus", "logaddexp", "tanh", "expm1", "normal_cdf", "erf")
+_SWITCHES = ("relu", "maximum", "minimum", "max", "min", "absolute", "where")
+HARMLESS_GUARD, HARMLESS_ERROR = 1e-6, 1e-4
+
+
+def largest(x: Any) -> float:
+    """The largest finite magnitude."""
+    return float(np.max(np.abs(x), initial=0.0, where=np.isfinite(x)))
+
+
+def spread(backward: Backward, edits: Edits, eps: float) -> Gradients:
+    """For each entry, the rounding to be expected of any code that computes it with precision `eps`.
+
+    The tape is run forward and backward with every operand shaken by about `eps`. Cancellation, saturation and
+    large inputs then show in how far the gradients move, with no error analysis for any op.
+    """
+    rng = np.random.default_rng(0)
+    calm = backward.gradients(edits)
+    moved = {name: np.zeros(g.shape) for name, g in calm.items()}
+    for _ in range(_SAMPLES):
+        for name, g in backward.gradients(_Shaken(backward, edits, 2 * eps, rng).edits).items():
+            moved[name] = np.fmax(moved[name], np.abs(g - calm[name]))
+    return {name: _MARGIN * distance for name, distance in moved.items()}
+
+
+class _Shaken:
+    def __init__(self, backward: Backward, edits: Edits, size: float, rng: np.random.Generator) -> None:
+        self.size, self.rng, self.given = size, rng, edits
+        self.values: dict[Node, Any] = {}
+        for node in backward.nodes:
+            self.values[node] = node.op.forward(*self._inputs(node), **node.params) if node.op else node.out
+        edges = [edge for edges in backward.consumers.values() for edge in edges]
+        self.edits: dict[Edge, Share] = {edge: partial(self._share, edge) for edge in edges}
+
+    def _noise(self, x: Any) -> Any:
+        return x * (self.size * self.rng.standard_normal(np.shape(x)))
+
+    def _shake(self, x: Any) -> Any:
+        return np.where(np.isfinite(x), x + self._noise(x), x)
+
+    def _inputs(self, node: Node) -> list[Any]:
+        return [self._shake(self.values[x]) if isinstance(x, Node) else x for x in operands(node)]
+
+    def _share(self, edge: Edge, g: Array) -> Any:
+        node = edge[0]
+        if op_name(node) in _SWITCHES or edge in self.given:  # shaking must not settle a tie
+            return self._shake(self.given.get(edge, partial(own_rule, edge))(g))
+        share = self._shake(
+            own_rule(edge, self._shake(g), self._shake(self.values[node]), self._inputs(node))
+        )
+        return share + self._noise(g) if op_name(node) in _BOUNDED_SLOPES else share
+
+
+def without_guards(run: Run, limit: float) -> Run | None:
+    """The run again without the small constants, up to `limit`, in `x + ε` and `clip(p, ε, 1 - ε)`, if it has any."""
+    nodes = ancestors([*run.named.values(), *filter(None, [run.root])])
+    guards = {node for node in nodes if _is_guard(node, limit)}
+    if not guards:
+        return None
+    new: dict[Any, Any] = {None: None}
+    for node in nodes:
+        made_from = [new[x] if isinstance(x, Node) else x for x in operands(node)]
+        if node in guards:
+            new[node] = next(x for x in made_from if isinstance(x, Node))
+        else:
+            new[node] = new_record(node.op, *made_from, **node.params) if node.op else node
+            new[node].name = node.name
+    return dataclasses.replace(run, named={name: new[n] for name, n in run.named.items()}, root=new[run.root])
+
+
+def _is_guard(node: Node, limit: float) -> bool:
+    if op_name(node) not in ("add", "maximum", "minimum") or None not in node.parents:
+        return False
+    constant = inputs_of(node)[node.parents.index(None)]
+    return np.ndim(constant) == 0 and bool(
+        0 < (1 - constant if op_name(node) == "minimum" else constant) <= limit * 1.001
+    )

@@ -1,0 +1,77 @@
+"""Pass, fail or inconclusive, for one gradient against its reference."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tinygrad_mlp.check.claims import Array, Claim, Gradients
+from tinygrad_mlp.check.report import Row, Verdict
+from tinygrad_mlp.check.rounding import largest
+
+
+@dataclass
+class Reference:
+    """The true gradients, and how far from them a right answer may lie.
+
+    Each entry is allowed `relative` times the largest in its gradient, plus its own `slack`. A further `doubt`
+    is room in which the reference cannot tell right from wrong.
+    """
+
+    auto: Gradients
+    precision: np.finfo[np.floating]
+    relative: float
+    slack: Gradients = field(default_factory=dict)
+    doubt: Gradients = field(default_factory=dict)
+
+    def tolerance(self, name: str) -> Array:
+        # A gradient that is 0 throughout has no size of its own. Other algebra may leave it at rounding level.
+        scale = largest(self.auto[name]) or max(map(largest, self.auto.values()))
+        floor = self.relative * scale + float(self.precision.tiny / self.precision.eps)
+        return np.asarray(floor + self.slack.get(name, 0.0))
+
+    def agrees(self, claim: Claim, factor: int) -> bool:
+        fits = claim.hand.shape == self.auto[claim.name].shape
+        return fits and not (self._distance(claim, factor) > self.tolerance(claim.name)).any()
+
+    def factor(self, claim: Claim) -> int:
+        """Of the factors that the claim may carry, the one that brings it nearest."""
+        if len(claim.factors) == 1 or claim.hand.shape != self.auto[claim.name].shape:
+            return claim.factors[0]
+        return min(claim.factors, key=lambda k: largest(claim.hand - k * self.auto[claim.name]))
+
+    def _distance(self, claim: Claim, factor: int) -> Array:
+        """Entry by entry; NaN where the reference has no finite answer to hold the claim to."""
+        auto, hand = self.auto[claim.name], claim.hand.astype(np.float64) / factor
+        distance = np.where(np.isnan(hand), np.inf, np.abs(hand - auto))
+        return np.where(hand == auto, 0, np.where(np.isfinite(auto), distance, np.nan))
+
+    def judge(self, claim: Claim) -> Row:
+        auto, hand = self.auto[claim.name], claim.hand
+        if hand.shape != auto.shape:
+            return Row(
+                claim.label, "fail", np.inf, hand, auto, np.ones(auto.shape, bool), f"has shape {hand.shape}"
+            )
+        factor = self.factor(claim)
+        distance, tolerance = self._distance(claim, factor), self.tolerance(claim.name)
+        wrong = (distance > tolerance + self.doubt.get(claim.name, 0.0)) | (
+            np.isinf(distance) & ~np.isfinite(hand)
+        )
+        worst, scale = (
+            float(np.fmax.reduce(distance, None, initial=0.0)),
+            max(largest(auto), largest(hand) / factor),
+        )
+        verdict: Verdict = "inconclusive"
+        if wrong.any():
+            verdict, remark = "fail", "holds NaN or infinity" if np.isinf(worst) else ""
+        elif np.isnan(distance).any():
+            remark = "the reference is not finite here"
+        elif (distance > tolerance).any():
+            remark = "depends on the slopes chosen at kinks"
+        elif worst > max(0.01 * scale, np.sqrt(self.precision.eps)) and largest(tolerance) > 0.01 * scale:
+            remark = "rounding is as large as the difference"
+        else:
+            verdict, remark = "pass", f"carries a factor {factor}" if factor != 1 else ""
+        error = worst / scale if 0 < worst < np.inf else worst
+        return Row(
+            claim.label, verdict, error, hand, auto * factor, wrong, remark, largest(tolerance) * factor
+        )
