@@ -5,7 +5,7 @@ import compileall
 import importlib.resources
 from pathlib import Path
 
-from benchmarks import cold, derivatives, drawn, extras, growth, steps
+from benchmarks import cold, derivatives, drawn, extras, fashion, growth, steps
 from benchmarks.race import stop_all
 from benchmarks.report import Report
 from benchmarks.workloads import STANDARD
@@ -43,7 +43,7 @@ def parse() -> argparse.Namespace:
     add(
         "--fashion-mnist",
         type=Path,
-        default="/usr/share/datasets/fashion-mnist",
+        default=fashion.FOLDER,
         metavar="FOLDER",
         help="holds its .gz files (default: where Debian's dataset-fashion-mnist puts them)",
     )

@@ -87,7 +87,8 @@ def run(report: Report, options: Namespace) -> None:
     report.table(
         f"Drawn workloads, seed {options.seed}",
         "Time per step, or per gradient that SciPy's L-BFGS asks for. With dropout or shuffling, results are "
-        "compared with both switched off.",
+        "compared with both switched off. JAX's async setting draws its masks by RBG, the other by "
+        "Threefry.",
         *("number", "interface", "workload", "MFLOP", *COLUMNS),
     )
     ratios, small = [], []

@@ -24,12 +24,12 @@ def contenders(interface: str, w: Workload) -> list[Contender]:
     return {
         "fit": [
             Contender("fit", "ours.fit", job),
-            Contender("lax.scan, unroll 4, async", "with_jax.scan", (*job, 4, True)),
+            Contender("lax.scan, unroll 4, async", "with_jax.scan", (*job, 4, True, "unsafe_rbg")),
             Contender("lax.scan", "with_jax.scan", job),
         ],
         "jit": [
             Contender("jit", "ours.loop", (*job, "native")),
-            Contender("jax.jit, async", "with_jax.jit_step", (*job, True)),
+            Contender("jax.jit, async", "with_jax.jit_step", (*job, True, "unsafe_rbg")),
             Contender("jax.jit", "with_jax.jit_step", job),
         ],
         "numpy": [

@@ -1,6 +1,5 @@
 """`MLPClassifier` from either `module`, scikit-learn's or ours, driven by the same code."""
 
-import gzip
 import importlib
 import warnings
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 from sklearn.datasets import load_digits
 from sklearn.exceptions import ConvergenceWarning
 
+from benchmarks.fashion import read_fashion
 from benchmarks.worker import Trial
 from benchmarks.workloads import Workload
 
@@ -31,22 +31,15 @@ def fit_digits(module: str) -> Trial:
 
 
 def fit_fashion(module: str, folder: Path) -> Trial:
-    def read(name: str, header: int) -> np.ndarray:
-        return np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header)
-
-    X = read("train-images-idx3-ubyte.gz", 16).reshape(-1, 784) / np.float32(255)
     classifier = _classifier(module, epochs=15, hidden_layer_sizes=(256, 128, 100))
-    return _fitting(classifier, X, read("train-labels-idx1-ubyte.gz", 8))
-
-
-def _assign(classifier: Any, weights: list[np.ndarray]) -> None:
-    classifier.coefs_, classifier.intercepts_ = weights[::2], weights[1::2]
+    return _fitting(classifier, *read_fashion(folder, "train"))
 
 
 def predict_proba(module: str, rows: int) -> Trial:
     X, y = load_digits(return_X_y=True)
     classifier = _classifier(module, epochs=1).fit(X, y)
-    _assign(classifier, Workload((64, 100, 10), 1, "relu", "adam", dtype="float64").weights())
+    weights = Workload((64, 100, 10), 1, "relu", "adam", dtype="float64").weights()
+    classifier.coefs_, classifier.intercepts_ = weights[::2], weights[1::2]
     X = np.resize(X / 16, (rows, 64))
     return Trial(lambda: classifier.predict_proba(X))
 

@@ -12,16 +12,19 @@ from benchmarks import functions
 from benchmarks.worker import Trial
 from benchmarks.workloads import MOMENTUM, WEIGHT_DECAY, Workload
 
+THREEFRY = "threefry2x32"
 ACTIVATIONS = {"identity": lambda z: z, "tanh": jnp.tanh, "gelu": partial(jax.nn.gelu, approximate=False)}
 
 # XLA stops at 256-bit vectors unless told otherwise, and is a few percent quicker with all it can have.
 _jit = partial(jax.jit, compiler_options={"xla_cpu_prefer_vector_width": 512})
 
 
-def _configure(dtype: str, asynchronous: bool = False) -> None:
+def _configure(dtype: str, asynchronous: bool = False, generator: str = THREEFRY) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_x64", dtype == "float64")
     jax.config.update("jax_cpu_enable_async_dispatch", asynchronous)
+    jax.config.update("jax_default_prng_impl", generator)
+    jax.config.update("jax_threefry_partitionable", False)  # quicker on one device
 
 
 def _network(w: Workload, params: list[Any], h: Any, key: Any) -> Any:
@@ -74,7 +77,7 @@ def _step(w: Workload, state: Any, batch: Any) -> tuple[Any, Any]:
     return (t, [_update(w, t, g, *slot) for g, slot in zip(grads, slots, strict=True)]), loss
 
 
-def _training(w: Workload, epochs: int, epoch: Callable[[Any, int], Any]) -> Trial:
+def _training(w: Workload, epochs: int, epoch: Callable[[Any], Any]) -> Trial:
     params = w.weights()
     if w.model == "residual":
         params += [np.full(n, fill, w.dtype) for n in w.layers[2:-1] for fill in (1, 0)]
@@ -89,22 +92,23 @@ def _training(w: Workload, epochs: int, epoch: Callable[[Any, int], Any]) -> Tri
 
     def train(epochs: int) -> None:
         nonlocal state
-        for number in range(epochs):
-            state = epoch(state, number)
+        for _ in range(epochs):
+            state = epoch(state)
         jax.block_until_ready(state)
 
     return w.trial(epochs, train, reset, lambda: [slot[0] for slot in state[1][: 2 * len(w.layers) - 2]])
 
 
-def scan(w: Workload, epochs: int, unroll: int = 1, asynchronous: bool = False) -> Trial:
-    _configure(w.dtype, asynchronous)
+def scan(
+    w: Workload, epochs: int, unroll: int = 1, asynchronous: bool = False, generator: str = THREEFRY
+) -> Trial:
+    _configure(w.dtype, asynchronous, generator)
     data = jax.device_put(w.data())
     full = w.rows - w.ragged
 
     @partial(_jit, donate_argnums=0)
-    def epoch(state: Any, number: int, data: Any) -> Any:
+    def epoch(state: Any, order: Any, data: Any) -> Any:
         if w.shuffle:
-            order = jax.random.permutation(jax.random.key(number), w.rows)
             data = [a[order] for a in data]
         batches = [a[:full].reshape(-1, w.batch, *a.shape[1:]) for a in data]
         state, losses = jax.lax.scan(partial(_step, w), state, batches, unroll=unroll)
@@ -113,15 +117,20 @@ def scan(w: Workload, epochs: int, unroll: int = 1, asynchronous: bool = False) 
             losses = jnp.append(losses, loss)
         return state, losses.mean()
 
-    return _training(w, epochs, lambda state, number: epoch(state, number, data)[0])
+    rng = np.random.default_rng(0)  # its permutation is much quicker than JAX's, which sorts
+
+    def run(state: Any) -> Any:
+        return epoch(state, rng.permutation(w.rows) if w.shuffle else None, data)[0]
+
+    return _training(w, epochs, run)
 
 
-def jit_step(w: Workload, epochs: int, asynchronous: bool = False) -> Trial:
-    _configure(w.dtype, asynchronous)
+def jit_step(w: Workload, epochs: int, asynchronous: bool = False, generator: str = THREEFRY) -> Trial:
+    _configure(w.dtype, asynchronous, generator)
     batches = w.minibatches(jax.device_put)
     step = _jit(partial(_step, w), donate_argnums=0)
 
-    def epoch(state: Any, number: int) -> Any:
+    def epoch(state: Any) -> Any:
         for batch in batches:
             state, _ = step(state, batch)
         return state
