@@ -1,0 +1,1 @@
+"""How often `compare` finds a mistake, its place and its cause, and how often it cries wolf."""
