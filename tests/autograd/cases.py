@@ -63,13 +63,11 @@ def splitting(function, dims):
 
 def with_nans(function):
     def case(d):
-        x = d.filled()
-        holes = (
-            d.mask(x.shape) & (np.indices(x.shape).sum(0) == 1) & (min(x.shape, default=0) > 1) & (x.ndim > 2)
-        )
-        return call(
-            lambda x, **kw: function(np.where(holes, np.nan, x), **kw), x, axis=None, keepdims=d.flag()
-        )
+        x = d.filled(1)
+        holes = d.mask(x.shape)
+        holes[0] = False
+        axis, keepdims = d.pick(0, None), d.flag()
+        return call(lambda x: function(np.where(holes, np.nan, x), axis, keepdims=keepdims), x)
 
     return case
 

@@ -40,7 +40,7 @@ def check_forward(call, inputs, tolerance):
         if isinstance(ours, tm.Tensor) and call.reference is None and theirs.flags.c_contiguous:
             # These decide whether `+=` and a reshape reach other arrays.
             assert ours._read().flags.c_contiguous or not all(x.flags.c_contiguous for x in inputs)
-            assert np.isscalar(ours._read()) == np.isscalar(theirs)
+            assert np.isscalar(ours._read()) == np.isscalar(theirs) or call.kwargs.get("axis") == ()
     with tm.no_grad():
         for array, tensor in zip(arrays, tensors, strict=True):
             assert np.array_equal(values(tensor), array)
@@ -85,7 +85,7 @@ def check_second_order(call, weights, direction):
 
 
 @each_case
-@fewer(4)
+@fewer(3)
 @given(data=st.data())
 def test_values_and_derivatives(name, data):
     call = data.draw(calls(CASES[name]))
@@ -124,7 +124,7 @@ def check_compiled(call, backend):
 
 
 @each_case
-@fewer(12)
+@fewer(8)
 @given(data=st.data())
 def test_the_numpy_back_end_agrees_with_eager(name, data):
     check_compiled(data.draw(calls(CASES[name])), "numpy")

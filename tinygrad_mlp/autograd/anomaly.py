@@ -29,10 +29,6 @@ def explain_shapes(op: "Op", inputs: Sequence[Any], params: Mapping[str, Any], e
             ) from None
 
 
-def note_line(node: Any) -> None:
-    node.line = user_line()
-
-
 def checked_forward(op: "Op", inputs: Sequence[Any], params: Mapping[str, Any]) -> Any:
     with np.errstate(all="ignore"):
         out = op.forward(*inputs, **params)

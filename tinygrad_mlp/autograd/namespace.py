@@ -2,9 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from tinygrad_mlp.autograd import op, tensor
+from tinygrad_mlp.autograd import op, quick, tensor
 from tinygrad_mlp.autograd.mode import mode
 
 if TYPE_CHECKING:
@@ -15,19 +13,14 @@ class Arrays:
     """Ops as their NumPy forwards: the quick, first-order backward pass."""
 
     records = False
+    sum = staticmethod(quick.total)
+    broadcast_to = staticmethod(quick.broadcast_copy)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         forward = vars(self)[name] = op.named(name).forward
         return forward
-
-    @staticmethod
-    def broadcast_to(x: Any, shape: tuple[int, ...]) -> Any:
-        # Filling an array is quicker than np.broadcast_to, and so are the ops that read it.
-        out = np.empty(shape, x.dtype)
-        out[...] = x
-        return out
 
 
 class Tensors:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 # An ndarray in the quick backward pass, a Tensor in one that records. Rules cannot tell which.
 Value = Any
@@ -65,8 +65,9 @@ class Op:
         if self.kind != "opaque":
             REGISTRY.append(self)
 
-    def __call__(self, *operands: Any, **params: Any) -> "tensor.Tensor":
-        return tensor.apply(self, *operands, **params)
+    if TYPE_CHECKING:  # set below
+
+        def __call__(self, *operands: Any, **params: Any) -> "tensor.Tensor": ...
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
@@ -84,3 +85,5 @@ def named(name: str) -> Op:
 
 
 from tinygrad_mlp.autograd import tensor  # noqa: E402  (a Tensor applies ops, and an op makes Tensors)
+
+Op.__call__ = tensor.apply  # type: ignore[method-assign, assignment]

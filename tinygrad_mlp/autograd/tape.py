@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Container, Iterable, Mapping, Sequence
 from heapq import heapify, heappop, heappush
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from tinygrad_mlp.autograd.anomaly import check_gradient
@@ -58,7 +59,7 @@ def ancestors(roots: Iterable[Node], since: int = -1) -> list[Node]:
             if parent is not None and parent not in found and parent.seq > since:
                 found.add(parent)
                 stack.append(parent)
-    return sorted(found, key=lambda node: node.seq)
+    return sorted(found, key=attrgetter("seq"))
 
 
 def walk(
@@ -82,7 +83,7 @@ def walk(
     # Behind a selection a zero gradient means "not used" and must stay 0, even against an infinite slope.
     selected = {node for node in pending if node.shape}
     private: set[Node] = set()  # whose pending gradient nothing else refers to
-    anomaly = mode.anomaly
+    anomaly, records = mode.anomaly, xp.records
     grads = {}
     while heap:
         node = heappop(heap)[1]
@@ -97,7 +98,7 @@ def walk(
                 f"An earlier backward() released the values that this {op.name} saved. To go through a graph "
                 "twice, call the first backward(retain_graph=True), or add the losses and call it once."
             )
-        out, inputs = xp.saved(node) if xp.records else (node.out, node.inputs)
+        out, inputs = xp.saved(node) if records else (node.out, node.inputs)
         params = node.params
         rules: Any = op.rules
         masked = node in selected
@@ -109,17 +110,18 @@ def walk(
         if reduces and node.shape and not params["keepdims"]:
             kept = tuple(1 if i in params["axis"] else n for i, n in enumerate(inputs[0].shape))
             g, out = xp.reshape(g, shape=kept), xp.reshape(out, shape=kept)
+        arguments = (xp, g, out, *inputs)
 
         for position, parent in enumerate(node.parents):
             if parent is None or (within is not None and parent not in within):
                 continue
-            if op.add_into is not None and parent.shape and not (xp.records or replace or anomaly):
+            if op.add_into is not None and parent.shape and not (records or replace or anomaly):
                 # Indexing in a loop would otherwise make a whole array of zeros for each element.
                 if parent in private:
                     op.add_into(pending[parent], g, *inputs[1:], **params)
                     continue
                 private.add(parent)
-            share = rules[position](xp, g, out, *inputs, **params)
+            share = rules[position](*arguments, **params) if params else rules[position](*arguments)
             if share is None:
                 continue
             if masked and not (op.keeps_zeros or op.selected_rules) and (reduces or share.shape == g.shape):
@@ -150,7 +152,7 @@ def _sum_to(xp: Any, g: "Value", shape: "Shape") -> "Value":
     """Undo broadcasting: an input that was stretched along an axis gets the sum along it."""
     added = g.ndim - len(shape)
     if g.shape[added:] == shape:
-        return xp.sum(g, axis=tuple(range(added)), keepdims=False)
+        return xp.sum(g, axis=(0,) if added == 1 else tuple(range(added)), keepdims=False)
     stretched = tuple(i for i, n in enumerate(g.shape) if i < added or shape[i - added] != n)
     g = xp.sum(g, axis=stretched, keepdims=True)
     return xp.reshape(g, shape=shape) if added else g

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from tinygrad_mlp.autograd import anomaly, namespace, writes
 from tinygrad_mlp.autograd.convert import as_array, floating, frozen
-from tinygrad_mlp.autograd.errors import ShapeError, TapeError
+from tinygrad_mlp.autograd.errors import ShapeError, TapeError, user_line
 from tinygrad_mlp.autograd.methods import ArrayMethods
 from tinygrad_mlp.autograd.mode import mode, switched
 from tinygrad_mlp.autograd.tape import Node, walk
@@ -164,12 +164,7 @@ class Tensor(ArrayMethods):
             mode.trace.backward(node, grad, retain_graph)
             return
         seed = np.array(1, node.dtype).reshape(node.shape) if grad is None else np.array(grad, node.dtype)
-        with np.errstate(all="ignore"):
-            for record, g in walk({node: seed}, namespace.ARRAYS, release=not retain_graph).items():
-                owner = record.owner()
-                if owner is not None:
-                    owner._grad = np.asarray(g if owner._grad is None else owner._grad + g).view()
-                    owner._grad.setflags(False)
+        _accumulate(node, seed, release=not retain_graph)
 
     def detach(self) -> "Tensor":
         """The same values, off the tape. Writes to one do not reach the other."""
@@ -223,9 +218,18 @@ class Tensor(ArrayMethods):
         return Tensor, (self._concrete("Copying"), self.requires_grad, None, self._name)
 
 
+@np.errstate(all="ignore")
+def _accumulate(root: Node, seed: Any, release: bool) -> None:
+    for node, g in walk({root: seed}, namespace.ARRAYS, release=release).items():
+        owner = node.owner()
+        if owner is not None:
+            owner._grad = np.asarray(g if owner._grad is None else owner._grad + g).view()
+            owner._grad.setflags(False)
+
+
 def wrap(value: Any, node: Node | None = None) -> Tensor:
     """A Tensor around a value that nobody will write to."""
-    tensor = Tensor.__new__(Tensor)
+    tensor = object.__new__(Tensor)
     tensor._value = value
     tensor._node = node
     tensor._link = tensor._log = tensor._grad = tensor._name = None
@@ -233,9 +237,11 @@ def wrap(value: Any, node: Node | None = None) -> Tensor:
 
 
 def as_tensor(data: Any) -> Tensor:
+    if isinstance(data, Tensor):
+        return data
     if type(data) is np.ndarray and data.dtype.char in "fdlq?" and data.dtype.isnative:
         return wrap(frozen(data))  # a large constant that is used again gets the same copy
-    return data if isinstance(data, Tensor) else Tensor(data)
+    return Tensor(data)
 
 
 def plain(tensor: Tensor) -> NDArray[Any]:
@@ -265,10 +271,16 @@ def apply(op: "Op", *operands: Any, **params: Any) -> Tensor:
                 foreign = True
     recorded = recorded and op.rules is not None and mode.recording
     if foreign and (recorded or trace is not None or op.kind in ("view", "opaque")):
-        values = [v if isinstance(x, Tensor) else frozen(v) for x, v in zip(operands, values, strict=True)]
+        for i, x in enumerate(operands):
+            if not isinstance(x, Tensor):
+                values[i] = frozen(values[i])
 
+    checking = mode.anomaly
     try:
-        out = anomaly.checked_forward(op, values, params) if mode.anomaly else op.forward(*values, **params)
+        if checking:
+            out = anomaly.checked_forward(op, values, params)
+        else:
+            out = op.forward(*values, **params) if params else op.forward(*values)
     except ValueError as error:
         anomaly.explain_shapes(op, values, params, error)
         raise
@@ -276,7 +288,9 @@ def apply(op: "Op", *operands: Any, **params: Any) -> Tensor:
         out = trace.record(op, values, params, out)
     elif foreign and out is values[0]:
         out = frozen(out)
-    result = wrap(out, Node(op, values, params, parents, out) if recorded else None)
-    if recorded and mode.anomaly:
-        anomaly.note_line(result._node)
-    return result
+    if not recorded:
+        return wrap(out)
+    node = Node(op, values, params, parents, out)
+    if checking:
+        node.line = user_line()
+    return wrap(out, node)

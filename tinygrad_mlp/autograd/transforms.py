@@ -186,7 +186,9 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
                 "Sum it, use jacobian, or pass has_aux=True for extra results."
             )
         value, out = run.value(), run.outputs[0]
-        grads = tree.unflatten(run.point_structure, run.pull([np.ones(out.shape, out.dtype)], last=True))
+        grads = tree.unflatten(
+            run.point_structure, run.pull([np.array(1, out.dtype, ndmin=out.ndim)], last=True)
+        )
         return (value, run.aux) if has_aux else value, grads
 
     return evaluate

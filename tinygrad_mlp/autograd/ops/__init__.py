@@ -180,10 +180,10 @@ abs = absolute
 UFUNCS: dict[str, Callable[..., Any]] = {
     op.name: op for op in REGISTRY if isinstance(getattr(np, op.name, None), np.ufunc)
 } | {
-    "log": log, "matmul": matmul, "fabs": absolute, "positive": positive, "conjugate": positive, "power": raised,
+    "log": log, "matmul": matmul, "fabs": absolute, "positive": positive, "conjugate": positive,
     "deg2rad": deg2rad, "radians": deg2rad, "rad2deg": rad2deg, "degrees": rad2deg,
     "expit": sigmoid, "log_expit": log_sigmoid, "xlogy": xlogy, "ndtr": normal_cdf, "erf": erf,
-    "logit": logit, "vecdot": vecdot,
+    "power": raised, "logit": logit, "vecdot": vecdot,
 }  # fmt: skip
 
 # These give NumPy's own masks, counts and indices rather than Tensors.

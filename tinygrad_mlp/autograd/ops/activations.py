@@ -8,6 +8,7 @@ import numpy as np
 from tinygrad_mlp.autograd.op import Op, Value
 from tinygrad_mlp.autograd.ops.arithmetic import expm1, multiply
 from tinygrad_mlp.autograd.ops.selection import where_op
+from tinygrad_mlp.autograd.quick import positive_part
 from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
 
 
@@ -19,7 +20,7 @@ def _stable_sigmoid(z: Value) -> Value:
 sigmoid_op = Op("sigmoid", _stable_sigmoid, [lambda xp, g, out, z: g * out * (1 - out)], composite=True)
 relu = Op(
     "relu",
-    lambda z: np.maximum(z, 0),
+    positive_part,
     [lambda xp, g, out, z: xp.gate(out > 0, g)],
     selects=True,
     keeps_zeros=True,
@@ -37,6 +38,8 @@ softplus = Op(
 
 def _weight(xp: Any, a: Value, b: Value) -> Value:
     """exp(a) / (exp(a) + exp(b)); a half where both are the same infinity."""
+    if any(type(x) in (int, float) and math.isfinite(x) for x in (a, b)):
+        return xp.sigmoid(a - b)
     return xp.sigmoid(xp.gate((a != b) | xp.isfinite(a), a - b))
 
 

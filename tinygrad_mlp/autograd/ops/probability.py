@@ -10,8 +10,9 @@ from tinygrad_mlp.autograd.mode import mode
 from tinygrad_mlp.autograd.op import POSITIVE, Op, Shape, Value
 from tinygrad_mlp.autograd.ops.activations import sigmoid_op, softplus
 from tinygrad_mlp.autograd.ops.arithmetic import log_op, multiply
-from tinygrad_mlp.autograd.ops.reductions import Axis, axes_of, largest, total
+from tinygrad_mlp.autograd.ops.reductions import Axis, axes_of
 from tinygrad_mlp.autograd.ops.selection import checked, where_op
+from tinygrad_mlp.autograd.quick import largest, total
 from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor, wrap
 
 _ALL_MASKED = "A softmax needs at least one finite score along its axis, and none that is +inf."

@@ -15,11 +15,8 @@ from tinygrad_mlp.autograd.ops.rearranging import diagonal
 from tinygrad_mlp.autograd.ops.selection import has_nan
 from tinygrad_mlp.autograd.ops.shapes import reshape, transpose
 from tinygrad_mlp.autograd.ops.table import implements
+from tinygrad_mlp.autograd.quick import product as _product
 from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor
-
-
-def _product(a: Any, b: Any, transposed: bool = False) -> Any:
-    return np.matmul(a, b.mT if transposed else b)
 
 
 def _sparing_product(a: Any, b: Any, transposed: bool = False) -> Any:

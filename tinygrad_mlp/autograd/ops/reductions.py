@@ -16,6 +16,7 @@ from tinygrad_mlp.autograd.ops.logic import equal, greater
 from tinygrad_mlp.autograd.ops.selection import where_op
 from tinygrad_mlp.autograd.ops.shapes import concatenate, moveaxis
 from tinygrad_mlp.autograd.ops.table import implements
+from tinygrad_mlp.autograd.quick import largest
 from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor
 
 Axis = int | tuple[int, ...] | None
@@ -31,15 +32,12 @@ def axes_of(x: Tensor, axis: Axis) -> Shape:
 
 
 def _count(x: Value, axis: Shape) -> int:
-    return math.prod([x.shape[i] for i in axis])
+    return x.size if len(axis) == x.ndim else math.prod([x.shape[i] for i in axis])
 
 
 def total(x: Value, axis: Shape, keepdims: Any) -> Value:
+    """NumPy's own sum, so that users' code gives the same bits on Tensors as on arrays."""
     return np.add.reduce(x, axis=axis, keepdims=keepdims)
-
-
-def largest(x: Value, axis: Shape, keepdims: Any) -> Value:
-    return np.maximum.reduce(x, axis=axis, keepdims=keepdims)
 
 
 def _split_among_ties(xp: Any, g: Value, out: Value, x: Value, axis: Shape, keepdims: bool) -> Value:

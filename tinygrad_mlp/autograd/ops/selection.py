@@ -148,7 +148,7 @@ def nan_to_num(
     finite = where(x == np.inf, largest if posinf is None else posinf, x)
     finite = where(x == -np.inf, -largest if neginf is None else neginf, finite)
     finite = where_op(x != x, nan, finite)
-    return finite if finite.ndim else finite[()]  # type: ignore[no-any-return]
+    return finite if finite.ndim else finite[()]
 
 
 @implements(np.tril)
