@@ -57,7 +57,9 @@ def _reduce(rng, x, values):
 
 
 def _normalise(rng, x, values):
-    return pick(rng, [tm.softmax, tm.log_softmax, lambda x, axis: tm.softmax(x, axis).log()])(x, rng.integers(x.ndim).item())
+    return pick(rng, [tm.softmax, tm.log_softmax, lambda x, axis: tm.softmax(x, axis).log()])(
+        x, rng.integers(x.ndim).item()
+    )
 
 
 def _index(rng, x, values):
@@ -95,7 +97,9 @@ def random_program(seed, length):
         values = list(inputs)
         for _ in range(length):
             x = pick(rng, values[-3:] if rng.integers(3) else values)
-            values.append(pick(rng, MOVES)(rng, x, values) if x.ndim and rng.integers(3) else pick(rng, UNARY)(x))
+            values.append(
+                pick(rng, MOVES)(rng, x, values) if x.ndim and rng.integers(3) else pick(rng, UNARY)(x)
+            )
         return sum(np.mean(np.tanh(x)) for x in values[-4:]), [values[-1], pick(rng, values)]
 
     return program

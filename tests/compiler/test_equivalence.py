@@ -55,7 +55,12 @@ def test_narrower_vectors_than_the_hosts(vector_bytes, seed, dtype):
         check_program(tm.jit, seed, 6, dtype)
 
 
-@given(st.lists(st.sampled_from([*SIDES, 100, 257]), min_size=3, max_size=3), st.booleans(), st.booleans(), DTYPES)
+@given(
+    st.lists(st.sampled_from([*SIDES, 100, 257]), min_size=3, max_size=3),
+    st.booleans(),
+    st.booleans(),
+    DTYPES,
+)
 def test_products_of_every_shape_and_order_update_in_place(jit, sides, flip_a, flip_b, dtype):
     m, k, n = sides
     rng = np.random.default_rng(0)
@@ -108,11 +113,14 @@ def test_training_steps(jit, sizes, batch, activation, head, optimizer):
 
 
 @pytest.mark.parametrize(
-    "transform", [tm.jacobian, tm.hessian, lambda f: lambda x: tm.hvp(f, x, x), lambda f: lambda x: tm.jvp(f, (x,), (x,))]
+    "transform",
+    [tm.jacobian, tm.hessian, lambda f: lambda x: tm.hvp(f, x, x), lambda f: lambda x: tm.jvp(f, (x,), (x,))],
 )
 def test_higher_derivatives(jit, transform):
     A = np.random.default_rng(0).normal(size=(9, 9))
-    f = transform(lambda x: np.sum(np.tanh(A @ x)[1:] * x[:-1] ** 2) + np.linalg.slogdet(A + np.outer(x, x))[1])
+    f = transform(
+        lambda x: np.sum(np.tanh(A @ x)[1:] * x[:-1] ** 2) + np.linalg.slogdet(A + np.outer(x, x))[1]
+    )
     compiled = jit(f)
     for x in np.linspace(-1, 1, 18).reshape(2, 9):
         assert_same(compiled(x), f(x))
@@ -148,7 +156,17 @@ def test_long_float32_sums_keep_their_digits(jit):
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int16, np.int64, np.uint64, np.float16])
 def test_other_dtypes(jit, dtype):
     def f(x):
-        return x + x, x * 2.5, x > 1, x < -1, x.sum(), x.max(), x[::-1] == x, np.argmax(x), x.astype(np.float32)
+        return (
+            x + x,
+            x * 2.5,
+            x > 1,
+            x < -1,
+            x.sum(),
+            x.max(),
+            x[::-1] == x,
+            np.argmax(x),
+            x.astype(np.float32),
+        )
 
     x = (np.arange(37) * 7).astype(dtype)
     assert_same(jit(f)(x), f(x))

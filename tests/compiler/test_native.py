@@ -1,5 +1,6 @@
 """The native back end's own mathematics, threads and portability."""
 
+import dataclasses
 import subprocess
 import sys
 import textwrap
@@ -21,7 +22,19 @@ def points(dtype, count):
     patterns = np.frombuffer(rng.bytes(count * info.bits // 8), dtype)
     edges = np.log([float(info.max), float(info.tiny), float(info.smallest_subnormal), 1, np.e])
     near = edges + rng.normal(size=(count // 5, 5)) * [1, 5, 1, 1, 0.1]
-    special = [0, -0.0, 1, -1, np.inf, -np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal, info.tiny / 7]
+    special = [
+        0,
+        -0.0,
+        1,
+        -1,
+        np.inf,
+        -np.inf,
+        np.nan,
+        info.max,
+        info.tiny,
+        info.smallest_subnormal,
+        info.tiny / 7,
+    ]
     return np.concatenate([patterns, near.ravel().astype(dtype), np.array(special, dtype)])
 
 
@@ -60,8 +73,10 @@ def test_the_same_program_compiles_for_arm(monkeypatch):
     functions, load = [], machine.load
     monkeypatch.setattr(machine, "load", lambda given: load(functions.extend(given) or given))
     target = machine.host()
-    monkeypatch.setattr(machine, "host", lambda: machine.Target(target.cpu, target.features, 16, 32))
-    tm.jit(tm.grad(lambda w, x: tm.log_softmax(np.tanh(x @ w.T)).sum()))(np.ones((19, 21), "f"), np.ones((7, 21), "f"))
+    monkeypatch.setattr(machine, "host", lambda: dataclasses.replace(target, vector_bytes=16, registers=32))
+    tm.jit(tm.grad(lambda w, x: tm.log_softmax(np.tanh(x @ w.T)).sum()))(
+        np.ones((19, 21), "f"), np.ones((7, 21), "f")
+    )
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     try:
@@ -84,7 +99,9 @@ def run(script, **environment):
     subprocess.run([sys.executable, "-c", code], env=environment, check=True, timeout=60)
 
 
-linux = pytest.mark.skipif(sys.platform != "linux" or threads.pool().most < 2, reason="needs /proc and two cores")
+linux = pytest.mark.skipif(
+    sys.platform != "linux" or threads.pool().most < 2, reason="needs /proc and two cores"
+)
 
 
 @linux

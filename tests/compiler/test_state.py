@@ -59,14 +59,20 @@ def test_a_closure_cell_and_a_rebound_function(jit):
     assert f(X)[1] == 3
 
 
-@pytest.mark.parametrize("make", [Plain, Slotted, lambda: types.SimpleNamespace(scale=2.0), lambda: types.ModuleType("config")])
+@pytest.mark.parametrize(
+    "make", [Plain, Slotted, lambda: types.SimpleNamespace(scale=2.0), lambda: types.ModuleType("config")]
+)
 @pytest.mark.parametrize("read", [lambda c: c.scale, lambda c: getattr(c, "sca" + "le".lower())])
 @pytest.mark.parametrize("passed", [False, True])
 def test_an_attribute(jit, make, read, passed):
     config = make()
     if not hasattr(config, "scale"):
         config.scale = 2.0
-    f = functools.partial(jit(lambda c, x: x * read(c)), config) if passed else jit(lambda x: x * read(config))
+    f = (
+        functools.partial(jit(lambda c, x: x * read(c)), config)
+        if passed
+        else jit(lambda x: x * read(config))
+    )
     assert f(X)[1] == 2
     config.scale = 7.0
     assert f(X)[1] == 7
@@ -293,7 +299,11 @@ def test_writes_under_native_pointers(jit):
 
 
 def test_swapping_and_shifting_in_place(jit):
-    a, b, square = tm.Tensor(np.arange(40.0)), tm.Tensor(np.zeros(40)), tm.Tensor(np.arange(400.0).reshape(20, 20))
+    a, b, square = (
+        tm.Tensor(np.arange(40.0)),
+        tm.Tensor(np.zeros(40)),
+        tm.Tensor(np.arange(400.0).reshape(20, 20)),
+    )
 
     @jit
     def shuffle():
@@ -345,7 +355,15 @@ def test_inputs_as_users_hold_them(jit):
     f = jit(lambda x, *, scale: (x * scale).sum(axis=0))
     base = np.arange(24.0).reshape(6, 4)
     read_only = np.broadcast_to(base[0], (6, 4))
-    for x in base, np.asfortranarray(base), base[::-1, ::-1], base[::2], read_only, base.astype("f"), base.astype(int):
+    for x in (
+        base,
+        np.asfortranarray(base),
+        base[::-1, ::-1],
+        base[::2],
+        read_only,
+        base.astype("f"),
+        base.astype(int),
+    ):
         np.testing.assert_array_equal(f(x, scale=2.0), (x * 2.0).sum(axis=0), strict=True)
     np.testing.assert_array_equal(f(pd.DataFrame(base), scale=2.0), 2 * base.sum(axis=0))
 

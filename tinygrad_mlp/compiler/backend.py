@@ -19,7 +19,7 @@ Run = Callable[[tuple[Any, ...], int], Any]
 
 
 def compile_program(program: Program, native: bool) -> Run:
-    optimise(program)
+    optimise(program, fusing=native)
     fresh = {i for i, var in enumerate(program.arrays) if var in program.fresh}
     if native:
         from tinygrad_mlp.compiler.native import kernels

@@ -66,6 +66,8 @@ class Entry:
 
     def _output(self, value: Var) -> str:
         """A new array at each call, which the program fills with `value`."""
+        if value.op is ops.transpose_op:  # as in NumPy, a view, which saves a slow copy
+            return f"{self._output(value.args[0])}.transpose({value.params['axes']})"
         name, local = self._source.name, f"r{len(self._arrays)}"
         target = Var(value.shape, value.dtype)
         self._before.append(f"{local} = {name(np.empty)}({value.shape}, {name(value.dtype)})")

@@ -85,9 +85,7 @@ class Jitted:
                 and not mode.anomaly
             ):
                 result = self._find(args, kwargs).call(args, kwargs, left)
-                if result is EAGER:
-                    return self.__wrapped__(*args, **kwargs)
-                if result is not MISS:
+                if result is not MISS and result is not EAGER:
                     return result
             result = self(*args, **kwargs)
         return result

@@ -50,6 +50,7 @@ class _Lowering:
     def __init__(self, program: Program, native: bool) -> None:
         self.native = native
         self.tasks: list[Task] = []
+        self.made: dict[Buffer, Place] = {}
         self.places = {
             var: whole(Buffer(var.size, var.dtype, position), var.shape)
             for position, var in enumerate(program.arrays)
@@ -70,6 +71,11 @@ class _Lowering:
 
     def copy(self, source: Place, out: Place | None) -> None:
         assert out is not None
+        # A flattened result is copied in the shape that it was made in, so that the copy can join its loop.
+        made = self.made.get(source.buffer)
+        if made and made == whole(made.buffer, made.shape) and source == whole(made.buffer, (out.size,)):
+            shaped = out.viewed(ops.reshape_op, {"shape": made.shape}) if made.size == out.size else None
+            source, out = (made, shaped) if shaped else (source, out)
         if out.size:
             self.tasks.append(
                 Task(ops.copy_op if source.dtype == out.dtype else ops.astype_op, [source], out)
@@ -85,6 +91,8 @@ class _Lowering:
             return view
         by_columns = _is_narrow(value.shape) and value not in self.by_rows
         out = whole(Buffer(value.size, value.dtype), value.shape, by_columns)
+
+        self.made[out.buffer] = out
 
         def part(key: tuple[Any, ...]) -> Place | None:
             return out.viewed(ops.getitem_op, {"key": key})

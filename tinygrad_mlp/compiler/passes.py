@@ -4,16 +4,20 @@ from collections import Counter
 
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.op import Op
+from tinygrad_mlp.compiler.padding import split_at_padding
 from tinygrad_mlp.compiler.program import Program, Var
 
 _RAISING = {"checked", "one_hot", "solve", "inv", "cholesky"}
 _INDEXING = {"getitem": 1, "scatter": 1, "setitem": 2}  # and how many inputs come before the index arrays
 
 
-def optimise(program: Program) -> None:
+def optimise(program: Program, fusing: bool) -> None:
     drop_dead_values(program)
     transpose_products(program)
     drop_dead_values(program)
+    if fusing:
+        split_at_padding(program)
+        drop_dead_values(program)
     hoist_scalars(program)
 
 

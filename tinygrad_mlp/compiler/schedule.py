@@ -13,6 +13,7 @@ from tinygrad_mlp.compiler.places import Buffer, Place, Task
 # "kernel": any other native task. "numpy": a call of the op's forward.
 Kind = Literal["loop", "product", "kernel", "numpy"]
 _MOST_FUSED = 96  # tasks in one loop; beyond this, registers spill and compiling slows
+_DEFERRED = {"subtract", "multiply", "greater", "less", "equal", "not_equal"}
 _CHEAP = {"copy", "astype", "add", "subtract", "multiply", "divide", "negative", "sqrt"}
 
 
@@ -60,9 +61,12 @@ class Schedule:
     An elementwise task with no such step waits, and goes where its own result is used.
     """
 
-    def __init__(self, kind_of: Callable[[Task], Kind]) -> None:
+    def __init__(self, kinds: dict[Task, Kind]) -> None:
         self.steps: list[Step] = []
-        self._kind_of = kind_of
+        self._kinds = kinds
+        self._in_memory = {
+            place.buffer for task, kind in kinds.items() if kind != "loop" for place in task.args
+        }
         self._step_of: dict[Task, int] = {}
         self._order: dict[Task, int] = {}
         self._writers: dict[Buffer, list[Task]] = defaultdict(list)
@@ -74,7 +78,7 @@ class Schedule:
         self._last_failure = -1
 
     def add(self, task: Task, not_before: int = 0) -> None:
-        kind = self._kind_of(task)
+        kind = self._kinds[task]
         self._order[task] = len(self._order)
         looped = kind == "loop"
         operands = task.operands() if looped else task.args
@@ -105,10 +109,17 @@ class Schedule:
             self._put([task], self._new(Step(kind, _core(task.out.shape))))
             return
         latest = max((self._step_of[t] for t in fused), default=-1)
-        if latest >= earliest and self._join(latest, [*waiting, task], fused):
+        # Cheap work on what reaches memory anyway, such as a relu's mask, is better done where it is needed.
+        later = task.op.name in _DEFERRED and all(t.out.buffer in self._in_memory for t in fused)
+        if latest >= earliest and not later and self._join(latest, [*waiting, task], fused):
             return
         earliest = max(earliest, latest + 1)
-        if task.op.kind == "reduce" or len(waiting) >= _MOST_FUSED or can_fail(task.op, len(task.args)):
+        if (
+            task.op.kind == "reduce"
+            or task.out.size == 1
+            or len(waiting) >= _MOST_FUSED
+            or can_fail(task.op, len(task.args))
+        ):
             self._place([*waiting, task], earliest)
         else:
             self._waiting[task] = waiting, earliest
@@ -142,8 +153,11 @@ class Schedule:
         """The step of `task`, which stops waiting now."""
         if task in self._waiting:
             before, earliest = self._waiting[task]
-            placed = [self._step_of[t] + 1 for t in before if t not in self._waiting]
-            self._place([*(t for t in before if t in self._waiting), task], max([earliest, *placed]))
+            placed = [t for t in before if t not in self._waiting]
+            tasks = [*(t for t in before if t in self._waiting), task]
+            latest = max((self._step_of[t] for t in placed), default=-1)
+            if latest < earliest or not self._join(latest, tasks, placed):
+                self._place(tasks, max(earliest, latest + 1))
         return self._step_of[task]
 
     def _place(self, tasks: list[Task], earliest: int) -> None:
@@ -199,7 +213,7 @@ def schedule(
     tasks: list[Task], stores: list[Task], fresh: set[int], kind_of: Callable[[Task], Kind]
 ) -> list[Step]:
     """`fresh` holds the positions of arrays that may be written at any time."""
-    plan = Schedule(kind_of)
+    plan = Schedule({task: kind_of(task) for task in (*tasks, *stores)})
     for task in tasks:
         plan.add(task)
     for task in stores:

@@ -10,7 +10,7 @@ from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.op import Op, Shape
 from tinygrad_mlp.compiler.program import Var
 
-_RIGHT_IDENTITY = {"multiply": 1, "divide": 1, "power": 1, "subtract": 0}
+_RIGHT_IDENTITY = {"multiply": 1, "divide": 1, "power": 1, "subtract": 0, "add": 0}
 
 
 class Builder:
@@ -116,9 +116,25 @@ class Builder:
                 return again(ops.sqrt, x)
             if last.is_number(-1):
                 return again(ops.reciprocal, x)
-        if name == "keep_zero" and like(last) and x.constant is not None and x.constant.all():
+        if name == "add" and x.is_number(0) and like(last):
             return last
+        if name == "bitwise_or" and out.dtype == bool and x.is_number(1):
+            return self.constant(np.broadcast_to(True, out.shape))
+        if name in ("where", "gate") and x.is_number(1) and like(out.args[1]):
+            return out.args[1]
         return None
+
+
+def stays_zero(g: Var, share: Var) -> bool:
+    """Whether `share` cannot be NaN where `g` is 0, so that `keep_zero(g, share)` has nothing to do."""
+    if g.constant is not None and g.constant.all():
+        return True
+    while share.op in (ops.multiply, ops.divide, ops.negative) and share is not g:
+        factors = [a.constant for a in share.args[1:]]
+        if not all(c is not None and np.isfinite(c).all() and c.all() for c in factors):
+            return False
+        share = share.args[0]
+    return share is g
 
 
 def _uniform(array: np.ndarray[Any, Any]) -> bool:

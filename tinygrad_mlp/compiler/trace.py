@@ -19,7 +19,7 @@ from tinygrad_mlp.autograd.op import Op
 from tinygrad_mlp.autograd.tape import Node, walk
 from tinygrad_mlp.autograd.tensor import Tensor, as_tensor, wrap
 from tinygrad_mlp.compiler.program import Var
-from tinygrad_mlp.compiler.simplify import Builder
+from tinygrad_mlp.compiler.simplify import Builder, stays_zero
 from tinygrad_mlp.compiler.standin import StandIn, stand_in
 
 
@@ -98,6 +98,8 @@ class Trace:
         parts = op.expand if op.expand and self._native else op.forward if op.composite else None
         if op.kind != "opaque" and (not out.size or all(arg.constant is not None for arg in args)):
             var = self.builder.constant(out)
+        elif op is ops.keep_zero and args[1].shape == out.shape and stays_zero(*args):
+            var = args[1]
         elif parts is not None:
             with switched(recording=False), np.errstate(all="ignore"):
                 result = parts(

@@ -71,7 +71,9 @@ class Body:
         self.tasks = tasks
         self._operands = [task.operands() for task in tasks]
         made = [*given, *(task.out.core() for task in tasks if task.op.kind != "reduce")]
-        held = {place for place in made if place.buffer.temporary}  # a caller's array is read before it is replaced
+        held = {
+            place for place in made if place.buffer.temporary
+        }  # a caller's array is read before it is replaced
         read = dict.fromkeys(place for places in self._operands for place in places if place not in held)
         self.loads = [place for place in read if any(place.strides)]
         self.stores = [place for place in made if place.buffer in kept]
@@ -105,6 +107,12 @@ class Body:
         for place in self.stores:  # after all loads, so a result may replace an input
             at[place][0].store(values[place], at[place][1])
         return reduced
+
+
+def is_repeatable(*bodies: Body) -> bool:
+    """Whether running a point again changes nothing: nothing that is written is also read."""
+    written = {place.buffer.home for body in bodies for place in body.stores}
+    return not any(place.buffer.home in written for body in bodies for place in body.loads)
 
 
 def spread(strides: Shape, present: Sequence[bool]) -> Shape:

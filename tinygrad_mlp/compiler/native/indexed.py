@@ -31,7 +31,7 @@ def indexed_kernel(task: Task, target: Target) -> Kernel:
 
     kernel = Kernel()
     function, base = kernel.function, kernel.pointer(sliced)
-    nest = Nest(kernel, _axes(rows, picked_rows), target.lanes(whole.dtype))
+    nest = Nest(kernel, _axes(rows, picked_rows), target.lanes(whole.dtype), repeatable=gathers)
 
     def move(addresses: Addresses, lanes: int) -> None:
         at = nest.strided(addresses)

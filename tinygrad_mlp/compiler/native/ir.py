@@ -232,11 +232,12 @@ class Pointer:
 class Function:
     """A function that returns an i64. `None` among the parameters' dtypes means an i64 and a dtype, a pointer."""
 
-    def __init__(self, *parameters: np.dtype[Any] | None) -> None:
+    def __init__(self, *parameters: np.dtype[Any] | None, cold: bool = False) -> None:
         self.args: list[Any] = [
             Value(self, f"%a{i}", I64) if dtype is None else Pointer(self, f"%a{i}", dtype)
             for i, dtype in enumerate(parameters)
         ]
+        self.cold = cold  # whether compiling quickly matters more than running quickly
         self._lines = ["b0:"]
         self._block = "b0"
         self._count = 0
@@ -244,7 +245,8 @@ class Function:
 
     @functools.cached_property
     def _text(self) -> str:
-        return f"({', '.join(map(str, self.args))}) {_ATTRIBUTES} {{\n" + "\n".join(self._lines) + "\n}"
+        attributes = _ATTRIBUTES + " optnone noinline" * self.cold
+        return f"({', '.join(map(str, self.args))}) {attributes} {{\n" + "\n".join(self._lines) + "\n}"
 
     @functools.cached_property
     def name(self) -> str:

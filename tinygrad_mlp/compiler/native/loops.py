@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.compiler.native.body import Body, Kernel, cost, spread
+from tinygrad_mlp.compiler.native.body import Body, Kernel, cost, is_repeatable, spread
 from tinygrad_mlp.compiler.native.elementwise import form_of, identity_of
 from tinygrad_mlp.compiler.native.ir import F32, F64, Index, Pointer, Value
 from tinygrad_mlp.compiler.native.machine import Target
 from tinygrad_mlp.compiler.places import Place, Task
 from tinygrad_mlp.compiler.schedule import Step
 
-_WORK_PER_CHUNK = 1 << 13  # vector instructions: a few microseconds, against under one to hand a chunk over
+_WORK_PER_CHUNK = 6000  # vector instructions: a microsecond or so, about the cost of handing a chunk over
 _MOST_CHUNKS = 16
 # Longer float32 sums than this, for each lane, are added in float64. NumPy keeps them accurate by pairing.
 _LONG_SUM = 512
@@ -66,11 +66,24 @@ def runs(size: int, widths: Sequence[int]) -> list[tuple[int, int, int]]:
     return result + [(start, size, size - start)] * (size > start)
 
 
-class Nest:
-    """Loops over `axes`: the kept ones outside, the reduced ones inside, `vector` innermost of its kind."""
+def overlapped(start: Index, total: int, size: int) -> Index:
+    """Where a block begins, if the last one is moved back to end with the axis."""
+    if isinstance(start, int):
+        return min(start, total - size)
+    return start.at_most(total - size) if total % size else start
 
-    def __init__(self, kernel: Kernel, axes: Sequence[Axis], lanes: int, unroll: int = 1) -> None:
-        self.kernel = kernel
+
+class Nest:
+    """Loops over `axes`: the kept ones outside, the reduced ones inside, `vector` innermost of its kind.
+
+    Where doing a point twice is harmless (`repeatable`), the last vector overlaps the one before it. Otherwise
+    the loop's body is written a second time, for the few entries that are left.
+    """
+
+    def __init__(
+        self, kernel: Kernel, axes: Sequence[Axis], lanes: int, repeatable: bool, unroll: int = 1
+    ) -> None:
+        self.kernel, self.repeatable = kernel, repeatable
         self.vector = min(reversed(axes), key=lambda axis: axis.awkwardness(lanes), default=None)
         ordered = sorted(axes, key=lambda axis: axis is self.vector)
         self.kept = [axis for axis in ordered if not axis.reduced]
@@ -96,9 +109,12 @@ class Nest:
         if not axes:
             return point(addresses, lanes, *carried)
         axis, function = axes[0], self.kernel.function
-        for start, stop, width in runs(axis.size, self.widths if axis is self.vector else [1]):
+        widths = self.widths if axis is self.vector else [1]
+        overlaps = self.repeatable and not axis.reduced and axis.size > widths[0]
+        for start, stop, width in [(0, axis.size, widths[0])] if overlaps else runs(axis.size, widths):
 
             def inner(i: Index, *values: Value, width: int = width) -> Any:
+                i = overlapped(i, axis.size, width) if overlaps else i
                 return self.over(axes[1:], axis.advance(addresses, i), point, max(lanes, width), values)
 
             if chunks > 1 and start == 0:
@@ -113,6 +129,7 @@ class Nest:
 
 def loop_kernel(step: Step, target: Target) -> Kernel:
     kernel = Kernel()
+    kernel.function.cold = not step.shape
     reductions = [task for task in step.body if task.op.kind == "reduce"]
     body = Body(kernel, step.body, step.kept)
     after = Body(kernel, step.after, step.kept, [task.out.core() for task in reductions])
@@ -123,7 +140,7 @@ def loop_kernel(step: Step, target: Target) -> Kernel:
     lanes = lanes_for(target, step.tasks)
     # A light reduction waits on its own last addition, so several vectors go side by side.
     light = bool(reductions) and cost(step.tasks) < 12 and math.prod(step.shape) >= 256 * lanes
-    nest = Nest(kernel, merged(axes), lanes, 4 if light else 1)
+    nest = Nest(kernel, merged(axes), lanes, is_repeatable(body, after), 4 if light else 1)
 
     def point(addresses: Addresses, lanes: int) -> None:
         if reductions:

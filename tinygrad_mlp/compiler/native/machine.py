@@ -1,6 +1,7 @@
 """The host's processor, and the turning of IR into code that it runs."""
 
 import functools
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ import numpy as np
 
 from tinygrad_mlp.compiler.native.ir import Function
 
+MOST_THREADS = 16
 _CACHED_FUNCTIONS = 1024
 _lock = threading.Lock()
 
@@ -22,6 +24,7 @@ class Target:
     features: str
     vector_bytes: int
     registers: int
+    cores: int
 
     def lanes(self, dtype: np.dtype[Any]) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)
@@ -34,7 +37,9 @@ def host() -> Target:
     features = llvm.get_host_cpu_features()
     size = (64, 32) if features.get("avx512f") else (32, 16) if features.get("avx") else None
     arm = llvm.get_process_triple().startswith(("aarch64", "arm64"))
-    return Target(llvm.get_host_cpu_name(), features.flatten(), *(size or (16, 32 if arm else 16)))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cpu, (vector_bytes, registers) = llvm.get_host_cpu_name(), size or (16, 32 if arm else 16)
+    return Target(cpu, features.flatten(), vector_bytes, registers, min(cores, MOST_THREADS))
 
 
 class Code(NamedTuple):

@@ -2,13 +2,14 @@
 
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.compiler.native import tiles, tiling
-from tinygrad_mlp.compiler.native.body import Body, Kernel, ceil_div, cost, spread
+from tinygrad_mlp.compiler.native.body import Body, Kernel, ceil_div, cost, is_repeatable, spread
 from tinygrad_mlp.compiler.native.ir import Index, Pointer
+from tinygrad_mlp.compiler.native.loops import overlapped
 from tinygrad_mlp.compiler.native.machine import Target
 from tinygrad_mlp.compiler.places import Task
 from tinygrad_mlp.compiler.schedule import Step
 
-_CYCLES_PER_CHUNK = 16_000  # less than this is not worth moving to another core's cache
+_CYCLES_PER_CHUNK = 6000  # less than this is not worth moving to another core's cache
 _MOST_CHUNKS = 16
 
 
@@ -32,7 +33,7 @@ def dot_kernel(task: Task, target: Target) -> Kernel:
 
     def rows(i: Index) -> None:
         def columns(j: Index) -> None:
-            top, side = tiles.overlapped(i, m, plan.rows), tiles.overlapped(j, n, plan.columns)
+            top, side = overlapped(i, m, plan.rows), overlapped(j, n, plan.columns)
             corner = result.at(top, out.strides[0]).at(side, out.strides[1])
             function.call(tile, [left.at(top, a.strides[0]), right.at(side, b.strides[1]), corner])
 
@@ -62,6 +63,7 @@ class _Outer:
         self.strides = {p: (x.T if self.plan.flipped else x).strides for p, x in full.items()}
         _, self.a, self.b = tiling.orientations(task)[self.plan.flipped]
         self.sparing = task.op is ops.sparing_matmul
+        self.cores = target.cores
         self.lanes = target.lanes(self.a.dtype)
         self.tile = self.kernel.function.local(self.plan.rows * self.plan.columns, self.a.dtype)
         self.left, self.right = self.kernel.pointer(self.a), self.kernel.pointer(self.b)
@@ -71,26 +73,29 @@ class _Outer:
         m, n = self.a.shape[0], self.b.shape[1]
         wanted = _chunks(plan.cycles + m * ceil_div(n, self.lanes) * cost(self.body.tasks) / 2)
         panels, tile_rows = ceil_div(n, plan.columns), ceil_div(m, plan.rows)
-        # A chunk is a band of rows in one panel. Each packs its own panel, so bands are kept few.
-        bands = min(ceil_div(min(wanted, 2) if plan.packed else wanted, panels), tile_rows)
-        band = ceil_div(tile_rows, bands) * plan.rows
+        # Threads divide the longer side, so that the operand they all read is the smaller one. The unit of
+        # work is a band of rows in one panel; each packs its own panel, so bands are kept few.
+        by_rows = m >= n or panels < min(wanted, self.cores)
+        most = self.cores if by_rows or not plan.packed else 1
+        band = ceil_div(tile_rows, min(wanted, most, tile_rows)) * plan.rows
         bands = ceil_div(m, band)
 
         def unit(u: Index) -> None:
             if bands == 1:
                 self._panel(u * plan.columns, 0, m)
-            else:
-                top = kernel.function.index(u) % bands * band
-                self._panel(kernel.function.index(u) / bands * plan.columns, top, (top + band).at_most(m))
+                return
+            u = kernel.function.index(u)
+            which, panel = (u / panels, u % panels) if by_rows else (u % bands, u / bands)
+            self._panel(panel * plan.columns, which * band, (which * band + band).at_most(m))
 
-        kernel.function.loop(*kernel.share(panels * bands, wanted), unit)
+        kernel.function.loop(*kernel.share(panels * bands, panels * bands if wanted > 1 else 1), unit)
         kernel.function.finish()
         return kernel
 
     def _panel(self, j: Index, top: Index, bottom: Index) -> None:
         function, plan, a, b = self.kernel.function, self.plan, self.a, self.b
         (m, k), n = a.shape, b.shape[1]
-        first_column = tiles.overlapped(j, n, plan.columns)
+        first_column = overlapped(j, n, plan.columns)
         panel, stride = self.right.at(first_column, b.strides[1]), b.strides[0]
         if plan.packed:
             packed = self.kernel.scratch(k * plan.columns, b.dtype)
@@ -101,7 +106,7 @@ class _Outer:
         )
 
         def one_tile(i: Index) -> None:
-            first_row = tiles.overlapped(i, m, plan.rows)
+            first_row = overlapped(i, m, plan.rows)
             function.call(multiply, [self.left.at(first_row, a.strides[0]), panel, self.tile])
             # An overlapping tile finishes only its new entries, since what follows may update in place.
             origin = self.tile.at(first_row, -plan.columns).at(first_column, -1)
@@ -124,6 +129,11 @@ class _Outer:
             self.body.run(at, lanes, {self.product: products.at(j).load(lanes)})
 
         stop, tail = first_column + columns, n % self.lanes
+        if n > self.lanes and is_repeatable(self.body):
+            function.loop(
+                start, stop, lambda j: point(overlapped(j, n, self.lanes), self.lanes), step=self.lanes
+            )
+            return
         if isinstance(start, int) and isinstance(stop, int):
             function.loop(start, stop - tail, lambda j: point(j, self.lanes), step=self.lanes)
             if tail:

@@ -15,6 +15,7 @@ from tinygrad_mlp.compiler.memory import CACHE_LINE, aligned
 from tinygrad_mlp.compiler.native import machine, threads
 from tinygrad_mlp.compiler.native.body import Kernel, ceil_div
 from tinygrad_mlp.compiler.native.ir import I64, Function, Index, Value
+from tinygrad_mlp.compiler.native.pacing import Paced
 from tinygrad_mlp.compiler.places import address
 
 # The table's header. A patch is (operand's address, array's position, byte offset); a step is (kernel, operands, chunks).
@@ -98,11 +99,4 @@ def segment(kernels: Sequence[Kernel], code: dict[str, machine.Code], threaded: 
     run = functools.partial(_SIGNATURE(code[interpreter().name].address), ctypes.c_void_p(address(table)))
     memory = [buffer.array for kernel in kernels for buffer, _ in kernel.operands]
     vars(run)["keeps_alive"] = code, table, operands, patch_rows, step_rows, scratch, memory
-    if pool is None:
-        return run
-
-    def run_with_threads(arrays: tuple[Any, ...], repeats: int) -> Any:
-        table[_THREADS] = pool.threads()
-        return run(arrays, repeats)
-
-    return run_with_threads
+    return run if pool is None else Paced(run, table[_THREADS : _THREADS + 1], pool.threads)

@@ -19,7 +19,6 @@ from tinygrad_mlp.compiler.native import machine
 from tinygrad_mlp.compiler.native.ir import I32, I64, Function, Index, Pointer, Value
 from tinygrad_mlp.compiler.places import address
 
-MOST_THREADS = 16
 _POLLS = 4000
 # The pool is an array of words. The first cache line describes the job; each thread then has a line of its own.
 _OPEN, _KERNEL, _OPERANDS, _CHUNKS, _SCRATCH, _SCRATCH_BYTES, _THREADS, _JOBS = range(8)
@@ -42,7 +41,7 @@ def _python_function(function: Function, name: str) -> Pointer:
 @functools.cache
 def _take_chunks() -> Function:
     """`(pool, number)`: a thread's own share first, which keeps its data in its cache, then the others'."""
-    function = Function(I64, None)
+    function = Function(I64, None, cold=True)
     pool, number = function.args
     threads, chunks = pool.at(_THREADS).load(), pool.at(_CHUNKS).load()
     scratch = pool.at(_SCRATCH).follow(np.dtype(np.uint8)).at(number * pool.at(_SCRATCH_BYTES).load())
@@ -69,7 +68,7 @@ def _take_chunks() -> Function:
 
 @functools.cache
 def _worker() -> Function:
-    function = Function(I64)
+    function = Function(I64, cold=True)
     (seat,) = function.args
     pool, number = seat.at(_POOL).follow(), seat.at(_NUMBER).load()
 
@@ -100,7 +99,7 @@ def _worker() -> Function:
 @functools.cache
 def _dispatcher() -> Function:
     """`(pool, threads, kernel, operands, chunks, scratch, scratch bytes)`: run all chunks; -1 if the pool is busy."""
-    function = Function(I64, *[None] * 6)
+    function = Function(I64, *[None] * 6, cold=True)
     pool, threads, kernel, operands, chunks, scratch, scratch_bytes = function.args
     with function.when(pool.at(_BUSY).atomic("xchg", 1) > 0):
         function.finish(-1)
@@ -145,13 +144,13 @@ class Pool:
 
     def __init__(self) -> None:
         self._worker, self.dispatcher = machine.load([_worker(), _dispatcher()]).values()
-        self._words = aligned((_SEATS + MOST_THREADS * _SEAT,), I64)
+        self._words = aligned((_SEATS + machine.MOST_THREADS * _SEAT,), I64)
         self.address = address(self._words)
         found = require("threadpoolctl", "fast").ThreadpoolController().select(user_api="blas")
         self._blas = [library.get_num_threads for library in found.lib_controllers]
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = machine.host().cores
         asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
-        self.most = max(1, min(MOST_THREADS, cores, int(asked) if asked.isdigit() else cores))
+        self.most = max(1, min(cores, int(asked) if asked.isdigit() else cores))
         self._forget_workers()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_workers)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tinygrad_mlp.autograd.op import Shape
 from tinygrad_mlp.compiler.native.ir import Function, Index, Pointer, Value
-from tinygrad_mlp.compiler.native.loops import runs
+from tinygrad_mlp.compiler.native.loops import overlapped, runs
 
 _CACHED = 256
 
@@ -95,7 +95,7 @@ def _mend(function: Function, results: Sequence[Value], shape: Shape, strides: S
 
 @functools.cache
 def _sparing_tile(dtype: np.dtype[Any]) -> Function:
-    function = Function(dtype, dtype, dtype, *[None] * 9)
+    function = Function(dtype, dtype, dtype, *[None] * 9, cold=True)
     a, b, out, rows, depth, columns, a_row, a_column, b_row, b_column, out_row, out_column = function.args
 
     def entry(n: Value) -> None:
@@ -145,13 +145,6 @@ def packer(dtype: np.dtype[Any], shape: Shape, strides: Shape, lanes: int) -> Fu
     else:
         function.loop(0, depth, copy_row)
     return function.finish()
-
-
-def overlapped(start: Index, total: int, size: int) -> Index:
-    """Where a block begins, if the last one is moved back to end with the axis."""
-    if isinstance(start, int):
-        return min(start, total - size)
-    return start.at_most(total - size) if total % size else start
 
 
 @functools.cache
