@@ -155,6 +155,8 @@ def test_trouble_is_reported():
             call(bad)
     with pytest.raises(ValueError, match="y holds NaN in row 5"):
         clone(fitted).fit(X, bad[:, 2])
+    with pytest.raises(ValueError, match="in row 1"):
+        MLPClassifier().fit(X[:3], pd.Series(["ant", None, "bee"]))
     with pytest.raises(ValueError, match="diverged"):
         MLPRegressor(**SMALL, solver="sgd").fit(X * 1e100, X[:, 0])
 

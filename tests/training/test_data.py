@@ -3,7 +3,7 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import tinygrad_mlp as tm
@@ -48,6 +48,17 @@ def test_blocks_train_like_the_whole(monkeypatch, backend):
     monkeypatch.setattr(table, "_BLOCK_BYTES", 600)
     assert_array_equal(trained(X.astype(float), **settings), expected)
     assert_array_equal(trained(sparse.csc_array(X), **settings), expected)
+
+
+@pytest.mark.filterwarnings("error")
+def test_wide_sparse_rows_stay_sparse_and_train_like_dense_ones(monkeypatch):
+    wide = sparse.random_array((600, 1000), density=0.005, rng=0, format="csr")
+    dense, labels, models = wide.toarray(), np.arange(600) % 2, [tm.MLP([1000, 3, 2], seed=0) for _ in "ab"]
+    settings = {"validation": 0.1, "sample_weight": np.arange(600), "batch_size": 64}
+    expected = fit(models[0], dense, labels, **settings)
+    monkeypatch.setattr(sparse.csr_array, "toarray", None)
+    assert_allclose(fit(models[1], wide, labels, **settings).val_loss, expected.val_loss, rtol=1e-5)
+    assert_allclose(models[1].predict_proba(wide), models[0].predict_proba(dense), atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])

@@ -56,6 +56,22 @@ def test_every_head_learns(settings, target):
     assert model.loss(X, target).item() < mlp(**settings).loss(X, np.zeros(target.shape, int)).item()
 
 
+@pytest.mark.parametrize(
+    ("settings", "target", "loss", "head"),
+    [
+        ({"outputs": 1}, X[:, 0], "huber", "linear"),
+        ({"outputs": 2}, X[:, :2], lambda p, y: abs(p - y), "linear"),
+        ({"outputs": 2}, X[:, :2] > 0, "binary_cross_entropy", "sigmoid"),
+        ({}, np.eye(3)[y], "mse", "softmax"),
+        ({"outputs": 1, "head": "sigmoid"}, X[:, 0], "mse", "sigmoid"),
+    ],
+)
+def test_a_guessed_head_follows_the_loss(settings, target, loss, head):
+    model = mlp(**settings)
+    fit(model, X, target, loss=loss)
+    assert model.head == head
+
+
 def test_the_seed_fixes_order_and_masks():
     def model():
         return tm.nn.Sequential(tm.nn.Linear(4, 8, seed=0), tm.nn.Dropout(0.5), tm.nn.Linear(8, 3, seed=1))
@@ -224,7 +240,7 @@ def test_the_bar_shows_to_people_and_not_in_logs(capsys, monkeypatch):
     assert capsys.readouterr() == ("", "")
     history = fit(mlp(), X, y)
     last = capsys.readouterr().err.split("\r")[-1]
-    assert "epoch 3.0/3" in last and f"loss={history.loss[-1]:.4g}" in last
+    assert "epoch 3/3" in last and f"loss={history.loss[-1]:.4g}" in last
 
 
 def test_the_plot_shows_every_curve(tmp_path):
@@ -243,6 +259,7 @@ def test_the_plot_shows_every_curve(tmp_path):
         ({"epochs": 2.5}, "epochs"),
         ({"batch_size": 0}, "batch_size"),
         ({"loss": "l2"}, "Unknown loss"),
+        ({"loss": "likelihood_loss"}, "takes probabilities"),
         ({"metrics": ["f1"]}, "Unknown metric"),
         ({"early_stopping": 3}, "validation="),
         ({"validation": 1.0}, "fraction"),

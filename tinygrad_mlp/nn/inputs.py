@@ -49,16 +49,18 @@ def _why_not_numeric(data: Any, name: str) -> str:
     return f"{name} is not a table of real numbers. Convert it with np.array({name}.tolist(), float)."
 
 
-def finite(array: Array, dtype: np.dtype[Any], name: str, first_row: int = 0) -> Array:
-    """`array` in `dtype`, provided that every value is finite there."""
-    cast = array
+def finite(array: Any, dtype: np.dtype[Any], name: str, first_row: int = 0) -> Any:
+    """A dense or CSR `array` in `dtype`, provided that every value is finite there."""
+    cast, dense = array, isinstance(array, np.ndarray)
     if array.dtype != dtype:
         with np.errstate(over="ignore"):
-            cast = array.astype(dtype, order="C")
+            cast = array.astype(dtype, order="C") if dense else array.astype(dtype)
+    values = cast if dense else cast.data
     # A sum of squares is the quickest pass that notices NaN and infinity. It may also just overflow.
-    if array.dtype.kind == "f" and not math.isfinite(np.vdot(cast, cast)):
-        for index in np.argwhere(~np.isfinite(cast))[:1]:
-            value = array[tuple(index)]
+    if array.dtype.kind == "f" and not math.isfinite(np.vdot(values, values)):
+        for index in np.argwhere(~np.isfinite(values))[:1]:
+            index = tuple(index) if dense else tuple(axis[index[0]] for axis in cast.tocoo().coords)
+            value = array[index]
             what = (
                 "NaN" if np.isnan(value) else value if np.isinf(value) else f"{value}, too large for {dtype},"
             )
@@ -90,6 +92,11 @@ def within(values: Any, high: float, name: str, rule: str) -> Any:
     elif not values.requires_grad:  # a Tensor that is being learned may stray
         return ops.checked(values, ok, error=functools.partial(ValueError, f"{name} is out of range. {rule}"))
     return values
+
+
+def binary(y: Any, name: str) -> Any:
+    rule = "A binary label is 0 or 1, or a probability. For regression, use head='linear' or the mse loss."
+    return within(y, 1, name, rule)
 
 
 def weights_of(given: Any, count: int, dtype: np.dtype[Any], name: str) -> Any:

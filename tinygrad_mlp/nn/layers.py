@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd.custom import custom_op
 from tinygrad_mlp.autograd.errors import ShapeError
 from tinygrad_mlp.autograd.random import RandomStream
 from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor
 from tinygrad_mlp.nn.activations import Activation, label, resolve
-from tinygrad_mlp.nn.inputs import floats
+from tinygrad_mlp.nn.inputs import finite, floats, is_sparse
 from tinygrad_mlp.nn.module import Module, count, float_dtype
 
 
@@ -22,6 +23,7 @@ class Linear(Module):
 
     The bias starts at 0 and the weights uniform, with variance `gain² · 2 / (n_in + n_out)` for
     `init="glorot"` and `gain² · 2 / n_in` for `"he"`, which suits ReLU and its relatives.
+    `x` may be a SciPy sparse matrix.
 
     >>> Linear(3, 2)(np.ones((5, 3))).shape
     (5, 2)
@@ -49,8 +51,11 @@ class Linear(Module):
 
     def forward(self, x: Any) -> Tensor:
         weight = self.weight
-        x = _features(x, weight)
-        z = apply(ops.matmul_op, x, weight, transposed=True) if x.ndim <= 2 else ops.matmul(x, weight.T)
+        if type(x) is not Tensor and is_sparse(x):
+            z = _sparse_product(_fitting(finite(x.tocsr(copy=True), weight.dtype, "X"), weight), weight)
+        else:
+            x = _fitting(floats(x, weight.dtype, "X"), weight)
+            z = apply(ops.matmul_op, x, weight, transposed=True) if x.ndim <= 2 else ops.matmul(x, weight.T)
         return z if self.bias is None else apply(ops.add, z, self.bias)
 
     def settings(self) -> dict[str, Any]:
@@ -73,7 +78,7 @@ class LayerNorm(Module):
         self.eps = float(eps)
 
     def forward(self, x: Any) -> Tensor:
-        x = as_tensor(_features(x, self.weight))
+        x = as_tensor(_fitting(floats(x, self.weight.dtype, "X"), self.weight))
         centred = x - ops.mean(x, -1, keepdims=True)
         spread = ops.sqrt(ops.mean(ops.square(centred), -1, keepdims=True) + self.eps)
         return ops.add(centred / spread * self.weight, self.bias)
@@ -147,13 +152,16 @@ class Sequential(Module):
         return f"{type(self).__name__}({lines}".replace("\n", "\n    ") + "\n)"
 
 
-def _features(x: Any, weight: Tensor) -> Any:
-    x = floats(x, weight.dtype, "X")
+def _sparse_product(x: Any, weight: Tensor) -> Tensor:
+    return custom_op(lambda W: x @ W.T, lambda g, out, W: (x.T @ g).T)(weight)
+
+
+def _fitting(x: Any, weight: Tensor) -> Any:
     if x.shape[-1:] != weight.shape[-1:]:
         n_in = weight.shape[-1]
         fix = (
             "Examples are rows: pass X.T."
-            if x.ndim == 2 and len(x) == n_in
+            if x.ndim == 2 and x.shape[0] == n_in
             else f"It must be (rows, {n_in})."
         )
         raise ShapeError(f"The layer takes {n_in} features, and its input has shape {x.shape}. {fix}")

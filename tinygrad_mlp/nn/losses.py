@@ -11,7 +11,7 @@ import numpy as np
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.errors import ShapeError
 from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
-from tinygrad_mlp.nn.inputs import floats, numeric, weights_of, within
+from tinygrad_mlp.nn.inputs import binary, floats, numeric, weights_of
 
 
 def cross_entropy(
@@ -66,7 +66,7 @@ def binary_cross_entropy(scores: Any, y: Any, *, sample_weight: Any = None) -> T
     0.6931
     """
     z = _outputs(scores)
-    target = within(_paired(z, y), 1, "y", "A binary label is 0 or 1, or a probability between them.")
+    target = binary(_paired(z, y), "y")
     return weighted_mean(ops.softplus(z) - z * target, sample_weight)
 
 
@@ -103,10 +103,10 @@ def weighted_mean(losses: Tensor, sample_weight: Any = None) -> Tensor:
 
 
 def _outputs(outputs: Any) -> Tensor:
-    z: Tensor = as_tensor(outputs)
+    z = as_tensor(outputs)
     if not z.size:
         raise ValueError(f"A loss needs at least one row, and the outputs have shape {z.shape}.")
-    return z if z.dtype.kind == "f" else z.astype(np.float64)
+    return z if z.dtype.kind == "f" else ops.astype(z, np.float64)
 
 
 def _paired(outputs: Tensor, y: Any) -> Any:
@@ -154,4 +154,4 @@ def _nonzero(total: Any) -> Any:
 
 def _log_or_mask(target: Any) -> Tensor:
     present = target > 0
-    return ops.where(present, ops.log(ops.where(present, target, 1.0)), -math.inf)
+    return ops.where_op(present, ops.log(ops.where_op(present, target, 1.0)), -math.inf)

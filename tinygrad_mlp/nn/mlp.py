@@ -47,6 +47,7 @@ class MLP(Module):
             raise ValueError(f"sizes lists the features, any hidden layers and the outputs. Got {sizes!r}.")
         sizes = [count(size, "Each of sizes") for size in sizes]
         self.head = head or ("sigmoid" if sizes[-1] == 1 else "softmax")
+        self.head_is_guess = head is None and not squash  # `fit` may then put it right from the loss
         if self.head not in _LOSSES:
             raise ValueError(f"head must be one of {list(_LOSSES)}, not {head!r}.")
         if self.head == "softmax" and sizes[-1] == 1:

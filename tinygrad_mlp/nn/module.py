@@ -73,7 +73,8 @@ class Module:
 
     def train(self, training: bool = True) -> Self:
         """Switch dropout on, here and in every module inside."""
-        for module in [*self.find(Module).values(), self]:
+        self.training = training
+        for module in self.find(Module).values():
             module.training = training
         return self
 
@@ -131,6 +132,11 @@ def _walk(prefix: str, members: Iterable[tuple[Any, Any]], seen: set[int]) -> It
             yield from _walk(f"{path}.", item._members(), seen)
         elif isinstance(item, (list, tuple, dict)):
             yield from _walk(f"{path}.", item.items() if isinstance(item, dict) else enumerate(item), seen)
+
+
+def labels_of(model: Module) -> Array | None:
+    """`model.classes`, unless the user's module has that name for something else, such as their number."""
+    return model.classes if isinstance(model.classes, np.ndarray) else None
 
 
 def float_dtype(dtype: Any) -> np.dtype[Any]:

@@ -1,69 +1,85 @@
 """Features of any size and storage, read a block of rows at a time."""
 
+import math
 import mmap
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.autograd.tensor import Tensor, wrap
 from tinygrad_mlp.nn.inputs import Array, finite, is_sparse, numeric
 
 _BLOCK_BYTES = 1 << 22
 _CONVERTED_BYTES = 1 << 28  # more than this is never copied whole
+_SPARSE_BLOCK_ROWS = 8192
 
 
 class Table:
-    """An array, memory map, DataFrame, list or sparse matrix whose rows are examples, read as `dtype`."""
+    """An array, memory map, DataFrame, list or sparse matrix whose rows are examples, read as `dtype`.
 
-    def __init__(self, data: Any, dtype: np.dtype[Any], name: str = "X") -> None:
-        self.dtype, self.name = dtype, name
-        self.sparse = is_sparse(data)
-        if self.sparse:
-            self.source = data.tocsr()
+    Sparse rows are made dense, unless they are wide and nearly empty and the model `takes_sparse`.
+    """
+
+    def __init__(self, data: Any, dtype: np.dtype[Any], name: str = "X", takes_sparse: bool = False) -> None:
+        self.dtype, self.name, self.takes_sparse = dtype, name, takes_sparse
+        if is_sparse(data):
+            self._source = data.tocsr()
         elif isinstance(data, np.memmap):
-            self.source = np.asarray(data)  # it may be in the other byte order, which each block undoes
+            self._source = np.asarray(data)  # it may be in the other byte order, which each block undoes
         else:
-            self.source = numeric(data.numpy() if isinstance(data, Tensor) else data, name)
-        self.shape: tuple[int, ...] = self.source.shape
+            self._source = numeric(data.numpy() if isinstance(data, Tensor) else data, name)
+        self.shape: tuple[int, ...] = self._source.shape
         if len(self.shape) < 2:
             raise ValueError(
                 f"{name} must be a table with one row for each example, and has shape {self.shape}. "
                 f"For one feature pass {name}.reshape(-1, 1), and for one example {name}.reshape(1, -1)."
             )
-        self.row_bytes = max(1, int(np.prod(self.shape[1:])) * dtype.itemsize)
-        self.block_rows = max(1, _BLOCK_BYTES // self.row_bytes)
+        width = math.prod(self.shape[1:])
+        self.sparse = (
+            takes_sparse and is_sparse(data) and width >= 1000 and data.nnz < len(self) * width / 100
+        )
+        self._row_bytes = max(1, width * dtype.itemsize)
+        self.block_rows = _SPARSE_BLOCK_ROWS if self.sparse else max(1, _BLOCK_BYTES // self._row_bytes)
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def take(self, rows: slice | Array) -> Array:
-        """These rows, dense, in the dtype that they are stored in."""
-        block = self.source[rows]
-        return block.toarray() if self.sparse else block  # type: ignore[no-any-return]
+    def take(self, rows: slice | Array) -> Any:
+        """These rows, in the dtype that they are stored in."""
+        block = self._source[rows]
+        return block.toarray() if is_sparse(block) and not self.sparse else block
 
-    def blocks(self, size: int) -> Iterator[Array]:
+    def blocks(self, size: int) -> Iterator[Any]:
         """All rows in order, converted. A value that is not finite is refused."""
         for start in range(0, len(self), size):
             yield finite(self.take(slice(start, start + size)), self.dtype, self.name, start)
 
     def check(self) -> None:
         """Refuse a value that is not finite."""
-        if not self.sparse:
+        if is_sparse(self._source):
+            finite(self._source, self.dtype, self.name)
+        else:
             for _ in self.blocks(self.block_rows):
                 pass
-        elif not (np.abs(self.source.data) <= np.finfo(self.dtype).max).all():
-            entry = np.argmin(np.abs(self.source.data) <= np.finfo(self.dtype).max)
-            row = int(np.searchsorted(self.source.indptr, entry, side="right")) - 1
-            finite(self.take(slice(row, row + 1)), self.dtype, self.name, row)
 
-    def whole(self) -> Array | None:
-        """All rows as one C-ordered array, or None if that would load a file or take much memory."""
-        if not self.sparse and self.source.dtype == self.dtype and self.source.flags.c_contiguous:
-            return self.source  # type: ignore[no-any-return]
-        if len(self) * self.row_bytes > _CONVERTED_BYTES or _is_mapped(self.source):
+    def whole(self) -> Any:
+        """All rows at once and in C order, or None if that would load a file or take much memory."""
+        source = self._source
+        if self.sparse or (
+            not is_sparse(source) and source.dtype == self.dtype and source.flags.c_contiguous
+        ):
+            return source.astype(self.dtype, copy=False)
+        if len(self) * self._row_bytes > _CONVERTED_BYTES or _is_mapped(source):
             return None
         return np.ascontiguousarray(self.take(slice(None)), self.dtype)
+
+
+def as_input(block: Any) -> Any:
+    """Checked rows as a model takes them. As a Tensor they are not copied or searched for NaN again."""
+    if isinstance(block, Tensor):
+        return block.detach()
+    return block if is_sparse(block) else wrap(block)
 
 
 def _is_mapped(array: Any) -> bool:

@@ -117,8 +117,10 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
         return self
 
     def _checked(self, X: Any, y: Any, reset: bool) -> tuple[Any, Array]:
-        if y is not None and not is_sparse(y) and (values := np.asarray(y)).dtype.kind == "f":
+        values = np.asarray(y)  # a missing target is named here, as scikit-learn's message gives no row
+        if values.dtype.kind == "f":
             finite(values, values.dtype, "y")
+        text_labels(values)
         X, y = validate_data(self, X, y, multi_output=True, reset=reset, **_FEATURES)
         y = y.toarray() if is_sparse(y) else y
         return X, column_or_1d(y, warn=not self.__sklearn_tags__().target_tags.multi_output) if y.shape[

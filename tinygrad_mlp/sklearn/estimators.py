@@ -99,18 +99,20 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
     def _weigh(self, y: Array, weights: Array | None, partial: bool) -> Array | None:
         if self.class_weight is None:
             return weights
-        if self.class_weight == "balanced":
-            if partial:
-                raise ValueError(
-                    "partial_fit never sees all rows, so pass class_weight as a dict, not 'balanced'."
-                )
-            if self._multilabel:
-                return compute_sample_weight("balanced", y) * (1 if weights is None else weights)  # type: ignore[no-any-return]
-        elif self._multilabel:
-            raise ValueError("A class_weight dict needs one class for each row. Use sample_weight.")
-        classes = np.unique(y) if self.class_weight == "balanced" else self.classes_
-        by_class = compute_class_weight(self.class_weight, classes=classes, y=y, sample_weight=weights)
-        return np.nan_to_num(by_class, posinf=0)[encode(y, classes)] * (1 if weights is None else weights)
+        balanced = self.class_weight == "balanced"
+        if balanced and partial:
+            raise ValueError(
+                "partial_fit never sees all rows, so pass class_weight as a dict, not 'balanced'."
+            )
+        if self._multilabel:
+            if not balanced:
+                raise ValueError("A class_weight dict needs one class for each row. Use sample_weight.")
+            by_row: Array = compute_sample_weight("balanced", y)
+        else:
+            classes = np.unique(y) if balanced else self.classes_
+            by_class = compute_class_weight(self.class_weight, classes=classes, y=y, sample_weight=weights)
+            by_row = np.nan_to_num(by_class, posinf=0)[encode(y, classes)]
+        return by_row if weights is None else by_row * weights
 
     def _validation_score(self, X: Any, target: Array, weights: Array | None) -> float:
         right = self._decide(infer(self.model_, X, self.model_.dtype)) == target
@@ -159,7 +161,7 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
         return y.size // len(y), "linear"
 
     def _targets(self, y: Array, dtype: Any) -> Array:
-        target = finite(numeric(y, "y"), dtype, "y").reshape(len(y), -1)
+        target: Array = finite(numeric(y, "y"), dtype, "y").reshape(len(y), -1)
         if target.shape[1] != self.n_outputs_:
             raise ValueError(
                 f"y has {target.shape[1]} outputs, and the estimator was fitted with {self.n_outputs_}."

@@ -10,9 +10,9 @@ import numpy as np
 from scipy.optimize import minimize
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import train_test_split
+from threadpoolctl import threadpool_limits
 
 from tinygrad_mlp import optim
-from tinygrad_mlp.autograd.tensor import wrap
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.training import History, fit
 from tinygrad_mlp.training.data import Task, features
@@ -180,7 +180,9 @@ def lbfgs(e: Any, X: Any, y: Array, weights: Array | None) -> None:
     if e.dropout:
         raise ValueError("lbfgs needs the same loss at every look, which dropout breaks. Use solver='adam'.")
     model, objective = e.model_.train(), e._objective()
-    examples = Task(None, (e.n_outputs_,), None, None).examples(features(X, model.dtype), y, weights)
+    examples = Task(None, (e.n_outputs_,), None, None).examples(
+        features(X, model.dtype, takes_sparse=True), y, weights
+    )
     parameters = model.parameters()
     total = len(y) if weights is None else weights.sum()
     # Each block adds the L2 term once, so each takes its part of it.
@@ -192,13 +194,15 @@ def lbfgs(e: Any, X: Any, y: Array, weights: Array | None) -> None:
         value = 0.0
         for block, target, block_weights in examples.blocks():
             share = float((len(target) if block_weights is None else block_weights.sum()) / total)
-            loss = objective(model(wrap(block)), target, block_weights) * share
+            loss = objective(model(block), target, block_weights) * share
             loss.backward()
             value += loss.item()
         return value, np.concatenate([x.grad for x in parameters], axis=None, dtype=float)
 
     limits = {"maxfun": e.max_fun, "maxiter": e.max_iter, "gtol": e.tol}
-    with np.errstate(all="ignore"):
+    # NumPy and SciPy each keep BLAS threads spinning, which costs small problems more than threads gain.
+    small = len(y) * sum(x.size for x in parameters) < 10**9
+    with np.errstate(all="ignore"), threadpool_limits(1 if small else None, "blas"):
         result = minimize(
             value_and_gradient, flatten(parameters), method="L-BFGS-B", jac=True, options=limits
         )

@@ -10,8 +10,8 @@ import numpy as np
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.errors import ShapeError
 from tinygrad_mlp.autograd.tensor import Tensor
-from tinygrad_mlp.nn.inputs import Array, encode, finite, numeric, text_labels, weights_of, within
-from tinygrad_mlp.nn.table import Table
+from tinygrad_mlp.nn.inputs import Array, binary, encode, finite, numeric, text_labels, weights_of, within
+from tinygrad_mlp.nn.table import Table, as_input
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,11 @@ class Examples:
     weights: Array | None
     rows: Array
 
-    def blocks(self) -> Iterator[tuple[Array, Array, Array | None]]:
+    def blocks(self) -> Iterator[tuple[Any, Array, Array | None]]:
+        """Features as the model takes them, targets and weights."""
         for start in range(0, len(self.rows), self.X.block_rows):
             rows = self.rows[start : start + self.X.block_rows]
-            X = np.ascontiguousarray(self.X.take(rows), self.X.dtype)
+            X = as_input(self.X.take(rows).astype(self.X.dtype, copy=False))
             yield X, self.y[rows], None if self.weights is None else self.weights[rows]
 
     def subset(self, rows: Array, name: str) -> "Examples":
@@ -87,7 +88,7 @@ class Task:
         whole = self.head is None and y.dtype.kind != "f"
         y = y.astype(np.intp, copy=False) if whole else finite(y, dtype, name)
         if self.head == "sigmoid":
-            within(y, 1, name, "A binary label is 0 or 1, or a probability between them.")
+            binary(y, name)
         if outputs is not None and (outputs == (*shape, 1) or shape == (*outputs, 1)):
             return y.reshape(len(y), *outputs)
         if self.head is not None and shape != outputs:
@@ -131,7 +132,7 @@ class Task:
         if validation is None:
             return examples, None
         if isinstance(validation, tuple | list) and len(validation) in (2, 3) and np.iterable(validation[0]):
-            X = features(validation[0], examples.X.dtype, "The validation X")
+            X = features(validation[0], examples.X.dtype, "The validation X", examples.X.takes_sparse)
             if X.shape[1:] != examples.X.shape[1:]:
                 raise ShapeError(f"The validation X has shape {X.shape}, and X has {examples.X.shape}.")
             weights = validation[2] if len(validation) == 3 else None
@@ -161,10 +162,10 @@ class Task:
         return order.take((2 * np.arange(count) + 1) * len(y) // (2 * count))
 
 
-def features(X: Any, dtype: np.dtype[Any], name: str = "X") -> Table:
+def features(X: Any, dtype: np.dtype[Any], name: str = "X", takes_sparse: bool = False) -> Table:
     if isinstance(X, list | tuple) and not X:
         X = np.empty((0, 0))
-    table = Table(X, dtype, name)
+    table = Table(X, dtype, name, takes_sparse)
     if not len(table):
         raise ValueError(f"{name} has no rows.")
     return table
@@ -173,7 +174,7 @@ def features(X: Any, dtype: np.dtype[Any], name: str = "X") -> Table:
 def _class_targets(y: Array, outputs: tuple[int, ...], dtype: np.dtype[Any], name: str) -> Array:
     *each, count = outputs
     if y.shape[1:] == outputs:
-        y = within(finite(y, dtype, name), math.inf, name, "A probability cannot be negative.")
+        y = np.asarray(within(finite(y, dtype, name), math.inf, name, "A probability cannot be negative."))
         for row, *_ in np.argwhere(abs(y.sum(axis=-1) - 1) > 0.02)[:1]:
             raise ValueError(
                 f"Row {row} of {name} sums to {y[row].sum(axis=-1)}, but class probabilities sum to 1. "

@@ -16,6 +16,7 @@ from tinygrad_mlp.autograd.random import RandomStream
 from tinygrad_mlp.autograd.tensor import Tensor
 from tinygrad_mlp.nn import Module
 from tinygrad_mlp.nn.inputs import Array
+from tinygrad_mlp.nn.module import labels_of
 from tinygrad_mlp.training.architecture import CustomCode, build, describe
 
 FORMAT, VERSION = "tinygrad_mlp", 1
@@ -41,7 +42,7 @@ def save(model: Module, path: File, optimizer: optim.Optimizer | None = None) ->
         raise TypeError(f"save takes the model first and the path second. Got {type(model).__name__} first.")
     arrays = model.state_dict()
     content: dict[str, Any] = {
-        "classes": None if model.classes is None else np.asarray(model.classes).tolist(),
+        "classes": None if (labels := labels_of(model)) is None else labels.tolist(),
         "parameters": {
             p: {"name": x.name, "frozen": not x.requires_grad} for p, x in model.named_parameters()
         },
@@ -102,7 +103,9 @@ def _parameters(arrays: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def _restore(model: Module, content: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
-    model.eval().classes = None if content["classes"] is None else np.array(content["classes"])
+    model.eval()
+    if content["classes"] is not None or labels_of(model) is not None:
+        model.classes = None if content["classes"] is None else np.array(content["classes"])
     for path, x in model.named_parameters():
         x.name, x.requires_grad = (
             content["parameters"][path]["name"],

@@ -8,16 +8,23 @@ import numpy as np
 
 from tinygrad_mlp.autograd.mode import no_grad, switched
 from tinygrad_mlp.autograd.random import RandomStream
-from tinygrad_mlp.autograd.tensor import Tensor, wrap
-from tinygrad_mlp.nn import Module
-from tinygrad_mlp.nn.module import count
-from tinygrad_mlp.nn.table import Table
+from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.nn import MLP, Module
+from tinygrad_mlp.nn.module import count, labels_of
+from tinygrad_mlp.nn.table import Table, as_input
 from tinygrad_mlp.optim import Adam, Optimizer
 from tinygrad_mlp.training.data import Task, features
 from tinygrad_mlp.training.history import History
 from tinygrad_mlp.training.loop import Feed, Loop
 from tinygrad_mlp.training.metrics import mean_loss, record, resolve_metrics
-from tinygrad_mlp.training.objective import Loss, head_of, ignores_weightless_rows, objective_of, resolve_loss
+from tinygrad_mlp.training.objective import (
+    Loss,
+    head_of,
+    ignores_weightless_rows,
+    objective_of,
+    resolve_loss,
+    settle_head,
+)
 from tinygrad_mlp.training.progress import Progress
 from tinygrad_mlp.training.weights import Keeper
 
@@ -76,9 +83,12 @@ def fit(
     seed = None if seed is None else count(seed, "seed", least=0)
     optimizer, trained, idle = _optimizer_for(model, optimizer)
     loss = resolve_loss(model, loss)
-    table = features(X, trained[0].dtype)
+    table = features(X, trained[0].dtype, takes_sparse=type(model) is MLP)
+    backend = "eager" if table.sparse else backend  # sparse products are SciPy's, and do not compile
     set_training = _mode_switch(model)
-    task = Task(head_of(model, loss), _output_shape(model, table, set_training), model.classes, class_weight)
+    task = Task(
+        head_of(model, loss), _output_shape(model, table, set_training), labels_of(model), class_weight
+    )
     training, held_out = task.split(task.examples(table, y, sample_weight), validation)
     training_metrics = resolve_metrics(() if metrics is None else metrics, task.head)
     held_out_metrics = resolve_metrics(_USUAL_METRIC[task.head] if metrics is None else metrics, task.head)
@@ -90,6 +100,7 @@ def fit(
 
     if task.classes is not None:
         model.classes = task.classes
+    settle_head(model, task.head, training.y)
     _seed_run(model, optimizer, seed)
     history = History(optimizer)
     feed = Feed(training, batch_size, may_pad=backend != "eager" and ignores_weightless_rows(model, loss))
@@ -177,7 +188,7 @@ def _output_shape(model: Module, X: Table, set_training: Callable[[bool], None])
     set_training(False)
     try:
         with no_grad():
-            outputs = model(wrap(np.array(next(X.blocks(2)))))
+            outputs = model(as_input(next(X.blocks(2)).copy()))
     finally:
         set_training(was_training)
     return outputs.shape[1:] if isinstance(outputs, Tensor) else None

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_mlp.autograd.errors import TraceError
-from tinygrad_mlp.autograd.tensor import Tensor, plain, wrap
+from tinygrad_mlp.autograd.tensor import Tensor, plain
 from tinygrad_mlp.compiler import jit
 from tinygrad_mlp.nn.inputs import Array
+from tinygrad_mlp.nn.table import as_input
 from tinygrad_mlp.optim import Optimizer
 from tinygrad_mlp.training.data import Examples
 from tinygrad_mlp.training.objective import Objective
@@ -84,7 +85,7 @@ class Loop:
 
     def epoch(self, feed: Feed, order: Array, advance: Callable[[int], object]) -> float:
         """Train on the rows in `order`, telling `advance` how many are done. Returns their mean loss."""
-        # No record holds the counters' arrays, so they are used directly: `.data` would cost more than a step.
+        # No record holds the counters' arrays, so they are used directly: `.data` costs more than a step.
         cursor, total = self._counters
         total._value.fill(0)
         for block, left in feed.blocks(order):
@@ -125,9 +126,7 @@ def _batch_loss(objective: Objective, block: Block, positions: Any) -> tuple[Ten
     rows = block.order[positions]
     if block.weights is not None:
         weights = block.weights[rows] if weights is None else block.weights[rows] * weights
-    X: Any = block.X[rows]
-    # As a Tensor the batch is not searched for NaN again.
-    loss = objective(X.detach() if isinstance(X, Tensor) else wrap(X), block.y[rows], weights)
+    loss = objective(as_input(block.X[rows]), block.y[rows], weights)
     if block.weights is not None:  # a batch of heavy rows counts for more than one of light rows
         loss = loss * (weights.sum() / (count * block.mean_weight))
     return loss, count

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.tensor import wrap
 from tinygrad_mlp.nn import Module
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.training.data import Examples
@@ -61,7 +60,7 @@ def mean_loss(objective: Objective, examples: Examples) -> float:
     total = count = 0.0
     for X, y, weights in examples.blocks():
         share = len(y) if weights is None else float(weights.sum())
-        total += objective(wrap(X), y, weights).item() * share
+        total += objective(X, y, weights).item() * share
         count += share
     return total / count
 
@@ -71,6 +70,6 @@ def record(
 ) -> None:
     """Add each metric's value on these rows to its curve."""
     if metrics:
-        outputs = np.concatenate([model(wrap(X)).numpy() for X, _, _ in examples.blocks()])
+        outputs = np.concatenate([model(X).numpy() for X, _, _ in examples.blocks()])
         for name, metric in metrics.items():
             curves.setdefault(name, []).append(float(metric(outputs, examples.y[examples.rows])))

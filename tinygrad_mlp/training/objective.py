@@ -5,9 +5,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tinygrad_mlp import nn
 from tinygrad_mlp.autograd.tensor import Tensor
 from tinygrad_mlp.nn.activations import name_of
+from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.nn.losses import weighted_mean
 
 Loss = Callable[..., Any]
@@ -29,6 +32,11 @@ def resolve_loss(model: nn.Module, loss: Loss | str | None) -> Loss | None:
         raise TypeError(
             f"{type(model).__name__} has no loss method. Pass loss=, a function or one of {list(_BY_NAME)}."
         )
+    if isinstance(model, nn.MLP) and loss in (nn.likelihood_loss, "likelihood_loss"):
+        raise ValueError(
+            "likelihood_loss takes probabilities, and an MLP gives scores. Use squash=True with the default "
+            "loss, or loss=lambda scores, y: tm.nn.likelihood_loss(tm.softmax(scores), y)."
+        )
     if loss is None or callable(loss):
         return loss
     if loss not in _BY_NAME:
@@ -42,6 +50,17 @@ def head_of(model: nn.Module, loss: Loss | None) -> str | None:
         return model.head if isinstance(model, nn.MLP) else None
     plain = loss.func if isinstance(loss, functools.partial) else loss
     return next((head for known, head in _HEADS.items() if known is plain), None)
+
+
+def settle_head(model: nn.Module, head: str | None, y: Array) -> None:
+    """Make `predict` agree with the loss, where the user left the MLP's head to be guessed from its size."""
+    if not (isinstance(model, nn.MLP) and model.head_is_guess) or head == model.head:
+        return
+    per_output = y.shape[1:] == (model.sizes[-1],)
+    if head is None and per_output and abs(y).max() > 1:  # neither labels nor probabilities
+        model.head = "linear"
+    elif head is not None and not (head == "linear" and np.isin(y, (0, 1)).all()):
+        model.head = head
 
 
 def ignores_weightless_rows(model: nn.Module, loss: Loss | None) -> bool:

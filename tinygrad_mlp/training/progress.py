@@ -1,5 +1,6 @@
 """A progress bar for people who are watching, and silence for logs."""
 
+import math
 import sys
 import time
 from typing import Any
@@ -24,16 +25,14 @@ class Progress:
         self._done += rows
         if not self._shown or time.monotonic() < self._from:
             return
+        epoch, latest = f"epoch {math.ceil(self._done / self._rows)}/{self._epochs}", self._history.latest()
         if self._bar is None:
             from tqdm import tqdm
 
-            layout = "epoch {n:.1f}/{total} |{bar}| {elapsed}<{remaining}{postfix}"
-            self._bar = tqdm(
-                total=self._epochs, initial=self._done / self._rows, bar_format=layout, miniters=0
-            )
-        self._bar.set_postfix_str(self._history.latest(), refresh=False)
-        self._bar.n = self._done / self._rows
-        self._bar.update(0)
+            layout, total = "{desc} |{bar}| {elapsed}<{remaining}{postfix}", self._epochs * self._rows
+            self._bar = tqdm(desc=epoch, postfix=latest, total=total, initial=self._done, bar_format=layout)
+        self._bar.desc, self._bar.postfix = epoch, latest
+        self._bar.update(self._done - self._bar.n)
 
     def close(self) -> None:
         if self._bar is not None:
