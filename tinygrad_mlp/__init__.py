@@ -110,6 +110,7 @@ from tinygrad_mlp.autograd.transforms import grad, hessian, hvp, jacobian, jvp, 
 if TYPE_CHECKING:
     from tinygrad_mlp import hand, nn, optim
     from tinygrad_mlp import testing as testing
+    from tinygrad_mlp import training as training
     from tinygrad_mlp.check import compare, compare_mlp
     from tinygrad_mlp.compiler import jit
     from tinygrad_mlp.explain import derive, draw
@@ -117,7 +118,7 @@ if TYPE_CHECKING:
     from tinygrad_mlp.training import fit, load, save
 
 # The parts above the engine load on first use, which keeps the import as quick as NumPy's.
-_PARTS = ("hand", "nn", "optim", "testing")
+_PARTS = ("hand", "nn", "optim", "testing", "training")
 _FROM_PARTS = {
     "jit": "compiler",
     "MLP": "nn",
@@ -268,4 +269,4 @@ if not TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "testing"]
+    return sorted({*__all__, *_PARTS})

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.compiler import memory
+from tinygrad_mlp.compiler.blocks import in_blocks
 from tinygrad_mlp.compiler.lower import lower
 from tinygrad_mlp.compiler.numpy_calls import Calls
 from tinygrad_mlp.compiler.passes import optimise
@@ -43,7 +44,7 @@ def _driver(program: Program, parts: list[list[Step] | Run]) -> Run:
     body = []
     for part in parts:
         if isinstance(part, list):
-            body += [line for step in part for task in step.tasks for line in calls.lines(task)]
+            body += [line for task in in_blocks([step.tasks[0] for step in part]) for line in calls.lines(task)]
         else:
             body.append(f"if {source.name(part)}(arrays, 1): return True")
     unpack = "[" + ", ".join(f"x{i}" for i in range(len(program.arrays))) + "] = arrays"

@@ -97,6 +97,9 @@ def items(source: Source, label: str, container: Any) -> Fact:
         checks = [f"{name} == {source.name(saved)}"]
     elif type(container) is list and len(values) <= _SPELLED_OUT:
         checks += [identical(source, f"{name}[{i}]", value) for i, value in enumerate(values)]
+    elif type(container) is dict and len(values) <= _SPELLED_OUT:
+        checks = [f"[*{name}] == {source.name(list(container))}"]
+        checks += [identical(source, f"{name}[{source.name(key)}]", value) for key, value in saved.items()]
     else:
         each = f"{name}.values()" if is_dict else name
         checks.append(

@@ -89,6 +89,10 @@ class _Lowering:
             view = args[0].viewed(op, params) or self.copied(args[0]).viewed(op, params)
             assert view is not None
             return view
+        if op is ops.checked:  # the values pass through as they are; only the condition is read
+            ok = args[1]
+            self.tasks.append(Task(op, [ok, ok], whole(Buffer(ok.size, ok.dtype), ok.shape), params))
+            return args[0]
         by_columns = _is_narrow(value.shape) and value not in self.by_rows
         out = whole(Buffer(value.size, value.dtype), value.shape, by_columns)
 
@@ -120,10 +124,7 @@ class _Lowering:
 
 def _gaps(out: Place, filled: Place | None) -> list[Place]:
     """Places that cover what `filled` leaves of `out`: only the two ends, where it is one unbroken run."""
-    run = None if filled is None else filled.core()
-    if run is None or run not in (
-        whole(run.buffer, run.shape, f)._replace(offset=run.offset) for f in (False, True)
-    ):
+    if filled is None or not filled.dense:
         return [out]
-    end = run.offset + run.size
-    return [Place(out.buffer, 0, (run.offset,), (1,)), Place(out.buffer, end, (out.size - end,), (1,))]
+    end = filled.offset + filled.size
+    return [Place(out.buffer, 0, (filled.offset,), (1,)), Place(out.buffer, end, (out.size - end,), (1,))]

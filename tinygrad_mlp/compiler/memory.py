@@ -103,6 +103,8 @@ def _reuse_input(index: int, task: Task, uses: _Uses) -> None:
     out = task.out.buffer
     if task.op.kind != "elementwise" or not out.temporary or out.alias or len(uses.writes[out]) > 1:
         return
+    if out.size == 1:  # NumPy takes a slower path for a scalar that is both input and output
+        return
     passed = _passed_through(task)
     for arg in task.args if passed is None else [passed]:
         home = arg.buffer.home

@@ -1,17 +1,20 @@
 """The NumPy back end: one line of Python for each task, writing into planned memory."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.ops.selection import has_nan
-from tinygrad_mlp.compiler.places import Place, Task, whole
+from tinygrad_mlp.compiler.memory import aligned
+from tinygrad_mlp.compiler.places import Buffer, Place, Task, whole
 from tinygrad_mlp.compiler.source import Source
 
 # A product with ones adds in sequence, which is quicker than np.sum but loses digits on long axes.
 _SUM_BY_PRODUCT = 2048
+_SPREAD = 1 << 15  # entries up to which writing a broadcast out costs less than NumPy's looping over it
 
 
 class Calls:
@@ -22,6 +25,7 @@ class Calls:
         self._source = source
         self._shapes = shapes
         self._names: dict[Place, str] = {}
+        self._spares: dict[Any, Buffer] = {}
 
     def array(self, place: Place) -> str:
         place = place._replace(buffer=place.buffer.home)
@@ -41,6 +45,8 @@ class Calls:
             view = f"{given}.T"
         elif place.size == full.size and place.core() == whole(place.buffer, place.shape).core():
             view = f"{given}.reshape({place.shape})"
+        elif place.strides == (1,):
+            view = f"{given}.ravel()[{place.offset}:{place.offset + place.size}]"
         else:
             view = f"{self._source.name(place.over)}({given})"
         self.prelude.append(f"v{len(self.prelude)} = {view}")
@@ -52,7 +58,7 @@ class Calls:
         if found is not None:
             return found
         if isinstance(task.op.forward, np.ufunc):
-            return [self._ufunc(task.op.forward, task.args, task.out)]
+            return self._ufunc(task.op.forward, task.args, task.out)
         return [self._forward(task)]
 
     def _forward(self, task: Task) -> str:
@@ -60,13 +66,44 @@ class Calls:
         args = ", ".join(map(self.array, task.args))
         return f"{self.array(task.out)}[...] = {self._source.name(task.op.forward)}({args}{params})"
 
-    def _ufunc(self, ufunc: Any, args: list[Place], out: Place) -> str:
-        # NumPy's quick path takes operands that are scalars or have the output's shape.
-        flat = [arg.picked([]) if not any(arg.core().strides) else arg for arg in args]
-        if all(not arg.shape or arg.size == out.size for arg in flat) and len(out.core().shape) == 1:
-            flat, out = [arg.core() for arg in flat], out.core()
-        keyword = "out=" if ufunc in (np.maximum, np.minimum) else ""
-        return f"{self._source.name(ufunc)}({', '.join(map(self.array, flat))}, {keyword}{self.array(out)})"
+    def _ufunc(self, ufunc: Any, args: list[Place], out: Place) -> list[str]:
+        """NumPy is quickest on operands that are scalars or laid out like the output, so small ones are made so."""
+        extreme = ufunc in (np.maximum, np.minimum)  # these have no vector loop for a scalar operand
+        lines, names = [], []
+        for position, arg in enumerate(args):
+            full = arg.stretched(out.shape).core()
+            scalar = not any(full.strides)
+            if scalar and extreme and arg.number is not None and out.size <= _SPREAD and out.dense:
+                spread = self._spare(out, arg.dtype, None)
+                spread.buffer.array[:] = arg.number  # type: ignore[index]
+                full = spread.core()
+            elif not scalar and full.strides != out.core().strides and out.size <= _SPREAD and out.dense:
+                spread = self._spare(out, arg.dtype, position)
+                lines.append(f"{self.array(spread)}[...] = {self.array(arg)}")
+                full = spread.core()
+            elif not scalar and 0 in full.strides:  # NumPy broadcasts it just as well
+                lines, names = [], []
+                break
+            names.append(self.array(full if any(full.strides) else full.picked([])))
+        result = self.array(out.core() if names else out)
+        operands = ", ".join(names or map(self.array, args))
+        return [*lines, f"{self._source.name(ufunc)}({operands}, {'out=' * extreme}{result})"]
+
+    def _spare(self, like: Place, dtype: np.dtype[Any], slot: int | None) -> Place:
+        """Room laid out as `like`, shared by every line that asks for the same `slot`."""
+        key = like.size, dtype, object() if slot is None else slot
+        if key not in self._spares:
+            self._spares[key] = Buffer(like.size, dtype, array=aligned((like.size,), dtype))
+        return like._replace(buffer=self._spares[key], offset=0)
+
+    def _checked(self, task: Task) -> list[str]:
+        return [f"if 0 in {self.array(task.args[1])}.tobytes('A'): {self._forward(task)}"]
+
+    def _nll(self, task: Task) -> list[str] | None:
+        a, b = task.args
+        if a.strides != b.strides or a.dtype != b.dtype or not (a.dense and b.dense):
+            return None
+        return [self._forward(replace(task, args=[a.flat(), b.flat()]))]
 
     def _copy(self, task: Task, source: Place | None = None) -> list[str]:
         a, out = self.array(source or task.args[0]), self.array(task.out)
@@ -81,18 +118,22 @@ class Calls:
         return [*self._copy(task, task.args[1]), f"if {self._has_nan(task.out)}: {self._forward(task)}"]
 
     def _has_nan(self, place: Place) -> str:
-        if place.size != place.buffer.size:
+        if not place.dense:
             return f"{self._source.name(has_nan)}({self.array(place)})"
-        flat = self.array(whole(place.buffer, (place.size,)))
+        flat = self.array(place.flat())
         return f"{self._source.name(math.isnan)}({flat}.dot({flat}))"
 
     def _gate(self, task: Task) -> list[str] | None:
         mask, x = task.args
         if x.dtype.kind != "f" or x.dtype.itemsize > 8:
             return None
-        bits = self._source.name(np.dtype(f"i{x.dtype.itemsize}"))
-        x_bits, out_bits = (f"{self.array(place)}.view({bits})" for place in (x, task.out))
-        return [f"{self._source.name(np.multiply)}({x_bits}, {self.array(mask)}, {out_bits})"]
+        bits = np.dtype(f"i{x.dtype.itemsize}")
+        x_bits, out_bits = (f"{self.array(place)}.view({self._source.name(bits)})" for place in (x, task.out))
+        lines = []
+        if task.out.size <= _SPREAD and task.out.dense:  # quicker than a cast inside the ufunc
+            wide = self._spare(task.out, bits, 0)
+            lines, mask = [f"{self.array(wide)}[...] = {self.array(mask)}"], wide
+        return [*lines, f"{self._source.name(np.multiply)}({x_bits}, {self.array(mask)}, {out_bits})"]
 
     def _product(self, a: Place, b: Place, out: Place) -> str:
         if len(out.shape) == 2 and out.core() != whole(out.buffer, out.shape).core():
@@ -108,8 +149,8 @@ class Calls:
     def _sparing_matmul(self, task: Task) -> list[str]:
         # A NaN from 0 · inf needs an operand that is not finite; look at whichever is less to read.
         a, b = task.args
-        if a.size + b.size < task.out.size // 4 and all(x.size == x.buffer.size for x in (a, b)):
-            flats = [self.array(whole(x.buffer, (x.size,))) for x in (a, b)]
+        if a.size + b.size < task.out.size // 4 and a.dense and b.dense:
+            flats = [self.array(x.flat()) for x in (a, b)]
             suspect = f"not {self._source.name(math.isfinite)}({' + '.join(f'{x}.dot({x})' for x in flats)})"
         else:
             suspect = self._has_nan(task.out)
@@ -117,8 +158,8 @@ class Calls:
 
     def _sum(self, task: Task) -> list[str]:
         x, axes = task.args[0], task.params["axis"]
-        if len(axes) == len(x.shape) and x.size == x.buffer.size and all(x.core().strides):
-            x, axes = whole(x.buffer, (1, x.size)), (1,)
+        if len(axes) == len(x.shape) and x.dense:
+            x, axes = x._replace(shape=(1, x.size), strides=(x.size, 1)), (1,)
         if (
             len(x.shape) == 2
             and len(axes) == 1
@@ -135,7 +176,7 @@ class Calls:
         if len(axis) == 1 and x.shape[axis[0]] == 2 and x.dtype == task.out.dtype:
             rest = x.picked([i for i in range(len(x.shape)) if i != axis[0]])
             halves = [rest.core(), rest._replace(offset=x.offset + x.strides[axis[0]]).core()]
-            return [self._ufunc(ufunc, halves, task.out.core())]
+            return self._ufunc(ufunc, halves, task.out.core())
         return [
             f"{self._source.name(ufunc.reduce)}({self.array(x)}, {axis}, None, {self.array(task.out)}, {keepdims})"
         ]

@@ -59,6 +59,16 @@ class Place(NamedTuple):
         buffer = self.buffer
         return buffer.array[0] if buffer.constant and buffer.size == 1 and buffer.array is not None else None
 
+    @property
+    def dense(self) -> bool:
+        """Whether it is one unbroken run of memory, by rows or by columns."""
+        core = self.core()
+        return any(core.strides == whole(core.buffer, core.shape, flag).strides for flag in (False, True))
+
+    def flat(self) -> "Place":
+        """The run of memory of a dense place."""
+        return self._replace(shape=(self.size,), strides=(1,))
+
     def core(self) -> "Place":
         """Without its axes of length 1. Places with equal cores hold the same entries in the same order."""
         kept = [i for i, n in enumerate(self.shape) if n != 1]

@@ -97,8 +97,8 @@ class Builder:
             if x.op is ops.transpose_op:
                 return self.transpose(x.args[0], [x.params["axes"][i] for i in axes])
             return x if list(axes) == sorted(axes) else None
-        if name in ("sum", "max", "min") and x.size == out.size and x.dtype == out.dtype:
-            return self.reshape(x, out.shape)
+        if name in ("sum", "max", "min") and x.size == out.size:
+            return self.reshape(self.cast(x, out.dtype), out.shape)
         if name in _RIGHT_IDENTITY and last.is_number(_RIGHT_IDENTITY[name]) and like(x):
             return x
         if name == "multiply" and x.is_number(1) and like(last):

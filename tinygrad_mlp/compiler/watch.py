@@ -190,7 +190,8 @@ class Watch:
                 self.facts.append(facts.no_new_attributes(self._source, label, vars(value)))
 
     def _function(self, label: str, function: FunctionType) -> None:
-        if not is_library(str(function.__module__), function.__code__.co_filename):
+        module = str(function.__module__)
+        if not is_library(module, function.__code__.co_filename) and not module.startswith(_OURS):
             self._queue.extend([(label, function.__defaults__), (label, function.__kwdefaults__)])
             self._hold(label, function)
         if function.__code__ in self._codes:
