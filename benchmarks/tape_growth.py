@@ -1,14 +1,18 @@
 """Time and memory of a tape of 100,000 to 1,000,000 ops. Run: python -m benchmarks.tape_growth"""
 
+import resource
+import sys
 import time
-import tracemalloc
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
+from numpy.typing import NDArray
 
 import tinygrad_mlp as tm
 
 SIZES = (100_000, 300_000, 1_000_000)
+RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 SLACK = 1.5  # growth counts as linear while the cost of an op rises by no more than this factor
 
 Graph = Callable[[int], tuple[tm.Tensor, tm.Tensor, float]]  # a leaf, a loss, and each entry's gradient
@@ -28,22 +32,15 @@ def entries(ops: int) -> tuple[tm.Tensor, tm.Tensor, float]:
     return x, tm.stack([3 * entry for entry in x]).sum(), 3
 
 
-def seconds(graph: Graph, ops: int) -> tuple[float, float]:
-    start = time.process_time()
+def cost_of_an_op(graph: Graph, ops: int) -> NDArray[np.float64]:
+    """Microseconds forward, microseconds backward, and bytes at the peak. It needs a fresh process."""
+    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
     x, loss, expected = graph(ops)
     recorded = time.process_time()
     loss.backward()
-    end = time.process_time()
+    end, peak = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     np.testing.assert_array_equal(x.grad, expected)
-    return recorded - start, end - recorded
-
-
-def peak_bytes(graph: Graph, ops: int) -> int:
-    tracemalloc.start()
-    graph(ops)[1].backward()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
+    return np.array([(recorded - start) * 1e6, (end - recorded) * 1e6, (peak - before) * RSS_UNIT]) / ops
 
 
 def main() -> None:
@@ -52,8 +49,8 @@ def main() -> None:
     for graph in chain, entries:
         rows = []
         for ops in SIZES:
-            forward, backward = seconds(graph, ops)
-            rows.append(np.array([forward * 1e6, backward * 1e6, peak_bytes(graph, ops)]) / ops)
+            with ProcessPoolExecutor(1) as fresh:
+                rows.append(fresh.submit(cost_of_an_op, graph, ops).result())
             print("| {} | {:,} | {:.2f} | {:.2f} | {:.0f} |".format(graph.__name__, ops, *rows[-1]))
         verdicts = [f"{g:.2f}× {'linear' if g <= SLACK else '**not linear**'}" for g in rows[-1] / rows[0]]
         print(f"| {graph.__name__} | growth | {' | '.join(verdicts)} |")

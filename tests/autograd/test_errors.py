@@ -86,6 +86,7 @@ def wrong_vjp(vjp, forward=np.add):
         (lambda x: tm.Tensor([1], True, int), TypeError, "float32 or float64"),
         (lambda x: tm.Tensor(["a"]), tm.UnsupportedError, "real numbers"),
         (lambda x: tm.Tensor(None), tm.UnsupportedError, "NoneType"),
+        (lambda x: np.ones(3).view(np.matrix) * x, tm.UnsupportedError, "matrix product"),
         (lambda x: x * 1j, tm.UnsupportedError, "complex"),
         (lambda x: x * np.ma.ones(3), tm.UnsupportedError, "mask"),
         (lambda x: np.asarray(x.detach(), copy=False), ValueError, "x.data"),

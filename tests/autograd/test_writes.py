@@ -12,6 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 import tinygrad_mlp as tm
 from tests.autograd.calls import Draw, assert_close
 from tinygrad_mlp.autograd import convert
+from tinygrad_mlp.autograd.ops import indexing
 
 DERIVED = [
     lambda x: x.T,
@@ -240,6 +241,15 @@ def test_sort_and_fill_work_in_place(w):
     y[2:].fill(0)
     (y @ [1, 10, 100]).backward()
     assert w.grad.tolist() == [0, -10, -1]
+
+
+def test_filling_a_large_array_entry_by_entry_is_refused_before_memory_runs_out(w, monkeypatch):
+    monkeypatch.setattr(indexing, "_MOST_COPIED", 100 * 8000)
+    out = np.zeros_like(w, shape=1000)
+    for i in range(100):
+        out[i] = w[0]
+    with pytest.raises(tm.TapeError, match=r"np\.stack"):
+        out[100] = w[0]
 
 
 def view_made_without_recording(w):

@@ -40,7 +40,8 @@ def positive_part(x: Any) -> Any:
 def product(a: Any, b: Any, transposed: bool = False) -> Any:
     if transposed:
         b = b.mT
-    if type(a) is type(b) is np.ndarray and a.ndim == b.ndim == 2 and a.size + b.size < _SMALL_PRODUCT:
+    matrices = type(a) is type(b) is np.ndarray and a.ndim == b.ndim == 2
+    if matrices and len(b) > 1 and a.size + b.size < _SMALL_PRODUCT:  # `dot` takes a lone 0 times NaN as 0
         return a.dot(b)
     return np.matmul(a, b)
 

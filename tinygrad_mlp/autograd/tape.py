@@ -23,7 +23,21 @@ class Node:
     backward, and weakly at a Tensor, so a tape goes as soon as its last Tensor does.
     """
 
-    __slots__ = ("dtype", "inputs", "line", "name", "op", "out", "owner", "params", "parents", "seq", "shape")
+    __slots__ = (
+        "copied",
+        "dtype",
+        "inputs",
+        "line",
+        "name",
+        "op",
+        "out",
+        "owner",
+        "params",
+        "parents",
+        "seq",
+        "shape",
+    )
+    copied: int  # on item assignments only: the bytes that their run of writes to one array has saved
 
     def __init__(
         self,

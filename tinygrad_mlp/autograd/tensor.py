@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from tinygrad_mlp.autograd import anomaly, namespace, writes
 from tinygrad_mlp.autograd.convert import as_array, floating, frozen
-from tinygrad_mlp.autograd.errors import ShapeError, TapeError, user_line
+from tinygrad_mlp.autograd.errors import ShapeError, TapeError, UnsupportedError, user_line
 from tinygrad_mlp.autograd.methods import ArrayMethods
 from tinygrad_mlp.autograd.mode import mode, switched
 from tinygrad_mlp.autograd.tape import Node, walk
@@ -266,6 +266,8 @@ def apply(op: "Op", *operands: Any, **params: Any) -> Tensor:
             parents.append(None)
             if type(x) is float or type(x) is int:
                 values.append(x)
+            elif type(x) is np.matrix and op.name == "multiply":
+                raise UnsupportedError("For np.matrix, * is a matrix product. Use @, or np.asarray it first.")
             else:
                 values.append(as_array(x))
                 foreign = True

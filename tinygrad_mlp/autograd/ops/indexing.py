@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd import writes
-from tinygrad_mlp.autograd.errors import ShapeError
+from tinygrad_mlp.autograd.errors import ShapeError, TapeError
 from tinygrad_mlp.autograd.mode import mode
 from tinygrad_mlp.autograd.op import Op, Shape, Value
 from tinygrad_mlp.autograd.ops.selection import where_op
@@ -18,6 +18,7 @@ from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor
 
 ARRAY = "array"
 Key = tuple[Any, ...]
+_MOST_COPIED = 2 << 30
 
 
 def full_key(key: Key, arrays: tuple[Any, ...]) -> Key:
@@ -143,4 +144,12 @@ def updated(x: Tensor, index: Any, values: Any) -> Tensor:
             if any(n != 1 for n in new.shape[: new.ndim - place.ndim]):
                 raise ShapeError(f"Values of shape {new.shape} do not fit a place of shape {place.shape}.")
             new = new.reshape(new.shape[new.ndim - place.ndim :])
-    return apply(setitem_op, x, new, *arrays, key=key)
+    result = apply(setitem_op, x, new, *arrays, key=key)
+    if result._node is not None:
+        result._node.copied = getattr(x._node, "copied", 0) + x._value.nbytes
+        if result._node.copied > max(_MOST_COPIED, 64 * x._value.nbytes):
+            raise TapeError(
+                f"Each recorded write keeps a copy of the whole {x.shape} array, and these have passed "
+                f"{_MOST_COPIED >> 30} GB. Collect the pieces in a list, and np.stack them once."
+            )
+    return result

@@ -1,0 +1,32 @@
+"""The quick spellings, on both sides of the sizes at which they take over."""
+
+import numpy as np
+import pytest
+
+from tinygrad_mlp.autograd import quick
+
+
+@pytest.mark.parametrize("shape", [(3, 2), (40, 7), (20, 20), (1025, 2), (2, 1024), (0, 3), (20, 3, 5)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
+@pytest.mark.parametrize("order", "CF")
+def test_each_equals_the_plain_call(shape, dtype, order):
+    x = np.random.default_rng(0).integers(-9, 9, shape).astype(dtype, order)
+    if x.size and dtype is not np.int64:
+        x[0, 0], x[-1, -1] = np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        pairs = [(quick.positive_part(x), np.maximum(x, 0)), (quick.product(x, x, transposed=True), x @ x.mT)]
+        for keepdims in (False, True):
+            pairs += [
+                (quick.total(x, axis, keepdims), x.sum(axis, keepdims=keepdims))
+                for axis in [(0,), (1,), (0, 1)]
+            ]
+            pairs += [(quick.largest(x, (1,), keepdims), x.max(1, keepdims=keepdims))]
+    for ours, plain in pairs:
+        np.testing.assert_array_equal(ours, plain, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("shapes", [((1, 1), (1, 1)), ((1, 1), (1, 3)), ((3, 1), (1, 1)), ((3, 1), (1, 3))])
+def test_zero_times_nan_stays_nan_in_the_smallest_products(shapes):
+    for a, b in [(0.0, np.nan), (np.inf, 0.0)]:
+        assert np.isnan(quick.product(np.full(shapes[0], a), np.full(shapes[1], b))).all()
