@@ -92,12 +92,29 @@ class Backward:
         """These records, and all that they were computed from."""
         return set(ancestors(nodes))
 
+    @cached_property
+    def before_product(self) -> set[Node]:
+        return self.before(node for node in self.nodes if op_name(node) == "matmul")
+
+    @cached_property
+    def after_product(self) -> set[Node]:
+        return self.after(node for node in self.nodes if op_name(node) == "matmul")
+
+    def users(self, node: Node) -> list[Node]:
+        """The records that use `node`, looking through transposes and reshapes that have no name."""
+        direct = dict.fromkeys(user for user, _ in self.consumers[node])
+        return [
+            end
+            for user in direct
+            for end in (self.users(user) if is_view(user) and not user.name else [user])
+        ]
+
     def in_order(self, claims: Iterable[Claim]) -> list[Claim]:
         """As a person derives them: from the loss back, a layer's parameters after the layer's own gradient."""
         depth: dict[Node, int] = {}
         for node in reversed(self.nodes):
             depth[node] = max((depth[user] + 1 for user, _ in self.consumers[node]), default=0)
-        checked = set(self.node_of.values())
+
         position = {name: i for i, name in enumerate(self.run.named)}
 
         def place(claim: Claim) -> tuple[int, bool, int]:
@@ -105,14 +122,14 @@ class Backward:
             if node.op is not None:
                 return -node.seq, False, -position[claim.name]
             if users := [user for user, _ in self.consumers[node]]:
-                node = self._end_of_layer(max(users, key=depth.__getitem__), checked)
+                node = self.end_of_layer(max(users, key=depth.__getitem__))
             return -node.seq, True, position[claim.name]
 
         return sorted(claims, key=place)
 
-    def _end_of_layer(self, node: Node, checked: set[Node]) -> Node:
+    def end_of_layer(self, node: Node) -> Node:
         """From a use of a parameter, forward to the end of the `W @ x + b` that it is part of."""
-        while node not in checked and len(self.consumers[node]) == 1:
+        while node.name is None and len(self.consumers[node]) == 1:
             user = self.consumers[node][0][0]
             if not (is_view(node) or op_name(user) in ("add", "subtract")):
                 break

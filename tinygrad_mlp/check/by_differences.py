@@ -23,35 +23,28 @@ def by_differences(
 ) -> Reference:
     differences = Differences(f, point)
     reference = Reference({}, precision, max(256 * float(precision.eps), 1e-10))
-    room: Gradients = {}
     for claim in claims:
         name = claim.name
         reference.auto[name], error, jump = differences.gradient(name, claim.hand)
         # A single estimate of an error can be small by luck, which the array's median is not.
-        slack = _MARGIN * np.maximum(error, np.median(error) if error.size else 0)
-        room[name] = np.where(jump > slack, jump / 2, 0)
-        reference.slack[name] = slack + room[name]
+        reference.slack[name] = _MARGIN * np.maximum(error, np.median(error) if error.size else 0)
+        if (kinked := jump > reference.slack[name] + 1e-9 * largest(reference.auto[name])).any():
+            reference.leeway[name] = kinked * jump / 2
+    if _counts_a_tie_twice(differences, reference.leeway, claims):
+        reference.leeway = {}
+    elif sum(map(np.count_nonzero, reference.leeway.values())) > 1:
         # Where several kinks meet, valid slopes can lie outside the two one-sided ones.
-        reference.doubt[name] = np.where(room[name] > 0, 8 * largest(room[name]), 0) * (
-            np.count_nonzero(jump > slack) > 1
-        )
-    if not differences.centre.shape and _counts_a_tie_twice(differences, reference, room, claims):
-        reference.slack = {name: slack - room[name] for name, slack in reference.slack.items()}
-        reference.doubt = {}
+        reference.doubt = {name: (x > 0) * 8 * largest(x) for name, x in reference.leeway.items()}
     return reference
 
 
-def _counts_a_tie_twice(
-    differences: Differences, reference: Reference, room: Gradients, claims: list[Claim]
-) -> bool:
+def _counts_a_tie_twice(differences: Differences, leeway: Gradients, claims: list[Claim]) -> bool:
     """Moved together, tied entries stay tied. The function is then smooth, and their shares must add up."""
-    together = {name: (width > 0).astype(float) for name, width in room.items() if width.any()}
-    fitting = [
-        claim for claim in claims if claim.name in together and claim.hand.shape == room[claim.name].shape
-    ]
-    if not fitting or len(fitting) < len(together):
+    together = {name: (x > 0).astype(float) for name, x in leeway.items()}
+    hands = {claim.name: claim.hand for claim in claims}
+    if not together or differences.centre.shape or any(hands[n].shape != x.shape for n, x in leeway.items()):
         return False
     slope = differences.along(together)
-    total = sum(np.vdot(claim.hand, together[claim.name]) for claim in fitting)
-    tolerance = 1e-4 * max(map(largest, room.values())) + _MARGIN * slope.error
+    total = sum(np.vdot(hands[name], direction) for name, direction in together.items())
+    tolerance = 1e-4 * max(map(largest, leeway.values())) + _MARGIN * slope.error
     return bool(abs(slope.jump) <= tolerance < abs(total - slope.value))

@@ -2,11 +2,14 @@
 
 import copy
 import dataclasses
+import os
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+import tinygrad_mlp
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.convert import as_array, same_bytes
 from tinygrad_mlp.check import notes
@@ -135,7 +138,7 @@ class _Comparison:
         try:
             run = recorded(self.loss, self.args, self.quantities, claims)
         except Exception as error:  # it ran on arrays, so whatever it raises is about Tensors
-            obstacle = f"{type(error).__name__}: {str(error).split('. ')[0].rstrip('.')}"
+            obstacle = _first_sentence(error)
         # This run also leaves arrays, not Tensors, in any cache that the forward keeps.
         if not same_bytes(self._run(self.args)[0], self.value):
             return self._not_repeatable(claims)
@@ -210,11 +213,24 @@ class _Comparison:
             f"The forward cannot be recorded ({obstacle}), so the reference is extrapolated finite differences. "
             "They cannot check intermediates or replay steps."
         )
+        if reference.leeway:
+            report.notes.append(
+                "The point lies on a kink, where any slope between the one-sided ones passes."
+            )
         if large := [name for name, x in point.items() if x.size > MOST_PROBES]:
             report.notes.append(
                 f"The entries of {listed(large)} were probed in {MOST_PROBES:,} groups, not one by one."
             )
         return report
+
+
+def _first_sentence(error: Exception) -> str:
+    """Of the error, with the user's line that raised it."""
+    ours = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (tinygrad_mlp, np))
+    frames = [
+        f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours) and f.line
+    ]
+    return str(error).split(". ")[0].rstrip(".") + (f", at `{frames[-1].line}`" if frames else "")
 
 
 def _copied(args: Sequence[Any]) -> Any:

@@ -13,21 +13,22 @@ from tinygrad_mlp.check.rounding import largest
 class Reference:
     """The true gradients, and how far from them a right answer may lie.
 
-    Each entry is allowed `relative` times the largest in its gradient, plus its own `slack`. A further `doubt`
-    is room in which the reference cannot tell right from wrong.
+    Each entry is allowed `relative` times the largest in its gradient, plus its own `slack` for rounding and its
+    `leeway` at a kink. A further `doubt` is room in which the reference cannot tell right from wrong.
     """
 
     auto: Gradients
     precision: np.finfo[np.floating]
     relative: float
     slack: Gradients = field(default_factory=dict)
+    leeway: Gradients = field(default_factory=dict)
     doubt: Gradients = field(default_factory=dict)
 
     def tolerance(self, name: str) -> Array:
         # A gradient that is 0 throughout has no size of its own. Other algebra may leave it at rounding level.
         scale = largest(self.auto[name]) or max(map(largest, self.auto.values()))
         floor = self.relative * scale + float(self.precision.tiny / self.precision.eps)
-        return np.asarray(floor + self.slack.get(name, 0.0))
+        return np.asarray(floor + self.slack.get(name, 0.0) + self.leeway.get(name, 0.0))
 
     def agrees(self, claim: Claim, factor: int) -> bool:
         fits = claim.hand.shape == self.auto[claim.name].shape
@@ -48,18 +49,15 @@ class Reference:
     def judge(self, claim: Claim) -> Row:
         auto, hand = self.auto[claim.name], claim.hand
         if hand.shape != auto.shape:
-            return Row(
-                claim.label, "fail", np.inf, hand, auto, np.ones(auto.shape, bool), f"has shape {hand.shape}"
-            )
+            everywhere = np.ones(auto.shape, bool)
+            return Row(claim.label, "fail", np.inf, hand, auto, everywhere, f"has shape {hand.shape}")
         factor = self.factor(claim)
+        if len(claim.factors) > 2 and not self.agrees(claim, factor):  # no convention has shown itself
+            factor = 1
         distance, tolerance = self._distance(claim, factor), self.tolerance(claim.name)
-        wrong = (distance > tolerance + self.doubt.get(claim.name, 0.0)) | (
-            np.isinf(distance) & ~np.isfinite(hand)
-        )
-        worst, scale = (
-            float(np.fmax.reduce(distance, None, initial=0.0)),
-            max(largest(auto), largest(hand) / factor),
-        )
+        wrong = (distance > tolerance + self.doubt.get(claim.name, 0.0)) | np.isinf(distance)
+        worst = float(np.fmax.reduce(distance, None, initial=0.0))
+        scale = max(largest(auto), largest(hand) / factor)
         verdict: Verdict = "inconclusive"
         if wrong.any():
             verdict, remark = "fail", "holds NaN or infinity" if np.isinf(worst) else ""
@@ -67,7 +65,9 @@ class Reference:
             remark = "the reference is not finite here"
         elif (distance > tolerance).any():
             remark = "depends on the slopes chosen at kinks"
-        elif worst > max(0.01 * scale, np.sqrt(self.precision.eps)) and largest(tolerance) > 0.01 * scale:
+        elif (
+            worst > np.sqrt(self.precision.eps) and worst > 0.01 * scale and not self._is_precise(claim.name)
+        ):
             remark = "rounding is as large as the difference"
         else:
             verdict, remark = "pass", f"carries a factor {factor}" if factor != 1 else ""
@@ -75,3 +75,6 @@ class Reference:
         return Row(
             claim.label, verdict, error, hand, auto * factor, wrong, remark, largest(tolerance) * factor
         )
+
+    def _is_precise(self, name: str) -> bool:
+        return bool(np.all(self.slack.get(name, 0.0) <= 0.01 * largest(self.auto[name])))

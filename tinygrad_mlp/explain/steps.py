@@ -5,6 +5,7 @@ function if it gives that function's values, both as recorded and when replayed 
 """
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -172,17 +173,26 @@ def rewritten(run: Run, step_for: Callable[[list[Region]], Step | None]) -> Run:
     regions = Regions(nodes)
     new: dict[Any, Node] = {}
 
+    steps: set[Node] = set()
+    uses = Counter(parent for node in nodes for parent in node.parents)
+
+    def splits_a_step(region: Region) -> bool:
+        """`1 - σ(z)` is also `σ(-z)`, but not for someone who has σ(z) and uses it elsewhere."""
+        inside = [parent for node in region.inner for parent in node.parents]
+        return any(node in steps and inside.count(node) < uses[node] for node in region.inner[:-1])
+
     def renewed(x: Any) -> Any:
         return new[x] if isinstance(x, Node) else x
 
     with np.errstate(all="ignore"):
         for node in nodes:
-            step = step_for(regions.ending_at(node))
+            step = step_for([region for region in regions.ending_at(node) if not splits_a_step(region)])
             if step is None:
                 new[node] = Node(node.op, node.inputs, node.params, [*map(renewed, node.parents)], node.out)
                 new[node].out = node.out
             else:
                 new[node] = step(renewed)
+                steps.add(node)
             new[node].name = node.name
     return dataclasses.replace(run, named={k: new[v] for k, v in run.named.items()}, root=renewed(run.root))
 

@@ -34,18 +34,13 @@ def _times(factor: Any, rule: Share = unchanged) -> Share:
 
 def _factor(s: Site, simple: bool) -> Slips:
     def words(t: float, whole: bool) -> tuple[str, str]:
-        penalty = s.is_penalty and not (whole and len(s.paths) > 1)
+        subject = "{dx}" if whole or len(s.paths) == 1 else "the share of d{x} that comes through the {step}"
+        if not whole and s.is_penalty:
+            subject = "the regulariser's gradient"
+            if t in (2, 0.5):
+                return "missing-path", f"{subject} was {'doubled' if t == 2 else 'halved'}"
         if t == 0:
-            lost = (
-                "the regulariser's gradient"
-                if penalty
-                else "the gradient that reaches {x} through the {step}"
-            )
-            return "missing-path", f"{'all of d{x}' if whole else lost} was left out"
-        if penalty and t in (2, 0.5):
-            return "missing-path", f"the regulariser's gradient was {'doubled' if t == 2 else 'halved'}"
-        subject = "the regulariser's gradient" if penalty else "the gradient of {x}"
-        subject += " through the {step}" * (len(s.paths) > 1 and not whole and not penalty)
+            return "missing-path", f"{subject} was left out"
         return factor_in_words(subject, t, s.scene.backward.counts)
 
     # Any error in a single number is some factor, so an odd one means something only on many numbers.
@@ -135,17 +130,16 @@ def another_function(s: Site) -> Slips:
 
 def garbled_formula(s: Site) -> Slips:
     """`a (1 + a)`, `1 - a`, `(1 - a)²` and their like, for a slope that is a quadratic in the output."""
-    if s.step in ("sigmoid", "tanh"):
-        for c in [*itertools.product((0, 1, -1), repeat=3), (1, -2, 1)]:
-            for name, a in (("{out}", s.out), ("{x}", s.x)):
-                terms = [f"{k:+d} {power}" for k, power in zip(c, ("", name, f"{name}²"), strict=True) if k]
-                formula = " ".join(terms).replace("1 {", "{").replace("  ", " ").lstrip("+").strip()
-                if any(c[1:]):
-                    yield Slip(
-                        "activation",
-                        f"the {{step}}'s derivative was taken to be {formula}",
-                        _times(np.polyval(c[::-1], a)),
-                    )
+    if s.step not in ("sigmoid", "tanh"):
+        return
+    for c in [*itertools.product((0, 1, -1), repeat=3), (1, -2, 1)]:
+        for name, a in (("{out}", s.out), ("{x}", s.x)) if any(c[1:]) else ():
+            signs = {1: " + ", -1: " - ", -2: " - 2 "}
+            terms = "".join(
+                signs[k] + power for k, power in zip(c, ("1", name, f"{name}²"), strict=True) if k
+            )
+            text = f"the {{step}}'s derivative was taken to be {terms.lstrip(' +')}"
+            yield Slip("activation", text, _times(np.polyval(c[::-1], a)))
 
 
 def _softmax_slips(P: Array, axis: tuple[int, ...]) -> Iterator[tuple[str, Share]]:
@@ -194,14 +188,11 @@ def _softmax_slips(P: Array, axis: tuple[int, ...]) -> Iterator[tuple[str, Share
             share[i] += 2 * p[i] * p[j] * upstream[j]
         return np.moveaxis(share, 0, axis[0])
 
-    for i, j in itertools.permutations(range(min(P.shape[axis[0]], 6)), 2):
-        text = f"of the softmax's Jacobian for classes {min(i, j)} and {max(i, j)}, counted from 0"
-        yield f"one entry {text}, is +P_i P_j in place of -P_i P_j", partial(flipped, [(i, j)])
-        if i < j:
-            yield (
-                f"both entries {text}, are +P_i P_j in place of -P_i P_j",
-                partial(flipped, [(i, j), (j, i)]),
-            )
+    pairs = list(itertools.permutations(range(min(P.shape[axis[0]], 6)), 2))
+    for entries in [[pair] for pair in pairs] + [[(i, j), (j, i)] for i, j in pairs if i < j]:
+        which = "in one entry" if len(entries) == 1 else "in both entries"
+        classes = "classes {} and {}, counted from 0".format(*sorted(entries[0]))
+        yield f"the softmax's Jacobian has +P_i P_j {which} for {classes}", partial(flipped, entries)
 
 
 def wrong_softmax(s: Site) -> Slips:
@@ -229,11 +220,13 @@ def factor_forgotten(s: Site) -> Slips:
     )
     if not masks:
         return
-    other = s.inputs[0] if s.step in ("where", "gate") else s.other
-    what = "mask" if len(np.unique(other)) <= 2 else "factor"
-    text = f"the {what} {{other}} was applied to {{x}} going forward, but not to its gradient"
-    text = "the clipping of {x} was ignored going backward" if s.step in ("maximum", "minimum") else text
-    slip = partial(Slip, "missing-path", text, values={"other": other})
+    other = s.other
+    text = "{x} went through the {step} with {other} going forward, but its gradient did not"
+    if s.step in ("maximum", "minimum"):
+        text = "the clipping of {x} was ignored going backward"
+    elif len(np.unique(other)) <= 2:
+        text = "{x} was masked by {other} going forward, as in dropout, but its gradient was not"
+    slip = partial(Slip, "missing-path", text)
     yield slip(unchanged)
     consumers = s.scene.backward.consumers
     behind = [(s.parent, i) for i, parent in enumerate(s.parent.parents) if parent is not None]
@@ -244,35 +237,24 @@ def factor_forgotten(s: Site) -> Slips:
         top = np.max(other)
         yield slip(_times(top), key="scaled")
         yield Slip(
-            "missing-path",
-            "the mask {other} was reversed going backward",
-            _times(top * 1.0 - other),
-            values={"other": other},
+            "missing-path", "the mask, {other}, was reversed going backward", _times(top * 1.0 - other)
         )
     if s.step == "divide" and s.position == 0:
-        yield Slip(
-            "derivative",
-            "the gradient was multiplied by {other}, not divided",
-            _times(other),
-            values={"other": other},
-        )
+        yield Slip("derivative", "the gradient was multiplied by {other}, not divided", _times(other))
 
 
 def wrong_transpose(s: Site) -> Slips:
     slip = partial(Slip, "transpose")
     if s.step == "matmul" and s.other.ndim > 1:
-        other, named_other = s.other, {"other": s.other}
+        other = s.other
         if other.shape == other.mT.shape:
             yield slip(
                 "{other} was not transposed on the way back to {x}",
                 s.rule_at(None, {1 - s.position: other.mT}),
-                values=named_other,
             )
         for key, scrambled in enumerate((other.reshape(other.mT.shape).mT, other.mT.reshape(other.shape))):
             rule = s.rule_at(None, {1 - s.position: scrambled})
-            yield slip(
-                "{other} was reshaped where it had to be transposed", rule, key=key, values=named_other
-            )
+            yield slip("{other} was reshaped where it had to be transposed", rule, key=key)
         if s.x.ndim > 1:
             for key, (swap, flip_g, flip_other) in enumerate(itertools.product((False, True), repeat=3)):
                 rule = partial(_product, other.mT if flip_other else other, swap, flip_g, s.x.shape)
@@ -389,13 +371,10 @@ def wrong_value(s: Site) -> Slips:
                 value_of(used),
             )
             if z.dtype.kind == "f":
-                yield slip(text, s.rule_at(z, {s.position: z}), key=place, values={"used": used})
-                yield slip(
-                    text, s.rule_at(s.applied_to(z), {s.position: z}), key=(place, "x"), values={"used": used}
-                )
+                yield slip(text, s.rule_at(z, {s.position: z}), key=place, used=used)
+                yield slip(text, s.rule_at(s.applied_to(z), {s.position: z}), key=(place, "x"), used=used)
     if s.step in ("matmul", "multiply", "divide", "where"):
-        position = 0 if s.step == "where" else 1 - s.position
-        due = s.inputs[position]
+        position, due = s.other_position, s.other
         text = "{used} was used in place of {other} for d{x}"
         for flip in (False, True)[: np.ndim(due)]:
             for place, used in s.scene.look_alikes(due.shape[::-1] if flip else due.shape, s.node):
@@ -405,7 +384,7 @@ def wrong_value(s: Site) -> Slips:
                         text,
                         s.rule_at(None, {position: value}),
                         key=(place, flip),
-                        values={"used": used, "other": due},
+                        used=used,
                     )
 
 
@@ -420,7 +399,7 @@ def wrong_gradient(s: Site) -> Slips:
     for place, used in s.scene.look_alikes(s.out.shape, s.node):
         if not isinstance(used, np.ndarray) and used in s.scene.gradients:
             text = "the gradient of {used} was used in place of that of {out} for d{x}"
-            yield Slip("wrong-operand", text, fed(s.scene.gradients[used]), key=place, values={"used": used})
+            yield Slip("wrong-operand", text, fed(s.scene.gradients[used]), key=place, used=used)
     yield Slip("wrong-operand", "{out} itself was used in place of its gradient", fed(s.out))
     if s.is_curve:
         yield Slip(

@@ -34,9 +34,7 @@ def factor_in_words(subject: str, t: float, counts: Container[int]) -> tuple[str
     text = f"{size:.6g} times too {'large' if abs(t) > 1 else 'small'}"
     if t < 0:
         return "sign", f"{subject} has the wrong sign and is {text}"
-    hints = [
-        "the 2 from a square is counted once too often" if t > 1 else "the 2 from a square is missing"
-    ] * (size == 2)
+    hints = ["a 1/2 is missing" if t > 1 else "the 2 from a square is missing"] * (size == 2)
     if size in counts:
         hints.append("a 1/m is missing" if t > 1 else "1/m is applied twice, or a mean stands for a sum")
     return "scale", f"{subject} is {text}" + (": " + ", or ".join(hints) if hints else "")

@@ -10,7 +10,9 @@ from tinygrad_mlp.check.by_tape import ByTape
 from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.diagnosis.curves import with_curves
 from tinygrad_mlp.check.diagnosis.search import Change, Evidence, Search
-from tinygrad_mlp.check.diagnosis.wording import right_line, sentence
+from tinygrad_mlp.check.diagnosis.wording import story
+from tinygrad_mlp.check.diagnosis.names import Names
+from tinygrad_mlp.check.diagnosis.remedy import right_line
 from tinygrad_mlp.check.report import Cause, Report, listed
 from tinygrad_mlp.check.rounding import HARMLESS_ERROR, without_guards
 from tinygrad_mlp.check.verdicts import Reference
@@ -28,15 +30,16 @@ def diagnose(report: Report, claims: list[Claim], reference: Reference, tape: By
         return
     evidence, failed = Evidence(claims, reference), []
     changes: list[Change] = []
+    names = tape and Names(tape.backward)
     for search in _searches(evidence, reference, tape):
         if search.run() and search.changes:
             changes = search.changes
             report.match, report.changes = evidence.error(search.results), len({c.text for c in changes})
-            report.cause = Cause(changes[0].kind, _story(changes))
+            report.cause = Cause(changes[0].kind, story(changes, names))
             break
         failed.append(search)
     if report.cause is None:
-        _without_a_cause(report, evidence, failed)
+        _without_a_cause(report, evidence, failed, names)
     elif (
         all(c.kind == "epsilon" for c in changes)
         and max(row.error for row in suspects) <= HARMLESS_ERROR / 10
@@ -48,7 +51,7 @@ def diagnose(report: Report, claims: list[Claim], reference: Reference, tape: By
     wrong = [claim for claim, row in zip(claims, report.rows, strict=True) if row.verdict == "fail"]
     if wrong:
         _mark_followers(report, wrong, changes, tape)
-        report.right = tape and right_line(tape.backward, wrong[0].name, changes[0] if changes else None)
+        report.right = names and right_line(names, wrong[0], changes[0] if changes else None)
 
 
 def _searches(evidence: Evidence, reference: Reference, tape: ByTape | None) -> Iterator[Search]:
@@ -72,25 +75,16 @@ def _searches(evidence: Evidence, reference: Reference, tape: ByTape | None) -> 
         yield Search(evidence, Backward(tape.literal, claims), {}, {})
 
 
-def _story(changes: list[Change]) -> str:
-    alike: dict[str, list[Change]] = {}
-    for change in changes:
-        alike.setdefault(change.text, []).append(change)
-    sentences = []
-    for first, *repeats in alike.values():
-        again = f"; likewise for {listed([c.mends[0].label for c in repeats])}" if repeats else ""
-        sentences.append(sentence(first, first.mends[0].label if first.mends else "") + again)
-    return ". Also, ".join(sentences) + "."
-
-
-def _without_a_cause(report: Report, evidence: Evidence, failed: list[Search]) -> None:
+def _without_a_cause(report: Report, evidence: Evidence, failed: list[Search], names: Names | None) -> None:
     first = next((row for row in report.rows if row.verdict == "fail"), None)
     if first is not None and first.hand.shape != first.shape:  # seen, not inferred
         report.cause = Cause("shape", f"{first.name} has shape {first.hand.shape} in place of {first.shape}.")
     nearest = min(failed, key=lambda search: len(search.wrong))
     if found := [change for change in nearest.changes if change.mends]:
         left = listed([claim.label for claim in nearest.wrong])
-        report.notes.append(f"This would explain {found[0].mends[0].label}, but not {left}: {_story(found)}")
+        report.notes.append(
+            f"This would explain {found[0].mends[0].label}, but not {left}: {story(found, names)}"
+        )
     if evidence.seconds <= 0:
         report.notes.append("The search for a cause reached its limit. Try a smaller network or batch.")
 

@@ -14,7 +14,7 @@ from tinygrad_mlp.check.rounding import largest
 
 
 class Mishandling(NamedTuple):
-    """`result` is what the person would have got. `text` may use {d} for the gradient's name."""
+    """`result` is what the person would have got. `text` may use {d}, {has} and {due}: a name, two shapes."""
 
     kind: str
     text: str
@@ -23,7 +23,7 @@ class Mishandling(NamedTuple):
 
 def of_layout(claim: Claim, auto: Array, scene: Scene | None) -> Iterator[Mishandling]:
     hand = claim.hand
-    shapes = f"{{d}} has shape {hand.shape} in place of {auto.shape}"
+    shapes = "{d} has shape {has} in place of {due}"
     sites = [] if scene is None else _sites_behind_views(scene, claim)
     is_matrix = any(site.step == "matmul" for site in sites) or sum(side > 1 for side in auto.shape) > 1
     if auto.ndim > 1 and is_matrix:

@@ -32,11 +32,17 @@ class Change:
     kind: str
     text: str
     sites: list[Site] = field(default_factory=list)
-    values: dict[str, Any] = field(default_factory=dict)
+    used: Any = None
     edits: Edits = field(default_factory=dict)
     results: Gradients = field(default_factory=dict)  # gradients that were mishandled once finished
+    due: tuple[int, ...] = ()  # the shape that such a gradient should have had
     mends: list[Claim] = field(default_factory=list)
     mistake: Callable[[Site], Slips] | None = None
+
+    @property
+    def site(self) -> Site | None:
+        """The one to speak of. The first and last steps of a loop are often special cases."""
+        return self.sites[len(self.sites) // 2] if self.sites else None
 
 
 class Evidence:
@@ -152,7 +158,7 @@ class Search:
     def _mishandlings(self, claim: Claim, found: Iterator[mishandling.Mishandling]) -> Iterator[Change]:
         for kind, text, result in found:
             if self.evidence.reproduces(claim, result):
-                yield Change(kind, text, results={claim.name: result})
+                yield Change(kind, text, results={claim.name: result}, due=self.autos[claim.name].shape)
 
 
 class _Trials:
@@ -195,8 +201,9 @@ class _Trials:
                 singles.append([(site, slip)])
                 label = (slip.key, getattr(slip, "text", None), site.step)
                 role = (*label, site.position, site.parent.op is None)
-                landmark = self.scene.landmarks[site.parent][1]
-                for alike in (label, role, (*role, op_name(site.parent), site.x.shape), (*role, landmark)):
+                marks = [self.scene.landmarks[node][1] for node in (site.parent, site.node)]
+                shaped = (*role, op_name(site.parent), site.x.shape)
+                for alike in (label, role, shaped, (*role, marks[0]), (*role, *marks)):
                     groups[alike].append((site, slip))
         distinct = {
             tuple(id(slip) for _, slip in group): group for group in groups.values() if len(group) > 1
@@ -211,9 +218,9 @@ class _Trials:
         ]
 
     def _try(self, proposal: Proposal) -> Iterator[Change]:
-        slip: Slip = proposal[0][1]
+        slip: Slip = proposal[len(proposal) // 2][1]
         edits = _edits([(site, slip.rules) for site, slip in proposal])
-        change = Change(slip.kind, slip.text, [site for site, _ in proposal], dict(slip.values), edits)
+        change = Change(slip.kind, slip.text, [site for site, _ in proposal], slip.used, edits)
         result = self._result(edits)
         if self.evidence.reproduces(self.claim, result):
             yield change
@@ -254,9 +261,7 @@ class _Trials:
                 if t := simple_fraction(best_factor(self.claim.hand / factor, result)):
                     edits = {edge: _scaled(rule, t) for edge, rule in change.edits.items()}
                     text = f"{change.text}, and the result is multiplied by {t:.6g}"
-                    yield Change(
-                        change.kind, text, change.sites, change.values, edits, mistake=change.mistake
-                    )
+                    yield Change(change.kind, text, change.sites, change.used, edits, mistake=change.mistake)
 
 
 def _edits(rules: list[tuple[Site, Rules]]) -> dict[Edge, Share]:

@@ -3,7 +3,7 @@
 import bisect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -26,7 +26,8 @@ Rules = Share | Mapping[Edge, Share]  # for the site's own edge, or for several
 class Slip:
     """A wrong rule, and its description.
 
-    `text` may use {step}, {out} and {x} for the op, its result and its input, and the keys of `values`.
+    `text` may use {step}, {out}, {x} and {other} for the op, its result and its inputs, {dx} for the gradient that
+    leaves it, and {used} for the record or array `used`.
     Slips with the same `text` and `key` count as the same mistake made at several sites.
     """
 
@@ -35,7 +36,7 @@ class Slip:
     rules: Rules
     _: KW_ONLY
     key: Hashable = None
-    values: Mapping[str, Any] = field(default_factory=dict)
+    used: Any = None
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,7 @@ class Scene:
 
     def __init__(self, backward: Backward, edits: Edits) -> None:
         self.backward, self.edits = backward, edits
-        products = [node for node in backward.nodes if op_name(node) == "matmul"]
-        self.before_product, self.after_product = backward.before(products), backward.after(products)
+        self.before_product, self.after_product = backward.before_product, backward.after_product
 
     @cached_property
     def gradients(self) -> dict[Node, Array]:
@@ -122,9 +122,13 @@ class Site:
         )
 
     @property
+    def other_position(self) -> int:
+        """That of the second operand, or of the mask."""
+        return 0 if self.step == "where" else 1 - self.position
+
+    @property
     def other(self) -> Any:
-        """The second operand of a step that has two."""
-        return self.inputs[1 - self.position]
+        return self.inputs[self.other_position]
 
     @cached_property
     def paths(self) -> list["Site"]:
@@ -160,12 +164,17 @@ class Site:
 
     @property
     def is_penalty(self) -> bool:
-        """Whether the path joins a weight to the loss without passing through the network."""
-        scene = self.scene
-        return (
-            bool(scene.after_product)
-            and self.node not in scene.before_product
-            and self.parent not in scene.after_product
+        """Whether the path joins a weight of the network to the loss without passing through the network."""
+        backward, network = self.scene.backward, self.scene.after_product
+        if (
+            self.parent in network
+            or self.node in self.scene.before_product
+            or (self.x.size > 1 and self.node in network)
+        ):
+            return False
+        users = [user for node in backward.before([self.parent]) for user, _ in backward.consumers[node]]
+        return any(
+            op_name(user) == "matmul" or (user.shape and user in self.scene.before_product) for user in users
         )
 
 
