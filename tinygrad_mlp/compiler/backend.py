@@ -44,7 +44,9 @@ def _driver(program: Program, parts: list[list[Step] | Run]) -> Run:
     body = []
     for part in parts:
         if isinstance(part, list):
-            body += [line for task in in_blocks([step.tasks[0] for step in part]) for line in calls.lines(task)]
+            body += [
+                line for task in in_blocks([step.tasks[0] for step in part]) for line in calls.lines(task)
+            ]
         else:
             body.append(f"if {source.name(part)}(arrays, 1): return True")
     unpack = "[" + ", ".join(f"x{i}" for i in range(len(program.arrays))) + "] = arrays"

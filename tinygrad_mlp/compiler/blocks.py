@@ -18,7 +18,10 @@ def _layout(task: Task) -> object:
     out = task.out
     if task.op.kind != "elementwise" or out.size * 4 < 2 * _BLOCK_BYTES or out.size != out.buffer.size:
         return task
-    fits = all(not any(x.strides) or (x.strides == out.core().strides and x.size == x.buffer.size) for x in task.operands())
+    fits = all(
+        not any(x.strides) or (x.strides == out.core().strides and x.size == x.buffer.size)
+        for x in task.operands()
+    )
     return out.core()[2:] if fits and out.dense else task
 
 

@@ -43,7 +43,7 @@ def _constant(array: Any) -> Place:
 
 
 def _is_narrow(shape: Shape) -> bool:
-    return len(shape) == 2 and 1 < shape[1] < min(_SHORT_ROW, shape[0])
+    return len(shape) == 2 and shape[0] >= 8 and 1 < shape[1] < min(_SHORT_ROW, shape[0])
 
 
 class _Lowering:

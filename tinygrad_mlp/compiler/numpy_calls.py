@@ -62,7 +62,9 @@ class Calls:
         return [self._forward(task)]
 
     def _forward(self, task: Task) -> str:
-        params = f", **{self._source.name(task.params)}" if task.params else ""
+        params = "".join(f", {key}={self._source.name(value)}" for key, value in task.params.items())
+        if task.op.kind == "opaque":  # the keywords are the user's
+            params = f", **{self._source.name(task.params)}"
         args = ", ".join(map(self.array, task.args))
         return f"{self.array(task.out)}[...] = {self._source.name(task.op.forward)}({args}{params})"
 
@@ -74,7 +76,7 @@ class Calls:
             full = arg.stretched(out.shape).core()
             scalar = not any(full.strides)
             if scalar and extreme and arg.number is not None and out.size <= _SPREAD and out.dense:
-                spread = self._spare(out, arg.dtype, None)
+                spread = self._spare(out, arg.dtype, repr(arg.number))
                 spread.buffer.array[:] = arg.number  # type: ignore[index]
                 full = spread.core()
             elif not scalar and full.strides != out.core().strides and out.size <= _SPREAD and out.dense:
@@ -89,9 +91,9 @@ class Calls:
         operands = ", ".join(names or map(self.array, args))
         return [*lines, f"{self._source.name(ufunc)}({operands}, {'out=' * extreme}{result})"]
 
-    def _spare(self, like: Place, dtype: np.dtype[Any], slot: int | None) -> Place:
+    def _spare(self, like: Place, dtype: np.dtype[Any], slot: int | str) -> Place:
         """Room laid out as `like`, shared by every line that asks for the same `slot`."""
-        key = like.size, dtype, object() if slot is None else slot
+        key = like.size, dtype, slot
         if key not in self._spares:
             self._spares[key] = Buffer(like.size, dtype, array=aligned((like.size,), dtype))
         return like._replace(buffer=self._spares[key], offset=0)

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -79,18 +79,20 @@ class Optimizer:
                 g if g is None else g + self.weight_decay * current(p)
                 for p, g in zip(params, grads, strict=True)
             ]
-        moves = self._packed_moves(grads, lr) if self._packs else [g if g is None else lr * g for g in grads]
+        if self._packs:
+            moves = self._packed_moves(grads, lr)
+        else:
+            moves = ((i, g * lr) for i, g in enumerate(grads) if g is not None)
         shrinks = self.weight_decay and self._decoupled
-        for p, move in zip(params, moves, strict=True):
-            if move is not None:
-                w = current(p) * (1 - lr * self.weight_decay) if shrinks else current(p)
-                replace(p, w - move)
+        for i, move in moves:  # each is applied while it is still in the cache
+            w = current(params[i])
+            replace(params[i], (w * (1 - lr * self.weight_decay) if shrinks else w) - move)
 
     def _move(self, g: Value, lr: Value, steps: Value, state: dict[str, Tensor]) -> Value:
         """What to subtract from the parameters, after bringing `state` up to date."""
         raise NotImplementedError
 
-    def _packed_moves(self, grads: Sequence[Value], lr: Value) -> list[Value]:
+    def _packed_moves(self, grads: Sequence[Value], lr: Value) -> Iterator[tuple[int, Value]]:
         groups = [[grads[place[0]] for place in pack.places] for pack in self._packs]
         if any(len({g is None for g in group}) > 1 for group in groups):
             # Some of a pack are sitting this step out, so their counts of steps part ways.
@@ -98,16 +100,14 @@ class Optimizer:
             if mode.trace is not None:
                 mode.trace.restart(lambda: self._repack(self.state_dict(), absent))
             self._repack(self.state_dict(), absent)
-            return self._packed_moves(grads, lr)
-        moves: list[Value] = [None] * len(grads)
+            groups = [[grads[place[0]] for place in pack.places] for pack in self._packs]
         for pack, group in zip(self._packs, groups, strict=True):
             if group[0] is not None:
                 steps = current(pack.steps)[()] + 1
                 replace(pack.steps, steps)
                 joined = self._move(pack.join(group), lr, steps, pack.state)
                 for place, move in zip(pack.places, pack.split(joined), strict=True):
-                    moves[place[0]] = move
-        return moves
+                    yield place[0], move
 
     def _repack(self, state: dict[str, Any], absent: Sequence[bool]) -> None:
         pack_of = {place[0]: n for n, pack in enumerate(self._packs) for place in pack.places}

@@ -81,13 +81,23 @@ class Adam(Optimizer):
 
     def _move(self, g: Value, lr: Value, steps: Value, state: dict[str, Tensor]) -> Value:
         beta1, beta2 = self.betas
-        m = _keep(state["mean"], current(state["mean"]) * beta1 + g * (1 - beta1), steps)
-        v = _keep(state["square"], current(state["square"]) * beta2 + g * g * (1 - beta2), steps)
+        # Fresh results are updated in place, which spares eager steps most of their temporaries.
+        m = current(state["mean"]) * beta1
+        m += g * (1 - beta1)
+        m = _keep(state["mean"], m, steps)
+        v, square = current(state["square"]) * beta2, g * (1 - beta2)
+        square *= g
+        v += square
+        v = _keep(state["square"], v, steps)
         # The corrections are moved onto the two scalars, which saves two passes over the arrays.
         root = np.sqrt(1 - beta2**steps)
         rate = (lr * root / (1 - beta1**steps)).astype(g.dtype)
         eps = self.eps if self.correct_eps else (self.eps * root).astype(g.dtype)
-        return m / (np.sqrt(v) + eps) * rate
+        scale = np.sqrt(v)
+        scale += eps
+        move = m / scale
+        move *= rate
+        return move
 
 
 class AdamW(Adam):

@@ -166,14 +166,17 @@ def _bad_label(labels: Any, classes: int) -> ValueError:
     )
 
 
+_INDEX, _UNSIGNED = np.dtype(np.intp), np.dtype(np.uintp)
+
+
 @functools.cache
 def _identity(size: int, dtype: np.dtype[Any]) -> Any:
     return np.eye(size, dtype=dtype)
 
 
 def _one_hot(labels: Any, classes: int, dtype: np.dtype[Any]) -> Any:
-    if labels.dtype == np.intp and labels.ndim == 1 and labels.size and classes <= 64:
-        unsigned = labels.view(np.uintp)  # a negative label becomes a huge one
+    if labels.dtype is _INDEX and labels.ndim == 1 and labels.size and classes <= 64:
+        unsigned = labels.view(_UNSIGNED)  # a negative label becomes a huge one
         if unsigned[unsigned.argmax()] < classes:
             return _identity(classes, dtype).take(labels, 0)
     hot = labels[..., None] == np.arange(classes)
