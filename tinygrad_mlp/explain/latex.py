@@ -39,11 +39,12 @@ def _letter(char: str) -> str:
 def symbol(name: str) -> str:
     r"""An identifier as mathematics.
 
-    >>> print(symbol("dW1"), symbol("dtheta"), symbol("y_hat"))
-    dW_{1} d\theta \mathit{y\_hat}
+    >>> print(symbol("dW1"), symbol("dtheta"), symbol("y_hat"), symbol("lambda_"), symbol("b_2"))
+    dW_{1} d\theta \mathit{y\_hat} \lambda b_{2}
     """
     stem = name.rstrip("0123456789")
     subscript = f"_{{{name[len(stem) :]}}}" if stem != name else ""
+    stem = re.sub(r"(?<=[^_])_$", "", stem)  # W_1, lambda_
     d, core = ("d", stem[1:]) if stem.startswith("d") and stem not in _GREEK else ("", stem)
     if core in _GREEK:
         return f"{d}\\{core}{subscript}"
