@@ -143,6 +143,21 @@ def test_the_users_loss_may_average_or_not_and_never_broadcasts():
         trained(X, target, mlp(1), loss=lambda p, y: np.mean((p - y) ** 2), sample_weight=w)
 
 
+@pytest.mark.parametrize("loss", ["mse", lambda slope, y: np.mean((slope - y) ** 2)])
+def test_a_model_may_hold_a_gradient(loss):
+    class Slope(tm.nn.Module):
+        def __init__(self):
+            self.potential = mlp(1)
+
+        def forward(self, x):
+            return tm.grad(lambda x: self.potential(x).sum())(x)
+
+    model = Slope()
+    history = fit(model, X, X / 9, loss=loss, validation=(X, X / 9), metrics=["mae"])
+    assert history.val_loss[-1] == pytest.approx(np.mean((model(X).numpy() - X / 9) ** 2))
+    assert history.val_loss[-1] < history.val_loss[0]
+
+
 def test_weights_count_as_repeated_rows_at_any_batch_size():
     def moved(X, y, **settings):
         model = mlp(dtype="float64")

@@ -191,7 +191,7 @@ def _output_shape(model: Module, X: Table, set_training: Callable[[bool], None])
             outputs = model(as_input(next(X.blocks(2)).copy()))
     finally:
         set_training(was_training)
-    return outputs.shape[1:] if isinstance(outputs, Tensor) else None
+    return outputs.shape[1:] if isinstance(outputs, Tensor | np.ndarray) else None
 
 
 def _seed_run(model: Module, optimizer: Optimizer, seed: int | None) -> None:

@@ -70,6 +70,6 @@ def record(
 ) -> None:
     """Add each metric's value on these rows to its curve."""
     if metrics:
-        outputs = np.concatenate([model(X).numpy() for X, _, _ in examples.blocks()])
+        outputs = np.concatenate([np.asarray(model(X)) for X, _, _ in examples.blocks()])
         for name, metric in metrics.items():
             curves.setdefault(name, []).append(float(metric(outputs, examples.y[examples.rows])))

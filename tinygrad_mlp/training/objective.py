@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp import nn
-from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.autograd.mode import mode
+from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
 from tinygrad_mlp.nn.activations import name_of
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.nn.losses import weighted_mean
@@ -79,6 +80,8 @@ class Averaged:
     def __call__(self, first: Any, y: Any, weights: Any) -> Tensor:
         passed = {"sample_weight": weights} if self._takes_weights and weights is not None else {}
         value = self._function(first, y, **passed)
+        if not mode.recording:  # as in validation, where a model built on `grad` gives plain arrays
+            value = as_tensor(value)
         if not isinstance(value, Tensor):
             raise TypeError(
                 f"The loss must return a Tensor made from the outputs, not {type(value).__name__}."
