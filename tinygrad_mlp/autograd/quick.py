@@ -12,6 +12,10 @@ _LONGEST_SUM = 1024
 _ONES = {np.dtype(kind): np.ones(_LONGEST_SUM, kind) for kind in "fd"}
 _SMALL_PRODUCT = 4096  # above this, `dot` loses more by clearing its result than it saves in the call
 
+# A tape is freed all at once, and glibc would hand its pages back, to fault them in again at the next step.
+# Having seen one large block freed, it keeps up to twice that much. The block itself is never touched.
+np.empty(24 << 20, np.uint8)
+
 
 def total(x: Any, axis: tuple[int, ...], keepdims: Any) -> Any:
     if type(x) is np.ndarray and x.ndim == 2 and len(axis) == 1:
@@ -31,8 +35,8 @@ def largest(x: Any, axis: tuple[int, ...], keepdims: Any) -> Any:
 
 
 def positive_part(x: Any) -> Any:
-    if type(x) is np.ndarray and x.size > 256 and x.dtype in _ONES:
-        zeros = np.zeros_like(x)  # against a scalar, `maximum` takes one entry at a time
+    if type(x) is np.ndarray and x.size > 256 and x.dtype in _ONES and x.flags.c_contiguous:
+        zeros = np.zeros(x.shape, x.dtype)  # against a scalar, `maximum` takes one entry at a time
         return np.maximum(x, zeros, out=zeros)
     return np.maximum(x, 0)
 

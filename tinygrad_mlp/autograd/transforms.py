@@ -25,7 +25,7 @@ Function = Callable[..., Any]
 Argnums = int | Sequence[int]
 
 # With no more outputs than this, a Jacobian is quickest one backward pass at a time.
-_FEW_ROWS = 3
+_FEW_ROWS = 4
 
 
 class Recording:

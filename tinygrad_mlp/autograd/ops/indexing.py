@@ -37,7 +37,10 @@ def _add_at(total: Any, g: Any, *arrays: Any, key: Key) -> None:
 
 def _scatter(g: Any, *arrays: Any, key: Key, shape: Shape) -> Any:
     total = np.zeros(shape, g.dtype)
-    _add_at(total, g, *arrays, key=key)
+    if arrays:
+        _add_at(total, g, *arrays, key=key)
+    else:
+        total[key] = g
     return total
 
 
@@ -115,9 +118,9 @@ def getitem(x: Any, index: Any) -> Tensor:
     """`x[index]`."""
     x = as_tensor(x)
     key, arrays = _parse(index)
-    _require_fixed_size(arrays)
     if not arrays and bool not in map(type, key):
         return writes.view(getitem_op, x, key=key)
+    _require_fixed_size(arrays)
     return writes.moved(getitem_op, x, *arrays, key=key)
 
 
