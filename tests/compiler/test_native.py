@@ -114,8 +114,7 @@ def test_threads_obey_limits_sleep_when_idle_and_survive_fork():
         assert (f(x) == alone).all()
         workers = set(os.listdir("/proc/self/task")) - old
         assert workers
-        asleep = lambda: all(open(f"/proc/self/task/{t}/stat").read().split(") ")[1][0] == "S" for t in workers)
-        while not asleep():
+        while not all(") S " in open(f"/proc/self/task/{t}/stat").read() for t in workers):
             time.sleep(0.01)
         if os.fork() == 0:
             os._exit(0 if (f(x) == alone).all() and count() > 1 else 1)

@@ -442,3 +442,23 @@ def test_a_decorated_method(jit):
     a, b = Scaler(), Scaler()
     b.scale = 3.0
     assert (a(X)[1], b(X)[1]) == (2, 3)
+
+
+def test_a_returned_probability_keeps_its_logarithm(jit):
+    assert jit(tm.softmax)(np.array([1000.0, -1000.0])).log().data.tolist() == [0, -2000]
+
+
+def test_a_long_list_runs_eagerly(jit):
+    f = jit(lambda values: np.sum(np.array(values) ** 2))
+    assert [f([float(n)] * 5000) for n in (1, 2)] == [5000, 20_000]
+
+
+def test_repeat_makes_every_call_when_it_runs_eagerly(jit):
+    total = tm.Tensor(np.ones(2))
+
+    @jit
+    def add(x):
+        total[:] += x
+
+    add.repeat(4, total.data)
+    assert total.data.tolist() == [16, 16]

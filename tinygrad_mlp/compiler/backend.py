@@ -1,4 +1,4 @@
-"""From a traced program to a function that runs it: native kernels where there are some, NumPy between them."""
+"""From a traced program to a function that runs it: native kernels, and NumPy between them."""
 
 import itertools
 from collections.abc import Callable

@@ -17,6 +17,7 @@ from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.compiler.source import Source, as_tuple, indented
 from tinygrad_mlp.compiler.standin import StandIn
 from tinygrad_mlp.compiler.trace import RunEagerly, Slot, Trace
+from tinygrad_mlp.compiler.watch import Watch
 
 MISS = object()  # the call is not one that this entry was made for
 EAGER = object()  # the call must run eagerly
@@ -37,15 +38,22 @@ def _own(tensors: tuple[Tensor, ...], arguments: tuple[Any, ...]) -> bool:
     return True
 
 
+def _with_logs(probability: Tensor, logs: Any) -> Tensor:
+    probability._log = lambda: wrap(logs)
+    return probability
+
+
 class Entry:
     """Collects the lines before and after the run, and the program's arrays, from a finished trace."""
 
-    def __init__(self, source: Source, trace: Trace, arguments: Arguments, known: dict[int, Any]) -> None:
+    def __init__(
+        self, source: Source, trace: Trace, arguments: Arguments, watch: Watch, returned: Any
+    ) -> None:
         self.program = Program([], trace.builder.values, [], set())
         self.checks: list[Fact] = []
         self.after: list[str] = []
         self.repeatable = True  # whether running the program again is the same as calling the function again
-        self._source, self._trace, self._known = source, trace, known
+        self._source, self._trace, self._watch = source, trace, watch
         self._before: list[str] = []
         self._arrays: list[str] = []
         self._objects: dict[int, str] = {}  # how to name, in a result, a Tensor that the caller has already
@@ -59,6 +67,7 @@ class Entry:
         for slot in self._slots:
             self._slot(slot)
         self.repeatable = self.repeatable and not self._written
+        self._returned = self._result(returned)
 
     def _array(self, var: Var, expression: str) -> None:
         self.program.arrays.append(var)
@@ -105,7 +114,8 @@ class Entry:
         if x._node is not slot.before[2]:
             raise TraceError(
                 "The function freezes, unfreezes or extends the tape of a Tensor from outside it, which a "
-                "compiled call would not do again. Do that outside the function, or add loss.detach()."
+                f"compiled call would not do again.\n  {slot.written_at}\n"
+                "Do that outside the function. For a running total, add loss.detach()."
             )
         if slot.reads_grad:
             check = f"{tensor}._grad is {'' if slot.grad_var is None else 'not '}None"
@@ -140,29 +150,30 @@ class Entry:
             self.program.stores.append((home, grad))
             self.after.append(f"{tensor}._grad = {name(lent)}")
 
-    def result(self, value: Any) -> str:
+    def _result(self, value: Any) -> str:
         """An expression for what the function returned."""
         name = self._source.name
         if tree.flatten(value)[1] is not None:
             kind = type(value)
             if isinstance(value, dict):
                 items = (
-                    "{" + "".join(f"{name(key)}: {self.result(item)}, " for key, item in value.items()) + "}"
+                    "{" + "".join(f"{name(key)}: {self._result(item)}, " for key, item in value.items()) + "}"
                 )
                 return items if kind is dict else f"{name(kind)}({items})"
-            items = as_tuple(map(self.result, value))
+            items = as_tuple(map(self._result, value))
             return items if kind is tuple else f"list({items})" if kind is list else f"{name(kind)}(*{items})"
         if isinstance(value, Tensor):
             if id(value) not in self._objects:
                 pending = self._trace.slot(value) is not None
                 self._objects[id(value)] = name(value) if pending else self._tensor(value)
             return self._objects[id(value)]
-        if isinstance(value, (*ATOMS, np.dtype)) or id(value) in self._known:
+        if isinstance(value, (*ATOMS, np.dtype)) or id(value) in self._watch.seen:
             return name(value)
         if isinstance(value, np.ndarray):
             return f"{name(value.copy())}.copy()"
         raise TraceError(
-            f"The function returns a {type(value).__name__}, which jit cannot rebuild. "
+            f"The function returns a {type(value).__name__}, which jit cannot rebuild.\n"
+            f"  {self._watch.line('')}\n"
             "Return Tensors, arrays and numbers, in tuples, lists or dicts."
         )
 
@@ -181,16 +192,19 @@ class Entry:
         )
         if type(x) is StandIn:
             return array
-        if node is None:
-            return f"{name(wrap)}({array})"
-        spent = Node(node.op or ops.copy_op, None, {}, (), value)
-        spent.out = None
-        return f"{name(wrap)}({array}, {name(spent)})"
+        spent = None
+        if node is not None:
+            spent = Node(node.op, None, {}, (), value)
+            spent.out = None
+        tensor = f"{name(wrap)}({array}, {name(spent)})"
+        if x._log is None:
+            return tensor
+        return f"{name(_with_logs)}({tensor}, {self._output(self._trace.final(x._log()))})"
 
-    def lines(self, run: Callable[..., Any], result: str) -> list[str]:
+    def lines(self, run: Callable[..., Any]) -> list[str]:
         name = self._source.name
         slots, given = name(tuple(slot.tensor for slot in self._slots)), as_tuple(self._given)
-        lines = []
+        lines = [] if self.repeatable else [f"if repeats > 1: return {name(MISS)}"]
         if self._written or (self._has_tensors and self._slots):
             others = as_tuple(local for local in self._given if local not in self._written)
             lines.append(
@@ -207,4 +221,9 @@ class Entry:
         body += self._before
         # A failed check has changed nothing yet, so the eager run raises the error as it always would.
         body.append(f"if {name(run)}({as_tuple(self._arrays)}, repeats): return {name(EAGER)}")
-        return [*lines, f"with {name(threading.Lock())}:", *indented(body + self.after), f"return {result}"]
+        return [
+            *lines,
+            f"with {name(threading.Lock())}:",
+            *indented(body + self.after),
+            f"return {self._returned}",
+        ]

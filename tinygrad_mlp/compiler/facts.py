@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CellType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -25,6 +25,13 @@ class Fact:
     assign: Callable[[Any], object] | None = None  # for a variable, how to set it ...
     value: str = ""  # ... and the expression that reads it
     each_call: bool = True  # False where it only matters that the function itself leaves it alone
+
+
+def holds(fact: Fact, namespace: dict[str, Any]) -> bool:
+    try:
+        return bool(eval(fact.check, namespace))
+    except (AttributeError, KeyError, ValueError):  # what it was about is gone
+        return False
 
 
 def same_atom(a: Any, b: Any) -> bool:
@@ -125,11 +132,12 @@ def contents(source: Source, label: str, holder: Any) -> Fact:
     array = np.asarray(holder)
     if array.nbytes > MAX_CAPTURED_BYTES:
         raise TraceError(
-            f"The function reads {label}, an array of {array.nbytes >> 20} MiB, which jit would have to compare "
-            f"at every call. The limit is {MAX_CAPTURED_BYTES >> 20} MiB: pass it as an argument."
+            f"The function reads {label}, an array of {array.nbytes >> 20} MiB, which jit would have to "
+            f"compare at every call. The limit is {MAX_CAPTURED_BYTES >> 20} MiB: pass it as an argument."
         )
-    name, order = source.name(holder), "F" if array.flags.f_contiguous and array.ndim > 1 else "C"
-    saved = bytearray(array.tobytes(order))  # type: ignore[arg-type]
+    name = source.name(holder)
+    order: Literal["C", "F"] = "F" if array.flags.f_contiguous and array.ndim > 1 else "C"
+    saved = bytearray(array.tobytes(order))
     if holder is not array:
         name = f"{source.name(np.asarray)}({name})"
     if array.dtype.kind == "O":
@@ -141,7 +149,7 @@ def contents(source: Source, label: str, holder: Any) -> Fact:
     return Fact(
         f"the contents of {label}",
         f"{name}.shape == {array.shape} and {source.name(saved)} == {memory}",
-        lambda: np.copyto(array, np.ndarray(array.shape, array.dtype, saved, order=order)),  # type: ignore[call-overload]
+        lambda: np.copyto(array, np.ndarray(array.shape, array.dtype, saved, order=order)),
     )
 
 

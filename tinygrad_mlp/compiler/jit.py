@@ -5,20 +5,13 @@ import importlib.util
 import threading
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
-from tinygrad_mlp.autograd import tree
-from tinygrad_mlp.autograd.errors import TraceError, require
-from tinygrad_mlp.autograd.mode import mode, switched
-from tinygrad_mlp.compiler.arguments import Arguments
-from tinygrad_mlp.compiler.backend import compile_program
-from tinygrad_mlp.compiler.entry import EAGER, MISS, Entry
-from tinygrad_mlp.compiler.facts import Fact
-from tinygrad_mlp.compiler.source import Source
-from tinygrad_mlp.compiler.trace import Restart, RunEagerly, Trace
-from tinygrad_mlp.compiler.watch import Watch
+from tinygrad_mlp.autograd.errors import require
+from tinygrad_mlp.autograd.mode import mode
+from tinygrad_mlp.compiler.entry import EAGER, MISS
+from tinygrad_mlp.compiler.variant import Variant, make_variant
 
 CACHE_SIZE = 32
 _TRACES_BEFORE_WARNING = 20
@@ -27,25 +20,6 @@ _tracing = threading.RLock()  # a trace borrows the Tensors that it writes to
 
 class RetraceWarning(UserWarning):
     """A jitted function keeps being traced again, which is slower than not compiling it."""
-
-
-@dataclass
-class Variant:
-    """One trace: `call(args, kwargs, repeats)` runs it if all its `checks` hold."""
-
-    call: Callable[..., Any]
-    checks: list[Fact]
-    namespace: dict[str, Any]
-
-    def objection(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        scope = {**self.namespace, "args": args, "kwargs": kwargs}
-        for fact in self.checks:
-            try:
-                if not eval(fact.check, scope):
-                    return fact.label
-            except (AttributeError, KeyError, ValueError):
-                return fact.label
-        return "something that it reads"
 
 
 class Jitted:
@@ -104,72 +78,14 @@ class Jitted:
                 if self.traces == _TRACES_BEFORE_WARNING and self._variants:
                     warnings.warn(
                         f"jit has traced this function {self.traces} times, this time because "
-                        f"{self._variants[0].objection(args, kwargs)} changed. Pass what changes as a float or an "
-                        "array of fixed shape, or keep it in a Tensor.",
+                        f"{self._variants[0].objection(args, kwargs)} changed. "
+                        "Pass what changes as a float or an array of fixed shape, or keep it in a Tensor.",
                         RetraceWarning,
                         stacklevel=3,
                     )
-                found = self._trace(args, kwargs)
+                found = make_variant(self.__wrapped__, self.backend == "native", args, kwargs)
             self._variants = [found, *(v for v in self._variants if v is not found)][:CACHE_SIZE]
             return found
-
-    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant:
-        pinned: set[Any] = set()
-        while True:
-            try:
-                return _variant(self.__wrapped__, self.backend == "native", pinned, args, kwargs)
-            except Restart as restart:
-                restart.prepare()
-
-
-def _variant(f: Callable[..., Any], native: bool, pinned: set[Any], args: Any, kwargs: Any) -> Variant:
-    source = Source()
-    trace, watch, arguments = Trace(native, pinned), Watch(source), Arguments(source, args, kwargs)
-    entry = None
-    try:
-        given = arguments.proxies(trace, pinned)
-        before = tree.flatten(given)
-        with switched(trace=trace):
-            with watch.following([(getattr(f, "__name__", "self"), f), *arguments.fixed]):
-                returned = f(*given[0], **given[1])
-            entry = Entry(source, trace, arguments, watch.seen)
-            result = entry.result(returned)
-        after = tree.flatten(given)
-        if after[1] != before[1] or any(a is not b for a, b in zip(after[0], before[0], strict=True)):
-            raise TraceError(
-                f"The function changes a list or dict among its arguments, which a compiled call would not do "
-                f"again.\n  {watch.line('')}\nReturn the new values, or change the arrays in place."
-            )
-    except RunEagerly:
-        entry = None
-    finally:
-        trace.undo()
-        changes = watch.undo()
-
-    checks = [Fact("no_grad", f"{source.name(mode)}.recording is {mode.recording}"), *arguments.checks]
-    checks += [fact for fact in watch.facts if fact.each_call]
-    checks += [
-        Fact("a Tensor's requires_grad", watch.node_check(slot.tensor))
-        for key, slot in trace.slots.items()
-        if key not in watch.seen
-    ]
-    body = [f"return {source.name(EAGER)} if repeats < 2 else {source.name(MISS)}"]
-    if entry is not None:
-        for fact, value in changes:
-            # A flag set inside, as by model.train(), is set again by each call.
-            if fact.assign is None or not isinstance(value, bool):
-                raise watch.refuse(fact)
-            entry.after.append(f"{source.name(fact.assign)}({value})")
-        checks += entry.checks
-        body = [f"if repeats > 1: return {source.name(MISS)}"] if changes or not entry.repeatable else []
-        body += entry.lines(compile_program(entry.program, native), result)
-    guard = [
-        "try:",
-        f"    if not ({' and '.join(fact.check for fact in checks)}): return {source.name(MISS)}",
-        f"except (AttributeError, KeyError, ValueError): return {source.name(MISS)}",
-        "if not repeats: return None",
-    ]
-    return Variant(source.function("call(args, kwargs, repeats)", guard + body), checks, source.namespace)
 
 
 def jit(f: Callable[..., Any], backend: str | None = None) -> Jitted:

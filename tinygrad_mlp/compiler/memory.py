@@ -129,7 +129,8 @@ def _allocate(steps: list[Step]) -> None:
         + [(i, 1, n, b) for n, (b, i) in enumerate(last.items())]
     )
     free: dict[int, list[int]] = defaultdict(list)  # by size; the last one freed is the warmest
-    offsets, total = {}, 0
+    offsets: dict[Buffer, int] = {}
+    total = 0
     for _, ends, _, buffer in events:
         size = -(-buffer.size * buffer.dtype.itemsize // CACHE_LINE) * CACHE_LINE
         if ends:

@@ -69,9 +69,10 @@ class Calls:
         return f"{self.array(task.out)}[...] = {self._source.name(task.op.forward)}({args}{params})"
 
     def _ufunc(self, ufunc: Any, args: list[Place], out: Place) -> list[str]:
-        """NumPy is quickest on operands that are scalars or laid out like the output, so small ones are made so."""
+        """NumPy is quickest on scalars and on operands laid out like the output, so small ones are."""
         extreme = ufunc in (np.maximum, np.minimum)  # these have no vector loop for a scalar operand
-        lines, names = [], []
+        lines: list[str] = []
+        names: list[str] = []
         for position, arg in enumerate(args):
             full = arg.stretched(out.shape).core()
             scalar = not any(full.strides)
@@ -179,9 +180,8 @@ class Calls:
             rest = x.picked([i for i in range(len(x.shape)) if i != axis[0]])
             halves = [rest.core(), rest._replace(offset=x.offset + x.strides[axis[0]]).core()]
             return self._ufunc(ufunc, halves, task.out.core())
-        return [
-            f"{self._source.name(ufunc.reduce)}({self.array(x)}, {axis}, None, {self.array(task.out)}, {keepdims})"
-        ]
+        reduce, out = self._source.name(ufunc.reduce), self.array(task.out)
+        return [f"{reduce}({self.array(x)}, {axis}, None, {out}, {keepdims})"]
 
     def _max(self, task: Task) -> list[str]:
         return self._reduce(np.maximum, task)
@@ -204,6 +204,5 @@ class Calls:
 
     def _scatter(self, task: Task) -> list[str]:
         args = ", ".join(map(self.array, [task.out, *task.args]))
-        return [
-            f"{self._source.name(ops.getitem_op.add_into)}({args}, key={self._source.name(task.params['key'])})"
-        ]
+        add_at, key = map(self._source.name, (ops.getitem_op.add_into, task.params["key"]))
+        return [f"{add_at}({args}, key={key})"]

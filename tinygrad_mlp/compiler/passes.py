@@ -38,7 +38,7 @@ def drop_dead_values(program: Program) -> None:
 
 
 def transpose_products(program: Program) -> None:
-    """`(a b)ᵀ` becomes `bᵀ aᵀ`, so that the gradient of a transposed weight comes out in the weight's order."""
+    """`(a b)ᵀ` becomes `bᵀ aᵀ`, so that a transposed weight's gradient comes out in the weight's order."""
     uses = Counter(arg for value in program.values for arg in value.args)
     uses.update(value for _, value in program.stores)
     flips = {

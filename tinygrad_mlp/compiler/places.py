@@ -87,7 +87,7 @@ class Place(NamedTuple):
         return Place(self.buffer, self.offset, shape, (0,) * (len(shape) - len(own)) + tuple(own))
 
     def viewed(self, op: Op, params: Mapping[str, Any]) -> "Place | None":
-        """The result of a view op, or None if it needs a copy. NumPy works it out, on memory that it never reads."""
+        """The result of a view op, or None if it needs a copy. NumPy works it out, reading nothing."""
         if op is ops.transpose_op:
             return self.picked(params["axes"])
         if op is ops.broadcast_op:

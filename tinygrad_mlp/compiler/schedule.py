@@ -9,7 +9,7 @@ from tinygrad_mlp.autograd.op import Shape
 from tinygrad_mlp.compiler.passes import can_fail
 from tinygrad_mlp.compiler.places import Buffer, Place, Task
 
-# "loop": elementwise tasks and reductions. "product": a matmul that elementwise tasks can follow tile by tile.
+# "loop": elementwise tasks and reductions. "product": a matmul that elementwise tasks follow tile by tile.
 # "kernel": any other native task. "numpy": a call of the op's forward.
 Kind = Literal["loop", "product", "kernel", "numpy"]
 _MOST_FUSED = 96  # tasks in one loop; beyond this, registers spill and compiling slows

@@ -154,7 +154,8 @@ def _loop_dtypes(op: Op, values: Sequence[Any], out: np.dtype[Any]) -> Sequence[
         return None, *[out] * (len(values) - 1)
     if not isinstance(op.forward, np.ufunc):
         return [None] * len(values)
-    loop = _resolved(op.forward, tuple(type(v) if type(v) in (int, float) else v.dtype for v in values))
+    given: Any = tuple(type(v) if type(v) in (int, float) else v.dtype for v in values)
+    loop = _resolved(op.forward, given)
     # Comparisons accept a Python integer that the other side's dtype cannot hold.
     if any(type(v) is int and t.kind in "iu" and not np.iinfo(t).min <= v <= np.iinfo(t).max
            for v, t in zip(values, loop, strict=True)) or any(t.kind == "O" for t in loop):  # fmt: skip

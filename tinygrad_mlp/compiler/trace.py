@@ -42,6 +42,7 @@ class Slot:
     value: Any
     var: Var
     before: tuple[Any, ...]
+    written_at: str = ""
     reads_grad: bool = False
     grad_var: Var | None = None
 
@@ -133,7 +134,7 @@ class Trace:
         if slot is None and id(x._value) not in self._known:
             if id(x) in self.proxied:  # an argument that is also captured: it must be one slot, not two
                 self.restart(lambda: self._pinned.add(id(x)))
-            if x._node is not None and x._node.op is not None:
+            if isinstance(x._link, writes.View) or not x.is_leaf:
                 raise RunEagerly
             slot = self.slots[id(x)] = Slot(x, *self.input(x._value), (x._value, x._link, x._node, x._log))
         return slot
@@ -148,7 +149,9 @@ class Trace:
         return slot.value
 
     def before_write(self, x: Tensor) -> None:
-        self.slot(x)
+        slot = self.slot(x)
+        if slot is not None:
+            slot.written_at = user_line()
 
     def expose(self, x: Tensor) -> Tensor:
         """`x.data`: an unrecorded view of all of `x`."""

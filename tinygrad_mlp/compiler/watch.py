@@ -5,12 +5,12 @@ object reached so far, the attributes whose names its code mentions. So each fac
 that could change it has run, and comparing afterwards shows the function's side effects.
 """
 
+import array
 import functools
 import gc
 import os
 import random
 import sys
-import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,8 +28,10 @@ from tinygrad_mlp.compiler.bytecode import is_library, line_that_uses, reads
 from tinygrad_mlp.compiler.facts import ATOMS, Fact
 from tinygrad_mlp.compiler.source import Source
 
-_IMPURE = (print, input, open, os.urandom, time.time, time.time_ns, time.perf_counter, time.monotonic)
-_IMPURE_IDS = {id(function) for function in _IMPURE}
+_IMPURE = {
+    "print", "input", "open", "TextIOWrapper.write", "urandom",
+    "time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "datetime.now",
+}  # fmt: skip
 _ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
 _OURS = "tinygrad_mlp."
 # What runs under these is not the function's own doing.
@@ -53,7 +55,7 @@ class Watch:
     @contextmanager
     def following(self, roots: list[tuple[str, Any]]) -> Iterator[None]:
         self._queue.extend(roots)
-        self._queue.append(("random", random._inst))  # type: ignore[attr-defined]
+        self._queue.append(("random", random._inst))
         self._queue.append(("np.random", np.random.mtrand._rand))
         self._drain()
         profiler: Any = sys.getprofile()
@@ -85,7 +87,7 @@ class Watch:
                 self._enter(frame)
             except TraceError as error:
                 self._refusal = self._refusal or error
-        elif event == "c_call" and id(called) in _IMPURE_IDS:
+        elif event == "c_call" and getattr(called, "__qualname__", None) in _IMPURE:
             self._impure(frame, called)
 
     def _impure(self, frame: FrameType | None, called: Any) -> None:
@@ -99,8 +101,7 @@ class Watch:
 
     def _enter(self, frame: FrameType) -> None:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        library = is_library(module, code.co_filename)
-        self._codes[code] = not library and not module.startswith(_OURS)
+        self._codes[code] = _is_users(module, code.co_filename)
         for function in self._closures.pop(code, ()):
             self._closure(function)
         if self._codes[code]:
@@ -109,7 +110,7 @@ class Watch:
                 if name in frame.f_globals or name not in frame.f_builtins:
                     self._entry(name, frame.f_globals, name, name in used.contents)
             self._queue.extend((name, sys.modules.get(name)) for name in used.imports)
-        if not library and not self._names.issuperset(code.co_names):
+        if not is_library(module, code.co_filename) and not self._names.issuperset(code.co_names):
             self._names.update(code.co_names)
             for label, holder in self._holders:
                 self._attributes(label, holder)
@@ -137,13 +138,8 @@ class Watch:
         elif isinstance(value, staticmethod | classmethod):
             queue.append((label, value.__func__))
         elif isinstance(value, ModuleType):
-            path = getattr(value, "__file__", None) or ("" if value.__spec__ is None else "<frozen>")
-            ours = f"{value.__name__}.".startswith(_OURS)
-            if not ours and (
-                hasattr(value, "__path__")
-                and not path.endswith(".py")
-                or not is_library(value.__name__, path)
-            ):
+            built_in = value.__name__ in sys.builtin_module_names
+            if not built_in and _is_users(value.__name__, getattr(value, "__file__", None) or ""):
                 self._hold(label, value)
         elif isinstance(value, np.random.Generator):
             queue.append((label, value.bit_generator))
@@ -158,7 +154,7 @@ class Watch:
             self.facts.append(facts.random_state(source, label, value.getstate, value.setstate))
         elif isinstance(value, Iterator):
             raise _side_effect(f"uses the iterator {label}", self.line(label))
-        elif hasattr(type(value), "__array__") and not isinstance(value, type):
+        elif isinstance(value, array.array | bytearray) or hasattr(type(value), "__array__"):
             self.facts.append(facts.contents(source, label, value))
         elif hasattr(type(value), "__jitted__"):
             queue.append((label, value.__wrapped__))
@@ -190,8 +186,7 @@ class Watch:
                 self.facts.append(facts.no_new_attributes(self._source, label, vars(value)))
 
     def _function(self, label: str, function: FunctionType) -> None:
-        module = str(function.__module__)
-        if not is_library(module, function.__code__.co_filename) and not module.startswith(_OURS):
+        if _is_users(str(function.__module__), function.__code__.co_filename):
             self._queue.extend([(label, function.__defaults__), (label, function.__kwdefaults__)])
             self._hold(label, function)
         if function.__code__ in self._codes:
@@ -256,12 +251,6 @@ class Watch:
             return [name for name in attributes if name in self._names]
         return [name for name in attributes if name in self._names or not str(name).startswith("__")]
 
-    def holds(self, fact: Fact) -> bool:
-        try:
-            return bool(eval(fact.check, self._source.namespace))
-        except (AttributeError, KeyError, ValueError):
-            return False
-
     def line(self, label: str) -> str:
         codes = [code for code, users in self._codes.items() if users]
         names = [word for word in label.replace("[", ".").replace(" ", ".").split(".") if word.isidentifier()]
@@ -271,7 +260,7 @@ class Watch:
 
     def undo(self) -> list[tuple[Fact, Any]]:
         """Take back what the function changed. Returns those facts, each variable's with its new value."""
-        changed = [fact for fact in self.facts if not self.holds(fact)]
+        changed = [fact for fact in self.facts if not facts.holds(fact, self._source.namespace)]
         found = [(fact, _value(fact, self._source)) for fact in changed]
         for fact in changed:
             if fact.undo is not None:
@@ -287,6 +276,11 @@ def _value(fact: Fact, source: Source) -> Any:
         return eval(fact.value, source.namespace) if fact.value else facts.ABSENT
     except (KeyError, ValueError):
         return facts.ABSENT
+
+
+def _is_users(module: str, filename: str) -> bool:
+    """Our layers and optimisers are followed like a user's, but their globals and methods never change."""
+    return not is_library(module, filename) and not f"{module}.".startswith(_OURS)
 
 
 def _is_library_class(kind: type) -> bool:

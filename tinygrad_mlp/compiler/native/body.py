@@ -12,7 +12,7 @@ from tinygrad_mlp.compiler.places import Buffer, Place, Task
 
 
 class Kernel:
-    """`kernel(operands, chunk, scratch)` does one of `chunks` independent parts, and returns 1 if a check fails.
+    """`kernel(operands, chunk, scratch)` does one of `chunks` independent parts; 1 means a failed check.
 
     `operands` is a table of addresses, so steps that differ only in their buffers share their code.
     """
@@ -26,7 +26,7 @@ class Kernel:
 
     @property
     def chunk(self) -> Index:
-        return self.function.args[1] if self.chunks > 1 else 0  # type: ignore[no-any-return]
+        return self.function.args[1] if self.chunks > 1 else 0
 
     def pointer(self, place: Place) -> Pointer:
         """Call it outside loops and branches the first time."""
@@ -63,7 +63,7 @@ def cost(tasks: Sequence[Task]) -> int:
 
 
 class Body:
-    """Tasks of one shape. Values pass between them in registers; `loads` and `stores` are what touches memory."""
+    """Tasks of one shape. Values pass between them in registers; `loads` and `stores` touch memory."""
 
     def __init__(
         self, kernel: Kernel, tasks: Sequence[Task], kept: set[Buffer], given: Sequence[Place] = ()
@@ -89,7 +89,7 @@ class Body:
     def run(
         self, at: dict[Place, tuple[Pointer, int]], lanes: int, given: dict[Place, Value] | None = None
     ) -> dict[Task, Value]:
-        """One point. `at` has each place's address and its stride between lanes. Returns what is to be reduced."""
+        """One point, given each place's address and stride between lanes. Returns what is to be reduced."""
         values = dict(given or {})
         values.update(
             {place: self._function.constant(x, place.dtype, lanes) for place, x in self._fixed.items()}

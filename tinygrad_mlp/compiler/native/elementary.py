@@ -1,4 +1,4 @@
-"""exp, log, tanh and their kin on vectors, within 4 ulp, with NaN, infinities and subnormals as in IEEE 754."""
+"""exp, log, tanh and their kin on vectors, within 4 ulp, with NaN, infinities and subnormals right."""
 
 import math
 from collections.abc import Sequence
@@ -61,7 +61,7 @@ def exp(x: Value) -> Value:
     # 2ⁿ in two factors, as it may not fit in one where the result is subnormal or nearly overflows.
     half = n >> 1
     first = _two_to(half, x.dtype)
-    return rest.fma(first, first) * _two_to(n - half, x.dtype)  # type: ignore[no-any-return]
+    return rest.fma(first, first) * _two_to(n - half, x.dtype)
 
 
 def expm1(x: Value) -> Value:
@@ -92,7 +92,7 @@ def log(x: Value) -> Value:
     tail = _polynomial(z, [2 / (2 * k + 1) for k in range(1, form.log_terms + 1)]).fma(z, -f)
     result = exponent.fma(_LN2_HIGH, s.fma(tail, exponent * _LN2_LOW) + f)
     unusual = x.test("==", 0).select(-math.inf, (x < 0).select(math.nan, x))
-    return ((x > 0) & (x < math.inf)).select(result, unusual)  # type: ignore[no-any-return]
+    return ((x > 0) & (x < math.inf)).select(result, unusual)
 
 
 def log1p(x: Value) -> Value:

@@ -17,7 +17,8 @@ Form = Callable[..., Any]
 _C_LIBRARY_UP_TO = 16
 _C_LIBRARY = {
     "power": "pow", "sin": "sin", "cos": "cos", "tan": "tan", "sinh": "sinh", "cosh": "cosh",
-    "arctan": "atan", "arcsin": "asin", "arccos": "acos", "arctan2": "atan2", "log2": "log2", "log10": "log10",
+    "arctan": "atan", "arcsin": "asin", "arccos": "acos", "arctan2": "atan2",
+    "log2": "log2", "log10": "log10",
 }  # fmt: skip
 
 
@@ -37,7 +38,7 @@ def _logical(combine: Form) -> Form:
 def _shifted_right(a: Value, b: Value) -> Value:
     width = 8 * a.dtype.itemsize
     beyond = a >> (width - 1) if a.dtype.kind == "i" else a.like(0)
-    return ((b < 0) | (b > width - 1)).select(beyond, a >> b)  # type: ignore[no-any-return]
+    return ((b < 0) | (b > width - 1)).select(beyond, a >> b)
 
 
 def _checked(x: Value, ok: Value) -> Value:

@@ -26,7 +26,10 @@ def type_name(dtype: np.dtype[Any], lanes: int = 1) -> str:
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
-def _operator(for_floats: str, signed: str, unsigned: str = "") -> tuple[Any, Any]:
+Operator = Callable[["Value", Any], "Value"]
+
+
+def _operator(for_floats: str, signed: str, unsigned: str = "") -> tuple[Operator, Operator]:
     def forward(a: "Value", b: Any) -> "Value":
         code = {"f": for_floats, "i": signed}.get(a.dtype.kind, unsigned or signed)
         return a.derive(f"{code} {a}, {a.like(b).text}")
@@ -64,10 +67,10 @@ class Value:
     __rshift__, __rrshift__ = _operator("", "ashr", "lshr")
 
     def __neg__(self) -> "Value":
-        return self.derive(f"fneg {self}") if self.dtype.kind == "f" else 0 - self
+        return self.derive(f"fneg {self}" if self.dtype.kind == "f" else f"sub {self.like(0)}, {self.text}")
 
     def __invert__(self) -> "Value":
-        return self ^ -1  # type: ignore[no-any-return]
+        return self.derive(f"xor {self}, {self.like(-1).text}")
 
     def test(self, relation: str, other: Any) -> "Value":
         if self.dtype.kind == "f":
@@ -99,7 +102,8 @@ class Value:
         return (self > bound).select(bound, self)
 
     def intrinsic(self, name: str, *others: Any) -> "Value":
-        suffix = f"{f'v{self.lanes}' * (self.lanes > 1)}{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
+        kind = "f" if self.dtype.kind == "f" else "i"
+        suffix = f"{f'v{self.lanes}' * (self.lanes > 1)}{kind}{8 * self.dtype.itemsize}"
         return self.function.call(
             f"llvm.{name}.{suffix}", [self, *map(self.like, others)], self.dtype, self.lanes
         )
@@ -230,7 +234,7 @@ class Pointer:
 
 
 class Function:
-    """A function that returns an i64. `None` among the parameters' dtypes means an i64 and a dtype, a pointer."""
+    """A function that returns an i64. Each parameter is a pointer to its dtype, or an i64 for None."""
 
     def __init__(self, *parameters: np.dtype[Any] | None, cold: bool = False) -> None:
         self.args: list[Any] = [

@@ -41,8 +41,9 @@ def _kernel(step: Step) -> Kernel:
 
 
 def build(steps: list[Step], runs: list[list[Step]]) -> list[Callable[..., Any]] | None:
-    """A function for each of `runs`, the native stretches of `steps`; None if there is too much to compile."""
-    kernels, functions, lines = {}, {runtime.interpreter().name: runtime.interpreter()}, 0
+    """A function for each of `runs`, the native stretches of `steps`; None if too much to compile."""
+    kernels: dict[Step, Kernel] = {}
+    functions, lines = {runtime.interpreter().name: runtime.interpreter()}, 0
     for step in (step for run in runs for step in run):
         function = kernels.setdefault(step, _kernel(step)).function
         if function.name not in functions:

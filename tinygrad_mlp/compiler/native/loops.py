@@ -76,7 +76,7 @@ def overlapped(start: Index, total: int, size: int) -> Index:
 class Nest:
     """Loops over `axes`: the kept ones outside, the reduced ones inside, `vector` innermost of its kind.
 
-    Where doing a point twice is harmless (`repeatable`), the last vector overlaps the one before it. Otherwise
+    Where doing a point twice is harmless (`repeatable`), the last vector overlaps the one before. Otherwise
     the loop's body is written a second time, for the few entries that are left.
     """
 

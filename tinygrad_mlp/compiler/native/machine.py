@@ -72,7 +72,7 @@ def module_text(functions: Iterable[Function]) -> str:
 
 
 def _engine(functions: list[Function], target: Target) -> Any:
-    # The IR is written already vectorised and hoisted, so only the code generator runs: no passes over the IR.
+    # The IR is written already vectorised and hoisted, so no passes run over it: only the code generator.
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         cpu=target.cpu, features=target.features, opt=1, jit=True
     )

@@ -1,7 +1,7 @@
 """Runs a list of kernels in one call from Python.
 
-One small native function serves every program: the program is a table that it reads. It takes the addresses of
-a call's arrays from the array objects themselves each time, so no pointer outlives the memory behind it.
+One small native function serves every program: the program is a table that it reads. It takes the addresses
+of a call's arrays from the array objects themselves each time, so no pointer outlives the memory behind it.
 """
 
 import ctypes
@@ -18,7 +18,8 @@ from tinygrad_mlp.compiler.native.ir import I64, Function, Index, Value
 from tinygrad_mlp.compiler.native.pacing import Paced
 from tinygrad_mlp.compiler.places import address
 
-# The table's header. A patch is (operand's address, array's position, byte offset); a step is (kernel, operands, chunks).
+# The table's header. A patch is (operand's address, array's position, byte offset).
+# A step is (kernel, operands, chunks).
 _PATCHES, _PATCH_COUNT, _STEPS, _STEP_COUNT, _SCRATCH, _SCRATCH_BYTES, _THREADS, _POOL, _DISPATCHER = range(9)
 # In words: where a tuple's items begin, and where an ndarray keeps its data pointer.
 _ITEMS, _DATA = tuple.__basicsize__ // 8, object.__basicsize__ // 8

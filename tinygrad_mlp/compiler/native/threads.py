@@ -1,7 +1,7 @@
 """Worker threads that take chunks of a kernel beside the calling thread.
 
 The caller never waits for a worker to wake: it takes whatever chunks are left, so results do not depend on
-the number of threads. A worker polls for a few dozen microseconds after its last chunk, then sleeps on a lock.
+the number of threads. A worker polls for about 0.1 ms after its last chunk, then sleeps on a lock.
 """
 
 import ctypes
@@ -20,7 +20,7 @@ from tinygrad_mlp.compiler.native.ir import I32, I64, Function, Index, Pointer, 
 from tinygrad_mlp.compiler.places import address
 
 _POLLS = 4000
-# The pool is an array of words. The first cache line describes the job; each thread then has a line of its own.
+# The pool is an array of words. The first cache line describes the job; each thread then has its own.
 _OPEN, _KERNEL, _OPERANDS, _CHUNKS, _SCRATCH, _SCRATCH_BYTES, _THREADS, _JOBS = range(8)
 _BUSY, _ACTIVE, _FAILED = 8, 16, 17
 _SEATS, _SEAT = 24, 8
@@ -98,7 +98,7 @@ def _worker() -> Function:
 
 @functools.cache
 def _dispatcher() -> Function:
-    """`(pool, threads, kernel, operands, chunks, scratch, scratch bytes)`: run all chunks; -1 if the pool is busy."""
+    """`(pool, threads, kernel, operands, chunks, scratch, its bytes)`: run all chunks; -1 if busy."""
     function = Function(I64, *[None] * 6, cold=True)
     pool, threads, kernel, operands, chunks, scratch, scratch_bytes = function.args
     with function.when(pool.at(_BUSY).atomic("xchg", 1) > 0):

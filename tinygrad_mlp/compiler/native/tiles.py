@@ -1,6 +1,7 @@
-"""The innermost pieces of a matrix product. Each is a function of its own, shared by products of like shape."""
+"""The innermost pieces of a matrix product. Each is a function, shared by products of like shape."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,7 +73,7 @@ def _lane_sums(vectors: Sequence[Value]) -> Value:
     """One vector with the sum of each of `vectors`. Halving them in pairs shares the shuffles."""
     count, function = len(vectors), vectors[0].function
     if count & (count - 1) or count > vectors[0].lanes:
-        return function.pack([v.fold(Value.__add__) for v in vectors], count)
+        return function.pack([v.fold(operator.add) for v in vectors], count)
     run = vectors[0].lanes  # lanes that belong to one sum
     while run > 1:
         pairs = (
@@ -89,7 +90,7 @@ def _lane_sums(vectors: Sequence[Value]) -> Value:
 def _mend(function: Function, results: Sequence[Value], shape: Shape, strides: Sequence[int]) -> None:
     """If a result is NaN, work the tile out again with 0 · inf and 0 · NaN as 0."""
     pairs = zip(results[::2], [*results[1::2], results[-1]], strict=False)
-    with function.when(functools.reduce(Value.__or__, (x.either_nan(y) for x, y in pairs)).any()):
+    with function.when(functools.reduce(operator.or_, (x.either_nan(y) for x, y in pairs)).any()):
         function.call(_sparing_tile(results[0].dtype), [*function.args, *shape, *strides])
 
 

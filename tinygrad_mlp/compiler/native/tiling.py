@@ -1,8 +1,8 @@
 """Chooses how to compute a matrix product, from estimates in cycles. Nothing here writes code.
 
 "outer": a tile of the result stays in registers, and grows by a column of A times a row of B at each step.
-B's rows must be contiguous, or else are packed so. "dot": each entry is a dot product along contiguous vectors,
-which suits results only a few entries wide. Either can compute the transposed product instead.
+B's rows must be contiguous, or else are packed so. "dot": each entry is a dot product along contiguous
+vectors, which suits results only a few entries wide. Either can compute the transposed product instead.
 """
 
 import functools
