@@ -110,3 +110,13 @@ def test_labels_and_unnamed_values_in_one_gradient():
     assert gradient_text(z, run.root, {z: "z"}, {"y": y}) == (
         "dz = scatter(np.ones((2,)), np.s_[y], (2,)) * t1 * (1 - t1), where t1 = sigmoid(z)"
     )
+
+
+def test_one_gradient_behind_a_selection_is_plain():
+    def f(W, x):
+        s = np.log(W @ np.log(x))
+        return s[0], {"s": s}
+
+    run = record(f, [np.ones((2, 2)), np.full(2, 3.0)])
+    text = gradient_text(run.named["x"], run.root, {node: key for key, node in run.named.items()})
+    assert text == "dx = ((ds / (W @ np.log(x))) @ W) / x"

@@ -206,6 +206,8 @@ def gradient_text(
     given = {e: names.get(node) or taken.fresh("x") for node, e in known.items()}
     given |= {symbols.of(array): name for name, array in (arrays or {}).items()}
     xp = Formulas(symbols, known, [root])
+    # This is for reading, so it leaves out the care for 0 · inf behind a selection.
+    vars(xp).update(keep_zero=lambda g, share: share, sparing_matmul=xp.matmul)
     after = {target}
     for node in nodes:
         if not after.isdisjoint(node.parents):
