@@ -7,11 +7,11 @@ from collections import defaultdict
 import numpy as np
 
 import tinygrad_mlp as tm
-from benchmarks.diagnosis import networks
+from benchmarks.diagnosis import networks, other_networks
 from benchmarks.diagnosis.hard import HARD, hard_case
 from benchmarks.diagnosis.scoring import SCALES, score
 
-BATCHES = {"first": networks.NETWORKS}
+BATCHES = {"first": networks.NETWORKS, "second": other_networks.NETWORKS}
 
 
 def main():

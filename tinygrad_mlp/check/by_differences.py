@@ -31,7 +31,7 @@ def by_differences(
         if (kinked := jump > reference.slack[name] + 1e-9 * largest(reference.auto[name])).any():
             reference.leeway[name] = kinked * jump / 2
     if _counts_a_tie_twice(differences, reference.leeway, claims):
-        reference.leeway = {}
+        reference.leeway, reference.tie_counted_twice = {}, True
     elif sum(map(np.count_nonzero, reference.leeway.values())) > 1:
         # Where several kinks meet, valid slopes can lie outside the two one-sided ones.
         reference.doubt = {name: (x > 0) * 8 * largest(x) for name, x in reference.leeway.items()}

@@ -100,10 +100,8 @@ class Quantities:
         for pool in (floats, entries):
             names = list(dict.fromkeys(e.path[0] for e in pool))
             if sequence:
-                given = [item for item in result if item is not None]
-                for items in (result, given):
-                    for chosen in itertools.combinations(names, len(items)):
-                        yield _leaves(dict(zip(chosen, items, strict=True)))
+                for chosen in itertools.combinations(names, len(result)):
+                    yield _leaves(dict(zip(chosen, result, strict=True)))
             for name in names:
                 yield _leaves({name: result})
                 if sequence and all(isinstance(x, int | float | np.number) for x in result):

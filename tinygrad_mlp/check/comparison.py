@@ -18,7 +18,7 @@ from tinygrad_mlp.check.by_tape import ByTape, recorded
 from tinygrad_mlp.check.claims import Array, Claim, Gradients, Quantities
 from tinygrad_mlp.check.diagnosis import diagnose
 from tinygrad_mlp.check.differences import MOST_PROBES
-from tinygrad_mlp.check.report import Report, Row, listed
+from tinygrad_mlp.check.report import Cause, Report, Row, listed
 from tinygrad_mlp.explain.recorded import (
     Run,
     entries_of,
@@ -29,6 +29,8 @@ from tinygrad_mlp.explain.recorded import (
 )
 
 Function = Callable[..., Any]
+_SEARCH_SECONDS = 6.0
+_MOST_ENTRIES_TO_CONFIRM = 200
 MOST_JACOBIAN_ROWS, MOST_JACOBIAN_ENTRIES = 10_000, 25_000_000
 
 
@@ -48,13 +50,18 @@ def compare(loss: Function, hand: Function, *args: Any) -> Report:
     """
     if not (callable(loss) and callable(hand)):
         raise TypeError("compare takes two functions and then their arguments: compare(loss, hand, W, X, y).")
-    args = with_arrays(args)
+    return examine(loss, hand, args, _SEARCH_SECONDS)
+
+
+def examine(loss: Function, hand: Function, args: Sequence[Any], seconds: float) -> Report:
+    """`compare`, with about `seconds` of work allowed in the search for a cause."""
+    args = with_arrays(tuple(args))
     with np.errstate(all="ignore"):
-        report = _Comparison(loss, hand, args).report()
+        report = _Comparison(loss, hand, args, seconds).report()
         if _precision(tree.flatten(args)[0]).bits == 64:
             return report
         try:
-            sharper = _Comparison(loss, hand, tree.map_leaves(_in_float64, args)).report()
+            sharper = _Comparison(loss, hand, tree.map_leaves(_in_float64, args), seconds).report()
         except Exception:  # code that insists on its own dtype
             return report
         return _weighed(report, sharper)
@@ -95,8 +102,8 @@ def _weighed(coarse: Report, sharp: Report) -> Report:
 
 
 class _Comparison:
-    def __init__(self, loss: Function, hand: Function, args: tuple[Any, ...]) -> None:
-        self.loss, self.args = loss, args
+    def __init__(self, loss: Function, hand: Function, args: tuple[Any, ...], seconds: float) -> None:
+        self.loss, self.args, self.seconds = loss, args, seconds
         self.entries = entries_of_call(loss, args)
         self.value, intermediates = self._run(args)
         self.quantities = Quantities(self.entries, entries_of(with_arrays(dict(intermediates))), self.value)
@@ -177,7 +184,7 @@ class _Comparison:
         report = Report(
             [tape.reference.judge(claim) for claim in tape.claims], "tape", jacobian=self.value.size > 1
         )
-        diagnose(report, tape.claims, tape.reference, tape)
+        diagnose(report, tape.claims, tape.reference, tape, self.seconds)
         if aside:
             report.notes.append(
                 f"The loss is not computed from {listed([c.name for c in aside])}, so no gradient is checked there."
@@ -186,11 +193,17 @@ class _Comparison:
             report.notes.append(
                 f"The 1/m is carried by the parameters' gradients and not by {listed(carried)}. That is a convention."
             )
-        if tape.kinks.count:
-            report.notes.append(
-                f"The point lies on a kink in {tape.kinks.count} entries, where any valid subgradient passes."
-            )
+        if tape.kinks.count and any(reached.any() for reached in tape.kinks.reach().values()):
+            report.notes.append("The point lies on a kink, where any valid subgradient passes.")
         report.notes += notes.on_tape(tape.backward)
+        if _needs_a_witness(report, claims, tape):
+            witness = self._by_differences(claims, precision, "")
+            # On kinks that it can see, the tape is the stricter judge.
+            if witness.verdict == "pass" and not (witness.notes and tape.kinks.count):
+                witness.notes.append(
+                    "The steps on the tape do not settle the slope here; finite differences do."
+                )
+                return witness
         return report
 
     def _by_differences(self, claims: list[Claim], precision: np.finfo[np.floating], obstacle: str) -> Report:
@@ -208,11 +221,15 @@ class _Comparison:
         report = Report(
             list(map(reference.judge, arguments)), "finite differences", jacobian=self.value.size > 1
         )
-        diagnose(report, arguments, reference, None)
-        report.notes.append(
-            f"The forward cannot be recorded ({obstacle}), so the reference is extrapolated finite differences. "
-            "They cannot check intermediates or replay steps."
-        )
+        diagnose(report, arguments, reference, None, self.seconds)
+        if reference.tie_counted_twice and report.verdict == "fail":
+            text = "the shares of tied entries do not add up to the slope that they have together."
+            report.cause, report.match = Cause("tie", text), None
+        if obstacle:
+            report.notes.append(
+                f"The forward cannot be recorded ({obstacle}), so the reference is extrapolated finite differences. "
+                "They cannot check intermediates or replay steps."
+            )
         if reference.leeway:
             report.notes.append(
                 "The point lies on a kink, where any slope between the one-sided ones passes."
@@ -224,13 +241,30 @@ class _Comparison:
         return report
 
 
+def _needs_a_witness(report: Report, claims: list[Claim], tape: ByTape) -> bool:
+    """Whether the chain rule itself may mislead here.
+
+    At 0, `sign(x) * log1p(|x|)` has a slope that its steps do not give, and a kink made by a constant mask or by
+    sorting does not show on the tape.
+    """
+    if any(c.intermediate for c in claims) or sum(c.hand.size for c in claims) > _MOST_ENTRIES_TO_CONFIRM:
+        return False
+    if report.verdict == "fail":
+        return max(row.error for row in report.rows) > 1e-6 and (
+            tape.kinks.count > 0 or tape.kinks.may_be_hidden()
+        )
+    return any(np.isnan(row.auto).any() for row in report.rows)
+
+
 def _first_sentence(error: Exception) -> str:
     """Of the error, with the user's line that raised it."""
     ours = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (tinygrad_mlp, np))
     frames = [
         f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours) and f.line
     ]
-    return str(error).split(". ")[0].rstrip(".") + (f", at `{frames[-1].line}`" if frames else "")
+    return (str(error).split(". ")[0].rstrip(".") or repr(error)) + (
+        f", at `{frames[-1].line:.100}`" if frames else ""
+    )
 
 
 def _copied(args: Sequence[Any]) -> Any:

@@ -103,6 +103,17 @@ class Kinks:
         self.all = [kink for kink in found if kink is not None and kink.tied.any()]
         self.count = sum(int(kink.tied.sum()) for kink in self.all)
 
+    def may_be_hidden(self) -> bool:
+        """Whether a 0 meets a constant factor, or an index picks among equal values."""
+        for node in self.backward.nodes:
+            x = next((parent.out for parent in node.parents if parent is not None), None)
+            if x is not None and None in node.parents:
+                if op_name(node) == "multiply" and not x.all():
+                    return True
+                if op_name(node) == "getitem" and len(np.unique(x)) < x.size:
+                    return True
+        return False
+
     def at(self, t: Any) -> Edits:
         """The rules for one `t` in every tie, or for a vector with one each."""
         values, edits = np.broadcast_to(t, self.count), {}
@@ -125,7 +136,7 @@ class Kinks:
         """Which entries of each gradient depend on the choice of slopes."""
         rng = np.random.default_rng(0)
         one, other = (self.backward.gradients(self.at(rng.random(self.count))) for _ in range(2))
-        return {name: one[name] != other[name] for name in one}
+        return {name: np.abs(one[name] - other[name]) > 1e-14 * largest(one[name]) for name in one}
 
     def fit(self, misses: Callable[[Gradients], Array]) -> Edits | None:
         """The slopes that make `misses` smallest, by Gauss-Newton. None if there are too many ties to try."""

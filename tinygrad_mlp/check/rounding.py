@@ -43,6 +43,9 @@ def spread(backward: Backward, edits: Edits, eps: float) -> Gradients:
 class _Shaken:
     def __init__(self, backward: Backward, edits: Edits, size: float, rng: np.random.Generator) -> None:
         self.size, self.rng, self.given = size, rng, edits
+        # The slope of an ELU, exp(z), is often recovered as `out + 1`.
+        sums = [node for node in backward.nodes if op_name(node) == "subtract" and None in node.parents]
+        self.offset = {parent for node in sums for parent in node.parents if op_name(parent) == "exp"}
         self.values: dict[Node, Any] = {}
         for node in backward.nodes:
             self.values[node] = node.op.forward(*self._inputs(node), **node.params) if node.op else node.out
@@ -65,7 +68,7 @@ class _Shaken:
         share = self._shake(
             own_rule(edge, self._shake(g), self._shake(self.values[node]), self._inputs(node))
         )
-        return share + self._noise(g) if op_name(node) in _BOUNDED_SLOPES else share
+        return share + self._noise(g) if op_name(node) in _BOUNDED_SLOPES or node in self.offset else share
 
 
 def without_guards(run: Run, limit: float) -> Run | None:

@@ -23,6 +23,7 @@ class Reference:
     slack: Gradients = field(default_factory=dict)
     leeway: Gradients = field(default_factory=dict)
     doubt: Gradients = field(default_factory=dict)
+    tie_counted_twice: bool = False
 
     def tolerance(self, name: str) -> Array:
         # A gradient that is 0 throughout has no size of its own. Other algebra may leave it at rounding level.

@@ -12,7 +12,8 @@ import numpy as np
 
 from tinygrad_mlp.autograd.namespace import ARRAYS
 from tinygrad_mlp.autograd.op import named
-from tinygrad_mlp.check.backward import Share, is_view, op_name
+from tinygrad_mlp.autograd.tape import Node
+from tinygrad_mlp.check.backward import Share, op_name
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.diagnosis.factors import factor_in_words
 from tinygrad_mlp.check.diagnosis.sites import ACTIVATIONS, Fitted, Site, Slip, nothing, unchanged, value_of
@@ -40,7 +41,7 @@ def _factor(s: Site, simple: bool) -> Slips:
             if t in (2, 0.5):
                 return "missing-path", f"{subject} was {'doubled' if t == 2 else 'halved'}"
         if t == 0:
-            return "missing-path", f"{subject} was left out"
+            return "missing-path", f"{subject} was {'lost, or set to 0' if subject == '{dx}' else 'left out'}"
         return factor_in_words(subject, t, s.scene.backward.counts)
 
     # Any error in a single number is some factor, so an odd one means something only on many numbers.
@@ -59,9 +60,17 @@ def any_factor(s: Site) -> Slips:
     return _factor(s, simple=False)
 
 
+def constant_forgotten(s: Site) -> Slips:
+    if s.step in ("multiply", "divide") and s.node.parents[s.other_position] is None and not np.ndim(s.other):
+        step = f"the {'multiplication' if s.step == 'multiply' else 'division'} by {float(s.other):.6g}"
+        yield Slip("scale", f"{step} was left out going backward", unchanged)
+        yield Slip("scale", f"{step} was made twice going backward", lambda g: s.right(s.right(g)))
+        yield Slip("scale", f"{step} was inverted going backward", lambda g: g / s.right(np.ones(g.shape)))
+
+
 def overwritten(s: Site) -> Slips:
     if len(s.paths) > 1:
-        text = "{x} is used more than once, and only one share was kept, as when = stands for +="
+        text = "{x} has several uses and only one was followed back, as when = stands for +="
         others = {path.edge: nothing for path in s.paths if path.edge != s.edge}
         place = [path.edge for path in s.paths].index(s.edge)
         if place < 2 or place >= len(s.paths) - 2:
@@ -263,6 +272,8 @@ def wrong_transpose(s: Site) -> Slips:
                     rule,
                     key=key,
                 )
+    if s.step == "matmul" and s.x.ndim > 1 and s.x.shape == s.x.mT.shape:
+        yield slip("the product that gives d{x} is transposed", lambda g: s.right(g).mT)
     if s.step in ("transpose", "getitem", "cumsum") and s.out.shape == s.x.shape:
         yield slip("the {step} was applied again going backward, where it had to be undone", s.applied_to)
     if s.step in ("transpose", "getitem", "cumsum") and s.out.size == s.x.size:
@@ -296,6 +307,9 @@ def wrong_reduction(s: Site) -> Slips:
             "tie",
             "every tied entry of the {step} got the whole gradient, so a tie counts twice",
             _times(chosen),
+        )
+        yield Slip(
+            "derivative", "all but the chosen entry got the {step}'s gradient", lambda g: g - s.right(g)
         )
         yield Slip("derivative", "every entry got the {step}'s gradient, not only the chosen one", unchanged)
         yield Slip(
@@ -340,52 +354,37 @@ def one_example(s: Site) -> Slips:
 
 
 def updated_too_early(s: Site) -> Slips:
-    weight = s.node.parents[1 - s.position] if s.step in ("matmul", "multiply") else None
-    views = []
-    while weight is not None and is_view(weight):
-        views.append(weight)
-        weight = weight.parents[0]
-    if weight is None or weight.op is not None or not s.scene.gradients:
-        return
-    step = s.scene.gradients[weight]
-    for view in reversed(views):
-        step = Site(s.scene, (view, 0)).applied_to(step)
-    yield Fitted(
-        "update",
-        lambda rate: s.rule_at(None, {1 - s.position: s.other - rate * step}),
-        lambda rate: (
-            "wrong-operand",
-            f"{{other}} was updated, with a step of {rate:.4g}, before backprop had used it",
-        ),
-        simple=False,
-    )
+    weight, viewed = s.other_before_views() if s.step in ("matmul", "multiply") else (None, unchanged)
+    if isinstance(weight, Node) and weight.op is None and s.scene.gradients:
+        step = viewed(s.scene.gradients[weight])
+        yield Fitted(
+            "update",
+            lambda rate: s.rule_at(None, {s.other_position: s.other - rate * step}),
+            lambda rate: (
+                "wrong-operand",
+                f"{{other}} was updated, with a step of {rate:.4g}, before backprop had used it",
+            ),
+            simple=False,
+        )
 
 
 def wrong_value(s: Site) -> Slips:
     """The right rule, reading another layer's or another time step's value."""
     slip = partial(Slip, "wrong-operand")
     if s.is_curve or s.step in ("softmax", "log_softmax"):
+        text = "the {step}'s derivative was computed from {used} in place of {x} or {out}"
         for place, used in s.scene.look_alikes(s.x.shape, s.node):
-            text, z = (
-                "the {step}'s derivative was computed from {used} in place of {x} or {out}",
-                value_of(used),
-            )
-            if z.dtype.kind == "f":
-                yield slip(text, s.rule_at(z, {s.position: z}), key=place, used=used)
-                yield slip(text, s.rule_at(s.applied_to(z), {s.position: z}), key=(place, "x"), used=used)
-    if s.step in ("matmul", "multiply", "divide", "where"):
-        position, due = s.other_position, s.other
+            z = value_of(used) * 1.0
+            for reading, out in enumerate((z, s.applied_to(z))):
+                yield slip(text, s.rule_at(out, {s.position: z}), key=(place, reading), used=used)
+    if s.step in ("matmul", "multiply", "divide", "where") and np.ndim(s.other):
+        due, viewed = s.other_before_views()
         text = "{used} was used in place of {other} for d{x}"
-        for flip in (False, True)[: np.ndim(due)]:
+        for flip in (False, True)[: len(due.shape)]:
             for place, used in s.scene.look_alikes(due.shape[::-1] if flip else due.shape, s.node):
-                value = value_of(used).T if flip else value_of(used)
-                if not np.array_equal(value, due) and (s.step != "where" or value.dtype == bool):
-                    yield slip(
-                        text,
-                        s.rule_at(None, {position: value}),
-                        key=(place, flip),
-                        used=used,
-                    )
+                value = viewed(value_of(used).T if flip else value_of(used))
+                if not np.array_equal(value, s.other) and (s.step != "where" or value.dtype == bool):
+                    yield slip(text, s.rule_at(None, {s.other_position: value}), key=(place, flip), used=used)
 
 
 def wrong_gradient(s: Site) -> Slips:
@@ -419,57 +418,55 @@ def extra_slope(s: Site) -> Slips:
 
 
 def another_loss(s: Site) -> Slips:
-    if s.step not in ("sigmoid", "softmax", "log_softmax") or s.node in s.scene.before_product:
+    """The textbook derivative of a loss that the forward does not use, given to the network's output."""
+    if not s.leads or s.parent in s.scene.before_product or s.parent not in s.scene.after_product:
         return
-    P = np.exp(s.out) if s.step == "log_softmax" else s.out
-    first, *rest = s.scene.backward.consumers[s.node] or [s.edge]
-
-    def fitted(text: str, edges: Callable[[Share], Any], value: Array) -> Fitted:
-        return Fitted(text, lambda t: edges(lambda g: t * value), lambda t: ("loss", text) if t > 0 else None)
-
-    for _, Y in s.scene.look_alikes(P.shape, s.node):
-        if isinstance(Y, np.ndarray):
-            yield fitted("P - Y was used for d{x}, and that is not this loss's gradient", unchanged, P - Y)  # type: ignore[arg-type]
-            likelihood = (Y * P).sum(s.node.params.get("axis", ()), keepdims=True)
-            slopes = {
-                "a squared error": P - Y,
-                "-Σ y log P": -(Y / P),
+    z = s.x
+    for _, Y in s.scene.look_alikes(z.shape, s.node):
+        if not isinstance(Y, np.ndarray):
+            continue
+        slopes = {
+            ("activation", "{x} - Y was used for d{x}, with no sigmoid or softmax applied to {x}"): z - Y
+        }
+        if op_name(s.parent) in ("sigmoid", "softmax"):
+            likelihood = (Y * z).sum(s.parent.params.get("axis", ()), keepdims=True)
+            losses = {
+                "a squared error": z - Y,
+                "-Σ y log P": -(Y / z),
                 "-log Σ y P": -(Y / likelihood),
-                "a binary cross-entropy": (P - Y) / (P * (1 - P)),
+                "a binary cross-entropy": (z - Y) / (z * (1 - z)),
             }
-            for name, slope in slopes.items():
-                arriving = slope * P if s.step == "log_softmax" else slope
-                text = f"the derivative of {name} was used, and that is not this loss"
-                yield fitted(text, lambda rule: {first: rule} | dict.fromkeys(rest, nothing), arriving)
+            slopes = {
+                ("loss", f"the derivative of {name} was used, and that is not this loss"): slope
+                for name, slope in losses.items()
+            }
+        else:
+            outputs = [ARRAYS.sigmoid(z), *(ARRAYS.softmax(z, axis=(axis,)) for axis in range(z.ndim))]
+            for number, P in enumerate(outputs):
+                how = f"a softmax along axis {number - 1}" if number else "a sigmoid"
+                slopes[
+                    "loss", f"P - Y, with P {how}, was used for d{{x}}, and that is not this loss's gradient"
+                ] = P - Y
+        for words, slope in slopes.items():
+            yield Fitted(words[1], partial(s.arriving, 0, slope), partial(_if_positive, words))
+
+
+def _if_positive(words: tuple[str, str], t: float) -> tuple[str, str] | None:
+    return words if t > 0 else None
 
 
 def extra_penalty(s: Site) -> Slips:
     """Weight decay in the gradient but not in the loss, or L1's gradient for L2's."""
-    if s.leads and op_name(s.parent) == "argument" and s.scene.gradients:
-        total = s.scene.gradients[s.parent]
-        first = s.paths[0]
-        if first.op.kind != "reduce":
-            for name, term in (("{x}", s.x), ("sign({x})", np.sign(s.x))):
-                yield Fitted(
-                    name,
-                    partial(
-                        lambda term, t: (
-                            dict.fromkeys([p.edge for p in s.paths], nothing)
-                            | {s.edge: lambda g: total + t * term}
-                        ),
-                        term,
-                    ),
-                    partial(
-                        lambda name, t: (
-                            "missing-path",
-                            f"d{{x}} has a term {t:.4g} * {name} that the loss does not have",
-                        ),
-                        name,
-                    ),
-                    simple=False,
-                )
+
+    def words(name: str, t: float) -> tuple[str, str]:
+        return "missing-path", f"d{{x}} has a term {t:.4g} * {name} that the loss does not have"
+
+    if s.leads and s.parent.op is None and s.scene.gradients:
+        for name, term in (("{x}", s.x), ("sign({x})", np.sign(s.x))):
+            rules = partial(s.arriving, s.scene.gradients[s.parent], term)
+            yield Fitted(name, rules, partial(words, name), simple=False)
     if s.is_penalty and s.is_curve:
-        for name, slope in (("L1", np.sign(s.x)), ("L1", 2 * np.sign(s.x)), ("L2", s.x), ("L2", 2 * s.x)):
+        for name, slope in (("L1", np.sign(s.x)), ("L2", s.x)):
             yield Slip(
                 "derivative", f"the regulariser was differentiated as an {name} penalty", _times(slope)
             )
@@ -486,6 +483,7 @@ def added_guard(s: Site) -> Slips:
 
 MISTAKES: list[Callable[[Site], Slips]] = [
     simple_factor,
+    constant_forgotten,
     wrong_softmax,
     wrong_slope,
     factor_forgotten,

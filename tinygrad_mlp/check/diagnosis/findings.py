@@ -21,14 +21,16 @@ from tinygrad_mlp.explain.steps import in_steps
 _LARGEST_GUARD = 1e-3
 
 
-def diagnose(report: Report, claims: list[Claim], reference: Reference, tape: ByTape | None) -> None:
+def diagnose(
+    report: Report, claims: list[Claim], reference: Reference, tape: ByTape | None, seconds: float
+) -> None:
     """Fill in the cause, the right formula and what follows from what. `claims` go with the report's rows."""
     suspects = [
         row for row in report.rows if row.verdict == "fail" or (row.verdict != "pass" and reference.doubt)
     ]
-    if not suspects:
+    if not suspects or not seconds:
         return
-    evidence, failed = Evidence(claims, reference), []
+    evidence, failed = Evidence(claims, reference, seconds), []
     changes: list[Change] = []
     names = tape and Names(tape.backward)
     for search in _searches(evidence, reference, tape):

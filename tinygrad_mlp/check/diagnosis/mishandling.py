@@ -65,6 +65,10 @@ def of_values(claim: Claim, autos: Gradients, counts: set[int]) -> Iterator[Mish
             yield Mishandling("wrong-operand", f"{{d}} holds the gradient of {_literal(name)}", other)
     if hand.shape != auto.shape or not hand.any():
         return
+    for axes in (
+        [*((axis,) for axis in range(auto.ndim)), (0, 1), (-2, -1)] if auto.ndim > 1 else [(0,)] * auto.ndim
+    ):
+        yield Mishandling("transpose", "{d} is reversed, as when a kernel is flipped", np.flip(auto, axes))
     fitted = best_factor(hand, auto)
     for t in (simple_fraction(fitted), fitted if np.count_nonzero(auto) > 2 else None):
         if t and np.isfinite(t):

@@ -21,7 +21,7 @@ def right_line(names: Names, first: Claim, change: Change | None) -> str | None:
     factor = change is not None and change.kind in ("scale", "sign")
     focus, step = names.backward.node_of[first.name], None
     if site and not site.is_penalty and not (factor and first.intermediate):
-        focus, step = names.here(site.parent), names.here(site.node)
+        focus, step = names.here(site.parent), None if is_view(site.node) else names.here(site.node)
     for attempt in _Formula(names, focus).attempts(step, factor):
         try:
             line = attempt()

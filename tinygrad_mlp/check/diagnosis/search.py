@@ -19,7 +19,6 @@ from tinygrad_mlp.check.diagnosis.sites import Fitted, Rules, Scene, Site, Slip
 from tinygrad_mlp.check.rounding import largest
 from tinygrad_mlp.check.verdicts import Reference
 
-SECONDS = 6.0  # of estimated work, for all searches behind one report
 _MOST_KINDS_OF_MISTAKE = 3
 
 Proposal = list[tuple[Site, Any]]  # one Slip or Fitted, at one site or at many
@@ -48,8 +47,8 @@ class Change:
 class Evidence:
     """The person's numbers, and how nearly a replay must give them. Also keeps account of the work left."""
 
-    def __init__(self, claims: list[Claim], reference: Reference) -> None:
-        self.claims, self.seconds = claims, SECONDS
+    def __init__(self, claims: list[Claim], reference: Reference, seconds: float) -> None:
+        self.claims, self.seconds = claims, seconds
         self.allowed: dict[str, float] = {}
         for claim in claims:
             auto = reference.auto[claim.name]

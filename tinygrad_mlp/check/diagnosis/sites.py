@@ -4,16 +4,17 @@ import bisect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.autograd.op import Shape
 from tinygrad_mlp.autograd.tape import Node
-from tinygrad_mlp.check.backward import Backward, Edge, Edits, Share, inputs_of, op_name, own_rule
+from tinygrad_mlp.check.backward import Backward, Edge, Edits, Share, inputs_of, is_view, op_name, own_rule
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.kinks import slopes_by_sign
+from tinygrad_mlp.explain.steps import operands
 
 ACTIVATIONS = ("sigmoid", "tanh", "relu", "softplus")
 _ARITHMETIC = ("add", "subtract", "negative", "multiply", "divide", "copy", "astype", "where", "gate")
@@ -130,6 +131,14 @@ class Site:
     def other(self) -> Any:
         return self.inputs[self.other_position]
 
+    def other_before_views(self) -> tuple[Any, Callable[[Array], Array]]:
+        """The other operand before any transposes and reshapes, and a function that applies those."""
+        operand, views = operands(self.node)[self.other_position], []
+        while isinstance(operand, Node) and is_view(operand) and operand.parents[0] is not None:
+            views.append(Site(self.scene, (operand, 0)))
+            operand = operand.parents[0]
+        return operand, lambda x: reduce(lambda x, view: view.applied_to(x), reversed(views), x)
+
     @cached_property
     def paths(self) -> list["Site"]:
         """Every site that sends a share to `x`, this one among them."""
@@ -147,6 +156,10 @@ class Site:
             return change(site.right(g) + np.zeros(self.x.shape))
 
         return {site.edge: partial(changed, site) for site in self.paths}
+
+    def arriving(self, base: Any, slope: Array, t: float) -> dict[Edge, Share]:
+        """Rules by which the whole gradient of `x` is `base + t * slope`."""
+        return {site.edge: nothing for site in self.paths} | {self.edge: lambda g: base + t * slope}
 
     @property
     def is_elementwise(self) -> bool:
