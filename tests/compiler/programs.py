@@ -35,7 +35,7 @@ def pick(rng, options):
 
 def _fits(a, b):
     try:
-        return np.prod(np.broadcast_shapes(a.shape, b.shape)) <= 20_000
+        return np.prod(np.broadcast_shapes(a.shape, b.shape)) <= max(20_000, a.size)
     except ValueError:
         return False
 
@@ -84,8 +84,8 @@ def _join(rng, x, values):
 MOVES = [_binary, _binary, _product, _product, _reduce, _normalise, _index, _write, _join]
 
 
-def random_inputs(rng, dtype):
-    a, b, c = (pick(rng, SIDES) for _ in range(3))
+def random_inputs(rng, dtype, sides=SIDES):
+    a, b, c = (pick(rng, sides) for _ in range(3))
     return [rng.normal(size=shape).astype(dtype) for shape in [(a, b), (c, b), (c,), (a, 1), (), (2, a, c)]]
 
 

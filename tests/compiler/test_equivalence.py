@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tinygrad_mlp as tm
-from tests.compiler.programs import SIDES, random_inputs, random_program
+from tests.compiler.programs import SIDES, pick, random_inputs, random_program
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.compiler.native import kernels, machine
 
@@ -182,3 +182,52 @@ def test_a_program_too_long_to_compile_runs_on_numpy(monkeypatch):
     monkeypatch.setattr(kernels, "MOST_LINES", 5)
     monkeypatch.setattr(machine, "load", None)
     check_program(tm.jit, 3, 8, np.float64)
+
+
+def check_updates(jit, seed, length, sides=SIDES):
+    program = tm.value_and_grad(random_program(seed, length), has_aux=True)
+
+    def run(wrap):
+        state = [tm.Tensor(x) for x in random_inputs(np.random.default_rng(seed), np.float64, sides)]
+
+        @wrap
+        def step():
+            rng = np.random.default_rng(seed)
+            (_, values), grads = program(state)
+            offers = [*values, *grads, *(x.copy() for x in state), *(x.T.copy() for x in state)]
+            for x in state:
+                new = pick(rng, [offer for offer in offers if offer.shape == x.shape])
+                x[...] = pick(rng, [new, x - 0.1 * new, np.tanh(new), x * 0.9 + new.mean()])
+
+        step()
+        step()
+        return state
+
+    assert_same(run(jit), run(lambda f: f))
+
+
+@given(SEEDS, st.integers(1, 6))
+def test_random_programs_that_overwrite_their_inputs(jit, seed, length):
+    check_updates(jit, seed, length)
+
+
+@FEWER
+@given(SEEDS, st.integers(1, 6))
+def test_arrays_large_enough_for_threads_and_blocks(jit, seed, length):
+    check_updates(jit, seed, length, [3, 257, 300])
+
+
+@FEWER
+@given(st.sampled_from([(20_011,), (150, 131)]), st.lists(st.integers(0, 3), min_size=3, max_size=3), st.data())
+def test_derivatives_of_shifted_slices(jit, shape, shifts, data):
+    axis = data.draw(st.integers(0, len(shape) - 1))
+
+    def f(x):
+        a, b, c = (x[(slice(None),) * axis + (slice(i, shape[axis] - 3 + i),)] for i in shifts)
+        return np.sum((a - b**2) ** 2 * c) + np.sum(np.tanh(x) * x)
+
+    def derivatives(x):
+        return tm.grad(f)(x), tm.hvp(f, x, x)
+
+    x = np.random.default_rng(0).normal(size=shape)
+    assert_same(jit(derivatives)(x), derivatives(x))
