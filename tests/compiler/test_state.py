@@ -462,3 +462,13 @@ def test_repeat_makes_every_call_when_it_runs_eagerly(jit):
 
     add.repeat(4, total.data)
     assert total.data.tolist() == [16, 16]
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_any_entry_of_a_large_captured_array(jit, order):
+    c = np.zeros((523, 503), np.float32, order)
+    f = jit(lambda x: x + c.sum())
+    for changes, position in enumerate([(0, 0), (300, 7), (-1, -1)]):
+        assert f(X)[0] == f(X)[0] == changes
+        c[position] = 1
+    assert (f(X)[0], f.traces) == (3, 4)

@@ -4,16 +4,18 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CellType
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.autograd.convert import snapshot
 from tinygrad_mlp.autograd.errors import TraceError
 from tinygrad_mlp.compiler.source import Source
 
 ABSENT = object()
 ATOMS = (bool, int, float, complex, str, bytes, range, np.generic, type(None))
 MAX_CAPTURED_BYTES = 1 << 28
+_COMPARED_NATIVELY_FROM = 1 << 20  # bytes
 _SPELLED_OUT = 40  # a longer container is compared in one call
 
 
@@ -127,7 +129,7 @@ def _same_item(a: Any, b: Any) -> bool:
     return a is b or (isinstance(a, ATOMS) and same_atom(a, b))
 
 
-def contents(source: Source, label: str, holder: Any) -> Fact:
+def contents(source: Source, label: str, holder: Any, native: bool) -> Fact:
     """The bytes of an array, or of anything that NumPy can read as one."""
     array = np.asarray(holder)
     if array.nbytes > MAX_CAPTURED_BYTES:
@@ -135,22 +137,33 @@ def contents(source: Source, label: str, holder: Any) -> Fact:
             f"The function reads {label}, an array of {array.nbytes >> 20} MiB, which jit would have to "
             f"compare at every call. The limit is {MAX_CAPTURED_BYTES >> 20} MiB: pass it as an argument."
         )
-    name = source.name(holder)
-    order: Literal["C", "F"] = "F" if array.flags.f_contiguous and array.ndim > 1 else "C"
-    saved = bytearray(array.tobytes(order))
-    if holder is not array:
-        name = f"{source.name(np.asarray)}({name})"
+    name = source.name(holder) if holder is array else f"{source.name(np.asarray)}({source.name(holder)})"
     if array.dtype.kind == "O":
-        same = f"{name}.tolist() == {source.name(array.tolist())}"
-        return Fact(label, same)
-    # A bytearray compares itself with an array's memory in place.
-    in_place = holder is array and array.flags.forc and array.dtype.kind in "fiub"
-    memory = (f"{name}.T" if order == "F" else name) if in_place else f"{name}.tobytes({order!r})"
-    return Fact(
-        f"the contents of {label}",
-        f"{name}.shape == {array.shape} and {source.name(saved)} == {memory}",
-        lambda: np.copyto(array, np.ndarray(array.shape, array.dtype, saved, order=order)),
-    )
+        return Fact(label, f"{name}.tolist() == {source.name(array.tolist())}")
+    saved = snapshot(array)  # the very copy that the program gets, if it uses the array as it is
+    if holder is not array or not array.flags.forc or array.dtype.kind not in "fiub":
+        same = f"{name}.tobytes() == {source.name(saved.tobytes())}"
+    elif native and array.nbytes >= _COMPARED_NATIVELY_FROM:
+        same = f"{source.name(_native_comparison(array, saved))}()"
+    else:  # a bytearray compares itself with an array's memory in place
+        same = f"{source.name(bytearray(_memory(saved).data))} == {source.name(_memory(array))}"
+    check = f"{name}.shape == {array.shape} and {same}"
+    return Fact(f"the contents of {label}", check, lambda: np.copyto(array, saved))
+
+
+def _memory(array: Any) -> Any:
+    return array.ravel("K").view(np.uint8)
+
+
+def _native_comparison(*arrays: Any) -> Callable[[], bool]:
+    """Compares two contiguous arrays on all cores, by a program of our own."""
+    from tinygrad_mlp.compiler.jit import jit
+
+    rows, (a, b) = 16, map(_memory, arrays)
+    end = a.size - a.size % (8 * rows)
+    words = [x[:end].view(np.uint64).reshape(rows, -1) for x in (a, b)]
+    differences = jit(lambda x, y: (x ^ y).max(axis=1), "native")
+    return lambda: not np.count_nonzero(differences(*words)) and a[end:].data == b[end:].data
 
 
 def random_state(source: Source, label: str, get: Callable[[], Any], put: Callable[[Any], object]) -> Fact:

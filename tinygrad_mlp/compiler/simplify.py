@@ -137,6 +137,13 @@ def stays_zero(g: Var, share: Var) -> bool:
     return share is g
 
 
+def is_multiple(share: Var, g: Var) -> bool:
+    """Whether `share` is `g` times something. Then a test of `g` alone does what `keep_zero` does."""
+    while share is not g and share.op in (ops.multiply, ops.divide, ops.negative):
+        share = share.args[0]
+    return share is g
+
+
 def _uniform(array: np.ndarray[Any, Any]) -> bool:
     first = array.flat[0]
     if first != array.flat[-1] or not (array == first).all():

@@ -19,7 +19,7 @@ from tinygrad_mlp.autograd.op import Op
 from tinygrad_mlp.autograd.tape import Node, walk
 from tinygrad_mlp.autograd.tensor import Tensor, as_tensor, wrap
 from tinygrad_mlp.compiler.program import Var
-from tinygrad_mlp.compiler.simplify import Builder, stays_zero
+from tinygrad_mlp.compiler.simplify import Builder, is_multiple, stays_zero
 from tinygrad_mlp.compiler.standin import StandIn, stand_in
 
 
@@ -101,17 +101,22 @@ class Trace:
             var = self.builder.constant(out)
         elif op is ops.keep_zero and args[1].shape == out.shape and stays_zero(*args):
             var = args[1]
+        elif op is ops.keep_zero and self._native and is_multiple(args[1], args[0]):
+            var = self._expanded(lambda g, share: np.where(g == 0, 0, share), values, {}, out)
         elif parts is not None:
-            with switched(recording=False), np.errstate(all="ignore"):
-                result = parts(
-                    *(self.number(v) if type(v) in (int, float) else wrap(v) for v in values), **params
-                )
-            var = self.builder.cast(self.var(result._read()), out.dtype)
+            var = self._expanded(parts, values, params, out)
         else:
             var = self.builder.traced(op, args, values, params, out)
         if all(arg in self.from_floats or arg.constant is not None for arg in args) and op.kind != "opaque":
             self.from_floats.add(var)
         return self.bind(out, var)
+
+    def _expanded(self, parts: Any, values: Sequence[Any], params: Mapping[str, Any], out: Any) -> Var:
+        with switched(recording=False), np.errstate(all="ignore"):
+            result = parts(
+                *(self.number(v) if type(v) in (int, float) else wrap(v) for v in values), **params
+            )
+        return self.builder.cast(self.var(result._read()), out.dtype)
 
     def require_constant(self, value: Any, use: str) -> None:
         var = self.var(value)

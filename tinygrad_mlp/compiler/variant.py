@@ -50,7 +50,7 @@ def _too_many(args: Any, kwargs: Any) -> bool:
 
 def _traced(f: Callable[..., Any], native: bool, pinned: set[Any], args: Any, kwargs: Any) -> Variant:
     source = Source()
-    trace, watch, arguments = Trace(native, pinned), Watch(source), Arguments(source, args, kwargs)
+    trace, watch, arguments = Trace(native, pinned), Watch(source, native), Arguments(source, args, kwargs)
     try:
         entry = _run(f, source, trace, watch, arguments, arguments.proxies(trace, pinned))
     except RunEagerly:

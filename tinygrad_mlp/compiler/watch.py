@@ -39,10 +39,10 @@ _ASIDES = {"importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warning
 
 
 class Watch:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, native: bool) -> None:
         self.facts: list[Fact] = []
         self.seen: dict[int, Any] = {}
-        self._source = source
+        self._source, self._native = source, native
         self._codes: dict[CodeType, bool] = {}  # those that have run, and whether the user wrote them
         self._names = {"__wrapped__", "__call__"}
         self._holders: list[tuple[str, Any]] = []
@@ -155,7 +155,7 @@ class Watch:
         elif isinstance(value, Iterator):
             raise _side_effect(f"uses the iterator {label}", self.line(label))
         elif isinstance(value, array.array | bytearray) or hasattr(type(value), "__array__"):
-            self.facts.append(facts.contents(source, label, value))
+            self.facts.append(facts.contents(source, label, value, self._native))
         elif hasattr(type(value), "__jitted__"):
             queue.append((label, value.__wrapped__))
         elif type(value).__name__ == "builtin_function_or_method":
