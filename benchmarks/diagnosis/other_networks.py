@@ -1,5 +1,7 @@
 """A second batch, of other architectures and other mistakes."""
 
+import itertools
+
 import numpy as np
 
 from benchmarks.diagnosis.cases import Network, by_kind
@@ -202,7 +204,7 @@ CONVOLUTION = Network(
 
 def looped_draw(normal, weights, rng):
     sizes = [3, 4, 4, 2]
-    layers = [(weights(n, k), weights(n)) for k, n in zip(sizes, sizes[1:], strict=False)]
+    layers = [(weights(n, k), weights(n)) for k, n in itertools.pairwise(sizes)]
     return (
         *({f"{kind}{l}": layer[i] for l, layer in enumerate(layers)} for i, kind in enumerate("wb")),
         normal(5, 3),

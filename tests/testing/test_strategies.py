@@ -6,7 +6,11 @@ from hypothesis import strategies as st
 from tinygrad_mlp import hand, testing
 
 
-@given(st.data(), st.sampled_from(["float32", "float64"]), st.sampled_from([(0.1, 0.7), (-np.inf, np.inf), (5, 9)]))
+@given(
+    st.data(),
+    st.sampled_from(["float32", "float64"]),
+    st.sampled_from([(0.1, 0.7), (-np.inf, np.inf), (5, 9)]),
+)
 def test_arrays_keep_to_their_shape_dtype_and_domain(data, dtype, domain):
     shape = data.draw(testing.shapes())
     x = data.draw(testing.arrays(shape, dtype, domain))
@@ -17,7 +21,12 @@ def test_arrays_keep_to_their_shape_dtype_and_domain(data, dtype, domain):
 
 @pytest.mark.parametrize(
     "wanted",
-    [lambda x: x[0] == x[1] != 0, lambda x: x[0] == 0 != x[1], lambda x: len(set(x)) == 3, lambda x: x.max() > 500],
+    [
+        lambda x: x[0] == x[1] != 0,
+        lambda x: x[0] == 0 != x[1],
+        lambda x: len(set(x)) == 3,
+        lambda x: x.max() > 500,
+    ],
     ids=["tie", "zero", "distinct", "extreme"],
 )
 def test_arrays_reach_the_awkward_values(wanted):

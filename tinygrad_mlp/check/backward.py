@@ -148,7 +148,8 @@ class Backward:
     def seconds(self) -> float:
         """About how long one walk takes. An estimate, not a clock, so that reports do not vary with the machine."""
         sizes = [
-            node.out.size * (1 + inputs_of(node)[0].shape[-1] / 40 if op_name(node) == "matmul" else 1)
+            math.prod(node.shape)
+            * (1 + inputs_of(node)[0].shape[-1] / 40 if op_name(node) == "matmul" else 1)
             for node in self.nodes
         ]
         return float(math.prod(self.outputs) * (2e-5 + sum(5e-6 + 2e-9 * size for size in sizes)))

@@ -62,7 +62,7 @@ class Quantities:
                 self._by_ending[ending].append(entry.name)
 
     def shape(self, name: str) -> Shape:
-        return np.shape(self.all[name].value)
+        return tuple(np.shape(self.all[name].value))
 
     def readings(self, result: Any) -> list[list[Claim]]:
         """What `hand` may have meant: the reading whose shapes fit best, then the literal one if that differs."""
@@ -110,7 +110,7 @@ class Quantities:
                 yield [(e.path, value) for e, (_, value) in zip(pool, flat, strict=False)]
 
     def _starts_with_the_loss(self, result: Any) -> bool:
-        first = result[0] if isinstance(result, tuple) and len(result) > 1 else None
+        first: Any = result[0] if isinstance(result, tuple) and len(result) > 1 else None
         return (
             is_numeric(first)
             and np.size(first) == 1 == self.value.size

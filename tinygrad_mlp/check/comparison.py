@@ -2,14 +2,13 @@
 
 import copy
 import dataclasses
-import os
 import traceback
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-import tinygrad_mlp
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.convert import as_array, same_bytes
 from tinygrad_mlp.check import notes
@@ -120,7 +119,11 @@ class _Comparison:
             reports.append(self._check([self._as_jacobian(claim) for claim in claims]))
             if reports[-1].verdict == "pass":
                 break
-        return min(reports, key=lambda r: (sum(row.verdict != "pass" for row in r.rows), r.match is None))
+        # Of two failures, the literal reading is the one to tell if a mistake explains it.
+        explained = [report for report in reports[::-1] if report.match is not None]
+        return min(
+            [*explained, *reports], key=lambda report: sum(row.verdict != "pass" for row in report.rows)
+        )
 
     def _as_jacobian(self, claim: Claim) -> Claim:
         """A Jacobian may come as a matrix, outputs by inputs, and that of an elementwise function as its diagonal."""
@@ -199,9 +202,13 @@ class _Comparison:
         if _needs_a_witness(report, claims, tape):
             witness = self._by_differences(claims, precision, "")
             # On kinks that it can see, the tape is the stricter judge.
-            if witness.verdict == "pass" and not (witness.notes and tape.kinks.count):
+            if (
+                witness.verdict != "fail"
+                and not (witness.notes and tape.kinks.count)
+                and report.verdict != witness.verdict
+            ):
                 witness.notes.append(
-                    "The steps on the tape do not settle the slope here; finite differences do."
+                    "The steps on the tape do not settle the slope here, so this is by finite differences."
                 )
                 return witness
         return report
@@ -258,9 +265,11 @@ def _needs_a_witness(report: Report, claims: list[Claim], tape: ByTape) -> bool:
 
 def _first_sentence(error: Exception) -> str:
     """Of the error, with the user's line that raised it."""
-    ours = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (tinygrad_mlp, np))
+    ours = Path(__file__).parents[1], Path(np.__file__).parent
     frames = [
-        f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours) and f.line
+        f
+        for f in traceback.extract_tb(error.__traceback__)
+        if f.line and not any(map(Path(f.filename).is_relative_to, ours))
     ]
     return (str(error).split(". ")[0].rstrip(".") or repr(error)) + (
         f", at `{frames[-1].line:.100}`" if frames else ""

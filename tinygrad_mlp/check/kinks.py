@@ -39,15 +39,16 @@ class Kink:
         return {(self.node, i): partial(share, (self.node, i), slope) for i, slope in slopes}
 
 
-def slopes_by_sign(node: Node) -> tuple[float, float] | None:
-    """The two slopes of `z * np.where(z > 0, right, left)`, whose second factor is a constant on the tape."""
+def slope_below_zero(node: Node) -> float | None:
+    """The `leak` of `z * np.where(z > 0, 1, leak)`, whose second factor is a constant on the tape."""
     if op_name(node) != "multiply" or None not in node.parents:
         return None
     factor, z = inputs_of(node) if node.parents[0] is None else inputs_of(node)[::-1]
-    if np.shape(factor) != z.shape:
+    if np.shape(factor) != z.shape or not (z < 0).any() or not (z > 0).any():
         return None
-    left, right = np.unique(np.asarray(factor)[z < 0]), np.unique(np.asarray(factor)[z > 0])
-    return (float(left[0]), float(right[0])) if len(left) == len(right) == 1 and left != right else None
+    leak = float(factor[z < 0][0])
+    fits = (factor == np.where(z > 0, 1, leak)) | ((z == 0) & (factor == 1))
+    return leak if leak != 1 and fits.all() else None
 
 
 def _kink_at(node: Node, eps: float) -> Kink | None:
@@ -55,10 +56,8 @@ def _kink_at(node: Node, eps: float) -> Kink | None:
     computed = [parent.out for parent in node.parents if parent is not None and parent.op is not None]
 
     def meet(a: Any, b: Any) -> Array:  # as far as the person's precision can tell
-        return np.broadcast_to(
-            np.abs(a - b) <= 8 * eps * max(map(largest, computed), default=0),
-            np.broadcast(a, b, node.out if name == "where" else 0).shape,
-        )
+        close: Array = np.abs(a - b) <= 8 * eps * max(map(largest, computed), default=0)
+        return np.broadcast_to(close, node.shape) if name == "where" else close
 
     if name == "relu":
         return Kink(node, meet(inputs[0], 0), lambda t: [t])
@@ -77,9 +76,9 @@ def _kink_at(node: Node, eps: float) -> Kink | None:
         length = partial(np.linalg.vector_norm, axis=node.params["axis"], keepdims=True)
         tied = np.broadcast_to(length(inputs[0]) == 0, inputs[0].shape)
         return Kink(node, tied, lambda t: [(2 * t - 1) / np.maximum(1, length(2 * t - 1))])
-    if sides := slopes_by_sign(node):
+    if (leak := slope_below_zero(node)) is not None:
         z = inputs[node.parents[0] is None]
-        return Kink(node, meet(z, 0), lambda t: [sides[0] + t * (sides[1] - sides[0])] * 2)
+        return Kink(node, meet(z, 0), lambda t: [leak + t * (1 - leak)] * 2)
     return None
 
 
@@ -91,7 +90,7 @@ def _shares_of_one(t: Array, tied: Array, axis: tuple[int, ...]) -> Array:
     last = members & (members.cumsum(-1) == members.sum(-1, keepdims=True))
     taken = np.where(last, 1, np.moveaxis(t, axis, ends).reshape(members.shape) * members)
     left = np.concatenate([np.ones_like(taken[..., :1]), np.cumprod(1 - taken, -1)[..., :-1]], -1)
-    return np.moveaxis((taken * left).reshape(moved.shape), ends, axis)
+    return np.asarray(np.moveaxis((taken * left).reshape(moved.shape), ends, axis))
 
 
 class Kinks:
@@ -99,7 +98,7 @@ class Kinks:
 
     def __init__(self, backward: Backward, eps: float) -> None:
         self.backward = backward
-        found = (_kink_at(node, eps) for node in backward.nodes if node.out.size)
+        found = (_kink_at(node, eps) for node in backward.nodes if 0 not in node.shape)
         self.all = [kink for kink in found if kink is not None and kink.tied.any()]
         self.count = sum(int(kink.tied.sum()) for kink in self.all)
 
@@ -116,7 +115,8 @@ class Kinks:
 
     def at(self, t: Any) -> Edits:
         """The rules for one `t` in every tie, or for a vector with one each."""
-        values, edits = np.broadcast_to(t, self.count), {}
+        values = np.broadcast_to(t, self.count)
+        edits: dict[Edge, Share] = {}
         for kink in self.all:
             own, values = np.split(values, [kink.tied.sum()])
             spread = np.zeros(kink.tied.shape)

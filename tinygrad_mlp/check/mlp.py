@@ -42,7 +42,7 @@ def compare_mlp(model: nn.MLP, X: Any, y: Any) -> Report:
     def loss(params: dict[str, Any]) -> Any:
         for l, layer in enumerate(twin.layers, 1):
             layer.weight, layer.bias = (ops.copy(params[f"{kind}{l}"]) for kind in "Wb")
-        named = {}
+        named: dict[str, Any] = {}
         for l, (Z, A) in enumerate(twin.layer_outputs(X), 1):
             named |= {f"Z{l}": Z, f"A{l}": A}
         if not model.squash:
@@ -54,9 +54,9 @@ def compare_mlp(model: nn.MLP, X: Any, y: Any) -> Report:
         columns = {name: x.reshape(len(x), -1) for name, x in params.items()}
         grads = hand.backward(columns, hand.forward(columns, X.T, model.head, model.squash, activation), Y.T)
         fused = () if model.squash else ("dP", f"dA{depth}")  # the stable losses start from the scores
-        rows = {"W": lambda g: g, "b": np.ravel}
+        as_rows: dict[str, Any] = {"W": np.asarray, "b": np.ravel}
         return {
-            name: rows.get(name[1], np.transpose)(g)
+            name: as_rows.get(name[1], np.transpose)(g)
             for name, g in grads.items()
             if name not in ("dA0", *fused)
         }

@@ -21,7 +21,7 @@ def on_tape(backward: Backward) -> Iterator[str]:
     if _batch_of_one(backward):
         yield "The batch has one example, so a missing 1/m or a sum over the wrong axis would not show."
     for node in backward.nodes:
-        if op_name(node) in ("sigmoid", "tanh", "relu") and node.out.size:
+        if op_name(node) in ("sigmoid", "tanh", "relu") and 0 not in node.shape:
             flat = np.mean(own_rule((node, 0), np.ones(node.shape)) < _FLAT)
             if flat > (0.95 if op_name(node) == "relu" else 0.5):
                 where = f" that makes {node.name}" if node.name else ""

@@ -39,7 +39,7 @@ class Row:
     @property
     def wrong_entries(self) -> list[tuple[int, ...]]:
         """The indices of the first hundred wrong entries."""
-        found = np.argwhere(self.wrong)[:_LISTED_ENTRIES] if self.hand.shape == self.shape else []
+        found: Any = np.argwhere(self.wrong)[:_LISTED_ENTRIES] if self.hand.shape == self.shape else []
         return [tuple(map(int, index)) for index in found]
 
     def cells(self) -> list[str]:

@@ -44,7 +44,7 @@ class Region:
         """A mask such as `z > 0` is a constant on the tape, but has to follow `z`."""
         if getattr(constant, "shape", None) == value.shape and (constant.dtype == bool or np.ptp(constant)):
             for test in (np.greater, np.greater_equal, np.less, np.less_equal):
-                if np.array_equal(constant, test(self.source.out, 0)):
+                if np.array_equal(constant, test(value_of(self.source), 0)):
                     return test(value, 0).astype(constant.dtype)
         return constant
 
@@ -58,6 +58,11 @@ class Region:
             return all(_same(function(k * probe), self.replay(k * probe)[-1].out) for k in (1, -1, 12, -12))
         except (ValueError, IndexError):  # its shapes depend on its values
             return False
+
+
+def value_of(x: Any) -> Value:
+    """What a record made, or a constant itself."""
+    return x.out if isinstance(x, Node) else x
 
 
 def operands(node: Node) -> list[Any]:
@@ -103,13 +108,13 @@ class Regions:
 
 def new_record(op: Op, *made_from: Any, **params: Any) -> Node:
     """The record of `op` on records and constants."""
-    inputs = [x.out if isinstance(x, Node) else x for x in made_from]
+    inputs = list(map(value_of, made_from))
     parents = [x if isinstance(x, Node) else None for x in made_from]
     return Node(op, inputs, params, parents, op.forward(*inputs, **params))
 
 
 def _known_functions(z: Node, result: Node) -> Iterator[tuple[Op, dict[str, Any]]]:
-    axes = [(axis,) for axis in range(len(z.shape))]
+    axes: list[tuple[int, ...]] = [(axis,) for axis in range(len(z.shape))]
     axes += [tuple(range(len(z.shape)))] if len(axes) > 1 else []
     axes = [axis for axis in axes if any(z.shape[i] > 1 for i in axis)]
     if result.shape == z.shape:
@@ -124,7 +129,7 @@ def _known_functions(z: Node, result: Node) -> Iterator[tuple[Op, dict[str, Any]
 
 def _function_step(region: Region) -> Step | None:
     z, result = region.source, region.inner[-1]
-    if not z.out.size or (len(region.inner) == 1 and len(result.parents) == 1):
+    if 0 in z.shape or (len(region.inner) == 1 and len(result.parents) == 1):
         return None
     for op, params in _known_functions(z, result):
         if region.computes(lambda x: op.forward(x, **params)):  # noqa: B023  (called at once)
@@ -144,12 +149,12 @@ def _mirrored_sigmoid_step(region: Region) -> Step | None:
 def _cross_entropy_step(region: Region) -> Step | None:
     """`-Σ target log p / count`, however the sign, the sums and the division are arranged."""
     terms, result = region.source, region.inner[-1]
-    if result.shape or terms.op is not named("multiply") or terms.name or not terms.out.size:
+    if result.shape or terms.op is not named("multiply") or terms.name or 0 in terms.shape:
         return None
     logs, target = sorted(operands(terms), key=_is_log, reverse=True)
     if not _is_log(logs) or not logs.shape == getattr(target, "shape", None) == terms.shape:
         return None
-    count = float(f"{-terms.out.size / region.replay(np.ones(terms.shape))[-1].out:.14g}")
+    count = float(f"{-value_of(terms).size / region.replay(np.ones(terms.shape))[-1].out:.14g}")
     if not (0 < count < np.inf and region.computes(lambda x: x.sum() / -count)):
         return None
     return lambda new: new_record(_NLL, new(logs), new(target), count=int(count) if count % 1 == 0 else count)

@@ -2,6 +2,7 @@
 
 import inspect
 import traceback
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,7 +17,7 @@ from hypothesis.errors import NoSuchExample
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.op import REALS
 from tinygrad_mlp.check.comparison import Function, compare, examine
-from tinygrad_mlp.check.report import Report
+from tinygrad_mlp.check.report import Cause, Report
 from tinygrad_mlp.check.rounding import HARMLESS_ERROR, largest
 from tinygrad_mlp.explain.recorded import argument_names, entries_of_call, split_result, with_arrays
 from tinygrad_mlp.testing.regression import regression_test
@@ -54,7 +55,7 @@ def check_vjp(
     )
     inputs = shapes.flatmap(lambda drawn: st.tuples(*(_values(shape, domain or _WIDE) for shape in drawn)))
     source = partial(regression_test, "tm.testing.compare_vjp", {"forward": forward, "vjp": vjp})
-    _Search(partial(_as_loss, forward, vjp), source).run(inputs, examples)
+    _Search(partial(_as_loss, forward, vjp), partial(compare_vjp, forward, vjp), source).run(inputs, examples)
 
 
 def compare_vjp(forward: Function, vjp: Function, *inputs: Any) -> Report:
@@ -64,7 +65,11 @@ def compare_vjp(forward: Function, vjp: Function, *inputs: Any) -> Report:
     'sign'
     """
     loss, hand, args = _as_loss(forward, vjp, inputs)
-    return compare(loss, hand, *args)
+    report = compare(loss, hand, *args)
+    report.unchecked = []  # only `g` and `out`
+    if report.cause and report.cause.kind == "missing-path" and report.right == "dout = g":
+        report.cause, report.right = Cause("missing-path", "the derivative was not multiplied by g."), None
+    return report
 
 
 def check_gradients(
@@ -103,7 +108,7 @@ def check_gradients(
         parts = [leaf if isinstance(leaf, st.SearchStrategy) else st.just(leaf) for leaf in leaves]
         drawn = st.tuples(*parts).map(partial(tree.unflatten, structure))
     source = partial(regression_test, "tm.compare", {"loss": loss, "hand": hand})
-    _Search(lambda args: (loss, hand, args), source).run(drawn, examples)
+    _Search(lambda args: (loss, hand, args), partial(compare, loss, hand), source).run(drawn, examples)
 
 
 def _values(shape: tuple[int, ...], domain: Domain) -> st.SearchStrategy[Any]:
@@ -161,9 +166,16 @@ def _as_loss(forward: Function, vjp: Function, inputs: Sequence[Any]) -> Case:
 
 
 class _Search:
-    def __init__(self, case: Callable[[Any], Case], source: Callable[[Sequence[Any]], str]) -> None:
-        self.case, self.source = case, source
-        self.telling = 0
+    """From drawn arguments, `case` makes what is to be compared, `compare` the report and `source` a test."""
+
+    def __init__(
+        self,
+        case: Callable[[Any], Case],
+        compare: Callable[..., Report],
+        source: Callable[[Sequence[Any]], str],
+    ) -> None:
+        self.case, self.compare, self.source = case, compare, source
+        self.seen: Counter[str] = Counter()
         self.obstacle = "the forward was not finite"
         self.richest: tuple[tuple[bool, int], Any] = ((False, -1), None)
 
@@ -173,32 +185,41 @@ class _Search:
             max_examples=examples, database=None, deadline=None, suppress_health_check=list(HealthCheck)
         )
         smallest = None
-        with suppress(NoSuchExample), np.errstate(all="ignore"):
-            smallest = find(arguments, self._fails, settings=quiet, random=Random(0))
+        for outcome in ("fail", "raised"):  # wrong numbers first, as only they can be diagnosed
+            if smallest is None and (outcome == "fail" or outcome in self.seen):
+                with suppress(NoSuchExample), np.errstate(all="ignore"):
+                    smallest = find(
+                        arguments, partial(self._ends_in, outcome), settings=quiet, random=Random(0)
+                    )
         if smallest is not None:
             raise AssertionError(self._message(smallest))
-        if self.telling < min(_FEWEST_TELLING, examples):
+        if self.seen["pass"] < min(_FEWEST_TELLING, examples):
             raise AssertionError(
-                f"Only {self.telling} of the drawn inputs could be checked. On others, {self.obstacle}. "
+                f"Only {self.seen['pass']} of the drawn inputs could be checked. On others, {self.obstacle}. "
                 "Give a domain or a signature that suits the function."
             )
 
-    def _fails(self, drawn: Any) -> bool:
+    def _ends_in(self, wanted: str, drawn: Any) -> bool:
+        outcome = self._outcome(drawn)
+        self.seen[outcome] += 1
+        return outcome == wanted
+
+    def _outcome(self, drawn: Any) -> str:
         try:
             loss, hand, args = self.case(drawn)
             if not np.isfinite(
                 with_arrays(split_result(loss(*tree.map_leaves(_fresh, tuple(args))))[0])
             ).all():
-                return False
+                return "skipped"
         except Exception as error:  # outside the forward's domain, as a singular matrix is
             self.obstacle = f"the forward raised {error!r}"
-            return False
+            return "skipped"
         try:
             report = examine(loss, hand, args, seconds=0)
             if report.verdict == "fail" and max(row.error for row in report.rows) <= HARMLESS_ERROR:
-                report = compare(loss, hand, *args)  # only the diagnosis can tell a harmless epsilon
+                report = self.compare(*drawn)  # only the diagnosis can tell whether so little is harmless
         except Exception:  # shown in the message, once the inputs have shrunk
-            return True
+            return "raised"
         if report.verdict == "inconclusive":
             self.obstacle = " ".join(["the verdict was inconclusive.", *report.notes]).rstrip(".")
         if report.verdict == "fail":
@@ -207,36 +228,21 @@ class _Search:
             self.richest = max(
                 self.richest, ((ordinary, len(np.unique(row.auto))), drawn), key=lambda pair: pair[0]
             )
-        self.telling += report.verdict == "pass"
-        return report.verdict == "fail"
-
-    def _report(self, drawn: Any) -> Report:
-        loss, hand, args = self.case(drawn)
-        return compare(loss, hand, *args)
+        return report.verdict
 
     def _message(self, smallest: Any) -> str:
         try:
-            report = self._report(smallest)
+            report = self.compare(*smallest)
+            cause, finding = report.cause, str(report)
         except Exception as error:
-            finding = "The gradient could not be computed or read:\n" + "".join(
-                traceback.format_exception(error, limit=-1)
-            )
-        else:
-            # A few round numbers fit many stories, so the cause comes from the most varied failure seen.
-            varied = self._report(self.richest[1])
-            if (
-                report.rows
-                and varied.first_wrong == report.first_wrong
-                and (varied.cause or not report.cause or report.cause.kind in ("scale", "sign"))
-            ):
-                report.cause, report.match, report.changes, report.right = (
-                    varied.cause,
-                    varied.match,
-                    varied.changes,
-                    varied.right,
-                )
-            finding = str(report)
-        return f"A gradient is wrong. On the smallest inputs found:\n\n{finding}\n\nRegression test:\n\n{self.source(smallest)}"
+            cause, finding = None, "".join(traceback.format_exception(error, limit=-1)).rstrip()
+        parts = ["A gradient is wrong. On the smallest inputs found:", finding]
+        # A few round numbers fit many stories, so a more varied failure may know better.
+        varied = self.richest[1] and self.compare(*self.richest[1])
+        if varied and varied.cause and varied.cause != cause:
+            table = "\n\n".join(finding.split("\n\n")[:2])
+            parts[1:] = [table, "On more varied inputs, which tell mistakes apart better:", str(varied)]
+        return "\n\n".join([*parts, "Regression test:", self.source(smallest)])
 
 
 def _fresh(x: Any) -> Any:

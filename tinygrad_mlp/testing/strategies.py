@@ -61,7 +61,9 @@ def arrays(
     if kind == "general":
         centre = min(max(0.0, low), high)
         rng = np.random.default_rng(draw(st.integers(0, 2**16)))
-        return np.array(rng.uniform(max(low, centre - 3), min(high, centre + 3), size), dtype)
+        values = rng.uniform(max(low, centre - 3), min(high, centre + 3), size)
+        decimals = draw(st.integers(0, 15))  # so that a failing example can shrink to round numbers
+        return np.array(np.clip(np.round(values, decimals), low, high) if decimals < 2 else values, dtype)
     elements = st.floats(low, high, allow_subnormal=False)
     if kind == "whole":
         elements = st.sampled_from([min(max(x, low), high) for x in (0.0, 1.0, -1.0, 2.0, -2.0)])
@@ -122,7 +124,7 @@ class MLPProblem:
         """A float64 `MLP` with these weights. It takes rows: `model.loss(X.T, Y.T)`."""
         from tinygrad_mlp.nn import MLP
 
-        model = MLP(self.sizes, self.activation, self.head, self.squash, dtype="float64")
+        model: Any = MLP(self.sizes, self.activation, self.head, self.squash, dtype="float64")
         for l, layer in enumerate(model.layers, 1):
             layer.weight.data, layer.bias.data = self.params[f"W{l}"], self.params[f"b{l}"][:, 0]
         return model

@@ -16,7 +16,8 @@ from tinygrad_mlp.autograd.tape import Node
 from tinygrad_mlp.check.backward import Share, op_name
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.diagnosis.factors import factor_in_words
-from tinygrad_mlp.check.diagnosis.sites import ACTIVATIONS, Fitted, Site, Slip, nothing, unchanged, value_of
+from tinygrad_mlp.check.diagnosis.sites import ACTIVATIONS, Fitted, Site, Slip, nothing, unchanged
+from tinygrad_mlp.explain.steps import value_of
 
 Slips = Iterator[Slip | Fitted]
 
@@ -34,7 +35,9 @@ def _times(factor: Any, rule: Share = unchanged) -> Share:
 
 
 def _factor(s: Site, simple: bool) -> Slips:
-    def words(t: float, whole: bool) -> tuple[str, str]:
+    def words(t: float, whole: bool) -> tuple[str, str] | None:
+        if abs(t - 1) < 1e-9:
+            return None
         subject = "{dx}" if whole or len(s.paths) == 1 else "the share of d{x} that comes through the {step}"
         if not whole and s.is_penalty:
             subject = "the regulariser's gradient"
@@ -45,7 +48,7 @@ def _factor(s: Site, simple: bool) -> Slips:
         return factor_in_words(subject, t, s.scene.backward.counts)
 
     # Any error in a single number is some factor, so an odd one means something only on many numbers.
-    if simple or np.count_nonzero(s.scene.gradients.get(s.parent, s.x)) > 2:
+    if simple or np.count_nonzero(s.scene.gradients[s.parent] if s.scene.gradients else s.x) > 2:
         yield Fitted("factor", lambda t: _times(t, s.right), partial(words, whole=False), simple)
         if s.leads and len(s.paths) > 1:
             yield Fitted("whole", lambda t: s.on_arrival(_times(t)), partial(words, whole=True), simple)
@@ -148,7 +151,7 @@ def garbled_formula(s: Site) -> Slips:
                 signs[k] + power for k, power in zip(c, ("1", name, f"{name}²"), strict=True) if k
             )
             text = f"the {{step}}'s derivative was taken to be {terms.lstrip(' +')}"
-            yield Slip("activation", text, _times(np.polyval(c[::-1], a)))
+            yield Slip("activation", text, _times(c[0] + c[1] * a + c[2] * a * a))
 
 
 def _softmax_slips(P: Array, axis: tuple[int, ...]) -> Iterator[tuple[str, Share]]:
@@ -299,29 +302,20 @@ def _product(other: Array, swap: bool, flip: bool, shape: tuple[int, ...], g: Ar
     return product
 
 
+def tie_counted_twice(s: Site) -> Slips:
+    text = "every tied entry of the {step} got the whole gradient, so a tie counts more than once"
+    if s.step in ("max", "min"):
+        yield Slip("tie", text, _times(s.x == s.op.forward(s.x, axis=s.node.params["axis"], keepdims=True)))
+    if s.step in ("maximum", "minimum") and None not in s.node.parents:
+        yield Slip("tie", text, {(s.node, i): _times(x == s.out) for i, x in enumerate(s.inputs)})
+
+
 def wrong_reduction(s: Site) -> Slips:
     if s.step in ("max", "min"):
-        axis = s.node.params["axis"]
-        chosen = s.x == s.op.forward(s.x, axis=axis, keepdims=True)
-        yield Slip(
-            "tie",
-            "every tied entry of the {step} got the whole gradient, so a tie counts twice",
-            _times(chosen),
-        )
-        yield Slip(
-            "derivative", "all but the chosen entry got the {step}'s gradient", lambda g: g - s.right(g)
-        )
-        yield Slip("derivative", "every entry got the {step}'s gradient, not only the chosen one", unchanged)
-        yield Slip(
-            "derivative",
-            "the {step}'s gradient was spread evenly, as for a mean",
-            _times(s.out.size / s.x.size),
-        )
-    if s.step in ("maximum", "minimum") and None not in s.node.parents:
-        rules = {(s.node, i): _times(x == s.out) for i, x in enumerate(s.inputs)}
-        yield Slip(
-            "tie", "both operands of the {step} got the whole gradient at a tie, so it counts twice", rules
-        )
+        slip = partial(Slip, "derivative")
+        yield slip("all but the chosen entry got the {step}'s gradient", lambda g: g - s.right(g))
+        yield slip("every entry got the {step}'s gradient, not only the chosen one", unchanged)
+        yield slip("the {step}'s gradient was spread evenly, as for a mean", _times(s.out.size / s.x.size))
     if (
         s.op.kind == "reduce"
         and s.x.ndim == 2
@@ -331,7 +325,7 @@ def wrong_reduction(s: Site) -> Slips:
         yield Slip(
             "axis", "the gradient of the {step} was spread along the wrong axis", lambda g: s.right(g.T)
         )
-    if s.is_elementwise and s.x.size < s.out.size and s.out.ndim == 2 and not op_name(s.parent) == "argument":
+    if s.is_elementwise and s.x.size < s.out.size and s.out.ndim == 2 and s.parent.op is not None:
         text = "the gradient of {x} was summed over the wrong axis"
         if len(set(s.out.shape)) == 1:
             yield Slip("axis", text, lambda g: (s.right(g) + np.zeros(g.shape)).T)
@@ -482,6 +476,7 @@ def added_guard(s: Site) -> Slips:
 
 
 MISTAKES: list[Callable[[Site], Slips]] = [
+    tie_counted_twice,
     simple_factor,
     constant_forgotten,
     wrong_softmax,

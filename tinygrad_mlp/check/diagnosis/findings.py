@@ -9,16 +9,17 @@ from tinygrad_mlp.check.backward import Backward
 from tinygrad_mlp.check.by_tape import ByTape
 from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.diagnosis.curves import with_curves
-from tinygrad_mlp.check.diagnosis.search import Change, Evidence, Search
-from tinygrad_mlp.check.diagnosis.wording import story
 from tinygrad_mlp.check.diagnosis.names import Names
 from tinygrad_mlp.check.diagnosis.remedy import right_line
+from tinygrad_mlp.check.diagnosis.search import Change, Evidence, Search
+from tinygrad_mlp.check.diagnosis.wording import story
 from tinygrad_mlp.check.report import Cause, Report, listed
 from tinygrad_mlp.check.rounding import HARMLESS_ERROR, without_guards
 from tinygrad_mlp.check.verdicts import Reference
 from tinygrad_mlp.explain.steps import in_steps
 
 _LARGEST_GUARD = 1e-3
+_LOST_DIGITS = 1e-10
 
 
 def diagnose(
@@ -30,30 +31,43 @@ def diagnose(
     ]
     if not suspects or not seconds:
         return
-    evidence, failed = Evidence(claims, reference, seconds), []
-    changes: list[Change] = []
-    names = tape and Names(tape.backward)
+    evidence, names = Evidence(claims, reference, seconds), Names(tape.backward) if tape else None
+    failed, changes = [], []
     for search in _searches(evidence, reference, tape):
         if search.run() and search.changes:
             changes = search.changes
-            report.match, report.changes = evidence.error(search.results), len({c.text for c in changes})
-            report.cause = Cause(changes[0].kind, story(changes, names))
             break
         failed.append(search)
-    if report.cause is None:
+    if excuse := _excuse(changes, max(row.error for row in suspects), names):
+        report.notes.append(f"Too slight to count: {excuse}")
+        for row in suspects:
+            row.verdict, row.wrong = "pass", np.zeros(row.shape, bool)
+        return
+    if changes:
+        report.cause = Cause(changes[0].kind, story(changes, names))
+        report.match, report.changes = (
+            evidence.error(search.results),
+            len({change.text for change in changes}),
+        )
+        for row in suspects:
+            row.verdict = "fail"
+    else:
         _without_a_cause(report, evidence, failed, names)
-    elif (
-        all(c.kind == "epsilon" for c in changes)
-        and max(row.error for row in suspects) <= HARMLESS_ERROR / 10
-    ):
-        report.notes.append(f"Too slight to count: {report.cause.text}")
-        report.cause = report.match = None
-    for row in suspects if changes else ():
-        row.verdict, row.wrong = ("fail", row.wrong) if report.cause else ("pass", np.zeros(row.shape, bool))
-    wrong = [claim for claim, row in zip(claims, report.rows, strict=True) if row.verdict == "fail"]
-    if wrong:
+    if wrong := [claim for claim, row in zip(claims, report.rows, strict=True) if row.verdict == "fail"]:
         _mark_followers(report, wrong, changes, tape)
-        report.right = names and right_line(names, wrong[0], changes[0] if changes else None)
+        report.right = right_line(names, wrong[0], changes[0] if changes else None) if names else None
+
+
+def _excuse(changes: list[Change], error: float, names: Names | None) -> str | None:
+    """Why a difference is no mistake, if it is none."""
+    if changes:
+        harmless = error <= HARMLESS_ERROR / 10 and all(change.kind == "epsilon" for change in changes)
+        return story(changes, names) if harmless else None
+    if error <= _LOST_DIGITS:
+        return (
+            f"a difference of {error:.0e}, which no known mistake explains. The formula may lose some digits."
+        )
+    return None
 
 
 def _searches(evidence: Evidence, reference: Reference, tape: ByTape | None) -> Iterator[Search]:
@@ -61,18 +75,19 @@ def _searches(evidence: Evidence, reference: Reference, tape: ByTape | None) -> 
     if tape is None:
         yield Search(evidence, None, {}, reference.auto)
         return
-    claims = evidence.claims
-    if folded := with_curves(tape.backward.run):
-        yield Search(evidence, Backward(folded, claims), {}, {})
-    yield Search(evidence, tape.backward, tape.slopes, {})
-    for slopes in itertools.islice(tape.kinks.usual(), 4 if tape.kinks.count else 0):
-        yield Search(evidence, tape.backward, slopes, {})
+    claims, unguarded = evidence.claims, []
     if bare := without_guards(tape.literal, _LARGEST_GUARD):
         search = Search(evidence, Backward(in_steps(bare), claims), {}, {})
         mended = [claim for claim in evidence.unexplained(reference.auto) if claim not in search.wrong]
         text = "the small epsilon that the forward adds, or clips to, was ignored"
         search.changes.append(Change("epsilon", text, mends=mended))
-        yield search
+        unguarded.append(search)
+    yield from (search for search in unguarded if not search.wrong)
+    if folded := with_curves(tape.backward.run):
+        yield Search(evidence, Backward(folded, claims), {}, {})
+    for slopes in [tape.slopes, *itertools.islice(tape.kinks.usual(), 4 if tape.kinks.count else 0)]:
+        yield Search(evidence, tape.backward, slopes, {})
+    yield from unguarded
     if len(tape.literal.nodes) > len(tape.backward.nodes):
         yield Search(evidence, Backward(tape.literal, claims), {}, {})
 
@@ -94,7 +109,7 @@ def _without_a_cause(report: Report, evidence: Evidence, failed: list[Search], n
 def _mark_followers(report: Report, wrong: list[Claim], changes: list[Change], tape: ByTape | None) -> None:
     """A wrong gradient follows from an earlier one that it is computed from, or that the same change mends."""
     source = {claim.label: change.mends[0].label for change in changes for claim in change.mends[1:]}
-    for claim in wrong if tape else ():
+    for claim in wrong:
         if tape and claim.intermediate and claim.label not in source:
             behind = tape.backward.before([tape.backward.node_of[claim.name]])
             later = wrong[wrong.index(claim) + 1 :]

@@ -45,7 +45,7 @@ def of_layout(claim: Claim, auto: Array, scene: Scene | None) -> Iterator[Mishan
         ):
             which = (
                 "everything"
-                if len(axes) == np.ndim(terms)
+                if len(axes) == sites[0].out.ndim
                 else f"the wrong axis, {', '.join(map(str, axes))}"
             )
             yield Mishandling("axis", f"{{d}} was summed over {which}", total)
@@ -71,7 +71,7 @@ def of_values(claim: Claim, autos: Gradients, counts: set[int]) -> Iterator[Mish
         yield Mishandling("transpose", "{d} is reversed, as when a kernel is flipped", np.flip(auto, axes))
     fitted = best_factor(hand, auto)
     for t in (simple_fraction(fitted), fitted if np.count_nonzero(auto) > 2 else None):
-        if t and np.isfinite(t):
+        if t and 1e-9 < abs(t - 1) < np.inf:
             yield Mishandling(*factor_in_words("{d}", t, counts), t * auto)
     limit = largest(hand)
     if np.count_nonzero(np.abs(hand) == limit) > 1 or limit == round(limit, 3):
@@ -88,7 +88,7 @@ def _sites_behind_views(scene: Scene, claim: Claim) -> list[Site]:
     while edges:
         edge = edges.pop()
         if is_view(edge[0]) or (
-            op_name(edge[0]) == "getitem" and edge[0].out.size == Site(scene, edge).x.size
+            op_name(edge[0]) == "getitem" and Site(scene, edge).out.size == Site(scene, edge).x.size
         ):
             edges += consumers[edge[0]]
         else:

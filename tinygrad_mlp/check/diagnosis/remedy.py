@@ -11,6 +11,7 @@ from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.diagnosis.names import Names
 from tinygrad_mlp.check.diagnosis.search import Change
 from tinygrad_mlp.explain.printer import gradient_text
+from tinygrad_mlp.explain.steps import value_of
 
 _LONGEST_LINE, _LONGEST_TAPE, _MOST_PATHS = 150, 400, 4
 
@@ -39,7 +40,11 @@ class _Formula:
         label = names.of(focus)
         # Constants that the forward made from named values read better as it spelled them.
         spelled = {f"(1 - {name})": 1 - x for name, x in names.arrays.items() if x.dtype.kind in "fi"}
-        spelled |= {f"({label} > 0)": focus.out > 0, f"({label} <= 0)": focus.out <= 0} if focus.shape else {}
+        spelled |= (
+            {f"({label} > 0)": value_of(focus) > 0, f"({label} <= 0)": value_of(focus) <= 0}
+            if focus.shape
+            else {}
+        )
         self.arrays = spelled | names.arrays
 
     def attempts(self, step: Node | None, factor: bool) -> Iterator[Callable[[], str]]:

@@ -118,7 +118,7 @@ class Search:
                     break
                 continue
             autos = (
-                self.backward.gradients(self.edits | change.edits)
+                self.backward.gradients({**self.edits, **change.edits})
                 if self.backward and change.edits
                 else self.autos
             )
@@ -237,18 +237,20 @@ class _Trials:
         start = self._result(edits(0))
         unit = self._result(edits(1)) - start
         fits = [best_factor(self.claim.hand / factor - start, unit) for factor in self.claim.factors]
-        tries = [
+        guesses = [
             t
             for fit in fits
             for t in (simple_fraction(fit), None if fitted.simple or np.count_nonzero(unit) < 3 else fit)
         ]
-        tries = [t for t in tries if t is not None and self.evidence.reproduces(self.claim, start + t * unit)]
+        tries = [
+            t for t in guesses if t is not None and self.evidence.reproduces(self.claim, start + t * unit)
+        ]
         if (
             fitted.simple and len(proposal) > 1
         ):  # along a chain of sites the factors multiply, and no line fits
             tries += [0.0, -1.0]
         for t in dict.fromkeys(tries):
-            words = fitted.words(t) if t != 1 or fitted.key not in ("factor", "whole") else None
+            words = fitted.words(t)
             if words and self.evidence.reproduces(self.claim, self._result(edits(t))):
                 yield Change(*words, [site for site, _ in proposal], edits=edits(t))
 

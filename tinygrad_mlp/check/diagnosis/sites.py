@@ -13,8 +13,8 @@ from tinygrad_mlp.autograd.op import Shape
 from tinygrad_mlp.autograd.tape import Node
 from tinygrad_mlp.check.backward import Backward, Edge, Edits, Share, inputs_of, is_view, op_name, own_rule
 from tinygrad_mlp.check.claims import Array
-from tinygrad_mlp.check.kinks import slopes_by_sign
-from tinygrad_mlp.explain.steps import operands
+from tinygrad_mlp.check.kinks import slope_below_zero
+from tinygrad_mlp.explain.steps import operands, value_of
 
 ACTIVATIONS = ("sigmoid", "tanh", "relu", "softplus")
 _ARITHMETIC = ("add", "subtract", "negative", "multiply", "divide", "copy", "astype", "where", "gate")
@@ -109,7 +109,7 @@ class Site:
         assert parent is not None and self.node.op is not None
         self.parent, self.op = parent, self.node.op
         self.step, self.inputs = self.op.name, inputs_of(self.node)
-        self.out, self.x = self.node.out, parent.out
+        self.out, self.x = value_of(self.node), value_of(parent)
         self.right: Share = scene.edits.get(edge) or partial(own_rule, edge)
 
     def rule_at(self, out: Any = None, operands: Mapping[int, Any] | None = None) -> Share:
@@ -168,7 +168,9 @@ class Site:
     @cached_property
     def is_curve(self) -> bool:
         """Whether the step is a nonlinear function, entry by entry."""
-        return self.is_elementwise and (self.step not in _ARITHMETIC or slopes_by_sign(self.node) is not None)
+        return self.is_elementwise and (
+            self.step not in _ARITHMETIC or slope_below_zero(self.node) is not None
+        )
 
     @property
     def is_activation(self) -> bool:
@@ -189,10 +191,6 @@ class Site:
         return any(
             op_name(user) == "matmul" or (user.shape and user in self.scene.before_product) for user in users
         )
-
-
-def value_of(x: Any) -> Any:
-    return x.out if isinstance(x, Node) else x
 
 
 def nothing(g: Array) -> None:

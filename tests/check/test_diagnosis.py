@@ -1,0 +1,83 @@
+"""The benchmark's networks, whose mistakes and their kinds are known from their own code."""
+
+import numpy as np
+import pytest
+
+import tinygrad_mlp as tm
+from benchmarks.diagnosis import networks, other_networks
+from benchmarks.diagnosis.hard import HARD, hard_case
+from benchmarks.diagnosis.scoring import SCALES, score
+
+ALL = networks.NETWORKS + other_networks.NETWORKS
+# Not in the catalogue; and a reversed mask that zeroes the gradient cannot be told from a lost path.
+BEYOND = {"norm_wrong_axis", "no_epsilon", "mask_reversed"}
+MISTAKES = [pytest.param(n, m, id=f"{n.name}: {m}") for n in ALL for m in n.kinds if m not in BEYOND]
+
+
+@pytest.mark.parametrize(("network", "mistake"), MISTAKES)
+def test_mistakes_are_found_placed_and_explained(network, mistake):
+    for scale, named in ((0.01, True), (1.0, False)):
+        marks, report = score(network, mistake, named, network.arguments(7, scale))
+        assert marks and all(marks.values()), report
+
+
+@pytest.mark.parametrize("scale", SCALES)
+@pytest.mark.parametrize(("network", "changes"), HARD + [(network, []) for network in ALL])
+def test_right_gradients_pass(network, changes, scale):
+    loss, hand, args = hard_case(network, changes, 7, scale)
+    tm.compare(loss, hand, *args).assert_ok()
+
+
+def report_on(mistake, change=lambda grads: grads, network=networks.SQUASHED, dtype=float):
+    loss, hand = network.functions(mistake)
+    params, X, Y = network.arguments(0, 1.0)
+    params = {name: x.astype(dtype) for name, x in params.items()}
+    return tm.compare(loss, lambda *args: change(hand(*args)), params, X.astype(dtype), Y.astype(dtype))
+
+
+def test_the_report_in_full():
+    lines = [" ".join(line.split()) for line in str(report_on("not_transposed")).splitlines()]
+    assert lines[0] == "FAIL 4 of 13 gradients differ. The first wrong one is dA1."
+    assert [line.split()[0] for line in lines[2:15]] == ["dP"] + [f"d{x}{l}" for l in "321" for x in "AZWb"]
+    assert lines[14].startswith("db1 (4, 1) WRONG") and lines[14].endswith("follows from dA1")
+    assert lines[16] == "Cause: W2 was not transposed on the way back to A1."
+    assert lines[17].startswith("With that one change the tape reproduces your numbers")
+    assert lines[18:] == ["Right: dA1 = W2.T @ dZ2", "Not checked: X, Y"]
+
+
+@pytest.mark.parametrize("mistake", networks.SQUASHED.kinds)
+def test_the_right_line_computes_the_right_gradient(mistake):
+    report, args = report_on(mistake), networks.SQUASHED.arguments(0, 1.0)
+    loss, hand = networks.SQUASHED.functions()
+    scope = {"np": np, "X": args[1], "Y": args[2], **args[0], **loss(*args)[1], **hand(*args)}
+    expected = scope.pop(report.first_wrong)
+    exec(report.right, scope)
+    np.testing.assert_allclose(scope[report.first_wrong], expected, atol=1e-14)
+
+
+def test_two_mistakes_are_both_told():
+    report = report_on("slope_at_output", lambda grads: grads | {"db1": grads["db1"].ravel()})
+    assert report.cause.kind == "activation" and "db1 has shape (4,)" in report.cause.text
+
+
+def test_a_cause_that_explains_only_part_is_not_given():
+    report = report_on("no_minus", lambda grads: grads | {"dW1": grads["dW1"] + np.arange(5) ** 2})
+    assert report.cause is None and "but not dW1" in report.notes[0]
+
+
+@pytest.mark.parametrize("row", ["dP", "dZ2", "dW3", "db1"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_noise_has_no_cause(row, dtype):
+    def noisy(grads):
+        return grads | {
+            row: grads[row] * np.random.default_rng(0).uniform(0.9, 1.1, grads[row].shape).astype(dtype)
+        }
+
+    report = report_on(None, noisy, dtype=dtype)
+    assert (report.first_wrong, report.cause) == (row, None)
+
+
+def test_a_custom_op_on_the_tape():
+    cube = tm.custom_op(lambda x: x**3, lambda g, out, x: 3 * g * x**2)
+    report = tm.compare(lambda x: cube(x).sum(), lambda x: x**2, np.array([1.0, 2.0, 3.0]))
+    assert (report.cause.kind, report.right) == ("scale", None)
