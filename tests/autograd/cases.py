@@ -159,7 +159,7 @@ def norm(d):
 def average(d):
     x = d.filled(1)
     axis = d.axis(x)
-    weights = d.pick(None, d.of(x.shape, POSITIVE), d.of(x.shape[axis], POSITIVE))
+    weights = d.pick(None, d.of(x.shape, (1.1, 4)), d.of(x.shape[axis], (1.1, 4)))
     return call(np.average, x, axis, weights, keepdims=d.flag())
 
 

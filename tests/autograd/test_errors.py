@@ -7,6 +7,7 @@ import pytest
 import scipy.special
 
 import tinygrad_mlp as tm
+from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.errors import require
 
 
@@ -105,6 +106,9 @@ def wrong_vjp(vjp, forward=np.add):
         (lambda x: tm.grad(lambda y: None)(1.0), TypeError, "return missing"),
         (lambda x: tm.grad(np.sin, 1)(1.0), TypeError, "argnums=1"),
         (lambda x: tm.grad(np.add, (0, -2))(1.0, 1.0), ValueError, "twice"),
+        (lambda x: tm.jvp(np.sin, (x,), x), TypeError, "a tuple of tangents"),
+        (lambda x: np.ones((2, 2, 2)) @ x.T, tm.ShapeError, r"\(2, 2, 2\) by \(3, 2\)"),
+        (lambda x: ops.checked(x, x > 1, error=KeyError), KeyError, None),
         (lambda x: tm.jvp(np.sin, x, x), TypeError, r"jvp\(f, \(x,\), \(v,\)\)"),
         (lambda x: tm.jvp(np.sin, (x,), (x, x)), ValueError, "a sequence of 1"),
         (lambda x: tm.hvp(lambda p: p["a"], {"a": 1.0}, {"b": 1.0}), ValueError, r"keys \['a'\]"),

@@ -73,6 +73,7 @@ EXACT = {
     "a masked softmax": (lambda x: tm.softmax(x + np.array([0, 0, -INF]))[0], [1, 1, 1], [0.25, -0.25, 0]),
     "a masked loss": (lambda x: tm.nn.cross_entropy(x, [0]), [[0, 0, -INF]], [[-0.5, 0.5, 0]]),
     "xlogy at 0": (lambda y: tm.xlogy(np.array([0, 0, 2]), y), [0, INF, 4], [0, 0, 0.5]),
+    "xlogy by x at 0": (lambda x: tm.xlogy(x, np.array([0, np.e])), [0, 0], [0, 1]),
     "entropy with a mask": (lambda x: tm.xlogy(np.array([1, 0]), tm.softmax(x)), [0, -INF], [0, 0]),
     "an empty batch": (lambda w: np.tanh(np.ones((0, 2)) @ w), W, 0 * W),
 }

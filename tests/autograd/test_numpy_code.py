@@ -150,3 +150,23 @@ def test_looking_at_a_recorded_tensor_simply_works():
     total = np.ones(3)
     total += x.detach()
     assert total.tolist() == [2, 4, 3]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: np.clip(x, max=0.5) + x.clip(min=-0.5),
+        lambda x: np.add(x, 1, dtype=np.float32),
+        lambda x: np.inner(x[0], x[1]) + np.inner(2, x),
+        lambda x: np.prod(x[:0], 0),
+        lambda x: np.linalg.norm(x, 0, axis=1),
+        lambda x: np.einsum("ijk,ijk->i", x[None], x[None]),
+        lambda x: np.var(x, ddof=24) + np.cov(x, ddof=4),
+        lambda x: np.stack([np.convolve(x[:, 0], x[0, :n], "same") for n in (1, 2, 3, 4)]),
+        lambda x: np.linalg.matrix_power(x[:4], 7),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_rarer_spellings(f):
+    assert_close(f(tm.Tensor(X, True)), f(X))
+    assert f(tm.Tensor(X, True)).dtype == f(X).dtype

@@ -87,12 +87,8 @@ def check_second_order(call, weights, direction):
 @each_case
 @fewer(3)
 @given(data=st.data())
-def test_values_and_derivatives(name, data):
+def test_derivatives(name, data):
     call = data.draw(calls(CASES[name]))
-    check_forward(call, call.inputs, 1e-12)
-    check_forward(call, [x.astype(np.float32) for x in call.inputs], 1e-5)
-    check_method(call, name)
-
     x, rng = call.point, np.random.default_rng(0)
     J = finite_jacobian(call.packed, x)
     weights, direction = rng.normal(size=len(J)), rng.normal(size=x.size)
@@ -106,11 +102,13 @@ def test_values_and_derivatives(name, data):
 
 
 @each_case
-@fewer(12)
 @given(data=st.data())
-def test_values_at_ties_and_zeros(name, data):
+def test_values(name, data):
     call = data.draw(calls(CASES[name]))
-    with np.errstate(all="ignore"):
+    check_forward(call, call.inputs, 1e-12)
+    check_forward(call, [x.astype(np.float32) for x in call.inputs], 1e-5)
+    check_method(call, name)
+    with np.errstate(all="ignore"):  # ties and zeros
         check_forward(call, [np.asarray(np.round(x / 2) * 2) for x in call.inputs], 1e-12)
 
 

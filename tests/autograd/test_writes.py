@@ -270,6 +270,7 @@ def view_made_without_recording(w):
         (lambda w: (w * 2).data.fill(0), ValueError, "read-only"),
         (lambda w: (w * 2)[:1].data.fill(0), ValueError, "read-only"),
         (lambda w: np.asarray(w.detach()).fill(0), ValueError, "read-only"),
+        (lambda w: np.broadcast_to(w.sum(), 2).fill(0), ValueError, "read-only"),
         (lambda w: np.copyto(w.detach(), 0), ValueError, "read-only"),
         (lambda w: np.multiply.at(w.detach(), 0, 2), tm.UnsupportedError, "cannot write"),
         (lambda w: operator.iadd(np.zeros(3), w), tm.TapeError, r"array = array \+ x"),
@@ -286,3 +287,12 @@ def test_a_write_that_cannot_be_honoured_is_refused(w, write, error, message):
     with pytest.raises(error, match=message):
         write(w)
     assert w.tolist() == [1, 2, 3]
+
+
+def test_a_view_that_is_made_a_leaf_leaves_its_source():
+    source = tm.Tensor([1.0, 2.0])
+    view = source[:1]
+    view.requires_grad = True
+    source += 1
+    (view * view).sum().backward()
+    assert view.grad.tolist() == [2]

@@ -65,8 +65,8 @@ def moved(op: "Op", x: "Tensor", *indices: "Tensor", **params: Any) -> "Tensor":
 def view(op: "Op", x: "Tensor", *, even_if_copied: bool = False, **params: Any) -> "Tensor":
     """Apply `op`, and tie the result to `x` where NumPy would have them share memory."""
     result = moved(op, x, **params)
-    if not isinstance(result._value, np.ndarray) or not isinstance(x._value, np.ndarray):
-        return result  # a scalar shares nothing
+    if op is not ops.broadcast_op and not (type(result._value) is type(x._value) is np.ndarray):
+        return result  # a scalar shares nothing, though its broadcast is read-only like any other
     source = x._read()
     may_copy = op is ops.reshape_op and not (even_if_copied or source.flags.c_contiguous)
     if may_copy and not np.may_share_memory(result._value, source):

@@ -11,7 +11,7 @@ from tinygrad_mlp.autograd.errors import UnsupportedError
 from tinygrad_mlp.autograd.mode import mode
 from tinygrad_mlp.autograd.namespace import TENSORS
 from tinygrad_mlp.autograd.op import Op, Shape, Value
-from tinygrad_mlp.autograd.ops.arithmetic import power
+from tinygrad_mlp.autograd.ops.arithmetic import power, square
 from tinygrad_mlp.autograd.ops.logic import equal, greater
 from tinygrad_mlp.autograd.ops.selection import where_op
 from tinygrad_mlp.autograd.ops.shapes import concatenate, moveaxis
@@ -181,10 +181,13 @@ def raised(a: Any, b: Any) -> Tensor:
     """`a ** b`. A norm has a corner at 0 and its square has none, so there the square is taken as `Σ x²`."""
     result = apply(power, a, b)
     norm = result._node and result._node.parents[0]
-    if norm and norm.op is norm_op and mode.differentiating and type(b) in (int, float) and b == 2:
-        (x,) = TENSORS.saved(norm)[1]
-        return where_op(a == 0, sum_op(x * x, **norm.params), result)[()].copy()
-    return result
+    if not (norm and norm.op is norm_op and type(b) in (int, float) and b == 2) or norm.released:
+        return result
+    if not mode.differentiating or (mode.trace is None and norm.out.all()):  # a trace cannot look
+        return result
+    (x,) = TENSORS.saved(norm)[1]
+    squares = sum_op(square(x), **norm.params)
+    return squares if mode.trace is not None else where_op(a == 0, squares, result)[()].copy()
 
 
 @implements(np.cumsum)
