@@ -11,9 +11,9 @@ import numpy as np
 class Network:
     """`draw(normal, weights, rng)` makes the arguments, and `loss` names its intermediates.
 
-    `backward(step, *args)` returns its gradients in the order in which it computes them. It passes each formula
-    through `step(right, name=lambda: wrong, ...)`. `kinds` gives the kind of cause to be expected for each name,
-    or None where the catalogue has nothing and no cause must be given.
+    `backward(step, *args)` returns its gradients in the order in which it computes them. It passes each
+    formula through `step(right, name=lambda: wrong, ...)`. `kinds` gives the kind of cause to be expected
+    for each name, or None where the catalogue has nothing and no cause must be given.
     """
 
     name: str

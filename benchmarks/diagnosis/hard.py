@@ -1,10 +1,10 @@
-"""Right gradients at points where checkers cry wolf. Each function turns `(loss, hand, args)` into such a case."""
+"""Right gradients on which checkers cry wolf. Each function makes `(loss, hand, args)` such a case."""
 
 import functools
 
 import numpy as np
 
-from benchmarks.diagnosis.networks import BINARY, RESIDUAL, ROWS, SQUASHED, TIED
+from benchmarks.diagnosis.networks import BINARY, RESIDUAL, ROWS, SQUASHED, TIED, sigmoid
 from tinygrad_mlp.autograd.tree import map_leaves
 
 
@@ -51,9 +51,8 @@ def near_a_minimum(loss, hand, args):
 
 
 def guarded_logarithm(loss, hand, args):
-    @functools.wraps(loss)
-    def guarded(*args):
-        A, Y = BINARY.loss(*args)[1]["A2"], args[-1]
+    def guarded(W1, b1, W2, b2, X, Y):
+        A = sigmoid(W2 @ np.tanh(W1 @ X + b1) + b2)
         return -np.mean(Y * np.log(A + 1e-12) + (1 - Y) * np.log(1 - A + 1e-12))
 
     return guarded, hand, args

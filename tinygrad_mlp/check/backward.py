@@ -37,6 +37,8 @@ def own_rule(edge: Edge, g: Array, out: Any = None, inputs: Sequence[Any] | None
     assert node.op is not None and node.op.rules is not None
     out, inputs = node.out if out is None else out, inputs or inputs_of(node)
     share = node.op.rules[position](ARRAYS, g, np.reshape(out, g.shape), *inputs, **node.params)
+    if op_name(node) == "log":  # the term 0 · log 0 of a cross-entropy is not in the loss
+        return ARRAYS.keep_zero(g, share)
     return np.zeros(np.shape(inputs[position])) if share is None else share
 
 
@@ -48,6 +50,7 @@ class Backward:
         self.nodes = run.nodes
         self.node_of = {claim.name: run.named[claim.name] for claim in claims}
         self.outputs = np.shape(run.value) if np.size(run.value) != 1 else ()
+        self._logs_of_zero = [n for n in self.nodes if op_name(n) == "log" and not np.all(inputs_of(n)[0])]
         self.consumers: dict[Node, list[Edge]] = defaultdict(list)
         for node in self.nodes:
             for position, parent in enumerate(node.parents):
@@ -63,7 +66,10 @@ class Backward:
             edge = (node, position)
             return edits[edge](g) if edge in edits else own_rule(edge, g)
 
-        replace = {node: EachInput(partial(rule, node)) for node, _ in edits}
+        replace = {
+            node: EachInput(partial(rule, node))
+            for node in [*self._logs_of_zero, *(node for node, _ in edits)]
+        }
         keep, root = set(keep), self.run.root
         found = {node: np.zeros(self.outputs + node.shape) for node in keep}
         if root is None or (within is not None and root not in within):
@@ -110,7 +116,7 @@ class Backward:
         ]
 
     def in_order(self, claims: Iterable[Claim]) -> list[Claim]:
-        """As a person derives them: from the loss back, a layer's parameters after the layer's own gradient."""
+        """As a person derives them: from the loss back, with a layer's parameters after its dZ."""
         depth: dict[Node, int] = {}
         for node in reversed(self.nodes):
             depth[node] = max((depth[user] + 1 for user, _ in self.consumers[node]), default=0)
@@ -146,7 +152,7 @@ class Backward:
 
     @cached_property
     def seconds(self) -> float:
-        """About how long one walk takes. An estimate, not a clock, so that reports do not vary with the machine."""
+        """About how long one walk takes. Not a clock, so that reports do not vary with the machine."""
         sizes = [
             math.prod(node.shape)
             * (1 + inputs_of(node)[0].shape[-1] / 40 if op_name(node) == "matmul" else 1)

@@ -30,7 +30,9 @@ def by_differences(
         reference.slack[name] = _MARGIN * np.maximum(error, np.median(error) if error.size else 0)
         if (kinked := jump > reference.slack[name] + 1e-9 * largest(reference.auto[name])).any():
             reference.leeway[name] = kinked * jump / 2
-    if _counts_a_tie_twice(differences, reference.leeway, claims):
+    if all(reference.agrees(claim, 1) for claim in claims) and _counts_a_tie_twice(
+        differences, reference.leeway, claims
+    ):
         reference.leeway, reference.tie_counted_twice = {}, True
     elif sum(map(np.count_nonzero, reference.leeway.values())) > 1:
         # Where several kinks meet, valid slopes can lie outside the two one-sided ones.

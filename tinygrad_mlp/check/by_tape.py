@@ -20,7 +20,7 @@ from tinygrad_mlp.explain.steps import in_steps
 def recorded(
     loss: Callable[..., Any], args: Sequence[Any], quantities: Quantities, claims: list[Claim]
 ) -> Run:
-    """The loss on the tape, with only what leads to the claims left as records. Raises what the loss raises."""
+    """The loss on the tape, with only what leads to the claims left as records. May raise anything."""
     claimed = {claim.name for claim in claims}
     entries = quantities.arguments.values()
     floats = claimed | {e.name for e in entries if holds_floats(e.value)}
@@ -52,7 +52,7 @@ def recorded(
 
 
 class ByTape:
-    """Claims held against one recorded run. `claims` are in backward order, with the factors that they may carry."""
+    """Claims held against one recorded run. `claims` are in backward order, with their allowed factors."""
 
     def __init__(self, run: Run, claims: list[Claim], precision: np.finfo[np.floating]) -> None:
         self.literal = run

@@ -29,7 +29,7 @@ _MOST_READINGS = 500
 
 @dataclass(frozen=True, eq=False)
 class Claim:
-    """A person's gradient for the quantity `name`. It is right if it is the true one times one of `factors`."""
+    """A person's gradient for `name`. It is right if it is the true one times one of `factors`."""
 
     name: str
     hand: Array
@@ -65,9 +65,14 @@ class Quantities:
         return tuple(np.shape(self.all[name].value))
 
     def readings(self, result: Any) -> list[list[Claim]]:
-        """What `hand` may have meant: the reading whose shapes fit best, then the literal one if that differs."""
+        """What `hand` may have meant: the reading whose shapes fit best, then the literal one."""
         if result is None:
             raise TypeError("hand must return gradients, and returned None. Is a return missing?")
+        if not self.arguments:
+            raise TypeError(
+                "None of the arguments holds numbers to differentiate. Pass the parameters after the two "
+                "functions, as arrays or containers of arrays; other objects count as constants."
+            )
         readings, refusals = [], []
         for leaves in itertools.islice(self._placements(result), _MOST_READINGS):
             try:
@@ -78,11 +83,7 @@ class Quantities:
             if not self._misfit(readings[-1]):
                 break
         if not readings:
-            raise (
-                refusals[0]
-                if refusals
-                else ValueError("None of the arguments holds numbers to differentiate.")
-            )
+            raise refusals[0]
         best = min(readings, key=self._misfit)
         return [best] if best is readings[0] else [best, readings[0]]
 

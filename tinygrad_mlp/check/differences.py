@@ -86,8 +86,8 @@ class Differences:
     def gradient(self, name: str, hand: Array) -> tuple[Array, Array, Array]:
         """The slopes by one array, their errors, and the jumps at kinks.
 
-        In a large array, a group of entries is probed at once, in a random direction. The result is then `hand`
-        with each group moved just far enough to agree with its probe.
+        In a large array, a group of entries is probed at once, in a random direction. The result is then
+        `hand` with each group moved just far enough to agree with its probe.
         """
         x = self.point[name]
         shape = (*self.centre.shape, x.size)

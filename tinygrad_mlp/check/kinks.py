@@ -1,6 +1,7 @@
 """Kinks: where a step has a range of valid slopes, find those that a person's gradients use, if any do.
 
-Every tied entry gets a number `t` in [0, 1], and each `t` gives a valid slope. Shares of a tie always sum to 1.
+Every tied entry gets a number `t` in [0, 1], and each `t` gives a valid slope. Shares of a tie always sum
+to 1.
 """
 
 import itertools

@@ -56,7 +56,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Cause:
-    """A mistake that reproduces the hand's numbers. `kind` is a word such as "scale", "sign" or "activation"."""
+    """A mistake that reproduces the hand's numbers. `kind` is a word such as "scale" or "sign"."""
 
     kind: str
     text: str
@@ -66,8 +66,8 @@ class Cause:
 class Report:
     """The result of `compare`. Print it, or leave it as a notebook cell's value.
 
-    `rows` are in backward order. `method` is "tape" or "finite differences". `match` is the error to which `cause`
-    reproduces the hand's numbers, and `right` is the faulty step as it should be.
+    `rows` are in backward order. `method` is "tape" or "finite differences". `match` is the error to which
+    `cause` reproduces the hand's numbers, and `right` is the faulty step as it should be.
     """
 
     rows: list[Row]
@@ -115,7 +115,7 @@ class Report:
         return {key: getattr(self, key) for key in summary} | {"cause": cause, "rows": rows}
 
     def plot(self, *names: str) -> Any:
-        """A Matplotlib figure of hand, auto and their difference: for `names`, or else the first wrong rows."""
+        """A Matplotlib figure of hand, auto and their difference: for `names`, or the first wrong rows."""
         by_name = {row.name: row for row in self.rows}
         if unknown := [name for name in names if name not in by_name]:
             raise ValueError(f"No row is called {unknown[0]!r}. The rows are {', '.join(by_name)}.")
@@ -131,7 +131,8 @@ class Report:
             first = f" The first wrong one is {self.first_wrong}." * (total > 1)
             return f"{some} differ{'s' * (count == 1)}.{first}"
         if self.verdict == "pass":
-            return f"{some} agree{'s' * (count == 1)} with {'the tape' if self.method == 'tape' else self.method}."
+            source = "the tape" if self.method == "tape" else self.method
+            return f"{some} agree{'s' * (count == 1)} with {source}."
         return f"{some} could not be judged." if total else "No gradient could be checked."
 
     def _shown(self) -> list[Row]:

@@ -22,14 +22,16 @@ HARMLESS_GUARD, HARMLESS_ERROR = 1e-6, 1e-4
 
 def largest(x: Any) -> float:
     """The largest finite magnitude."""
-    return float(np.max(np.abs(x), initial=0.0, where=np.isfinite(x)))
+    sizes = np.abs(x)
+    top = float(sizes.max(initial=0.0))
+    return top if top < np.inf else float(sizes.max(initial=0.0, where=np.isfinite(sizes)))
 
 
 def spread(backward: Backward, edits: Edits, eps: float) -> Gradients:
     """For each entry, the rounding to be expected of any code that computes it with precision `eps`.
 
-    The tape is run forward and backward with every operand shaken by about `eps`. Cancellation, saturation and
-    large inputs then show in how far the gradients move, with no error analysis for any op.
+    The tape is run forward and backward with every operand shaken by about `eps`. Cancellation, saturation
+    and large inputs then show in how far the gradients move, with no error analysis for any op.
     """
     rng = np.random.default_rng(0)
     calm = backward.gradients(edits)
@@ -72,7 +74,7 @@ class _Shaken:
 
 
 def without_guards(run: Run, limit: float) -> Run | None:
-    """The run again without the small constants, up to `limit`, in `x + ε` and `clip(p, ε, 1 - ε)`, if it has any."""
+    """The run again without the ε ≤ `limit` in `x + ε` and `clip(p, ε, 1 - ε)`, if it has any."""
     nodes = ancestors([*run.named.values(), *filter(None, [run.root])])
     guards = {node for node in nodes if _is_guard(node, limit)}
     if not guards:

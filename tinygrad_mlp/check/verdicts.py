@@ -13,8 +13,9 @@ from tinygrad_mlp.check.rounding import largest
 class Reference:
     """The true gradients, and how far from them a right answer may lie.
 
-    Each entry is allowed `relative` times the largest in its gradient, plus its own `slack` for rounding and its
-    `leeway` at a kink. A further `doubt` is room in which the reference cannot tell right from wrong.
+    Each entry is allowed `relative` times the largest in its gradient, plus its own `slack` for rounding
+    and its `leeway` at a kink. A further `doubt` is room in which the reference cannot tell right from
+    wrong.
     """
 
     auto: Gradients
@@ -26,7 +27,7 @@ class Reference:
     tie_counted_twice: bool = False
 
     def tolerance(self, name: str) -> Array:
-        # A gradient that is 0 throughout has no size of its own. Other algebra may leave it at rounding level.
+        # A gradient that is 0 throughout has no size of its own, and other algebra may leave rounding.
         scale = largest(self.auto[name]) or max(map(largest, self.auto.values()))
         floor = self.relative * scale + float(self.precision.tiny / self.precision.eps)
         return np.asarray(floor + self.slack.get(name, 0.0) + self.leeway.get(name, 0.0))

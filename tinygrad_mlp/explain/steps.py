@@ -182,7 +182,10 @@ def rewritten(run: Run, step_for: Callable[[list[Region]], Step | None]) -> Run:
     uses = Counter(parent for node in nodes for parent in node.parents)
 
     def splits_a_step(region: Region) -> bool:
-        """`1 - σ(z)` is also `σ(-z)`, but not for someone who has σ(z) and uses it elsewhere."""
+        """A step that is used elsewhere stays whole, and `1 - σ(z)` is not taken for `σ(-z)`."""
+        result = region.inner[-1]
+        if result.op is named("subtract") and result.parents[0] is None and result.parents[1] in steps:
+            return True
         inside = [parent for node in region.inner for parent in node.parents]
         return any(node in steps and inside.count(node) < uses[node] for node in region.inner[:-1])
 
@@ -194,11 +197,11 @@ def rewritten(run: Run, step_for: Callable[[list[Region]], Step | None]) -> Run:
             step = step_for([region for region in regions.ending_at(node) if not splits_a_step(region)])
             if step is None:
                 new[node] = Node(node.op, node.inputs, node.params, [*map(renewed, node.parents)], node.out)
-                new[node].out = node.out
             else:
                 new[node] = step(renewed)
                 steps.add(node)
-            new[node].name = node.name
+            # Later records saw the old value. Where `1 - a` cancels, even its last bit must be the same.
+            new[node].name, new[node].out = node.name, node.out
     return dataclasses.replace(run, named={k: new[v] for k, v in run.named.items()}, root=renewed(run.root))
 
 

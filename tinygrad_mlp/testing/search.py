@@ -16,7 +16,8 @@ from hypothesis.errors import NoSuchExample
 
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.op import REALS
-from tinygrad_mlp.check.comparison import Function, compare, examine
+from tinygrad_mlp.check.comparison import compare, examine
+from tinygrad_mlp.check.pair import Function, copied
 from tinygrad_mlp.check.report import Cause, Report
 from tinygrad_mlp.check.rounding import HARMLESS_ERROR, largest
 from tinygrad_mlp.explain.recorded import argument_names, entries_of_call, split_result, with_arrays
@@ -41,9 +42,10 @@ def check_vjp(
 ) -> None:
     """Search for inputs on which `vjp(g, out, *inputs)` is not the derivative of `forward(*inputs)`.
 
-    The two are as for `custom_op`. Without a `signature` such as `"(m,n),(n,p)->(m,p)"` the op is elementwise
-    and its inputs broadcast. Inputs lie in `domain`, by default (-1000, 1000); those on which `forward` is not
-    finite are passed over. A failure raises AssertionError with the diagnosis and a regression test.
+    The two are as for `custom_op`. Without a `signature` such as `"(m,n),(n,p)->(m,p)"` the op is
+    elementwise and its inputs broadcast. Inputs lie in `domain`, by default (-1000, 1000); those on which
+    `forward` is not finite are passed over. A failure raises AssertionError with the diagnosis and a
+    regression test.
 
     >>> check_vjp(np.sin, lambda g, out, x: g * np.cos(x), examples=20)
     """
@@ -86,7 +88,7 @@ def check_gradients(
     default (-3, 3)) if `hand` has a gradient for them; as strategies, one each or one for the whole tuple; or
     as a `signature` such as `"(m,n),(n)"`, which also searches the shapes.
 
-    >>> check_gradients(lambda A, x: np.sum(A @ x), lambda A, x: {"dx": A.sum(0)}, signature="(m,n),(n)", examples=20)
+    >>> check_gradients(np.dot, lambda u, v: (v, u), signature="(n),(n)", examples=20)
     """
     __tracebackhide__ = True
     if (signature is None) == (not args):
@@ -126,13 +128,9 @@ def _count_inputs(forward: Function, vjp: Function) -> int:
         if all(p.kind is not p.VAR_POSITIONAL for p in parameters):
             count = sum(p.default is p.empty and p.kind is not p.VAR_KEYWORD for p in parameters) - others
             if count < 1:
-                raise TypeError(
-                    "The functions must be forward(*inputs) and vjp(g, out, *inputs), with at least one input."
-                )
+                raise TypeError("Expected forward(*inputs) and vjp(g, out, *inputs), with an input or more.")
             return count
-    raise TypeError(
-        'Both functions take *args, so their number of inputs is unknown. Give a signature, such as "(n),(n)->(n)".'
-    )
+    raise TypeError('Both functions take *args. Count their inputs with a signature, such as "(n),(n)->(n)".')
 
 
 def _as_loss(forward: Function, vjp: Function, inputs: Sequence[Any]) -> Case:
@@ -207,9 +205,7 @@ class _Search:
     def _outcome(self, drawn: Any) -> str:
         try:
             loss, hand, args = self.case(drawn)
-            if not np.isfinite(
-                with_arrays(split_result(loss(*tree.map_leaves(_fresh, tuple(args))))[0])
-            ).all():
+            if not np.isfinite(with_arrays(split_result(loss(*copied(args)))[0])).all():
                 return "skipped"
         except Exception as error:  # outside the forward's domain, as a singular matrix is
             self.obstacle = f"the forward raised {error!r}"
@@ -243,7 +239,3 @@ class _Search:
             table = "\n\n".join(finding.split("\n\n")[:2])
             parts[1:] = [table, "On more varied inputs, which tell mistakes apart better:", str(varied)]
         return "\n\n".join([*parts, "Regression test:", self.source(smallest)])
-
-
-def _fresh(x: Any) -> Any:
-    return x.copy() if isinstance(x, np.ndarray) else x

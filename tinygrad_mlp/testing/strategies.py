@@ -103,7 +103,7 @@ def probabilities(shape: Shapes = None, axis: int = -1) -> st.SearchStrategy[Arr
 
 @dataclass(frozen=True)
 class MLPProblem:
-    """A network and a batch, in the layout of `tinygrad_mlp.hand`: the examples are the columns of `X` and `Y`."""
+    """A network and a batch, in the layout of `tinygrad_mlp.hand`: examples are columns."""
 
     params: dict[str, Array]
     X: Array
@@ -142,7 +142,7 @@ def mlp_problems(
     squash: bool | None = None,
     scales: Sequence[float] = (1.0, 0.01, 10.0),
 ) -> MLPProblem:
-    """Whole problems: any depth, widths and batch size, hard or soft targets, weights of each size in `scales`.
+    """Whole problems: any depth, widths and batch size, hard or soft targets, weights of any of `scales`.
 
     A softmax head is squashed or not as `squash` says, and either way if it is None.
     """

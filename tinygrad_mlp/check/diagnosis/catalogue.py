@@ -1,6 +1,7 @@
 """Known mistakes. Each function looks at one site and yields the wrong rules that a person might use there.
 
-To add one, write such a function and list it in `MISTAKES`. Where two explain the same numbers, the earlier wins.
+To add one, write such a function and list it in `MISTAKES`. Where two explain the same numbers, the earlier
+wins.
 """
 
 import itertools
@@ -65,7 +66,7 @@ def any_factor(s: Site) -> Slips:
 
 def constant_forgotten(s: Site) -> Slips:
     if s.step in ("multiply", "divide") and s.node.parents[s.other_position] is None and not np.ndim(s.other):
-        step = f"the {'multiplication' if s.step == 'multiply' else 'division'} by {float(s.other):.6g}"
+        step = f"the {'multiplication' if s.step == 'multiply' else 'division'} by {{other}}"
         yield Slip("scale", f"{step} was left out going backward", unchanged)
         yield Slip("scale", f"{step} was made twice going backward", lambda g: s.right(s.right(g)))
         yield Slip("scale", f"{step} was inverted going backward", lambda g: g / s.right(np.ones(g.shape)))
@@ -403,7 +404,7 @@ def wrong_gradient(s: Site) -> Slips:
 
 
 def extra_slope(s: Site) -> Slips:
-    """A derivative for a step that the forward does not have, as when a loop treats the last layer like the rest."""
+    """A derivative of a step that is not there, as when a loop treats the last layer like the rest."""
     if not (s.leads and op_name(s.parent) in ("add", "matmul") and s.x.shape):
         return
     for name, out in itertools.product(ACTIVATIONS[:3], (None, s.x)):

@@ -26,9 +26,7 @@ def diagnose(
     report: Report, claims: list[Claim], reference: Reference, tape: ByTape | None, seconds: float
 ) -> None:
     """Fill in the cause, the right formula and what follows from what. `claims` go with the report's rows."""
-    suspects = [
-        row for row in report.rows if row.verdict == "fail" or (row.verdict != "pass" and reference.doubt)
-    ]
+    suspects = [row for row in report.rows if row.verdict != "pass" and np.isfinite(row.auto).any()]
     if not suspects or not seconds:
         return
     evidence, names = Evidence(claims, reference, seconds), Names(tape.backward) if tape else None
@@ -38,7 +36,7 @@ def diagnose(
             changes = search.changes
             break
         failed.append(search)
-    if excuse := _excuse(changes, max(row.error for row in suspects), names):
+    if excuse := _excuse(changes, max(row.error or np.inf for row in suspects), names):
         report.notes.append(f"Too slight to count: {excuse}")
         for row in suspects:
             row.verdict, row.wrong = "pass", np.zeros(row.shape, bool)
@@ -50,7 +48,7 @@ def diagnose(
             len({change.text for change in changes}),
         )
         for row in suspects:
-            row.verdict = "fail"
+            row.verdict, row.remark = "fail", row.remark if row.verdict == "fail" else ""
     else:
         _without_a_cause(report, evidence, failed, names)
     if wrong := [claim for claim, row in zip(claims, report.rows, strict=True) if row.verdict == "fail"]:
@@ -80,7 +78,7 @@ def _searches(evidence: Evidence, reference: Reference, tape: ByTape | None) -> 
         search = Search(evidence, Backward(in_steps(bare), claims), {}, {})
         mended = [claim for claim in evidence.unexplained(reference.auto) if claim not in search.wrong]
         text = "the small epsilon that the forward adds, or clips to, was ignored"
-        search.changes.append(Change("epsilon", text, mends=mended))
+        search.changes += [Change("epsilon", text, mends=mended)] if mended else []
         unguarded.append(search)
     yield from (search for search in unguarded if not search.wrong)
     if folded := with_curves(tape.backward.run):
@@ -107,7 +105,7 @@ def _without_a_cause(report: Report, evidence: Evidence, failed: list[Search], n
 
 
 def _mark_followers(report: Report, wrong: list[Claim], changes: list[Change], tape: ByTape | None) -> None:
-    """A wrong gradient follows from an earlier one that it is computed from, or that the same change mends."""
+    """A wrong gradient follows from one that it is computed from, or that the same change mends."""
     source = {claim.label: change.mends[0].label for change in changes for claim in change.mends[1:]}
     for claim in wrong:
         if tape and claim.intermediate and claim.label not in source:

@@ -1,4 +1,4 @@
-"""Mistakes made on a finished gradient, which nothing further back depends on: its shape, its axes, its size."""
+"""Mistakes made on a finished gradient, which nothing further back depends on: shape, axes, size."""
 
 import itertools
 from collections.abc import Iterator

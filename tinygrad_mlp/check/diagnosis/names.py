@@ -36,7 +36,7 @@ class Names:
         self._by_value = {id(node.out): node for node in backward.nodes}
 
     def here(self, node: Node) -> Node:
-        """The record on this tape for one on another form of it, past transposes and reshapes without a name."""
+        """The record on this tape for one on any form of it, past unnamed transposes and reshapes."""
         node = self.backward.run.named.get(node.name or "") or self._by_value.get(id(node.out), node)
         while node not in self.given and is_view(node) and node.parents[0] is not None:
             node = node.parents[0]
@@ -45,7 +45,7 @@ class Names:
     def of(self, x: Any) -> str:
         if not isinstance(x, Node):
             same = (name for name, a in self.arrays.items() if np.array_equal(a, x) or np.array_equal(a.T, x))
-            return next(same, f"an array of shape {np.shape(x)}")
+            return next(same, f"an array of shape {np.shape(x)}" if np.ndim(x) else f"{x:.6g}")
         node = self.here(x)
         if node not in self.given and node not in self.letters:
             letter = _LETTERS.get(op_name(node), "u")
@@ -70,7 +70,7 @@ class Names:
             for i, (node, place) in enumerate(places.items())
         ]
         constants = sorted(word for word in words - self._taken if re.fullmatch(r"c\d+", word))
-        meanings += [f"{word} is a constant of the forward" for word in constants]
+        meanings += [f"{', '.join(constants)}: constant in the forward"] if constants else []
         return f" ({'; '.join(meanings)})" if meanings else ""
 
     def _place(self, node: Node) -> str:

@@ -82,7 +82,7 @@ class _Formula:
         return line if ", where" not in line and len(line) <= _LONGEST_LINE / 2 else ""
 
     def _from_the_loss(self, root: Node) -> str:
-        """A factor sits in some earlier step, so this also shows those that the person gave no gradient for."""
+        """A factor sits in some earlier step, so this also shows those that the person skipped."""
         line, claimed = self._line(self.focus, root), self.backward.node_of.values()
         used = [n for n, name in self.names.given.items() if re.search(rf"= .*\bd{re.escape(name)}\b", line)]
         return "; ".join([*(self._line(node, root) for node in used if node not in claimed), line])

@@ -1,10 +1,12 @@
 """Replay the backward pass with one thing changed at a time, until it gives the person's numbers.
 
-Each round takes the first gradient that is still wrong and keeps the change that mends it and most of the rest.
+Each round takes the first gradient that is still wrong and keeps the change that mends it and most of the
+rest.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +22,9 @@ from tinygrad_mlp.check.rounding import largest
 from tinygrad_mlp.check.verdicts import Reference
 
 _MOST_KINDS_OF_MISTAKE = 3
+_SMALL_SHARE = 1 / 8
 
+Mistake = Callable[[Site], Slips]
 Proposal = list[tuple[Site, Any]]  # one Slip or Fitted, at one site or at many
 
 
@@ -36,7 +40,7 @@ class Change:
     results: Gradients = field(default_factory=dict)  # gradients that were mishandled once finished
     due: tuple[int, ...] = ()  # the shape that such a gradient should have had
     mends: list[Claim] = field(default_factory=list)
-    mistake: Callable[[Site], Slips] | None = None
+    mistake: Mistake | None = None
 
     @property
     def site(self) -> Site | None:
@@ -55,10 +59,15 @@ class Evidence:
             allowed = 2 * largest(reference.tolerance(claim.name)) + 8 * reference.relative * largest(
                 claim.hand
             )
-            if claim.hand.shape == auto.shape and not reference.agrees(claim, reference.factor(claim)):
+            verdict = reference.judge(claim).verdict
+            if claim.hand.shape == auto.shape and verdict != "pass":
                 # To explain a difference is to leave little of it, however small it was.
                 gap = largest(claim.hand / reference.factor(claim) - auto) or np.inf
-                allowed = min(allowed + 1e-9 * min(gap, largest(claim.hand)), 0.03 * gap)
+                growth = max(1, largest(claim.hand) / (largest(auto) or np.inf))
+                allowed = min(
+                    allowed * growth + 1e-9 * min(gap, largest(claim.hand)),
+                    (0.03 if verdict == "fail" else 1e-6) * gap,
+                )
             self.allowed[claim.name] = allowed
 
     def distance(self, claim: Claim, result: Array) -> float:
@@ -76,12 +85,18 @@ class Evidence:
         return [claim for claim in self.claims if not self.reproduces(claim, results[claim.name])]
 
     def error(self, results: Gradients) -> float:
-        sizes = {c.name: max(largest(results[c.name]), 1e6 * self.allowed[c.name]) for c in self.claims}
-        return max(self.distance(c, results[c.name]) / sizes[c.name] for c in self.claims)
+        """The worst relative error, leaving out gradients that are nothing but rounding."""
+        sizes = {claim: largest(results[claim.name]) for claim in self.claims}
+        errors = [
+            self.distance(c, results[c.name]) / size
+            for c, size in sizes.items()
+            if size > self.allowed[c.name]
+        ]
+        return max(errors, default=0.0)
 
 
 class Search:
-    """One attempt to explain the evidence, on one form of the tape, or on bare gradients if there is no tape."""
+    """One attempt to explain the evidence, on one form of the tape, or on bare gradients without one."""
 
     def __init__(self, evidence: Evidence, backward: Backward | None, edits: Edits, autos: Gradients) -> None:
         self.evidence, self.backward, self.edits = evidence, backward, dict(edits)
@@ -149,6 +164,8 @@ class Search:
                 for mistake in dict.fromkeys([*again, *MISTAKES]):
                     yield from trials.of(mistake, sites)
                 yield None
+                yield from trials.of_the_postponed()
+                yield None
                 yield from trials.with_a_factor()
                 yield None
         counts = set(auto.shape) if self.backward is None else self.backward.counts
@@ -174,44 +191,59 @@ class _Trials:
             if node in self.within
             for edge in backward.consumers[node]
         ]
+        self.postponed: list[tuple[Mistake, Proposal]] = []
         self.proportional: list[tuple[Change, Array]] = []
 
-    def of(self, mistake: Callable[[Site], Slips], sites: list[Site]) -> Iterator[Change]:
-        for proposal in self._proposals(mistake, sites):
-            if self.evidence.seconds <= 0:
-                return
-            try:
+    def of(self, mistake: Mistake, sites: list[Site]) -> Iterator[Change]:
+        for proposal, share in self._proposals(mistake, sites):
+            if share >= _SMALL_SHARE:
+                yield from self._tried(mistake, proposal)
+            else:
+                self.postponed.append((mistake, proposal))
+
+    def of_the_postponed(self) -> Iterator[Change]:
+        """Slips at a few sites out of many alike. On a long tape they would use up the work that there is."""
+        postponed, self.postponed = self.postponed, []
+        for mistake, proposal in postponed:
+            yield from self._tried(mistake, proposal)
+
+    def _tried(self, mistake: Mistake, proposal: Proposal) -> Iterator[Change]:
+        if self.evidence.seconds > 0:
+            # A wrong rule whose shapes do not fit could not have been run by the person either.
+            with suppress(ValueError, IndexError):
                 for change in (self._fit if isinstance(proposal[0][1], Fitted) else self._try)(proposal):
                     change.mistake = mistake
                     yield change
-            except (
-                ValueError,
-                IndexError,
-            ):  # a wrong rule whose shapes do not fit could not have been run either
-                continue
 
-    def _proposals(self, mistake: Callable[[Site], Slips], sites: list[Site]) -> list[Proposal]:
-        """Each slip alone; then at all sites that are alike, as in a loop over layers or time steps."""
-        singles: list[Proposal] = []
+    def _proposals(self, mistake: Mistake, sites: list[Site]) -> Iterator[tuple[Proposal, float]]:
+        """Each slip alone, then at all like sites, as in a loop; with its share of its role's sites."""
+        by_role: dict[Hashable, Proposal] = defaultdict(list)
         groups: dict[Hashable, Proposal] = defaultdict(list)
+        role_of: dict[int, Hashable] = {}
+        singles = []
         for site in sites:
             for slip in mistake(site) if self.evidence.seconds > 0 else ():
                 self.evidence.seconds -= 1e-5 + 2e-9 * site.out.size
-                singles.append([(site, slip)])
                 label = (slip.key, getattr(slip, "text", None), site.step)
-                role = (*label, site.position, site.parent.op is None)
+                role = role_of[id(slip)] = (*label, site.position, site.parent.op is None)
                 marks = [self.scene.landmarks[node][1] for node in (site.parent, site.node)]
-                shaped = (*role, op_name(site.parent), site.x.shape)
-                for alike in (label, role, shaped, (*role, marks[0]), (*role, *marks)):
+                singles.append([(site, slip)])
+                by_role[role].append((site, slip))
+                for alike in (
+                    label,
+                    (role, op_name(site.parent), site.x.shape),
+                    (role, marks[0]),
+                    (role, *marks),
+                ):
                     groups[alike].append((site, slip))
-        distinct = {
-            tuple(id(slip) for _, slip in group): group for group in groups.values() if len(group) > 1
-        }
-        # On a long tape the work may run out among the single sites, and a mistake in a loop is likelier.
-        return [*singles, *distinct.values()] if len(sites) < 100 else [*distinct.values(), *singles]
+        proposals = [*singles, *by_role.values(), *groups.values()]
+        for proposal in {
+            tuple(id(slip) for _, slip in proposal): proposal for proposal in proposals
+        }.values():
+            yield proposal, len(proposal) / len(by_role[role_of[id(proposal[0][1])]])
 
     def _result(self, edits: Edits) -> Array:
-        self.evidence.seconds -= self.scene.backward.seconds
+        self.evidence.seconds -= self.scene.backward.seconds + 1e-8 * self.claim.hand.size
         return self.scene.backward.pull({**self.scene.edits, **edits}, [self.target], self.within)[
             self.target
         ]

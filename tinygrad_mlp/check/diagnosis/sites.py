@@ -1,4 +1,4 @@
-"""A place on the tape where a mistake could have been made, and the form in which the catalogue proposes one."""
+"""A place on the tape where a mistake could be made, and the form in which the catalogue proposes one."""
 
 import bisect
 from collections import defaultdict
@@ -27,9 +27,9 @@ Rules = Share | Mapping[Edge, Share]  # for the site's own edge, or for several
 class Slip:
     """A wrong rule, and its description.
 
-    `text` may use {step}, {out}, {x} and {other} for the op, its result and its inputs, {dx} for the gradient that
-    leaves it, and {used} for the record or array `used`.
-    Slips with the same `text` and `key` count as the same mistake made at several sites.
+    `text` may use {step}, {out}, {x} and {other} for the op, its result and its inputs, {dx} for the
+    gradient that leaves it, and {used} for the record or array `used`. Slips with the same `text` and `key`
+    count as the same mistake made at several sites.
     """
 
     kind: str
@@ -44,8 +44,8 @@ class Slip:
 class Fitted:
     """A wrong rule with one number to be fitted, in which it is linear.
 
-    `words(t)` gives the kind and text, or None if that number tells no story. With `simple`, only simple fractions
-    are tried.
+    `words(t)` gives the kind and text, or None if that number tells no story. With `simple`, only simple
+    fractions are tried.
     """
 
     key: str
@@ -68,7 +68,7 @@ class Scene:
 
     @cached_property
     def landmarks(self) -> dict[Node, tuple[int, Hashable]]:
-        """The nearest argument or slice behind each record, which tells one gate from another in an unrolled loop."""
+        """The nearest argument or slice behind each record, which tells an unrolled loop's gates apart."""
         found: dict[Node, tuple[int, Hashable]] = {}
         for node in self.backward.nodes:
             behind = [found[parent] for parent in node.parents if parent is not None]
@@ -87,7 +87,7 @@ class Scene:
         return table
 
     def look_alikes(self, shape: Shape, near: Node) -> Iterator[tuple[Hashable, Any]]:
-        """Records and constants of this shape around `near`, each with its place, such as "the tanh before"."""
+        """Records and constants of this shape around `near`, each with its place: ("tanh", -1)."""
         classes = self._by_shape[shape]
         for name, members in classes.items():
             split = bisect.bisect_left(members, near.seq, key=lambda member: member[0])
