@@ -168,3 +168,12 @@ def test_an_anomaly_in_a_tape_recorded_outside_says_how_to_see_the_line():
     loss = np.sqrt(tm.Tensor(0.0, True))
     with tm.detect_anomaly(), pytest.raises(tm.AnomalyError, match="forward pass under detect_anomaly"):
         loss.backward()
+
+
+@pytest.mark.parametrize("label", [3, -1, 1.5])
+def test_a_bad_label_is_refused_in_native_code_too(label):
+    pytest.importorskip("llvmlite")
+    encode = tm.jit(lambda y: ops.one_hot(y, classes=3, dtype=np.dtype(float)), backend="native")
+    assert encode(np.array([0.0, 2.0])).tolist() == [[1, 0, 0], [0, 0, 1]]
+    with pytest.raises(ValueError, match="row 1"):
+        encode(np.array([0.0, label]))

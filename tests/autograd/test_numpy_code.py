@@ -159,6 +159,12 @@ def test_looking_at_a_recorded_tensor_simply_works():
         lambda x: np.add(x, 1, dtype=np.float32),
         lambda x: np.inner(x[0], x[1]) + np.inner(2, x),
         lambda x: np.prod(x[:0], 0),
+        lambda x: np.trapezoid(x, x[:, 0], axis=0) + np.trapezoid(x[:4], x[0], axis=1),
+        lambda x: (
+            np.einsum(x, [0, 1], x, [0, 2], x, [3, 2], [3, 1]) + np.einsum(x, [0, 1], x[0], [1])[:, None]
+        ),
+        lambda x: np.einsum(x, [1, 0]) + np.einsum(x, [0, 1], [1, 0]),
+        lambda x: np.einsum("ij,ij->i", x, x[::-1]),
         lambda x: np.linalg.norm(x, 0, axis=1),
         lambda x: np.einsum("ijk,ijk->i", x[None], x[None]),
         lambda x: np.var(x, ddof=24) + np.cov(x, ddof=4),

@@ -1,5 +1,7 @@
 """Every op and every NumPy function that Tensors take, in every mode."""
 
+import inspect
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -19,6 +21,17 @@ each_case = pytest.mark.parametrize("name", CASES)
 def test_everything_has_a_case():
     names = {op.name for op in REGISTRY} | {f.__name__ for f in ops.FUNCTIONS} | set(ops.UFUNCS)
     assert names - set(CASES) == set()
+
+
+@pytest.mark.parametrize("theirs", ops.FUNCTIONS, ids=lambda f: f.__name__)
+def test_defaults_are_numpys(theirs):
+    try:
+        expected = inspect.signature(theirs).parameters
+    except ValueError:
+        pytest.skip("this version of NumPy does not give the signature")
+    for name, parameter in inspect.signature(ops.FUNCTIONS[theirs]).parameters.items():
+        if name in expected and expected[name].default not in (np._NoValue, parameter.empty):
+            assert parameter.default == expected[name].default, name
 
 
 def leaves(result):

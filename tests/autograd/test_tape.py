@@ -6,12 +6,14 @@ import pickle
 import threading
 import tracemalloc
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import tinygrad_mlp as tm
 from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd.mode import switched
 from tinygrad_mlp.autograd.namespace import ARRAYS
 from tinygrad_mlp.autograd.tape import ancestors, walk
 
@@ -199,3 +201,23 @@ def test_leaves_and_ops_can_be_copied(x, clone):
     assert (twin.tolist(), twin.name, x.grad, op) == ([1, 2, 3], "x", None, ops.tanh)
     with pytest.raises(tm.TapeError, match="detach"):
         clone(x * 2)
+
+
+def test_indexing_in_a_loop_makes_one_array_of_zeros(x, monkeypatch):
+    scatter = mock.Mock(wraps=ARRAYS.scatter)
+    monkeypatch.setattr(ARRAYS, "scatter", scatter)
+    sum(x).backward()
+    assert (x.grad.tolist(), scatter.call_count) == ([1, 1, 1], 1)
+
+
+def test_grad_releases_its_records():
+    inside = []
+    tm.grad(lambda x: inside.append(x * x) or inside[0])(1.0)
+    assert inside[0]._node.released
+
+
+def test_a_watcher_learns_which_tensors_became_numbers(x):
+    total, seen = x.sum(), []
+    with switched(differentiating=True, looked_at=seen):
+        assert float(total) == 6
+    assert seen == [total._node]

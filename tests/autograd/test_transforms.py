@@ -2,6 +2,7 @@
 
 import math
 import operator
+import tracemalloc
 from collections import namedtuple
 
 import numpy as np
@@ -229,3 +230,13 @@ def test_a_custom_op_may_scribble_on_its_arguments_and_reuse_its_result():
 def test_a_custom_gradient_of_none_is_zero():
     op = tm.custom_op(np.multiply, lambda g, out, a, b: (g * b, None))
     assert tm.grad(op, (0, 1))(2.0, 3.0) == (3, 0)
+
+
+def test_a_tall_jacobian_takes_memory_in_proportion_to_its_size():
+    t = np.arange(2000.0)
+    tracemalloc.start()
+    J = tm.jacobian(lambda x: x[0] * t + x[1])(np.ones(2))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_close(J, np.column_stack([t, np.ones(2000)]))
+    assert peak < 40 * J.nbytes

@@ -296,3 +296,16 @@ def test_a_view_that_is_made_a_leaf_leaves_its_source():
     source += 1
     (view * view).sum().backward()
     assert view.grad.tolist() == [2]
+
+
+@pytest.mark.parametrize("update", [by_data, by_assigning_data, in_place, by_entry, through_a_view])
+def test_every_way_to_update_a_parameter_compiles(w, update):
+    def step():
+        w.grad = None
+        (tm.Tensor(w.detach()) * w / 2).sum().backward()
+        update(w)
+
+    compiled = tm.jit(step, backend="numpy")
+    compiled()
+    compiled()
+    assert w.tolist() == [0.25, 0.5, 0.75]
