@@ -52,16 +52,11 @@ def _replay(node: Node, batched: Sequence[Tensor | None], count: int) -> Tensor:
             return batched[position]
         return ops.reshape(x, (*x.shape, 1)) if np.ndim(x) else x
 
-    def filled(position: int) -> Tensor:
-        return ops.broadcast_to(widened(position), (*np.shape(inputs[position]), count))
-
     if op.kind == "elementwise":
         result, shape = op(*map(widened, range(len(inputs))), **params), (*node.shape, count)
         return result if result.shape == shape else ops.broadcast_to(result, shape)  # it passed a 0 through
-    if op in (ops.matmul_op, ops.sparing_matmul) and sum(x is not None for x in batched) == 1:
+    if op in (ops.matmul_op, ops.sparing_matmul) and inputs[1].ndim > 1:
         return _product(node, inputs, batched, count)
-    if op is ops.concatenate_op:
-        return op(*map(filled, range(len(inputs))), **params)
     if "key" in params and any(part is ... for part in params["key"]):
         params["key"] = (*params["key"], slice(None))
     if "shape" in params:
@@ -69,7 +64,7 @@ def _replay(node: Node, batched: Sequence[Tensor | None], count: int) -> Tensor:
     if "axes" in params:
         params["axes"] = (*params["axes"], len(params["axes"]))
     if op is ops.setitem_op:
-        return op(filled(0), widened(1), *inputs[2:], **params)
+        return op(ops.broadcast_to(widened(0), (*node.shape, count)), widened(1), *inputs[2:], **params)
     if op.kind in ("reduce", "view") or op in (ops.scatter, ops.cumsum_op):
         return op(batched[0], *inputs[1:], **params)
     columns = [
@@ -82,17 +77,14 @@ def _replay(node: Node, batched: Sequence[Tensor | None], count: int) -> Tensor:
 def _product(node: Node, inputs: Sequence[Any], batched: Sequence[Tensor | None], count: int) -> Tensor:
     """One larger product, with the new axis folded into the rows or columns of its operand."""
     assert node.op is not None
-    a, b = inputs
+    a, b = inputs  # the map is linear, so only one of them is batched
     transposed = node.params.get("transposed", False)
     if batched[1] is not None:
         right = ops.swapaxes(batched[1], -2, -3) if transposed else batched[1]
-        if b.ndim > 1:
-            right = right.reshape(*right.shape[:-2], right.shape[-2] * count)
+        right = right.reshape(*right.shape[:-2], right.shape[-2] * count)
         return node.op(a, right).reshape(*node.shape, count)
     left = ops.swapaxes(batched[0], -1, -2)
     if a.ndim > 1:
         left = left.reshape(*a.shape[:-2], a.shape[-2] * count, a.shape[-1])
     product = node.op(left, b, **node.params)
-    if b.ndim == 1:
-        return product.reshape(*node.shape, count)
     return ops.swapaxes(product.reshape(*node.shape[:-1], count, node.shape[-1]), -1, -2)

@@ -183,7 +183,7 @@ def raised(a: Any, b: Any) -> Tensor:
     norm = result._node and result._node.parents[0]
     if not (norm and norm.op is norm_op and type(b) in (int, float) and b == 2) or norm.released:
         return result
-    if not mode.differentiating or (mode.trace is None and norm.out.all()):  # a trace cannot look
+    if not mode.differentiating or (mode.trace is None and np.all(a._read())):  # a trace cannot look
         return result
     (x,) = TENSORS.saved(norm)[1]
     squares = sum_op(square(x), **norm.params)
