@@ -218,7 +218,9 @@ def test_arrays_large_enough_for_threads_and_blocks(jit, seed, length):
 
 
 @FEWER
-@given(st.sampled_from([(20_011,), (150, 131)]), st.lists(st.integers(0, 3), min_size=3, max_size=3), st.data())
+@given(
+    st.sampled_from([(20_011,), (150, 131)]), st.lists(st.integers(0, 3), min_size=3, max_size=3), st.data()
+)
 def test_derivatives_of_shifted_slices(jit, shape, shifts, data):
     axis = data.draw(st.integers(0, len(shape) - 1))
 

@@ -19,7 +19,6 @@ import pytest
 
 import tinygrad_mlp as tm
 from tinygrad_mlp.compiler import RetraceWarning, facts
-from tinygrad_mlp.compiler.jit import CACHE_SIZE
 
 SCALE = 2.0
 X = np.arange(3.0)
@@ -410,18 +409,23 @@ def test_threads_share_a_function(jit):
             np.testing.assert_allclose(result, np.tanh(x @ A), atol=1e-12)
 
 
-def test_endless_retracing_is_reported_and_the_cache_is_bounded():
+def test_endless_retracing_is_reported_and_then_rationed():
     config = Plain()
     f = tm.jit(lambda x: x * config.scale, "numpy")
     with pytest.warns(RetraceWarning, match=r"config\.scale changed"):
-        for config.scale in range(CACHE_SIZE + 1):
-            assert f(X)[1] == config.scale
-    config.scale = 1
-    f(X)
-    assert f.traces == CACHE_SIZE + 1
-    config.scale = 0
-    f(X)
-    assert f.traces == CACHE_SIZE + 2
+        for config.scale in range(100):
+            assert f(X[: 2 + config.scale % 2])[1] == config.scale
+    assert f.traces == 20
+    for _ in range(300):
+        f(X)
+    assert f.traces == 21
+
+
+def test_the_cache_keeps_only_the_most_recently_used(monkeypatch):
+    monkeypatch.setattr(sys.modules[tm.jit.__module__], "CACHE_SIZE", 2)
+    f = tm.jit(lambda x, n: x * n, "numpy")
+    traces = [f(X, n) is None or f.traces for n in (1, 2, 1, 3, 1, 2)]
+    assert traces == [1, 2, 2, 3, 3, 4]
 
 
 def test_arguments_are_not_kept_alive(jit):

@@ -19,7 +19,7 @@ class Input:
     """An argument whose values are read at every call."""
 
     local: str  # its variable in the generated code
-    kind: Literal["array", "number", "table", "tensor"]
+    kind: Literal["array", "number", "tensor"]
     proxy: Tensor
     var: Var
 
@@ -70,36 +70,37 @@ class Arguments:
     def _proxy(self, trace: Trace, pinned: set[Any], label: str, local: str, value: Any) -> Any:
         if isinstance(value, Tensor) and id(value) not in pinned:
             return self._tensor(trace, label, local, value)
-        if isinstance(value, float | np.floating) and float not in pinned:
+        if isinstance(value, float | np.floating) and local not in pinned:
             handle, var = trace.input(value)
-            trace.from_floats.add(var)
+            trace.from_floats[var] = {local}
             self.inputs.append(Input(local, "number", stand_in(handle), var))
             return self.inputs[-1].proxy
-        if isinstance(value, np.ndarray) or hasattr(type(value), "iloc"):
-            array = np.asarray(value)
-            plain = type(value) in (np.ndarray, np.memmap)
-            if array.dtype.kind in "fiub" and array.dtype.isnative and (plain or hasattr(value, "iloc")):
-                read = local if plain else f"(t{local} := {self._source.name(np.asarray)}({local}))"
-                self._like(label, read, local if plain else f"t{local}", array)
-                handle, var = trace.input(array)
-                self.inputs.append(Input(local, "array" if plain else "table", stand_in(handle), var))
-                return self.inputs[-1].proxy
+        if type(value) in (np.ndarray, np.memmap):
+            self._like(label, local, value, _is_traceable(value.dtype))
+            handle, var = trace.input(np.asarray(value))
+            self.inputs.append(Input(local, "array", stand_in(handle), var))
+            return self.inputs[-1].proxy
+        if isinstance(value, np.ndarray) or hasattr(type(value), "iloc") or hasattr(type(value), "tocsr"):
+            raise RunEagerly  # masked arrays, DataFrames and sparse matrices have rules of their own
         self.checks.append(Fact(label, identical(self._source, local, value)))
         self.fixed.append((label, value))
         return value
 
-    def _like(self, label: str, first: str, again: str, value: Any) -> None:
+    def _like(self, label: str, local: str, value: Any, traceable: bool = True) -> None:
         dtype = self._source.name(value.dtype)
-        self.checks.append(Fact(f"the shape of {label}", f"{first}.shape == {value.shape}"))
         self.checks.append(
-            Fact(f"the dtype of {label}", f"({again}.dtype is {dtype} or {again}.dtype == {dtype})")
+            Fact(f"the dtype of {label}", f"({local}.dtype is {dtype} or {local}.dtype == {dtype})")
         )
+        if not traceable:
+            raise RunEagerly
+        self.checks.append(Fact(f"the shape of {label}", f"{local}.shape == {value.shape}"))
 
     def _tensor(self, trace: Trace, label: str, local: str, value: Tensor) -> Tensor:
         self.checks.append(Fact(f"whether {label} is a leaf", f"{local}.is_leaf is {value.is_leaf}"))
         if not value.is_leaf:
             raise RunEagerly
-        self._like(label, local, local, value)
+        self._like(label, local, value)
+        self.checks.append(Fact(f"the name of {label}", f"{local}._name == {self._source.name(value.name)}"))
         self.checks.append(
             Fact(f"{label}.requires_grad", f"({local}._node is None) is {value._node is None}")
         )
@@ -107,12 +108,16 @@ class Arguments:
         if value._log is not None:  # a probability, whose logarithm comes from its scores
             raise RunEagerly
         proxy = wrap(value._read())
-        proxy.requires_grad, proxy._grad = value.requires_grad, value._grad
+        proxy.name, proxy.requires_grad, proxy._grad = value.name, value.requires_grad, value._grad
         slot = trace.slot(proxy)
         assert slot is not None
         trace.proxied.add(id(value))
         self.inputs.append(Input(local, "tensor", proxy, slot.var))
         return proxy
+
+
+def _is_traceable(dtype: np.dtype[Any]) -> bool:
+    return dtype.isnative and (dtype.kind in "iub" or dtype.char in "fd")
 
 
 def entangled(written: tuple[Any, ...], others: tuple[Any, ...]) -> bool:

@@ -15,7 +15,7 @@ from tinygrad_mlp.compiler.program import Program
 from tinygrad_mlp.compiler.schedule import Step, schedule
 from tinygrad_mlp.compiler.source import Source, indented
 
-# `run(arrays, repeats)` returns something true if a check in native code failed.
+# `run(arrays, repeats)` returns something true if an op failed, which leaves the state as it was.
 Run = Callable[[tuple[Any, ...], int], Any]
 
 

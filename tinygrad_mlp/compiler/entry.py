@@ -8,7 +8,7 @@ import numpy as np
 
 from tinygrad_mlp.autograd import ops, tree, writes
 from tinygrad_mlp.autograd.errors import TraceError
-from tinygrad_mlp.autograd.tape import Node, ancestors
+from tinygrad_mlp.autograd.tape import Node
 from tinygrad_mlp.autograd.tensor import Tensor, wrap
 from tinygrad_mlp.compiler.arguments import Arguments, Input, entangled
 from tinygrad_mlp.compiler.facts import ATOMS, Fact
@@ -88,18 +88,20 @@ class Entry:
     def _argument(self, x: Input) -> None:
         name, local = self._source.name, x.local
         self._objects[id(x.proxy)] = local
-        values = {"tensor": f"{local}._read()", "table": f"t{local}"}.get(x.kind, local)
+        values = f"{local}._read()" if x.kind == "tensor" else local
         self._array(x.var, f"{name(np.asarray)}({values}, None, 'C')")
         final = self._trace.final(x.proxy)
         if final is not x.var and final.size:
-            if x.kind == "table":
-                raise RunEagerly
             self._written.append(local)
             result = self._output(final)
             self.after.append(
                 f"{local}.data = {result}" if x.kind == "tensor" else f"{local}[...] = {result}"
             )
         if x.kind == "tensor":
+            captured = frozenset(
+                key for key, value in self._watch.reach.seen.items() if isinstance(value, Tensor)
+            )
+            self.checks.append(Fact("which Tensor is passed", f"id({local}) not in {name(captured)}"))
             slot = self._trace.slots[id(x.proxy)]
             grad = self._gradient(slot, local)
             if slot.grad_var is not None:
@@ -111,12 +113,14 @@ class Entry:
     def _gradient(self, slot: Slot, tensor: str) -> Var | None:
         """Guard on whether the Tensor came with a gradient, and find the one that it is left with."""
         x = slot.tensor
-        if x._node is not slot.before[2]:
+        if not x.is_leaf:
             raise TraceError(
-                "The function freezes, unfreezes or extends the tape of a Tensor from outside it, which a "
-                f"compiled call would not do again.\n  {slot.written_at}\n"
-                "Do that outside the function. For a running total, add loss.detach()."
+                "The function puts a Tensor from outside it on its tape, which a compiled call would not do "
+                f"again.\n  {slot.written_at}\nFor a running total, add loss.detach()."
             )
+        if x.requires_grad != (slot.before[2] is not None):
+            self.after.append(f"{tensor}.requires_grad = {x.requires_grad}")
+            self.repeatable = False
         if slot.reads_grad:
             check = f"{tensor}._grad is {'' if slot.grad_var is None else 'not '}None"
             self.checks.append(Fact(f"whether {x.name or 'a Tensor'} has a gradient", check))
@@ -167,23 +171,22 @@ class Entry:
                 pending = self._trace.slot(value) is not None
                 self._objects[id(value)] = name(value) if pending else self._tensor(value)
             return self._objects[id(value)]
-        if isinstance(value, (*ATOMS, np.dtype)) or id(value) in self._watch.seen:
+        if isinstance(value, (*ATOMS, np.dtype)) or id(value) in self._watch.reach.seen:
             return name(value)
         if isinstance(value, np.ndarray):
             return f"{name(value.copy())}.copy()"
         raise TraceError(
             f"The function returns a {type(value).__name__}, which jit cannot rebuild.\n"
-            f"  {self._watch.line('')}\n"
+            f"  {self._watch.line()}\n"
             "Return Tensors, arrays and numbers, in tuples, lists or dicts."
         )
 
     def _tensor(self, x: Tensor) -> str:
         name = self._source.name
         value, node = x._read(), x._node
-        if node is not None and (
-            id(x) in self._trace.grads or not any(n.released for n in ancestors([node]))
-        ):
-            raise RunEagerly  # the caller may yet call backward() on it
+        # The caller may yet call backward() on it, unless this is a step that has done its own.
+        if node is not None and (id(x) in self._trace.grads or not self._trace.released):
+            raise RunEagerly
         local = self._output(self._trace.var(value))
         if type(value) is float:
             return f"float({local})"
@@ -207,9 +210,9 @@ class Entry:
         lines = [] if self.repeatable else [f"if repeats > 1: return {name(MISS)}"]
         if self._written or (self._has_tensors and self._slots):
             others = as_tuple(local for local in self._given if local not in self._written)
-            lines.append(
-                f"if {name(entangled)}({as_tuple(self._written)}, {others} + {slots}): return {name(EAGER)}"
-            )
+            captured = name(tuple(x for x in self._watch.reach.seen.values() if isinstance(x, np.ndarray)))
+            shared = f"{name(entangled)}({as_tuple(self._written)}, {others} + {slots} + {captured})"
+            lines.append(f"if {shared}: return {name(EAGER)}")
             if self._has_tensors:
                 lines.append(
                     f"if any({name(entangled)}((x,), {slots}) for x in {others}): return {name(EAGER)}"

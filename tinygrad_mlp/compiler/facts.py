@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import CellType
 from typing import Any
 
@@ -10,13 +11,21 @@ import numpy as np
 
 from tinygrad_mlp.autograd.convert import snapshot
 from tinygrad_mlp.autograd.errors import TraceError
+from tinygrad_mlp.autograd.tensor import Tensor
 from tinygrad_mlp.compiler.source import Source
 
 ABSENT = object()
-ATOMS = (bool, int, float, complex, str, bytes, range, np.generic, type(None))
+ATOMS = (bool, int, float, complex, str, bytes, range, slice, np.generic, type(None))
 MAX_CAPTURED_BYTES = 1 << 28
 _COMPARED_NATIVELY_FROM = 1 << 20  # bytes
 _SPELLED_OUT = 40  # a longer container is compared in one call
+
+
+@dataclass
+class Variable:
+    name: str
+    read: Callable[[], Any]
+    assign: Callable[[Any], object]
 
 
 @dataclass
@@ -24,15 +33,14 @@ class Fact:
     label: str  # the user's words for it, such as `config.scale`
     check: str  # an expression that is true for as long as the fact is
     undo: Callable[[], object] | None = None
-    assign: Callable[[Any], object] | None = None  # for a variable, how to set it ...
-    value: str = ""  # ... and the expression that reads it
+    variable: Variable | None = None
     each_call: bool = True  # False where it only matters that the function itself leaves it alone
 
 
 def holds(fact: Fact, namespace: dict[str, Any]) -> bool:
     try:
         return bool(eval(fact.check, namespace))
-    except (AttributeError, KeyError, ValueError):  # what it was about is gone
+    except (AttributeError, LookupError, NameError, TypeError, ValueError):  # what it was about is gone
         return False
 
 
@@ -47,14 +55,13 @@ def identical(source: Source, expression: str, value: Any) -> str:
     return f"{expression} is {name}"
 
 
-def _variable(
-    source: Source, label: str, expression: str, value: Any, assign: Callable[[Any], object]
-) -> Fact:
-    return Fact(label, identical(source, expression, value), lambda: assign(value), assign, expression)
+def _unchanged(source: Source, label: str, expression: str, variable: Variable) -> Fact:
+    value = variable.read()
+    return Fact(label, identical(source, expression, value), lambda: variable.assign(value), variable)
 
 
 def entry(source: Source, label: str, mapping: dict[str, Any], key: str) -> Fact:
-    """A global, or an attribute read straight from an object's dict."""
+    """A global, or an attribute in an object's dict."""
 
     def assign(value: Any) -> None:
         if value is ABSENT:
@@ -64,36 +71,47 @@ def entry(source: Source, label: str, mapping: dict[str, Any], key: str) -> Fact
 
     holder, name = source.name(mapping), source.name(key)
     expression = f"{holder}[{name}]" if key in mapping else f"{holder}.get({name}, {source.name(ABSENT)})"
-    return _variable(source, label, expression, mapping.get(key, ABSENT), assign)
+    return _unchanged(source, label, expression, Variable(key, lambda: mapping.get(key, ABSENT), assign))
 
 
-def attribute(source: Source, label: str, holder: Any, name: str) -> Fact:
-    """An attribute that is not in the object's dict: a slot, or one of its class."""
+def _set(holder: Any, name: str, value: Any) -> None:
+    if value is ABSENT:
+        delattr(holder, name)
+    else:
+        setattr(holder, name, value)
+
+
+def slot(source: Source, label: str, holder: Any, name: str) -> Fact:
     expression = f"getattr({source.name(holder)}, {source.name(name)}, {source.name(ABSENT)})"
+    variable = Variable(name, lambda: getattr(holder, name, ABSENT), partial(_set, holder, name))
+    return _unchanged(source, label, expression, variable)
 
-    def assign(value: Any) -> None:
-        if value is ABSENT:
+
+def class_attribute(source: Source, label: str, kind: type, name: str) -> Fact:
+    variable = Variable(name, lambda: vars(kind).get(name, ABSENT), partial(_set, kind, name))
+    return _unchanged(source, label, f"{source.name(vars(kind))}[{source.name(name)}]", variable)
+
+
+def cell(source: Source, name: str, holder: CellType) -> Fact:
+    variable = Variable(name, lambda: holder.cell_contents, partial(_set, holder, "cell_contents"))
+    return _unchanged(source, name, f"{source.name(holder)}.cell_contents", variable)
+
+
+def no_new_attributes(source: Source, label: str, holder: Any) -> Fact:
+    names = set(vars(holder))
+
+    def undo() -> None:
+        for name in set(vars(holder)) - names:
             delattr(holder, name)
-        else:
-            setattr(holder, name, value)
 
-    return _variable(source, label, expression, getattr(holder, name, ABSENT), assign)
+    return Fact(f"the attributes of {label}", f"len({source.name(vars(holder))}) == {len(names)}", undo)
 
 
-def cell(source: Source, label: str, holder: CellType) -> Fact:
-    expression = f"{source.name(holder)}.cell_contents"
-    return _variable(
-        source, label, expression, holder.cell_contents, lambda v: setattr(holder, "cell_contents", v)
-    )
-
-
-def no_new_attributes(source: Source, label: str, attributes: dict[str, Any]) -> Fact:
-    names = set(attributes)
-    return Fact(
-        f"the attributes of {label}",
-        f"len({source.name(attributes)}) == {len(names)}",
-        lambda: [attributes.pop(name) for name in set(attributes) - names],
-    )
+def on_tape(source: Source, label: str, x: Tensor) -> Fact:
+    """Whether a Tensor is a constant, a leaf or a recorded result."""
+    node = f"{source.name(x)}._node"
+    check = f"{node} is None" if x._node is None else f"({node}.op is None) is {x._node.op is None}"
+    return Fact(f"{label}.requires_grad", check)
 
 
 def items(source: Source, label: str, container: Any) -> Fact:

@@ -2,10 +2,10 @@
 
 import functools
 import importlib.util
+import sys
 import threading
 import warnings
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 from tinygrad_mlp.autograd.errors import require
@@ -15,6 +15,7 @@ from tinygrad_mlp.compiler.variant import Variant, make_variant
 
 CACHE_SIZE = 32
 _TRACES_BEFORE_WARNING = 20
+_CALLS_PER_LATER_TRACE = 200  # a trace costs about as much as this many small eager calls
 _tracing = threading.RLock()  # a trace borrows the Tensors that it writes to
 
 
@@ -32,6 +33,7 @@ class Jitted:
         functools.update_wrapper(self, f, updated=())
         self.backend = backend
         self.traces = 0
+        self._unserved = 0  # calls since the last trace that no variant fitted
         self._variants: list[Variant] = []  # the most recently used first
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -39,7 +41,7 @@ class Jitted:
             return self.__wrapped__(*args, **kwargs)
         result = self._variants[0].call(args, kwargs, 1) if self._variants else MISS
         if result is MISS:
-            result = self._find(args, kwargs).call(args, kwargs, 1)
+            result = self._find(args, kwargs, 1)
         return self.__wrapped__(*args, **kwargs) if result is EAGER or result is MISS else result
 
     def repeat(self, n: int, /, *args: Any, **kwargs: Any) -> Any:
@@ -58,34 +60,51 @@ class Jitted:
                 and not mode.differentiating
                 and not mode.anomaly
             ):
-                result = self._find(args, kwargs).call(args, kwargs, left)
+                result = self._find(args, kwargs, left)
                 if result is not MISS and result is not EAGER:
                     return result
             result = self(*args, **kwargs)
         return result
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+        if instance is None:
+            return self
+        method = functools.partial(self, instance)
+        vars(method)["repeat"] = lambda n, /, *args, **kwargs: self.repeat(n, instance, *args, **kwargs)
+        return method
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Any:
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:  # a decorated function goes by name
+            return name
         return jit, (self.__wrapped__, self.backend)
 
-    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant:
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], calls: int) -> Any:
+        """The result of `calls` calls by the variant that fits, which is traced if need be and worth it."""
         with _tracing:
             found = next((v for v in self._variants if v.call(args, kwargs, 0) is not MISS), None)
             if found is None:
-                self.traces += 1
+                self._unserved += calls
+                if self.traces >= _TRACES_BEFORE_WARNING and self._unserved < _CALLS_PER_LATER_TRACE:
+                    return EAGER
+                self.traces, self._unserved = self.traces + 1, 0
                 if self.traces == _TRACES_BEFORE_WARNING and self._variants:
-                    warnings.warn(
-                        f"jit has traced this function {self.traces} times, this time because "
-                        f"{self._variants[0].objection(args, kwargs)} changed. "
-                        "Pass what changes as a float or an array of fixed shape, or keep it in a Tensor.",
-                        RetraceWarning,
-                        stacklevel=3,
-                    )
+                    self._warn(args, kwargs)
                 found = make_variant(self.__wrapped__, self.backend == "native", args, kwargs)
             self._variants = [found, *(v for v in self._variants if v is not found)][:CACHE_SIZE]
-            return found
+        return found.call(args, kwargs, calls)
+
+    def _warn(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # The nearest miss among the traces for these very arguments, if there are any.
+        found = [variant.objections(args, kwargs) for variant in self._variants]
+        causes = min(found, key=lambda labels: (any("argument" in label for label in labels), len(labels)))
+        warnings.warn(
+            f"jit has traced this function {self.traces} times, this time because {' and '.join(causes[:2])} "
+            "changed, and will now run most such calls eagerly. Pass what changes as a float or an array of "
+            "fixed shape, or keep it in a Tensor.",
+            RetraceWarning,
+            stacklevel=4,
+        )
 
 
 def jit(f: Callable[..., Any], backend: str | None = None) -> Jitted:

@@ -9,8 +9,9 @@ import numpy as np
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.ops.selection import has_nan
 from tinygrad_mlp.compiler.memory import aligned
+from tinygrad_mlp.compiler.passes import can_fail
 from tinygrad_mlp.compiler.places import Buffer, Place, Task, whole
-from tinygrad_mlp.compiler.source import Source
+from tinygrad_mlp.compiler.source import Source, indented
 
 # A product with ones adds in sequence, which is quicker than np.sum but loses digits on long axes.
 _SUM_BY_PRODUCT = 2048
@@ -53,6 +54,11 @@ class Calls:
         return f"v{len(self.prelude) - 1}"
 
     def lines(self, task: Task) -> list[str]:
+        if can_fail(task.op, len(task.args)):  # eager code will raise it again, where the user can catch it
+            return ["try:", *indented(self._lines(task)), "except Exception: return True"]
+        return self._lines(task)
+
+    def _lines(self, task: Task) -> list[str]:
         special = getattr(self, f"_{task.op.name}", None) if task.op.kind != "opaque" else None
         found: list[str] | None = special(task) if special else None
         if found is not None:
@@ -100,7 +106,7 @@ class Calls:
         return like._replace(buffer=self._spares[key], offset=0)
 
     def _checked(self, task: Task) -> list[str]:
-        return [f"if 0 in {self.array(task.args[1])}.tobytes('A'): {self._forward(task)}"]
+        return [f"if 0 in {self.array(task.args[1])}.tobytes('A'): return True"]
 
     def _nll(self, task: Task) -> list[str] | None:
         a, b = task.args

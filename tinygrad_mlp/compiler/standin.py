@@ -1,6 +1,7 @@
 """What a traced function gets in place of an array or a float."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,18 @@ class StandIn(Tensor):
     ndim = property(lambda self: np.ndim(self._value))
     size = property(lambda self: np.size(self._value))
     dtype = property(lambda self: np.result_type(self._value))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """`isinstance` in the user's code sees the type that eager code would have."""
+        ours = sys._getframe(1).f_globals.get("__name__", "").startswith("tinygrad_mlp.")
+        return StandIn if ours else type(self._value)
+
+    def __hash__(self) -> int:
+        return hash(self.item() if type(self._value) is float else self._value)
+
+    def __repr__(self) -> str:
+        return repr(self.item() if type(self._value) is float else self._concrete("Making text of it"))
 
     def detach(self) -> Tensor:
         value = self._read()

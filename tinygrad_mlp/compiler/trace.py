@@ -5,7 +5,7 @@ before the trace become slots, which the program reads and writes at every call;
 them are taken back at its end.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -22,6 +22,12 @@ from tinygrad_mlp.compiler.program import Var
 from tinygrad_mlp.compiler.simplify import Builder, is_multiple, stays_zero
 from tinygrad_mlp.compiler.standin import StandIn, stand_in
 
+_LOOKING = "Choose with np.where(condition, a, b), or return the value and look at it outside the function."
+_INTO_ARRAYS = (
+    "Build arrays with np.stack, add with `total = total + x`, fill np.zeros_like(x), "
+    "and pass in as arguments the arrays that you index or update."
+)
+
 
 class Restart(BaseException):
     """Abandon this trace, call `prepare`, and trace again. No `except Exception` of the user's stops it."""
@@ -31,7 +37,7 @@ class Restart(BaseException):
 
 
 class RunEagerly(BaseException):
-    """The function is tied to a tape outside itself, which only eager code can extend."""
+    """The call is right only as eager code: it extends an outer tape, say, or takes a DataFrame."""
 
 
 @dataclass
@@ -53,8 +59,10 @@ class Trace:
         self.slots: dict[int, Slot] = {}
         self.grads: dict[int, tuple[Tensor, Tensor | None]] = {}
         self.proxied: set[int] = set()  # Tensor arguments, which the function sees only through proxies
-        self.from_floats: set[Var] = set()  # values that depend on nothing but float arguments
-        self._native = native
+        self.from_floats: dict[Var, set[str]] = {}  # values that depend on nothing but these float arguments
+        self.objection: BaseException | None = None  # stands even if the function catches it
+        self.released = False  # whether a backward pass has let its tape go
+        self.native = native
         self._pinned = pinned
         self._known: dict[int, tuple[Any, Var]] = {}
 
@@ -96,19 +104,20 @@ class Trace:
 
     def record(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], out: Any) -> Any:
         args = [self.var(value) for value in values]
-        parts = op.expand if op.expand and self._native else op.forward if op.composite else None
+        parts = op.expand if op.expand and self.native else op.forward if op.composite else None
         if op.kind != "opaque" and (not out.size or all(arg.constant is not None for arg in args)):
             var = self.builder.constant(out)
         elif op is ops.keep_zero and args[1].shape == out.shape and stays_zero(*args):
             var = args[1]
-        elif op is ops.keep_zero and self._native and is_multiple(args[1], args[0]):
+        elif op is ops.keep_zero and self.native and is_multiple(args[1], args[0]):
             var = self._expanded(lambda g, share: np.where(g == 0, 0, share), values, {}, out)
         elif parts is not None:
             var = self._expanded(parts, values, params, out)
         else:
             var = self.builder.traced(op, args, values, params, out)
-        if all(arg in self.from_floats or arg.constant is not None for arg in args) and op.kind != "opaque":
-            self.from_floats.add(var)
+        varying = [arg for arg in args if arg.constant is None]
+        if all(arg in self.from_floats for arg in varying) and op.kind != "opaque":
+            self.from_floats[var] = {local for arg in varying for local in self.from_floats[arg]}
         return self.bind(out, var)
 
     def _expanded(self, parts: Any, values: Sequence[Any], params: Mapping[str, Any], out: Any) -> Var:
@@ -123,15 +132,27 @@ class Trace:
         if var.constant is not None:
             return
         if var in self.from_floats:
-            self.restart(lambda: self._pinned.add(float))
-        raise TraceError(
-            f"{use} needs values that change from call to call, so jit cannot compile it.\n  {user_line()}\n"
-            "Choose with np.where(condition, a, b), return the Tensor and look at it outside the function, "
-            "pass the arrays that it indexes as arguments, or leave this function uncompiled."
+            self.restart(lambda: self._pinned.update(self.from_floats[var]))
+        advice = _INTO_ARRAYS if "NumPy array" in use else _LOOKING
+        error = TraceError(
+            f"{use} needs values that change from call to call, so jit cannot compile it.\n"
+            f"  {user_line()}\n{advice}"
         )
+        self.object_to(error)
+        raise error
+
+    def object_to(self, objection: BaseException) -> None:
+        if self.objection is None or isinstance(self.objection, RunEagerly):
+            self.objection = objection
 
     def restart(self, prepare: Callable[[], object]) -> NoReturn:
         raise Restart(prepare)
+
+    def pin_tensors(self, among: Container[int] | None = None) -> None:
+        """The function can tell Tensor arguments by their identity, so it must get them and not proxies."""
+        found = {key for key in self.proxied if among is None or key in among}
+        if found:
+            self.object_to(Restart(lambda: self._pinned.update(found)))
 
     def slot(self, x: Tensor) -> Slot | None:
         """The slot of `x`, or None if `x` was made during the trace."""
@@ -183,6 +204,7 @@ class Trace:
         self.grads[id(x)] = x, grad
 
     def backward(self, node: Node, grad: Any, retain_graph: bool) -> None:
+        self.released |= not retain_graph
         with switched(recording=False), np.errstate(all="ignore"):
             seed = as_tensor(np.ones(node.shape) if grad is None else grad).astype(node.dtype)
             for record, g in walk({node: seed}, TENSORS, release=not retain_graph).items():

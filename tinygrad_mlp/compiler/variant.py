@@ -10,7 +10,7 @@ from tinygrad_mlp.autograd.mode import mode, switched
 from tinygrad_mlp.compiler.arguments import Arguments
 from tinygrad_mlp.compiler.backend import compile_program
 from tinygrad_mlp.compiler.entry import EAGER, MISS, Entry
-from tinygrad_mlp.compiler.facts import Fact, holds
+from tinygrad_mlp.compiler.facts import Fact, holds, on_tape
 from tinygrad_mlp.compiler.source import Source
 from tinygrad_mlp.compiler.trace import Restart, RunEagerly, Trace
 from tinygrad_mlp.compiler.watch import Watch
@@ -27,9 +27,9 @@ class Variant:
     checks: list[Fact]
     namespace: dict[str, Any]
 
-    def objection(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    def objections(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
         scope = {**self.namespace, "args": args, "kwargs": kwargs}
-        return next((fact.label for fact in self.checks if not holds(fact, scope)), "something that it reads")
+        return [fact.label for fact in self.checks if not holds(fact, scope)]
 
 
 def make_variant(f: Callable[..., Any], native: bool, args: Any, kwargs: Any) -> Variant:
@@ -50,7 +50,8 @@ def _too_many(args: Any, kwargs: Any) -> bool:
 
 def _traced(f: Callable[..., Any], native: bool, pinned: set[Any], args: Any, kwargs: Any) -> Variant:
     source = Source()
-    trace, watch, arguments = Trace(native, pinned), Watch(source, native), Arguments(source, args, kwargs)
+    trace, arguments = Trace(native, pinned), Arguments(source, args, kwargs)
+    watch = Watch(source, trace)
     try:
         entry = _run(f, source, trace, watch, arguments, arguments.proxies(trace, pinned))
     except RunEagerly:
@@ -60,16 +61,16 @@ def _traced(f: Callable[..., Any], native: bool, pinned: set[Any], args: Any, kw
         changes = watch.undo()
 
     checks = [Fact("no_grad", f"{source.name(mode)}.recording is {mode.recording}"), *arguments.checks]
-    checks += [fact for fact in watch.facts if fact.each_call]
-    unwatched = [slot.tensor for key, slot in trace.slots.items() if key not in watch.seen]
-    checks += [Fact("a Tensor's requires_grad", watch.node_check(x)) for x in unwatched]
+    checks += [fact for fact in watch.reach.facts if fact.each_call]
+    unwatched = [slot.tensor for key, slot in trace.slots.items() if key not in watch.reach.seen]
+    checks += [on_tape(source, "a Tensor", x) for x in unwatched]
     if entry is None:
         return _guarded(source, checks, None)
     for fact, value in changes:
         # A flag set inside, as by model.train(), is set again by each call.
-        if fact.assign is None or not isinstance(value, bool):
+        if fact.variable is None or not isinstance(value, bool):
             raise watch.refuse(fact)
-        entry.after.append(f"{source.name(fact.assign)}({value})")
+        entry.after.append(f"{source.name(fact.variable.assign)}({value})")
         entry.repeatable = False
     return _guarded(source, checks + entry.checks, entry.lines(compile_program(entry.program, native)))
 
@@ -81,12 +82,15 @@ def _run(
     with switched(trace=trace):
         with watch.following([(getattr(f, "__name__", "self"), f), *arguments.fixed]):
             returned = f(*given[0], **given[1])
+        trace.pin_tensors(among=watch.reach.seen)
+        if trace.objection is not None:
+            raise trace.objection
         entry = Entry(source, trace, arguments, watch, returned)
     after = tree.flatten(given)
     if after[1] != before[1] or any(a is not b for a, b in zip(after[0], before[0], strict=True)):
         raise TraceError(
             "The function changes a list or dict among its arguments, which a compiled call would not do "
-            f"again.\n  {watch.line('')}\nReturn the new values, or change the arrays in place."
+            f"again.\n  {watch.line()}\nReturn the new values, or change the arrays in place."
         )
     return entry
 

@@ -78,11 +78,12 @@ class Body:
         self.loads = [place for place in read if any(place.strides)]
         self.stores = [place for place in made if place.buffer in kept]
         self._function = kernel.function
-        self._fixed = {place: place.number for place in read if place.number is not None}
+        # Other constants are read from memory, so that a changed setting finds its kernels compiled already.
+        self._fixed = {place: place.number for place in read if _is_whole(place.number)}
         self._scalars = {
             place: kernel.pointer(place).load()
             for place in read
-            if not any(place.strides) and place.number is None
+            if not any(place.strides) and place not in self._fixed
         }
         self.pointers = {place: kernel.pointer(place) for place in self.loads + self.stores}
 
@@ -107,6 +108,10 @@ class Body:
         for place in self.stores:  # after all loads, so a result may replace an input
             at[place][0].store(values[place], at[place][1])
         return reduced
+
+
+def _is_whole(number: Any) -> bool:
+    return number is not None and float(number).is_integer()
 
 
 def is_repeatable(*bodies: Body) -> bool:

@@ -96,10 +96,10 @@ class Value:
 
     def at_least(self, bound: Any) -> "Value":
         """The larger of the two; a NaN here stays."""
-        return (self < bound).select(bound, self)
+        return self.test("<", bound).select(bound, self)
 
     def at_most(self, bound: Any) -> "Value":
-        return (self > bound).select(bound, self)
+        return self.test(">", bound).select(bound, self)
 
     def intrinsic(self, name: str, *others: Any) -> "Value":
         kind = "f" if self.dtype.kind == "f" else "i"
