@@ -1,4 +1,6 @@
 import copy
+import dataclasses
+import logging
 import pickle
 
 import numpy as np
@@ -140,6 +142,50 @@ def test_shared_parameters_count_once_and_frozen_ones_show():
     assert model.summary().endswith("15 parameters, 3 trainable")
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert twin.out.weight is twin.blocks["twice"][1].weight is not model.out.weight
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Holder:
+    w: tm.Tensor
+    mean: tm.Tensor
+
+
+class Holding(nn.Module):
+    def __init__(self):
+        self.held = Holder(tm.Tensor([1.0], requires_grad=True), tm.Tensor([2.0]))
+        self.data, self.log = np.ones(2), logging.getLogger()
+        self.optimizer = tm.optim.Adam([self.held.w])
+
+
+def test_freezing_tells_parameters_from_buffers():
+    model = copy.deepcopy(nn.Sequential(Holding()).freeze())
+    assert list(model.state_dict()) == ["0.held.w", "0.held.mean", "0.data"]
+    assert [path for path, _ in model.named_parameters()] == ["0.held.w"]
+    held = model[0].freeze(False).held
+    assert held.w.requires_grad and not held.mean.requires_grad
+
+
+def test_loading_resizes_buffers_and_leaves_the_users_arrays_alone():
+    model = Holding()
+    data = model.data
+    model.load_state_dict({"held.w": [3.0], "held.mean": [4.0, 5.0], "data": [6.0, 7.0]})
+    assert (model.held.mean.data.tolist(), model.data.tolist(), data.tolist()) == ([4, 5], [6, 7], [1, 1])
+
+
+@pytest.mark.parametrize("backend", ["numpy", None])
+def test_predictions_and_copies_of_the_state_compile(backend):
+    model, target = (tm.MLP([3, 4, 2], dropout=0.5, seed=seed) for seed in (0, 1))
+
+    def step(X):
+        target.load_state_dict(model.state_dict())
+        return target.predict(X), target.predict_proba(X)
+
+    compiled = tm.jit(step, backend)
+    for data in (X, -X):
+        model.layers[0].weight.data *= 2
+        labels, P = compiled(data)
+        np.testing.assert_array_equal(labels, model.predict(data))
+        np.testing.assert_allclose(P, model.predict_proba(data), rtol=1e-5)
 
 
 def test_a_state_loads_whole_or_not_at_all():

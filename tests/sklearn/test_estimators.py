@@ -161,10 +161,22 @@ def test_trouble_is_reported():
         MLPRegressor(**SMALL, solver="sgd").fit(X * 1e100, X[:, 0])
 
 
-def test_the_model_inside_saves_with_its_labels(tmp_path):
-    estimator = MLPClassifier(**SMALL).fit(X, LABELS)
-    tm.save(estimator.model_, tmp_path / "model")
+@pytest.mark.parametrize(
+    ("estimator", "y"),
+    [(MLPClassifier(**SMALL), LABELS), (MLPRegressor(**SMALL, loss="poisson"), abs(X[:, 0]))],
+)
+def test_the_saved_model_inside_predicts_the_same(tmp_path, estimator, y):
+    tm.save(estimator.fit(X, y).model_, tmp_path / "model")
     assert_array_equal(tm.load(tmp_path / "model").predict(X), estimator.predict(X))
+
+
+@pytest.mark.parametrize("solver", ["adam", "lbfgs"])
+def test_a_custom_loss_pairs_the_rows_up(solver):
+    flat, column = (
+        MLPRegressor(**SMALL, solver=solver, loss=loss).fit(X, X[:, 0]).predict(X)
+        for loss in (lambda p, y: (p.ravel() - y) ** 2, lambda p, y: (p - y) ** 2)
+    )
+    assert_allclose(flat, column)
 
 
 def search(n_jobs):

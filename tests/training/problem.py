@@ -18,6 +18,25 @@ def mlp(outputs=3, **settings):
     return tm.MLP([4, 8, outputs], "tanh", **{"seed": 0} | settings)
 
 
+class Centred(tm.nn.Module):
+    """Keeps a running mean, as batch normalisation does, in one of the ways that users write it."""
+
+    def __init__(self, kind):
+        self.first, self.last, self.kind = tm.nn.Linear(4, 4, seed=0), tm.nn.Linear(4, 1, seed=1), kind
+        self.mean = np.zeros(4, np.float32) if kind == "array" else tm.Tensor(np.zeros(4, np.float32))
+
+    def forward(self, x):
+        h = self.first(x)
+        if not self.training:
+            return self.last(h - self.mean)
+        mean = 0.9 * self.mean + 0.1 * h.mean(0).detach()
+        if self.kind == "in place":
+            self.mean.data = mean
+        else:
+            self.mean = mean.numpy() if self.kind == "array" else mean
+        return self.last(h - h.mean(0))
+
+
 def weights(model):
     return np.concatenate(list(model.state_dict().values()), axis=None)
 

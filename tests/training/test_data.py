@@ -40,6 +40,27 @@ def test_booleans_and_columns_train_like_floats(head):
     assert_array_equal(trained(bits, target[:, None], mlp(1, head=head)), expected)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("backend", ["eager", None])
+@pytest.mark.parametrize(
+    ("ids", "index"), [(y.astype(np.uint8), lambda x: x), (y + 3 * 2**24, lambda x: x.astype(int) % 3)]
+)
+def test_integer_features_can_index_an_embedding(ids, index, backend):
+    class Embedding(tm.nn.Module):
+        def __init__(self):
+            self.table = tm.Tensor(np.zeros((3, 3), np.float32), requires_grad=True)
+
+        def forward(self, x):
+            return self.table[index(x[:, 0])]
+
+    linear, ids = tm.nn.Linear(3, 3, bias=False, gain=0), ids[:, None]
+    model, settings = Embedding(), {"loss": "cross_entropy", "sample_weight": np.arange(90) / 7}
+    history = fit(model, ids, y, validation=(ids, y), backend=backend, **settings)
+    fit(linear, np.eye(3)[y], y, **settings)
+    assert_allclose(model.table.data, linear.weight.data.T, atol=1e-6)
+    assert history.val_metrics["accuracy"][-1] == 1
+
+
 @pytest.mark.parametrize("backend", ["eager", None])
 def test_blocks_train_like_the_whole(monkeypatch, backend):
     settings = {"sample_weight": np.arange(90), "validation": 0.1, "backend": backend}

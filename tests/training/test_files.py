@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import tinygrad_mlp as tm
-from tests.training.problem import NAMES, X, fit, mlp, trained, weights, y
+from tests.training.problem import NAMES, Centred, X, fit, mlp, trained, weights, y
 from tinygrad_mlp import nn
 from tinygrad_mlp.training import ModelFileError, files
 
@@ -78,12 +79,91 @@ def test_custom_code_loads_through_the_state(path):
     assert_array_equal(tm.load(path, into=other).predict(X), model.predict(X))
 
 
+def test_a_corrected_head_and_an_open_guess_come_back(path):
+    model = tm.load(path)
+    fit(model, X, X[:, :3], loss="mse")
+    assert model.head == "linear"
+    tm.save(model, path)
+    assert_array_equal(tm.load(path, into=mlp(seed=1)).predict(X), model.predict(X))
+
+
+@pytest.mark.parametrize(
+    ("saved", "other", "message"),
+    [
+        (mlp(), tm.MLP([4, 8, 3], "relu"), "activation='relu' here and 'tanh'"),
+        (mlp(), mlp(head="linear", seed=1), "head='linear' here and 'softmax'"),
+        (mlp(squash=True), mlp(seed=1), "squash"),
+        (nn.Sequential(mlp(), np.sin), nn.Sequential(mlp(seed=1), np.cos), "cos.*sin"),
+        (nn.Sequential(nn.LayerNorm(4, 0.1)), nn.Sequential(nn.LayerNorm(4)), "0 has eps"),
+        (mlp(), mlp(2), "has shape"),
+    ],
+)
+def test_a_model_that_would_read_the_weights_differently_is_refused(path, saved, other, message):
+    tm.save(saved, path)
+    before = weights(other)
+    with pytest.raises(ValueError, match=message):
+        tm.load(path, into=other)
+    assert_array_equal(weights(other), before)
+
+
+class Stateful(nn.Module):
+    def __init__(self, seed):
+        rng = np.random.default_rng(seed)
+        self.order, self.mask = tm.Tensor(rng.permutation(4)), tm.Tensor(rng.random(4) > 0.5)
+        self.held = SimpleNamespace(w=tm.Tensor(rng.random(4), requires_grad=True), shift=(rng.random(4),))
+        self.scale, self.peak, self.cache, self.log = rng.random(4).sum(), 0.0, {}, []
+
+    def forward(self, x):
+        h = (x[:, self.order] * self.mask + self.held.shift[0]) * self.scale
+        self.last, self.cache[0], self.peak = h.detach(), h.numpy(), h.numpy().max()
+        self.log.append(h.numpy().mean(axis=0))
+        return h @ self.held.w
+
+
+def test_buffers_come_back_wherever_and_whenever_they_were_made(path):
+    model = Stateful(0)
+    tm.save(model, path, fit(model, X, X[:, 0], loss="mse", backend="eager").optimizer)
+    assert (model.held.w.data != Stateful(0).held.w.data).all()
+    loaded, optimizer = tm.load(path, into=Stateful(1), optimizer=True)
+    assert optimizer.params == (loaded.held.w,)
+    assert_array_equal(loaded.last.data, model.last.data)
+    assert_array_equal(loaded.cache[0], model.cache[0])
+    assert_array_equal(loaded.log, model.log)
+    assert loaded.peak == model.peak and type(loaded.peak) is type(model.peak)
+    assert_array_equal(loaded(tm.Tensor(X)).numpy(), model(tm.Tensor(X)).numpy())
+
+
+@pytest.mark.parametrize("kind", ["in place", "array"])
+def test_running_statistics_are_saved(path, kind):
+    model = Centred(kind)
+    fit(model, X + 3, X[:, 0], loss="mse", backend="eager")
+    tm.save(model, path)
+    assert_array_equal(tm.load(path, into=Centred(kind))(X).numpy(), model(X).numpy())
+
+
+def test_an_array_on_a_built_in_model_is_saved(path):
+    model = mlp()
+    model.feature_means = X.mean(axis=0)
+    tm.save(model, path)
+    assert_array_equal(tm.load(path).feature_means, X.mean(axis=0))
+
+
+def test_settings_may_be_numpy_scalars(path):
+    model = mlp()
+    optimizer = tm.optim.SGD(model.parameters(), np.float32(0.5), 0.9, nesterov=np.True_)
+    optimizer.epoch = np.int64(3)
+    tm.save(model, path, optimizer)
+    loaded = tm.load(path, optimizer=True)[1]
+    assert (loaded.lr, loaded.nesterov, loaded.epoch) == (0.5, True, 3)
+
+
 def test_format_1_still_loads():
     model, optimizer = tm.load(Path(__file__).with_name("format-1.safetensors"), optimizer=True)
     assert repr(model) == repr(tm.MLP([2, 2, 2], "relu", dropout=0.5))
     # It holds the weights [[1, 2], [3, 4]] and [[1, 0], [0, -1]], and the biases [0, 1] and [0, 0].
     assert_allclose(model([[1, 1]]).numpy(), [[3, -8]])
     assert model.predict([[1, 1]]).tolist() == ["no"]
+    assert model.offset.tolist() == [1, 2]
     assert (type(optimizer), optimizer.lr, optimizer.epoch) == (tm.optim.Adam, 0.01, 7)
 
 

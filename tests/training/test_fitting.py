@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tinygrad_mlp as tm
-from tests.training.problem import NAMES, X, fit, mlp, trained, weights, y
+from tests.training.problem import NAMES, Centred, X, fit, mlp, trained, weights, y
 from tinygrad_mlp.training import DivergenceError, loop, progress
 
 BACKENDS = ["eager", "numpy", None]
@@ -62,7 +62,13 @@ def test_every_head_learns(settings, target):
         ({"outputs": 1}, X[:, 0], "huber", "linear"),
         ({"outputs": 2}, X[:, :2], lambda p, y: abs(p - y), "linear"),
         ({"outputs": 2}, X[:, :2] > 0, "binary_cross_entropy", "sigmoid"),
-        ({}, np.eye(3)[y], "mse", "softmax"),
+        ({}, np.eye(3)[y], "mse", "linear"),
+        ({"outputs": 1}, X[:, 0] > 0, "mse", "linear"),
+        ({"outputs": 1}, abs(X[:, 0]), "poisson", "poisson"),
+        ({"outputs": 1}, np.tanh(X[:, 0]), lambda p, y: (p - y) ** 2, "linear"),
+        ({"outputs": 2}, X[:, 0], lambda p, y: (p[:, 0] - y) ** 2 / np.exp(p[:, 1]) + p[:, 1], "linear"),
+        ({}, y, lambda z, y: tm.nn.cross_entropy(z, y), "softmax"),
+        ({}, np.eye(3)[y], lambda z, y: -y * tm.log_softmax(z), "softmax"),
         ({"outputs": 1, "head": "sigmoid"}, X[:, 0], "mse", "sigmoid"),
     ],
 )
@@ -70,6 +76,31 @@ def test_a_guessed_head_follows_the_loss(settings, target, loss, head):
     model = mlp(**settings)
     fit(model, X, target, loss=loss)
     assert model.head == head
+
+
+@pytest.mark.parametrize("target", [X[:, 0] > 0, abs(X[:, 0]) / 4])
+def test_a_head_that_cannot_be_told_is_asked_for(target):
+    model = mlp(1)
+    fit(model, X, target, loss=lambda p, y: (p - y) ** 2)
+    for call in (model.predict, model.predict_proba, lambda X: fit(model, X, target)):
+        with pytest.raises(ValueError, match=r"Set model\.head"):
+            call(X)
+    model.head = "linear"
+    fit(model, X, target, loss=lambda p, y: (p - y) ** 2)
+    assert_array_equal(model.predict(X), model(X).numpy()[:, 0])
+
+
+def test_fractions_are_not_guessed_to_be_probabilities():
+    with pytest.raises(ValueError, match="head='linear'"):
+        trained(X, abs(X[:, 0]) / 4, mlp(1))
+
+
+def test_a_poisson_head_predicts_the_mean_count():
+    model, group = tm.MLP([1, 1], head="poisson", seed=0), [[0], [0], [1], [1]]
+    settings = {"optimizer": tm.optim.Adam(model.parameters(), 0.1), "metrics": "mae"}
+    history = fit(model, group, [0, 4, 5, 9], epochs=300, **settings)
+    assert_allclose(model.predict(group), [2, 2, 7, 7], rtol=1e-3)
+    assert history.metrics["mae"][-1] == pytest.approx(2, rel=1e-3)
 
 
 def test_the_seed_fixes_order_and_masks():
@@ -89,6 +120,7 @@ def test_each_epoch_sees_every_row_once_in_a_new_order():
         return outputs.mean()
 
     fit(mlp(), X, np.arange(90), epochs=2, loss=loss, backend="eager")
+    del seen[:-180]  # the rows on which the loss was tried out
     assert sorted(seen[:90]) == sorted(seen[90:]) == list(range(90))
     assert seen[:90] != seen[90:]
 
@@ -143,6 +175,41 @@ def test_the_users_loss_may_average_or_not_and_never_broadcasts():
         trained(X, target, mlp(1), loss=lambda p, y: np.mean((p - y) ** 2), sample_weight=w)
 
 
+@pytest.mark.parametrize("shape", [(90,), (90, 1)])
+@pytest.mark.parametrize("outputs", [1, 2])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda p, y: (p[:, 0] - y) ** 2,
+        lambda p, y: np.mean((p[:, :1] - y) ** 2),
+        lambda p, y: np.mean((y - p[:, 0]) ** 2),
+        lambda p, y: (p[:, :1] - y[:, None]) ** 2,
+    ],
+)
+def test_one_target_a_row_takes_the_shape_that_pairs_up(loss, outputs, shape):
+    model, target = mlp(outputs), X[:, 0].reshape(shape)
+    history = fit(model, X, target, loss=loss, validation=(X, target))
+    expected = trained(X, target, mlp(outputs), loss=lambda p, y: tm.nn.mse(p[:, 0], y))
+    assert_allclose(weights(model), expected, atol=1e-6)
+    assert history.val_loss[-1] == pytest.approx(np.mean((model(X).numpy()[:, 0] - X[:, 0]) ** 2))
+
+
+def test_a_column_of_labels_indexes_one_score_a_row():
+    def loss(scores, y):
+        return -tm.log_softmax(scores)[np.arange(len(y)), y.astype(int)]
+
+    assert_allclose(trained(X, y[:, None] * 1.0, loss=loss), trained(), atol=1e-6)
+
+
+def test_a_loss_crosses_rows_only_where_it_says_so():
+    with pytest.raises(tm.ShapeError, match=r"subtract broadcasts \(11,\) against \(11, 1\)"):
+        trained(X, X[:, 0], mlp(1), loss=lambda p, y: np.mean((p - y.ravel()) ** 2))
+    model = mlp(1)
+    history = fit(model, X, X[:, 0], loss=lambda p, y: (p - y.T) ** 2, validation=(X, X[:, 0]))
+    assert history.val_loss[-1] == pytest.approx(np.mean((model(X).numpy() - X[:, 0]) ** 2))
+    trained(X, X[:, 0], mlp(1), loss=lambda p, y: abs(p - y) * np.ones(7), batch_size=7)
+
+
 @pytest.mark.parametrize("loss", ["mse", lambda slope, y: np.mean((slope - y) ** 2)])
 def test_a_model_may_hold_a_gradient(loss):
     class Slope(tm.nn.Module):
@@ -195,6 +262,46 @@ def test_early_stopping_restores_the_best_weights():
     history = fit(model, X, noise, epochs=200, optimizer=optimizer, validation=(X, y), early_stopping=4)
     assert history.best_epoch == np.argmin(history.val_loss) == len(history.loss) - 5
     assert model.loss(X, y).item() == pytest.approx(min(history.val_loss))
+
+
+@pytest.mark.filterwarnings("ignore:This model cannot be compiled")
+@pytest.mark.parametrize("kind", ["in place", "tensor", "array"])
+def test_running_statistics_go_back_with_the_weights(kind):
+    model, data = Centred(kind), (X + 3, X[:, 0])
+    optimizer = tm.optim.Adam(model.parameters(), 0.1)
+    history = fit(model, *data, epochs=99, optimizer=optimizer, loss="mse", validation=data, early_stopping=3)
+    assert history.best_epoch < len(history.loss) - 1
+    assert tm.nn.mse(model(data[0]), data[1]).item() == pytest.approx(min(history.val_loss))
+    before = weights(model)
+    with pytest.raises(DivergenceError, match="epoch 0"):
+        fit(model, *data, batch_size=4, optimizer=tm.optim.SGD(model.parameters(), 1e3), loss="mse")
+    assert_array_equal(weights(model), before)
+
+
+def test_early_stopping_restores_a_layer_that_a_callback_released():
+    model = mlp()
+    model.layers[0].freeze()
+    settings = {"validation": (X[30:], y[30:]), "callback": lambda *_: model.freeze(False), "epochs": 99}
+    optimizer = tm.optim.Adam(model.parameters(), 0.1)
+    history = fit(model, X[:30], y[:30], optimizer=optimizer, early_stopping=5, **settings)
+    assert model.loss(X[30:], y[30:]).item() == pytest.approx(min(history.val_loss))
+
+
+@pytest.mark.parametrize("position", [slice(1, 2), slice(2, 2)])
+def test_an_optimiser_from_before_a_change_of_layers_is_refused(position):
+    model = mlp()
+    optimizer = fit(model, X, y).optimizer
+    model.layers[position] = [tm.nn.Linear(8 if position.start == 1 else 3, 3)]
+    with pytest.raises(ValueError, match="change of layers"):
+        fit(model, X, y, optimizer=optimizer)
+
+
+def test_a_module_decides_what_training_mode_means():
+    class Steady(tm.nn.Sequential):
+        def train(self, training=True):
+            return super().train(False)
+
+    assert_allclose(trained(model=Steady(mlp(dropout=0.5)), loss="cross_entropy"), trained(), atol=1e-6)
 
 
 def test_a_callback_stops_the_run():
@@ -255,7 +362,7 @@ def test_the_bar_shows_to_people_and_not_in_logs(capsys, monkeypatch):
     assert capsys.readouterr() == ("", "")
     history = fit(mlp(), X, y)
     last = capsys.readouterr().err.split("\r")[-1]
-    assert "epoch 3/3" in last and f"loss={history.loss[-1]:.4g}" in last
+    assert last.startswith("epoch 3/3 ") and f"loss={history.loss[-1]:.4g}" in last
 
 
 def test_the_plot_shows_every_curve(tmp_path):
@@ -278,6 +385,8 @@ def test_the_plot_shows_every_curve(tmp_path):
         ({"metrics": ["f1"]}, "Unknown metric"),
         ({"early_stopping": 3}, "validation="),
         ({"validation": 1.0}, "fraction"),
+        ({"validation": np.array([1, 200])}, "row 200.*0 to 89"),
+        ({"validation": np.ones(5, bool)}, "mask of 5"),
         ({"backend": "gpu"}, "backend"),
         ({"optimizer": tm.optim.SGD(mlp().parameters(), 0.1)}, "none of this model's"),
     ],

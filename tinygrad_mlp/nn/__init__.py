@@ -2,7 +2,7 @@
 
 from tinygrad_mlp.nn.activations import ACTIVATIONS
 from tinygrad_mlp.nn.layers import Dropout, LayerNorm, Linear, Sequential
-from tinygrad_mlp.nn.losses import binary_cross_entropy, cross_entropy, huber, likelihood_loss, mse
+from tinygrad_mlp.nn.losses import binary_cross_entropy, cross_entropy, huber, likelihood_loss, mse, poisson
 from tinygrad_mlp.nn.mlp import MLP
 from tinygrad_mlp.nn.module import Module
 
@@ -19,4 +19,5 @@ __all__ = [
     "huber",
     "likelihood_loss",
     "mse",
+    "poisson",
 ]

@@ -23,6 +23,8 @@ def infer(model: Module, X: Any, dtype: np.dtype[Any], head: Activation = identi
     before = predicting.now, mode.recording
     predicting.now, mode.recording = True, False
     try:
+        if mode.trace is not None:
+            return head(model(X)).numpy()
         X = X if type(X) is np.ndarray or is_sparse(X) else numeric(X, "X")
         if X.ndim < 2 or X.shape[0] <= _BLOCK_ROWS:
             return head(model(X)).numpy()

@@ -99,6 +99,10 @@ def binary(y: Any, name: str) -> Any:
     return within(y, 1, name, rule)
 
 
+def counts(y: Any, name: str) -> Any:
+    return within(y, math.inf, name, "The Poisson loss needs targets of at least 0.")
+
+
 def weights_of(given: Any, count: int, dtype: np.dtype[Any], name: str) -> Any:
     """`given` as `count` weights."""
     weights = floats(given, dtype, name)

@@ -29,6 +29,8 @@ class Linear(Module):
     (5, 2)
     """
 
+    _parameter_names = frozenset({"weight", "bias"})
+
     def __init__(
         self,
         n_in: int,
@@ -69,6 +71,8 @@ class LayerNorm(Module):
     >>> LayerNorm(2, eps=0.0)([[1.0, 3.0]]).numpy()
     array([[-1.,  1.]], dtype=float32)
     """
+
+    _parameter_names = Linear._parameter_names
 
     def __init__(self, size: int, eps: float = 1e-5, *, dtype: DTypeLike = "float32") -> None:
         if not eps >= 0:

@@ -11,7 +11,7 @@ import numpy as np
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.errors import ShapeError
 from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
-from tinygrad_mlp.nn.inputs import binary, floats, numeric, weights_of
+from tinygrad_mlp.nn.inputs import binary, counts, floats, numeric, weights_of
 
 
 def cross_entropy(
@@ -92,6 +92,17 @@ def huber(predictions: Any, y: Any, *, delta: float = 1.0, sample_weight: Any = 
     error = p - _paired(p, y)
     clipped = ops.clip(error, -float(delta), float(delta))
     return weighted_mean(clipped * (error - 0.5 * clipped), sample_weight)
+
+
+def poisson(scores: Any, y: Any, *, sample_weight: Any = None) -> Tensor:
+    """`y log(y / μ) - y + μ`, half the Poisson deviance of the means `μ = exp(scores)`, averaged.
+
+    >>> poisson([0.0, 0.0], [1, 0]).item()
+    0.5
+    """
+    z = _outputs(scores)
+    target = counts(_paired(z, y), "y")
+    return weighted_mean(ops.xlogy(target, target) - z * target - target + ops.exp(z), sample_weight)
 
 
 def weighted_mean(losses: Tensor, sample_weight: Any = None) -> Tensor:

@@ -10,22 +10,30 @@ from numpy.typing import DTypeLike
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.tensor import Tensor
 from tinygrad_mlp.nn import losses
-from tinygrad_mlp.nn.activations import RECTIFIERS, Activation, label, name_of, resolve
+from tinygrad_mlp.nn.activations import RECTIFIERS, Activation, identity, label, name_of, resolve
 from tinygrad_mlp.nn.inference import infer
 from tinygrad_mlp.nn.inputs import Array, encode, text_labels
 from tinygrad_mlp.nn.layers import Dropout, Linear
 from tinygrad_mlp.nn.module import Module, count
 
-_LOSSES = {"softmax": losses.cross_entropy, "sigmoid": losses.binary_cross_entropy, "linear": losses.mse}
+_LOSSES = {
+    "softmax": losses.cross_entropy,
+    "sigmoid": losses.binary_cross_entropy,
+    "linear": losses.mse,
+    "poisson": losses.poisson,
+}
+REGRESSION = ("linear", "poisson")
+UNKNOWN = "unknown"  # the head after a loss and targets that fit more than one
 
 
 class MLP(Module):
     """`Z[l] = A[l-1] W[l]ᵀ + b[l]` and `A[l] = activation(Z[l])`, from `A[0] = X` with examples as rows.
 
     `sizes` runs from the features to the outputs. Calling the model gives the scores, the last `Z`.
-    `head` says what they mean: "softmax" (classes), "sigmoid" (yes or no, for each output) or "linear"
-    (regression). It is sigmoid for one output and softmax for several, unless given. With `squash`, the last
-    layer has a sigmoid too, and the loss is `-log Σ y P`. `dropout` follows every hidden layer.
+    `head` says what they mean: "softmax" (classes), "sigmoid" (yes or no, for each output), "linear"
+    (regression) or "poisson" (logarithms of mean counts). It is sigmoid for one output and softmax for
+    several, unless given. With `squash`, the last layer has a sigmoid too, and the loss is `-log Σ y P`.
+    `dropout` follows every hidden layer.
 
     >>> model = MLP([3, 4, 2], seed=0)
     >>> model.loss(np.ones((5, 3)), [0, 1, 1, 0, 1]).backward()
@@ -48,8 +56,6 @@ class MLP(Module):
         sizes = [count(size, "Each of sizes") for size in sizes]
         self.head = head or ("sigmoid" if sizes[-1] == 1 else "softmax")
         self.head_is_guess = head is None and not squash  # `fit` may then put it right from the loss
-        if self.head not in _LOSSES:
-            raise ValueError(f"head must be one of {list(_LOSSES)}, not {head!r}.")
         if self.head == "softmax" and sizes[-1] == 1:
             raise ValueError("A softmax of one output is always 1. Use head='sigmoid', or an output a class.")
         if squash and self.head != "softmax":
@@ -67,6 +73,25 @@ class MLP(Module):
                 x.name = f"{x.name}{l}"
             self.layers.append(layer)
         self.dropout = Dropout(dropout, seed=rng) if dropout else None
+
+    @property
+    def head(self) -> str:
+        return self._head
+
+    @head.setter
+    def head(self, head: str) -> None:
+        if head not in (*_LOSSES, UNKNOWN):
+            raise ValueError(f"head must be one of {list(_LOSSES)}, not {head!r}.")
+        self._head, self.head_is_guess = head, False
+
+    def known_head(self) -> str:
+        if self._head == UNKNOWN:
+            raise ValueError(
+                "This MLP was trained with your own loss on targets from 0 to 1, so its outputs may be "
+                "values or scores. Set model.head = 'linear' for values, or 'sigmoid' or 'softmax' for "
+                "scores. model(X) gives them as they are."
+            )
+        return self._head
 
     @property
     def sizes(self) -> list[int]:
@@ -97,28 +122,28 @@ class MLP(Module):
         """The head's loss on scores that the model gave."""
         if self.squash:
             return losses.likelihood_loss(ops.softmax(scores), y, sample_weight=sample_weight)
-        return _LOSSES[self.head](scores, y, sample_weight=sample_weight)
+        return _LOSSES[self.known_head()](scores, y, sample_weight=sample_weight)
 
     def loss(self, X: Any, y: Any, *, sample_weight: Any = None) -> Tensor:
-        """The mean cross-entropy, binary cross-entropy or squared error, as the head has it."""
+        """The mean cross-entropy, binary cross-entropy, squared error or Poisson loss, as the head has it."""
         if self.classes is not None and (labels := text_labels(y)) is not None:
             y = encode(labels, self.classes)
         return self.head_loss(self.forward(X), y, sample_weight=sample_weight)
 
     def predict_proba(self, X: Any) -> Array:
         """The softmax or sigmoid of the scores, (rows, outputs), without dropout."""
-        if self.head == "linear":
-            raise ValueError("A linear head gives no probabilities. Use predict.")
+        if self.known_head() in REGRESSION:
+            raise ValueError(f"A {self.head} head gives no probabilities. Use predict.")
         return infer(self, X, self.dtype, ops.softmax if self.head == "softmax" else ops.sigmoid)
 
     def predict(self, X: Any) -> Array:
         """Labels, 0 or 1 for each sigmoid output, or values, without dropout. One output gives (rows,)."""
-        result = infer(self, X, self.dtype)
-        if self.head != "linear":
+        result = infer(self, X, self.dtype, ops.exp if self.known_head() == "poisson" else identity)
+        if self.head not in REGRESSION:
             result = result.argmax(axis=-1) if self.head == "softmax" else (result > 0).astype(np.intp)
         if self.head != "softmax" and result.shape[-1] == 1:
             result = result[..., 0]
-        return result if self.classes is None else self.classes[result]
+        return result if self.classes is None or self.head in REGRESSION else self.classes[result]
 
     def _members(self) -> Iterable[tuple[Any, Any]]:
         # Numbered as in the Sequential that does the same, so that PyTorch's takes the state as it is.

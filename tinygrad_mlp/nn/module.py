@@ -1,14 +1,15 @@
 """`Module`: an object whose attributes hold parameters and other modules."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from tinygrad_mlp.autograd.errors import ShapeError
-from tinygrad_mlp.autograd.random import RandomStream
+from tinygrad_mlp.autograd.mode import mode
 from tinygrad_mlp.autograd.tensor import Tensor
 from tinygrad_mlp.nn.inputs import Array, numeric
+from tinygrad_mlp.nn.slots import Owner, Slot, slots_of, state_of
 
 T = TypeVar("T")
 
@@ -20,10 +21,11 @@ class Compiled:
         return Compiled, ()
 
 
-class Module:
+class Module(Owner):
     """A model or a part of one. Subclass it, keep Tensors and modules in attributes, and write `forward`.
 
-    Lists, tuples and dicts of them are found too. One that is held twice is shared, and counts once.
+    They are also found in lists, tuples, dicts and plain objects. One that is held twice is shared, and
+    counts once. Tensors that require a gradient are parameters; other Tensors and arrays are buffers.
 
     >>> class Scale(Module):
     ...     def __init__(self):
@@ -43,22 +45,23 @@ class Module:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
-    def _members(self) -> Iterable[tuple[Any, Any]]:
-        return vars(self).items()
-
     def _compiled(self) -> dict[str, Any]:
         holder: Compiled = vars(self).setdefault("_functions", Compiled())
         return vars(holder)
 
     def find(self, kind: type[T]) -> dict[str, T]:
         """Every Tensor, RandomStream or Module of this kind inside, by its dotted path."""
-        return {path: item for path, item in _walk("", self._members(), {id(self)}) if isinstance(item, kind)}
+        return {slot.path: slot.item for slot in slots_of(self) if isinstance(slot.item, kind)}
 
     def named_parameters(self) -> list[tuple[str, Tensor]]:
-        return [(path, x) for path, x in self.find(Tensor).items() if x.dtype.kind == "f" and x.is_leaf]
+        slots = [slot for slot in slots_of(self) if slot.is_parameter]
+        if mode.trace is None:  # the caller may be about to freeze some by hand
+            for slot in slots:
+                slot.remember()
+        return [(slot.path, slot.item) for slot in slots]
 
     def parameters(self) -> list[Tensor]:
-        """Every float Tensor inside, frozen ones too."""
+        """Every Tensor inside that requires a gradient, or did until it was frozen."""
         return [x for _, x in self.named_parameters()]
 
     def zero_grad(self) -> None:
@@ -67,8 +70,10 @@ class Module:
 
     def freeze(self, frozen: bool = True) -> Self:
         """Keep the parameters as they are in training; `freeze(False)` releases them."""
-        for x in self.parameters():
-            x.requires_grad, x.grad = not frozen, None
+        for slot in slots_of(self):
+            if slot.is_parameter:
+                slot.remember()
+                slot.item.requires_grad, slot.item.grad = not frozen, None
         return self
 
     def train(self, training: bool = True) -> Self:
@@ -83,21 +88,12 @@ class Module:
         return self.train(False)
 
     def state_dict(self) -> dict[str, Array]:
-        """A copy of every parameter, by its path."""
-        return {path: x.numpy() for path, x in self.named_parameters()}
+        """A copy of every parameter and buffer, by its path."""
+        return {path: slot.read() for path, slot in state_of(self).items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take the values of a `state_dict`: all of them, or none if any does not fit."""
-        own = dict(self.named_parameters())
-        if own.keys() != state.keys():
-            missing, extra = sorted(own.keys() - state.keys()), sorted(state.keys() - own.keys())
-            raise ValueError(f"The state is for another architecture: it lacks {missing} and adds {extra}.")
-        values = {path: numeric(state[path], path) for path in own}
-        for path, x in own.items():
-            if values[path].shape != x.shape:
-                raise ShapeError(f"{path} has shape {x.shape} here and {values[path].shape} in the state.")
-        for path, x in own.items():
-            x.data = values[path]
+        write_state(state_of(self), state)
 
     def summary(self) -> str:
         """The model, a table of its parameters, and their count."""
@@ -121,17 +117,19 @@ class Module:
         return f"{type(self).__name__}({arguments})"
 
 
-def _walk(prefix: str, members: Iterable[tuple[Any, Any]], seen: set[int]) -> Iterator[tuple[str, Any]]:
-    for name, item in members:
-        if not isinstance(item, (Tensor, Module, RandomStream, list, tuple, dict)) or id(item) in seen:
-            continue
-        seen.add(id(item))
-        path = f"{prefix}{name}"
-        yield path, item
-        if isinstance(item, Module):
-            yield from _walk(f"{path}.", item._members(), seen)
-        elif isinstance(item, (list, tuple, dict)):
-            yield from _walk(f"{path}.", item.items() if isinstance(item, dict) else enumerate(item), seen)
+def write_state(own: Mapping[str, Slot], state: Mapping[str, Any]) -> None:
+    """Fill `own` from `state`, provided that it has the same paths, and the same shapes of parameters."""
+    if own.keys() != state.keys():
+        missing, extra = sorted(own.keys() - state.keys()), sorted(state.keys() - own.keys())
+        hint = "" if missing else " For buffers that a new model does not have yet, use tm.load(into=)."
+        raise ValueError(f"The state is for another architecture: it lacks {missing} and adds {extra}.{hint}")
+    values = {path: x if isinstance(x, Tensor) else numeric(x, path) for path, x in state.items()}
+    for path, slot in own.items():
+        shape, given = slot.item.shape, values[path].shape
+        if given != shape and (slot.is_parameter or isinstance(slot.holder, tuple)):
+            raise ShapeError(f"{path} has shape {shape} here and {given} in the state.")
+    for path, slot in own.items():
+        slot.write(values[path])
 
 
 def labels_of(model: Module) -> Array | None:

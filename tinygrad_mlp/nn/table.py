@@ -39,11 +39,31 @@ class Table:
         self.sparse = (
             takes_sparse and is_sparse(data) and width >= 1000 and data.nnz < len(self) * width / 100
         )
-        self._row_bytes = max(1, width * dtype.itemsize)
-        self.block_rows = _SPARSE_BLOCK_ROWS if self.sparse else max(1, _BLOCK_BYTES // self._row_bytes)
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    @property
+    def _row_bytes(self) -> int:
+        return max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
+
+    @property
+    def block_rows(self) -> int:
+        return _SPARSE_BLOCK_ROWS if self.sparse else max(1, _BLOCK_BYTES // self._row_bytes)
+
+    def keep_integers(self) -> bool:
+        """If the features are integers that are read as floats, read them as integers and say so."""
+        stored = self._source.dtype
+        if stored.kind not in "iu" or self.dtype.kind != "f":
+            return False
+        self.dtype = np.dtype(np.int64 if np.can_cast(stored, np.int64) else np.uint64)
+        return True
+
+    def rounds_integers(self) -> bool:
+        """Whether the features are integers, and some too large for `dtype` to hold exactly."""
+        source, exact = self._source, 2 ** (np.finfo(self.dtype).nmant + 1)
+        wide = source.dtype.kind in "iu" and np.iinfo(source.dtype).max > exact
+        return bool(wide and source.size and (source.max() > exact or source.min() < -exact))
 
     def take(self, rows: slice | Array) -> Any:
         """These rows, in the dtype that they are stored in."""

@@ -45,7 +45,7 @@ class SGD(Optimizer):
             raise ValueError("nesterov=True needs a momentum above 0.")
         super().__init__(params, lr, weight_decay, clip_norm, ["velocity"] if momentum else [])
         self._momentum = float(momentum)
-        self.nesterov = nesterov
+        self.nesterov = bool(nesterov)
 
     @property
     def momentum(self) -> float:
@@ -77,7 +77,7 @@ class Adam(Optimizer):
         super().__init__(params, lr, weight_decay, clip_norm, ["mean", "square"])
         self.betas = float(betas[0]), float(betas[1])
         self.eps = float(eps)
-        self.correct_eps = correct_eps
+        self.correct_eps = bool(correct_eps)
 
     def _move(self, g: Value, lr: Value, steps: Value, state: dict[str, Tensor]) -> Value:
         beta1, beta2 = self.betas

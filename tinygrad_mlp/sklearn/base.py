@@ -21,6 +21,7 @@ from tinygrad_mlp.sklearn.solvers import Stochastic, lbfgs
 
 # Values that are not finite are left to our own check, which names the row and column.
 _FEATURES = {"accept_sparse": "csr", "ensure_all_finite": False}
+_OUT_ACTIVATIONS = {"softmax": "softmax", "sigmoid": "logistic", "linear": "identity", "poisson": "exp"}
 CONSTRAINTS = neural_network.MLPClassifier._parameter_constraints | {
     "activation": [StrOptions({"logistic", *nn.ACTIVATIONS}), callable],
     "dropout": [Interval(Real, 0, 1, closed="left")],
@@ -87,10 +88,8 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
     ) -> Self:
         self._validate_params()
         fresh = not (self.__sklearn_is_fitted__() and (partial or self.warm_start))
-        if fresh:
-            self.__dict__.pop(
-                "coefs_", None
-            )  # a fit that is refused must not leave an older one half replaced
+        if fresh:  # a fit that is refused must not leave an older one half replaced
+            self.__dict__.pop("coefs_", None)
         X, y = self._checked(X, y, reset=fresh)
         if fresh:
             self._start(X, *self._learn_outputs(y, classes))
@@ -123,9 +122,9 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
         text_labels(values)
         X, y = validate_data(self, X, y, multi_output=True, reset=reset, **_FEATURES)
         y = y.toarray() if is_sparse(y) else y
-        return X, column_or_1d(y, warn=not self.__sklearn_tags__().target_tags.multi_output) if y.shape[
-            1:
-        ] == (1,) else y
+        if y.shape[1:] == (1,):
+            y = column_or_1d(y, warn=not self.__sklearn_tags__().target_tags.multi_output)
+        return X, y
 
     def _start(self, X: Any, outputs: int, head: str) -> None:
         """Make the model, with the very weights that scikit-learn would draw from this `random_state`."""
@@ -145,8 +144,7 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
             drawn = self._random_state.uniform(-bound, bound, (n_in + 1, n_out))
             layer.weight.data, layer.bias.data = drawn[:-1].T, drawn[-1]  # type: ignore[union-attr]
         self.n_layers_, self.n_outputs_, self.n_iter_, self.t_ = len(hidden) + 2, outputs, 0, 0
-        linear = "exp" if self.loss == "poisson" else "identity"
-        self.out_activation_ = {"softmax": "softmax", "sigmoid": "logistic", "linear": linear}[head]
+        self.out_activation_ = _OUT_ACTIVATIONS[head]
         self._run = None
 
     def _configure(self) -> None:

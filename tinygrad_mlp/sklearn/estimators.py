@@ -16,7 +16,7 @@ from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.tensor import Tensor
 from tinygrad_mlp.nn.activations import identity
 from tinygrad_mlp.nn.inference import infer
-from tinygrad_mlp.nn.inputs import Array, encode, finite, numeric, within
+from tinygrad_mlp.nn.inputs import Array, counts, encode, finite, numeric, within
 from tinygrad_mlp.sklearn.base import CONSTRAINTS, BaseMLP
 
 
@@ -158,7 +158,7 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
         return ops.exp if getattr(self, "out_activation_", None) == "exp" else identity
 
     def _learn_outputs(self, y: Any, classes: Any) -> tuple[int, str]:
-        return y.size // len(y), "linear"
+        return y.size // len(y), "poisson" if self.loss == "poisson" else "linear"
 
     def _targets(self, y: Array, dtype: Any) -> Array:
         target: Array = finite(numeric(y, "y"), dtype, "y").reshape(len(y), -1)
@@ -167,7 +167,7 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
                 f"y has {target.shape[1]} outputs, and the estimator was fitted with {self.n_outputs_}."
             )
         if self.loss == "poisson":
-            within(target, math.inf, "y", "The Poisson loss needs targets of at least 0.")
+            counts(target, "y")
         return target
 
     def _validation_score(self, X: Any, target: Array, weights: Array | None) -> float:

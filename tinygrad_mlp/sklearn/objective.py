@@ -6,7 +6,6 @@ from typing import Any
 from tinygrad_mlp import nn
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.tensor import Tensor
-from tinygrad_mlp.nn.losses import weighted_mean
 from tinygrad_mlp.training.objective import Averaged, Loss
 
 
@@ -24,7 +23,7 @@ def squared_error(scores: Tensor, y: Any, *, sample_weight: Any = None) -> Tenso
 
 def poisson(scores: Tensor, y: Any, *, sample_weight: Any = None) -> Tensor:
     """Half the Poisson deviance of the predictions `exp(scores)`."""
-    return weighted_mean((ops.xlogy(y, y) - scores * y - y + ops.exp(scores)).sum(axis=1), sample_weight)
+    return nn.poisson(scores, y, sample_weight=sample_weight) * scores.shape[1]
 
 
 LOSSES: dict[str, Loss] = {loss.__name__: loss for loss in (log_loss, squared_error, poisson)}

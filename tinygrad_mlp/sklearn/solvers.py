@@ -16,6 +16,8 @@ from tinygrad_mlp import optim
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.training import History, fit
 from tinygrad_mlp.training.data import Task, features
+from tinygrad_mlp.training.objective import objective_of
+from tinygrad_mlp.training.pairing import pairing_shape
 from tinygrad_mlp.training.weights import flatten, unflatten
 
 _STEPS_WORTH_COMPILING = 200
@@ -180,9 +182,9 @@ def lbfgs(e: Any, X: Any, y: Array, weights: Array | None) -> None:
     if e.dropout:
         raise ValueError("lbfgs needs the same loss at every look, which dropout breaks. Use solver='adam'.")
     model, objective = e.model_.train(), e._objective()
-    examples = Task(None, (e.n_outputs_,), None, None).examples(
-        features(X, model.dtype, takes_sparse=True), y, weights
-    )
+    task = Task(None, (e.n_outputs_,), model.dtype, None, None)
+    examples = task.examples(features(X, model.dtype, takes_sparse=True), y, weights)
+    loss_of = objective_of(model, objective, pairing_shape(model, objective, examples))
     parameters = model.parameters()
     total = len(y) if weights is None else weights.sum()
     # Each block adds the L2 term once, so each takes its part of it.
@@ -194,7 +196,7 @@ def lbfgs(e: Any, X: Any, y: Array, weights: Array | None) -> None:
         value = 0.0
         for block, target, block_weights in examples.blocks():
             share = float((len(target) if block_weights is None else block_weights.sum()) / total)
-            loss = objective(model(block), target, block_weights) * share
+            loss = loss_of(block, target, block_weights) * share
             loss.backward()
             value += loss.item()
         return value, np.concatenate([x.grad for x in parameters], axis=None, dtype=float)

@@ -7,6 +7,7 @@ from tinygrad_mlp.autograd.tensor import Tensor
 from tinygrad_mlp.nn import ACTIVATIONS, MLP, Dropout, LayerNorm, Linear, Module, Sequential
 from tinygrad_mlp.nn.activations import label, name_of
 from tinygrad_mlp.nn.inputs import Array
+from tinygrad_mlp.nn.mlp import UNKNOWN
 
 _BUILT_IN = (MLP, Sequential, Linear, LayerNorm, Dropout)
 
@@ -46,6 +47,43 @@ def describe(model: Module) -> Any:
     return description
 
 
+def traits(model: Module) -> dict[str, dict[str, Any]]:
+    """By path, what decides the outputs of each built-in module besides its weights."""
+    found: dict[str, dict[str, Any]] = {}
+    for path, module in {"": model, **model.find(Module)}.items():
+        if isinstance(module, MLP):
+            found[path] = {"activation": _name(module.activation), "squash": module.squash}
+            found[path] |= {"head": module.head, "head_is_guess": module.head_is_guess}
+        elif isinstance(module, Sequential):
+            found[path] = {"layers": [_name(layer) for layer in module.layers]}
+        elif isinstance(module, LayerNorm):
+            found[path] = {"eps": module.eps}
+    return found
+
+
+def _name(function: Any) -> str:
+    return name_of(function) or getattr(function, "__name__", type(function).__name__)
+
+
+def require_traits(model: Module, saved: Mapping[str, Mapping[str, Any]]) -> None:
+    """Refuse a model in which the saved weights would mean something else."""
+    for path, own in traits(model).items():
+        for key, value in saved.get(path, {}).items():
+            is_open = key == "head" and (own.get("head_is_guess") or value == UNKNOWN)
+            if key != "head_is_guess" and not is_open and own.get(key) != value:
+                raise ValueError(
+                    f"{path or 'The model'} has {key}={own.get(key)!r} here and {value!r} in the file. "
+                    "Build it as it was saved, or take the weights alone with "
+                    "model.load_state_dict(tm.training.load_state_dict(path))."
+                )
+
+
+def restore_heads(model: Module, saved: Mapping[str, Mapping[str, Any]]) -> None:
+    for path, module in {"": model, **model.find(Module)}.items():
+        if isinstance(module, MLP) and module.head_is_guess and path in saved:
+            module.head, module.head_is_guess = saved[path]["head"], saved[path]["head_is_guess"]
+
+
 def build(description: Any, arrays: Mapping[str, Array]) -> Module:
     """The model that `describe` saw, holding `arrays` as its parameters."""
     tensors: dict[str, Tensor] = {}
@@ -74,7 +112,9 @@ def _smallest(entry: Mapping[str, Any]) -> Any:
     """A module of the entry's kind and settings, with token sizes."""
     match entry["type"]:
         case "MLP":
-            return MLP([1, 2], entry["activation"], entry["head"], entry["squash"], entry["dropout"])
+            mlp = MLP([1, 2], entry["activation"], entry["head"], entry["squash"], entry["dropout"])
+            mlp.head_is_guess = True  # until `restore_heads`
+            return mlp
         case "Sequential":
             return Sequential()
         case "Linear":

@@ -10,7 +10,18 @@ import numpy as np
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.errors import ShapeError
 from tinygrad_mlp.autograd.tensor import Tensor
-from tinygrad_mlp.nn.inputs import Array, binary, encode, finite, numeric, text_labels, weights_of, within
+from tinygrad_mlp.nn.inputs import (
+    Array,
+    binary,
+    counts,
+    encode,
+    finite,
+    numeric,
+    text_labels,
+    weights_of,
+    within,
+)
+from tinygrad_mlp.nn.mlp import REGRESSION
 from tinygrad_mlp.nn.table import Table, as_input
 
 
@@ -23,12 +34,14 @@ class Examples:
     weights: Array | None
     rows: Array
 
-    def blocks(self) -> Iterator[tuple[Any, Array, Array | None]]:
+    def take(self, rows: Array) -> tuple[Any, Array, Array | None]:
         """Features as the model takes them, targets and weights."""
-        for start in range(0, len(self.rows), self.X.block_rows):
-            rows = self.rows[start : start + self.X.block_rows]
-            X = as_input(self.X.take(rows).astype(self.X.dtype, copy=False))
-            yield X, self.y[rows], None if self.weights is None else self.weights[rows]
+        X = as_input(self.X.take(rows).astype(self.X.dtype, copy=False))
+        return X, self.y[rows], None if self.weights is None else self.weights[rows]
+
+    def blocks(self) -> Iterator[tuple[Any, Array, Array | None]]:
+        size = self.X.block_rows
+        return (self.take(self.rows[start : start + size]) for start in range(0, len(self.rows), size))
 
     def subset(self, rows: Array, name: str) -> "Examples":
         if not len(rows) or (self.weights is not None and not self.weights[rows].any()):
@@ -42,6 +55,7 @@ class Task:
 
     head: str | None
     outputs: tuple[int, ...] | None
+    dtype: np.dtype[Any]
     classes: Array | None
     class_weight: Any
 
@@ -55,15 +69,17 @@ class Task:
             )
         if labels is not None:
             target = self._encoded(labels, name)
-        target = np.ascontiguousarray(self._fitted(target, X.dtype, name))
-        return Examples(X, target, self._weights(target, sample_weight, X.dtype), np.arange(len(X)))
+        target = np.ascontiguousarray(self._fitted(target, self.dtype, name))
+        return Examples(X, target, self._weights(target, sample_weight, self.dtype), np.arange(len(X)))
 
     @property
     def class_count(self) -> int | None:
         """How many classes the outputs choose among, if they can be read that way."""
-        if not self.outputs or self.head == "linear" or (self.head == "sigmoid" and self.outputs != (1,)):
-            return 2 if self.outputs == () and self.head != "linear" else None
-        return max(self.outputs[-1], 2)
+        if self.outputs is None or self.head in REGRESSION:
+            return None
+        if self.outputs in ((), (1,)):
+            return 2
+        return None if self.head == "sigmoid" else max(self.outputs[-1], 2)
 
     def _encoded(self, labels: Array, name: str) -> Array:
         if self.classes is None:
@@ -89,6 +105,8 @@ class Task:
         y = y.astype(np.intp, copy=False) if whole else finite(y, dtype, name)
         if self.head == "sigmoid":
             binary(y, name)
+        if self.head == "poisson":
+            counts(y, name)
         if outputs is not None and (outputs == (*shape, 1) or shape == (*outputs, 1)):
             return y.reshape(len(y), *outputs)
         if self.head is not None and shape != outputs:
@@ -132,7 +150,9 @@ class Task:
         if validation is None:
             return examples, None
         if isinstance(validation, tuple | list) and len(validation) in (2, 3) and np.iterable(validation[0]):
-            X = features(validation[0], examples.X.dtype, "The validation X", examples.X.takes_sparse)
+            X = features(validation[0], self.dtype, "The validation X", examples.X.takes_sparse)
+            if examples.X.dtype != self.dtype:
+                X.keep_integers()
             if X.shape[1:] != examples.X.shape[1:]:
                 raise ShapeError(f"The validation X has shape {X.shape}, and X has {examples.X.shape}.")
             weights = validation[2] if len(validation) == 3 else None
@@ -141,7 +161,7 @@ class Task:
         if isinstance(validation, float | np.floating) and 0 < validation < 1:
             held[self._held_out(examples.y, float(validation))] = True
         elif isinstance(validation, np.ndarray) and validation.ndim == 1 and validation.dtype.kind in "iub":
-            held[validation] = True
+            held[_row_numbers(validation, len(held))] = True
         else:
             raise ValueError(
                 "validation is a fraction between 0 and 1, an array of row numbers, or (X, y) "
@@ -154,9 +174,8 @@ class Task:
     def _held_out(self, y: Array, fraction: float) -> Array:
         # The seed is fixed so that no later call trains on rows that an earlier one validated on.
         order = np.random.default_rng(0).permutation(len(y))
-        if self.class_count is not None and y.size == len(
-            y
-        ):  # evenly spaced picks then keep each class's share
+        if self.class_count is not None and y.size == len(y):
+            # Evenly spaced picks then keep each class's share.
             order = order[np.argsort(y.reshape(-1)[order], kind="stable")]
         count = max(1, round(fraction * len(y)))
         return order.take((2 * np.arange(count) + 1) * len(y) // (2 * count))
@@ -168,7 +187,18 @@ def features(X: Any, dtype: np.dtype[Any], name: str = "X", takes_sparse: bool =
     table = Table(X, dtype, name, takes_sparse)
     if not len(table):
         raise ValueError(f"{name} has no rows.")
+    if table.rounds_integers():
+        table.keep_integers()
     return table
+
+
+def _row_numbers(validation: Array, rows: int) -> Array:
+    if validation.dtype.kind == "b":
+        if len(validation) != rows:
+            raise ShapeError(f"validation is a mask of {len(validation)} entries, and X has {rows} rows.")
+    elif (outside := validation[(validation < -rows) | (validation >= rows)]).size:
+        raise ValueError(f"validation names row {outside[0]}, and X has rows 0 to {rows - 1}.")
+    return validation
 
 
 def _class_targets(y: Array, outputs: tuple[int, ...], dtype: np.dtype[Any], name: str) -> Array:

@@ -5,7 +5,9 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -16,13 +18,23 @@ from tinygrad_mlp.autograd.random import RandomStream
 from tinygrad_mlp.autograd.tensor import Tensor
 from tinygrad_mlp.nn import Module
 from tinygrad_mlp.nn.inputs import Array
-from tinygrad_mlp.nn.module import labels_of
-from tinygrad_mlp.training.architecture import CustomCode, build, describe
+from tinygrad_mlp.nn.module import labels_of, write_state
+from tinygrad_mlp.nn.slots import buffers_of, put, slots_of, state_of
+from tinygrad_mlp.training.architecture import (
+    CustomCode,
+    build,
+    describe,
+    require_traits,
+    restore_heads,
+    traits,
+)
 
 FORMAT, VERSION = "tinygrad_mlp", 1
 _OPTIMIZERS = {kind.__name__: kind for kind in (optim.SGD, optim.Adam, optim.AdamW)}
-# Arrays that are no parameters have these prefixes, which no attribute's path can start with.
+# Arrays that are not in the `state_dict` have these prefixes, which no attribute's path can start with.
 _OPTIMIZER, _RANDOM = "/optimizer/", "/random/"
+_FAULTS = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
+_BUFFERS: dict[str, Any] = {"tensor": Tensor, "array": np.array, "scalar": lambda array: array[()]}
 
 File = str | os.PathLike[str]
 
@@ -32,7 +44,7 @@ class ModelFileError(ValueError):
 
 
 def save(model: Module, path: File, optimizer: optim.Optimizer | None = None) -> None:
-    """Write the architecture, weights and class labels. If this fails, any older file stays as it was.
+    """Write the architecture, state and class labels. If this fails, any older file stays as it was.
 
     With `optimizer`, its state and the random state go in too, so that a resumed run equals an unbroken one.
     """
@@ -46,6 +58,8 @@ def save(model: Module, path: File, optimizer: optim.Optimizer | None = None) ->
         "parameters": {
             p: {"name": x.name, "frozen": not x.requires_grad} for p, x in model.named_parameters()
         },
+        "buffers": {slot.path: _describe_buffer(slot.item, slot.key) for slot in buffers_of(model)},
+        "modules": traits(model),
     }
     try:
         content["architecture"] = describe(model)
@@ -56,7 +70,7 @@ def save(model: Module, path: File, optimizer: optim.Optimizer | None = None) ->
         arrays |= {_OPTIMIZER + key: value for key, value in optimizer.state_dict().items()}
         arrays |= {_RANDOM + key: stream.state.numpy() for key, stream in model.find(RandomStream).items()}
     arrays = {key: np.asarray(value, order="C") for key, value in arrays.items()}
-    text = json.dumps(content)
+    text = json.dumps(content, default=np.generic.item)
     metadata = {"format": FORMAT, "version": str(VERSION), "content": text, "sha256": _checksum(text, arrays)}
     _replace(Path(path).resolve(), serialize(arrays, metadata))
 
@@ -83,41 +97,75 @@ def load(path: File, *, into: Module | None = None, optimizer: bool = False) -> 
         )
     if optimizer and "optimizer" not in content:
         raise ModelFileError(f"{path} holds no optimiser. Write one with tm.save(model, path, optimizer).")
-    if into is not None:
-        into.load_state_dict(_parameters(arrays))
-    try:
+    with _describing(path):
         model = build(content["architecture"], arrays) if into is None else into
+    # What does not fit the user's own model is no fault of the file's.
+    with _describing(path, (LookupError, TypeError, AttributeError) if into is not None else _FAULTS):
+        require_traits(model, content["modules"])
+        _load_state(model, content["buffers"], _state(arrays))
+    with _describing(path):
         _restore(model, content, arrays)
         return (model, _build_optimizer(content["optimizer"], model, arrays)) if optimizer else model
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-        raise ModelFileError(f"{path} does not describe a valid model: {error}") from error
 
 
 def load_state_dict(path: File) -> dict[str, Array]:
-    """The parameters in a model file, as `Module.load_state_dict` takes them."""
-    return _parameters(_read(path)[1])
+    """The parameters and buffers in a model file, as `Module.load_state_dict` takes them."""
+    return _state(_read(path)[1])
 
 
-def _parameters(arrays: Mapping[str, Array]) -> dict[str, Array]:
+@contextmanager
+def _describing(path: File, faults: tuple[type[Exception], ...] = _FAULTS) -> Iterator[None]:
+    try:
+        yield
+    except faults as error:
+        raise ModelFileError(f"{path} does not describe a valid model: {error}") from error
+
+
+def _state(arrays: Mapping[str, Array]) -> dict[str, Array]:
     return {key: value for key, value in arrays.items() if not key.startswith((_OPTIMIZER, _RANDOM))}
+
+
+def _describe_buffer(item: Any, key: Any) -> dict[str, Any]:
+    kind = "tensor" if isinstance(item, Tensor) else "array" if isinstance(item, np.ndarray) else "scalar"
+    return {"kind": kind, "key": key if isinstance(key, str | int | np.integer) else None}
+
+
+def _load_state(model: Module, buffers: Mapping[str, Any], state: dict[str, Array]) -> None:
+    """`load_state_dict`, which also makes the buffers that a model gets only as it is used."""
+    own, made = state_of(model), []
+    holders = {"": model} | {f"{slot.path}.": slot.item for slot in slots_of(model)}
+    for path, entry in buffers.items():
+        key = entry["key"]
+        holder = holders.get(path.removesuffix(str(key)))
+        if path not in own and holder is not None and _has_room(holder, key):
+            made.append((holder, key, _BUFFERS[entry["kind"]](state.pop(path))))
+    write_state(own, state)
+    for holder, key, item in made:
+        put(holder, key, item)
+
+
+def _has_room(holder: Any, key: Any) -> bool:
+    """Whether a buffer can go here without replacing a method or a part of the model."""
+    if isinstance(holder, list | deque | dict):
+        return key is not None
+    return isinstance(key, str) and isinstance(getattr(holder, key, None), Tensor | int | float | None)
 
 
 def _restore(model: Module, content: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
     model.eval()
+    restore_heads(model, content["modules"])
     if content["classes"] is not None or labels_of(model) is not None:
         model.classes = None if content["classes"] is None else np.array(content["classes"])
     for path, x in model.named_parameters():
-        x.name, x.requires_grad = (
-            content["parameters"][path]["name"],
-            not content["parameters"][path]["frozen"],
-        )
+        entry = content["parameters"].get(path, {"name": x.name, "frozen": True})
+        x.name, x.requires_grad = entry["name"], not entry["frozen"]
     for path, stream in model.find(RandomStream).items():
         if _RANDOM + path in arrays:
             stream.state.data = arrays[_RANDOM + path]
 
 
 def _describe_optimizer(optimizer: optim.Optimizer, model: Module) -> dict[str, Any]:
-    paths = {x: path for path, x in model.named_parameters()}
+    paths = {x: path for path, x in model.find(Tensor).items()}
     if type(optimizer) not in _OPTIMIZERS.values():
         raise TypeError(f"Files hold no code, so the optimiser must be one of {list(_OPTIMIZERS)}.")
     if not all(x in paths for x in optimizer.params):
@@ -174,10 +222,8 @@ def _read(path: File) -> tuple[dict[str, Any], dict[str, Array]]:
     text = metadata.get("content", "")
     if metadata.get("sha256") != _checksum(text, arrays):
         raise ModelFileError(f"{path} is corrupted: its contents do not match its checksum.")
-    try:
+    with _describing(path):
         return dict(json.loads(text)), arrays
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ModelFileError(f"{path} does not describe a valid model: {error}") from error
 
 
 def _replace(path: Path, data: bytes) -> None:

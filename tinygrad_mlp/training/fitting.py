@@ -1,7 +1,8 @@
 """`fit`: the epochs, and what happens between them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,17 @@ from tinygrad_mlp.training.objective import (
     resolve_loss,
     settle_head,
 )
+from tinygrad_mlp.training.pairing import pairing_shape
 from tinygrad_mlp.training.progress import Progress
 from tinygrad_mlp.training.weights import Keeper
 
-_USUAL_METRIC = {"softmax": ["accuracy"], "sigmoid": ["accuracy"], "linear": ["r2"], None: []}
+_USUAL_METRIC = {
+    "softmax": ["accuracy"],
+    "sigmoid": ["accuracy"],
+    "linear": ["r2"],
+    "poisson": ["r2"],
+    None: [],
+}
 
 
 class DivergenceError(FloatingPointError, ValueError):
@@ -81,29 +89,31 @@ def fit(
     """
     epochs, batch_size = count(epochs, "epochs", least=0), count(batch_size, "batch_size")
     seed = None if seed is None else count(seed, "seed", least=0)
-    optimizer, trained, idle = _optimizer_for(model, optimizer)
+    optimizer, parameters, idle = _optimizer_for(model, optimizer)
     loss = resolve_loss(model, loss)
-    table = features(X, trained[0].dtype, takes_sparse=type(model) is MLP)
+    dtype = next(x.dtype for x in parameters if x.requires_grad)
+    table = features(X, dtype, takes_sparse=type(model) is MLP)
     backend = "eager" if table.sparse else backend  # sparse products are SciPy's, and do not compile
     set_training = _mode_switch(model)
-    task = Task(
-        head_of(model, loss), _output_shape(model, table, set_training), labels_of(model), class_weight
-    )
-    training, held_out = task.split(task.examples(table, y, sample_weight), validation)
+    with _trying_out(model, set_training):
+        task = Task(head_of(model, loss), _output_shape(model, table), dtype, labels_of(model), class_weight)
+        training, held_out = task.split(task.examples(table, y, sample_weight), validation)
+        row_shape = pairing_shape(model, loss, training)
     training_metrics = resolve_metrics(() if metrics is None else metrics, task.head)
     held_out_metrics = resolve_metrics(_USUAL_METRIC[task.head] if metrics is None else metrics, task.head)
     if early_stopping and held_out is None:
         raise ValueError("early_stopping watches the validation loss. Also pass validation=, such as 0.1.")
-    keeper = Keeper(trained, early_stopping)
+    keeper = Keeper(model, parameters, early_stopping)
 
-    loop = _loop_for(model, loss, optimizer, idle, backend)
+    loop = _loop_for(model, loss, row_shape, optimizer, idle, backend)
 
+    settle_head(model, loss, training.y)
     if task.classes is not None:
         model.classes = task.classes
-    settle_head(model, task.head, training.y)
     _seed_run(model, optimizer, seed)
     history = History(optimizer)
-    feed = Feed(training, batch_size, may_pad=backend != "eager" and ignores_weightless_rows(model, loss))
+    may_pad = backend != "eager" and table.dtype == dtype and ignores_weightless_rows(model, loss)
+    feed = Feed(training, batch_size, may_pad)
     bar = Progress(progress, epochs, len(training.rows), history)
     try:
         for epoch in range(epochs):
@@ -139,13 +149,14 @@ def fit(
 def _optimizer_for(
     model: Module, optimizer: Optimizer | None
 ) -> tuple[Optimizer, list[Tensor], list[Tensor]]:
-    """The optimiser, the Tensors that it trains, and those that get a gradient which nobody uses."""
+    """The optimiser, its parameters with the model's, and those that get a gradient which nobody uses."""
     if not isinstance(model, Module):
         raise TypeError(f"fit trains a tm.nn.Module, not {type(model).__name__}.")
-    own = [x for x in model.parameters() if x.requires_grad]
+    paths = {x: path for path, x in model.named_parameters()}
+    own = [x for x in paths if x.requires_grad]
     if not own:
         raise ValueError("The model has nothing to train: no Tensor in it has requires_grad=True.")
-    optimizer = Adam(model.parameters()) if optimizer is None else optimizer
+    optimizer = Adam(paths.keys()) if optimizer is None else optimizer
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"optimizer must be one such as tm.optim.Adam(model.parameters()), not {optimizer!r}."
@@ -155,18 +166,27 @@ def _optimizer_for(
         raise ValueError(
             "The optimiser holds none of this model's parameters. Make it from model.parameters()."
         )
+    idle = [x for x in own if x not in updated]
+    # An optimiser may be made for a part of the model, but the model must not have changed under it.
+    last, last_idle = model._compiled().get("idle", (None, ()))
+    if idle and (not updated <= paths.keys() or (last is optimizer and not set(idle) <= set(last_idle))):
+        raise ValueError(
+            f"The optimiser does not hold {[paths[x] for x in idle]}, as after a change of layers. "
+            "Make a new one from model.parameters(), or freeze() what is not to be trained."
+        )
+    model._compiled()["idle"] = optimizer, idle
     optimizer.zero_grad()
-    return optimizer, [x for x in optimizer.params if x.requires_grad], [x for x in own if x not in updated]
+    return optimizer, list(dict.fromkeys([*optimizer.params, *paths])), idle
 
 
 def _loop_for(
-    model: Module, loss: Loss | None, optimizer: Optimizer, idle: list[Tensor], backend: Any
+    model: Module, loss: Loss | None, row_shape: Any, optimizer: Optimizer, idle: list[Tensor], backend: Any
 ) -> Loop:
     """The model's last loop if it is for the same objects, so that a second call compiles nothing."""
-    key, name = (optimizer, loss, *idle), f"fit {backend}"
+    key, name = (optimizer, loss, *idle), f"fit {backend} {row_shape}"
     kept_key, loop = model._compiled().get(name, ((), None))
     if list(map(id, key)) != list(map(id, kept_key)):
-        loop = Loop(objective_of(model, loss), optimizer, idle, backend)
+        loop = Loop(objective_of(model, loss, row_shape), optimizer, idle, backend)
         model._compiled()[name] = key, loop
     return loop  # type: ignore[no-any-return]
 
@@ -174,23 +194,40 @@ def _loop_for(
 def _mode_switch(model: Module) -> Callable[[bool], None]:
     """`model.train`, without searching the model again at every epoch."""
     modules = [model, *model.find(Module).values()]
+    overriding = [module for module in modules if type(module).train is not Module.train]
 
     def set_training(training: bool) -> None:
         for module in modules:
             module.training = training
+        for module in reversed(overriding):  # the outermost has the last word
+            module.train(training)
 
     return set_training
 
 
-def _output_shape(model: Module, X: Table, set_training: Callable[[bool], None]) -> tuple[int, ...] | None:
-    """The shape of one row's outputs. Finding it also shows whether the model takes these features."""
+@contextmanager
+def _trying_out(model: Module, set_training: Callable[[bool], None]) -> Iterator[None]:
+    """For calls before training, which must not move the model's statistics or random streams."""
     was_training = model.training
+    states = [(stream, stream.state.numpy()) for stream in model.find(RandomStream).values()]
     set_training(False)
+    try:
+        yield
+    finally:
+        set_training(was_training)
+        for stream, state in states:
+            stream.state.data = state
+
+
+def _output_shape(model: Module, X: Table) -> tuple[int, ...] | None:
+    """The shape of one row's outputs. Finding it also shows whether the model takes these features."""
     try:
         with no_grad():
             outputs = model(as_input(next(X.blocks(2)).copy()))
-    finally:
-        set_training(was_training)
+    except (IndexError, TypeError):
+        if not X.keep_integers():  # which a model that indexes with its features needs
+            raise
+        return _output_shape(model, X)
     return outputs.shape[1:] if isinstance(outputs, Tensor | np.ndarray) else None
 
 

@@ -42,6 +42,8 @@ def resolve_metrics(metrics: Any, head: str | None) -> dict[str, Metric]:
         "mae": mae,
         "r2": r2,
     }
+    if head == "poisson":
+        known |= {"mae": lambda z, y: mae(np.exp(z), y), "r2": lambda z, y: r2(np.exp(z), y)}
     if not isinstance(metrics, Mapping):
         listed = [metrics] if isinstance(metrics, str) or not isinstance(metrics, Iterable) else metrics
         metrics = {}

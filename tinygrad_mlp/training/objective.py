@@ -13,6 +13,7 @@ from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
 from tinygrad_mlp.nn.activations import name_of
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.nn.losses import weighted_mean
+from tinygrad_mlp.nn.mlp import UNKNOWN
 
 Loss = Callable[..., Any]
 Objective = Callable[[Any, Any, Any], Tensor]  # of X, y and the rows' weights or None
@@ -24,6 +25,7 @@ _HEADS: dict[Loss, str] = {
     nn.binary_cross_entropy: "sigmoid",
     nn.mse: "linear",
     nn.huber: "linear",
+    nn.poisson: "poisson",
 }
 _BY_NAME = {loss.__name__: loss for loss in _HEADS}
 
@@ -48,26 +50,45 @@ def resolve_loss(model: nn.Module, loss: Loss | str | None) -> Loss | None:
 def head_of(model: nn.Module, loss: Loss | None) -> str | None:
     """What the outputs mean to this loss, or None if only the user knows."""
     if loss is None:
-        return model.head if isinstance(model, nn.MLP) else None
+        if not isinstance(model, nn.MLP) or (model.head_is_guess and type(model).loss is not nn.MLP.loss):
+            return None
+        return model.known_head()
     plain = loss.func if isinstance(loss, functools.partial) else loss
     return next((head for known, head in _HEADS.items() if known is plain), None)
 
 
-def settle_head(model: nn.Module, head: str | None, y: Array) -> None:
+def settle_head(model: nn.Module, loss: Loss | None, y: Array) -> None:
     """Make `predict` agree with the loss, where the user left the MLP's head to be guessed from its size."""
-    if not (isinstance(model, nn.MLP) and model.head_is_guess) or head == model.head:
+    if not (isinstance(model, nn.MLP) and model.head_is_guess):
         return
-    per_output = y.shape[1:] == (model.sizes[-1],)
-    if head is None and per_output and abs(y).max() > 1:  # neither labels nor probabilities
-        model.head = "linear"
-    elif head is not None and not (head == "linear" and np.isin(y, (0, 1)).all()):
-        model.head = head
+    head = head_of(model, loss) or _head_for_targets(y, model.sizes[-1])
+    if loss is None and head == "sigmoid" and ((y > 0) & (y < 1)).any():
+        raise ValueError(
+            "y holds values between 0 and 1. Make the MLP with head='linear' to predict such values, "
+            "or with head='sigmoid' if they are the probabilities of a class."
+        )
+    model.head, model.head_is_guess = head, True
+
+
+def _head_for_targets(y: Array, outputs: int) -> str:
+    """What the targets alone tell about the outputs."""
+    if outputs > 1 and y.size == len(y):
+        return "softmax" if np.isin(y, np.arange(outputs)).all() else "linear"
+    if y.min() < 0 or y.max() > 1:
+        return "linear"
+    one_hot = y.shape[1:] == (outputs,) and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all()
+    return "softmax" if outputs > 1 and one_hot else UNKNOWN
+
+
+def is_built_in(model: nn.Module, loss: Loss | None) -> bool:
+    if loss is None:
+        return getattr(type(model), "loss", None) is nn.MLP.loss
+    return head_of(model, loss) is not None or getattr(loss, "built_in", False)
 
 
 def ignores_weightless_rows(model: nn.Module, loss: Loss | None) -> bool:
     """Whether it is certain that rows of weight 0 leave a batch's loss as it is."""
-    rowwise = type(model) is nn.MLP and name_of(model.activation) is not None
-    return rowwise and (head_of(model, loss) is not None or getattr(loss, "built_in", False))
+    return type(model) is nn.MLP and name_of(model.activation) is not None and is_built_in(model, loss)
 
 
 class Averaged:
@@ -96,8 +117,12 @@ class Averaged:
         return weighted_mean(value, weights)
 
 
-def objective_of(model: Any, loss: Loss | None) -> Objective:
-    if loss is None:
-        return Averaged(model.loss)
-    averaged = Averaged(loss)
-    return lambda X, y, weights: averaged(model(X), y, weights)
+def objective_of(model: Any, loss: Loss | None, row_shape: tuple[int, ...] | None = None) -> Objective:
+    """With `row_shape`, the loss gets each row's target in that shape."""
+    averaged = Averaged(model.loss if loss is None else loss)
+
+    def objective(X: Any, y: Any, weights: Any) -> Tensor:
+        y = y if row_shape is None else y.reshape(-1, *row_shape)
+        return averaged(X if loss is None else model(X), y, weights)
+
+    return objective

@@ -1,13 +1,15 @@
-"""Weights as one vector: kept for going back to, after divergence or for early stopping."""
+"""A model's state, kept for going back to, after divergence or for early stopping."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tinygrad_mlp.autograd.tensor import Tensor
 from tinygrad_mlp.nn.inputs import Array
-from tinygrad_mlp.nn.module import count
+from tinygrad_mlp.nn.module import Module, count
+from tinygrad_mlp.nn.slots import Slot, buffers_of, put
 from tinygrad_mlp.training.history import History
 
 
@@ -21,25 +23,39 @@ def unflatten(tensors: Sequence[Tensor], values: Array) -> None:
         x.data[...] = part.reshape(x.shape)
 
 
-class Keeper:
-    """Keeps the last finite weights and, given a `patience`, those with the lowest validation loss."""
+class _Snapshot(NamedTuple):
+    weights: Array
+    buffers: list[tuple[Slot, Array]]
+    finite: set[str]  # the paths of the buffers that are finite; a mask of -inf never is
 
-    def __init__(self, tensors: Sequence[Tensor], patience: int | None) -> None:
-        self._tensors = tensors
+
+class Keeper:
+    """Keeps the last finite state and, given a `patience`, the one with the lowest validation loss."""
+
+    def __init__(self, model: Module, parameters: Sequence[Tensor], patience: int | None) -> None:
+        self._model, self._parameters = model, parameters
         self._patience = 10 if patience is True else count(patience, "early_stopping") if patience else None
         self._lowest = math.inf
-        self._best: Array | None = None
-        if not self.keep_if_finite():
+        self._best: _Snapshot | None = None
+        self._has_buffers = True  # or may get some in the first epoch
+        self._last = self._snapshot()
+        if not np.isfinite(self._last.weights).all():
             raise ValueError(
                 "The model's weights hold NaN or infinity before training. Start from a new model."
             )
 
+    def _snapshot(self) -> _Snapshot:
+        buffers = [(slot, slot.read()) for slot in buffers_of(self._model)] if self._has_buffers else []
+        finite = {slot.path for slot, values in buffers if np.isfinite(values).all()}
+        return _Snapshot(flatten(self._parameters), buffers, finite)
+
     def keep_if_finite(self) -> bool:
-        values = flatten(self._tensors)
-        finite = bool(np.isfinite(values).all())
-        if finite:
-            self._last = values
-        return finite
+        now = self._snapshot()
+        spoilt = any(slot.path in self._last.finite - now.finite for slot, _ in now.buffers)
+        if spoilt or not np.isfinite(now.weights).all():
+            return False
+        self._last, self._has_buffers = now, bool(now.buffers)
+        return True
 
     def has_stalled(self, history: History) -> bool:
         if self._patience is None:
@@ -50,8 +66,15 @@ class Keeper:
         return epoch - (history.best_epoch or 0) >= self._patience
 
     def restore_last(self) -> None:
-        unflatten(self._tensors, self._last)
+        self._restore(self._last)
 
     def restore_best(self) -> None:
         if self._best is not None:
-            unflatten(self._tensors, self._best)
+            self._restore(self._best)
+
+    def _restore(self, snapshot: _Snapshot) -> None:
+        unflatten(self._parameters, snapshot.weights)
+        for slot, values in snapshot.buffers:
+            if not isinstance(slot.holder, tuple):  # training may have put a new object in its place
+                put(slot.holder, slot.key, slot.item)
+            slot.write(values)
