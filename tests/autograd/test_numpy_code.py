@@ -165,6 +165,7 @@ def test_looking_at_a_recorded_tensor_simply_works():
         ),
         lambda x: np.einsum(x, [1, 0]) + np.einsum(x, [0, 1], [1, 0]),
         lambda x: np.einsum("ij,ij->i", x, x[::-1]),
+        lambda x: np.einsum("iii->i", x.reshape(2, 2, 6)[..., :2]),
         lambda x: np.linalg.norm(x, 0, axis=1),
         lambda x: np.einsum("ijk,ijk->i", x[None], x[None]),
         lambda x: np.var(x, ddof=24) + np.cov(x, ddof=4),
