@@ -159,6 +159,8 @@ def test_looking_at_a_recorded_tensor_simply_works():
         lambda x: np.add(x, 1, dtype=np.float32),
         lambda x: np.inner(x[0], x[1]) + np.inner(2, x),
         lambda x: np.prod(x[:0], 0),
+        lambda x: np.diff(np.floor(x).astype(bool), 2),
+        lambda x: np.nan_to_num(x.astype(int)),
         lambda x: np.trapezoid(x, x[:, 0], axis=0) + np.trapezoid(x[:4], x[0], axis=1),
         lambda x: (
             np.einsum(x, [0, 1], x, [0, 2], x, [3, 2], [3, 1]) + np.einsum(x, [0, 1], x[0], [1])[:, None]

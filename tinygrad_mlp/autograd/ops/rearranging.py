@@ -117,7 +117,8 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
         pieces = [p if np.ndim(p) else broadcast_to(p, edge) for p in (prepend, x, append) if p is not None]
         x = concatenate(pieces, axis)
     for _ in range(n):
-        x = _along(x, axis, slice(1, None)) - _along(x, axis, slice(-1))
+        later, earlier = _along(x, axis, slice(1, None)), _along(x, axis, slice(-1))
+        x = later ^ earlier if x.dtype == bool else later - earlier
     return x
 
 

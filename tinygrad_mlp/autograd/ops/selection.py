@@ -144,6 +144,8 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
 def nan_to_num(
     x: Any, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
+    if x.dtype.kind != "f":
+        return as_tensor(x).copy()
     largest = float(np.finfo(x.dtype).max)
     finite = where(x == np.inf, largest if posinf is None else posinf, x)
     finite = where(x == -np.inf, -largest if neginf is None else neginf, finite)
