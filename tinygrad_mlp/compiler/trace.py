@@ -5,6 +5,7 @@ before the trace become slots, which the program reads and writes at every call;
 them are taken back at its end.
 """
 
+import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -74,7 +75,10 @@ class Trace:
             value = np.asarray(value)
         else:
             value = type(value)(np.asarray(value))
-        self._known[id(value)] = value, var
+        # An array is forgotten when it goes, so tracing takes no more memory than an eager call.
+        key, known = id(value), self._known
+        held = weakref.ref(value, lambda _: known.pop(key)) if isinstance(value, np.ndarray) else value
+        known[key] = held, var
         return value
 
     def input(self, value: Any) -> tuple[Any, Var]:

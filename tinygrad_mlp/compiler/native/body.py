@@ -17,8 +17,9 @@ class Kernel:
     `operands` is a table of addresses, so steps that differ only in their buffers share their code.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, splits: bool) -> None:
         self.function = Function(I64, None, I64)
+        self._splits = splits
         self.operands: list[tuple[Buffer, int]] = []
         self.chunks = 1
         self.scratch_bytes = 0
@@ -38,12 +39,12 @@ class Kernel:
 
     def scratch(self, count: int, dtype: np.dtype[Any]) -> Pointer:
         """Room that only the running thread uses."""
-        self.scratch_bytes = count * dtype.itemsize
+        self.scratch_bytes = max(self.scratch_bytes, count * dtype.itemsize)
         return self.function.args[2].to(dtype)  # type: ignore[no-any-return]
 
     def share(self, total: int, chunks: int, multiple: int = 1) -> tuple[Index, Index]:
         """Split `range(total)` into about `chunks` parts, and give this call's."""
-        size = ceil_div(ceil_div(total, chunks), multiple) * multiple
+        size = ceil_div(ceil_div(total, chunks if self._splits else 1), multiple) * multiple
         self.chunks = ceil_div(total, size) if total else 1
         if self.chunks == 1:
             return 0, total

@@ -14,7 +14,7 @@ def is_supported(task: Task) -> bool:
     return plain and all(index.dtype.kind in "iu" for index in task.args[1:]) and task.out.dtype.kind != "b"
 
 
-def indexed_kernel(task: Task, target: Target) -> Kernel:
+def write_indexed(kernel: Kernel, task: Task, target: Target) -> None:
     """`picked = whole[key]` for getitem, and `whole[key] += picked` for scatter."""
     gathers, key = task.op is ops.getitem_op, task.params["key"]
     whole, picked = (task.args[0], task.out) if gathers else (task.out, task.args[0])
@@ -29,7 +29,6 @@ def indexed_kernel(task: Task, target: Target) -> Kernel:
     picked_rows = picked.picked([i for i in range(len(picked.shape)) if i not in outer])
     indices = [index.stretched(starts.shape) for index in task.args[1:]]
 
-    kernel = Kernel()
     function, base = kernel.function, kernel.pointer(sliced)
     nest = Nest(kernel, _axes(rows, picked_rows), target.lanes(whole.dtype), repeatable=gathers)
 
@@ -53,8 +52,6 @@ def indexed_kernel(task: Task, target: Target) -> Kernel:
     # Rows that are added to may repeat, so only reading is shared between threads.
     chunks = min(picked.size * whole.dtype.itemsize >> 16, 8) if gathers else 1
     nest.over(_axes(starts, *indices), pointers, one_row, chunks=chunks)
-    function.finish()
-    return kernel
 
 
 def _axes(*places: Place) -> list[Axis]:

@@ -1,18 +1,21 @@
 """Which tasks have a native form, and the building of their kernels."""
 
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.compiler.native import indexed, machine, products, runtime, tiling
 from tinygrad_mlp.compiler.native.body import Kernel
 from tinygrad_mlp.compiler.native.elementwise import form_of, has_dtype
-from tinygrad_mlp.compiler.native.loops import loop_kernel
+from tinygrad_mlp.compiler.native.loops import write_loop
 from tinygrad_mlp.compiler.places import Task
 from tinygrad_mlp.compiler.schedule import Kind, Step
 
 # Lines of distinct IR, about two seconds of compiling. A larger program runs on the NumPy back end.
 MOST_LINES = 60_000
+_SLIGHT, _MOST_JOINED = 512, 16
 _PRODUCTS = (ops.matmul_op, ops.sparing_matmul)
 
 
@@ -31,27 +34,45 @@ def kind_of(task: Task) -> Kind:
     return "loop" if op.kind in ("elementwise", "reduce") and form_of(task) else "numpy"
 
 
-def _kernel(step: Step) -> Kernel:
-    target = machine.host()
-    if step.head is None:
-        return loop_kernel(step, target)
-    if step.kind == "product":
-        return products.outer_kernel(step, target)
-    return (products.dot_kernel if step.head.op in _PRODUCTS else indexed.indexed_kernel)(step.head, target)
+def _is_slight(step: Step) -> bool:
+    depth = step.head.args[0].shape[-1] if step.head and step.head.op in _PRODUCTS else 1
+    return math.prod(step.shape) * depth <= _SLIGHT and len(step.tasks) <= 24
+
+
+def _grouped(steps: list[Step]) -> Iterator[list[Step]]:
+    """Slight steps share a kernel: a function of their own would cost more, to compile and to call."""
+    for slight, run in itertools.groupby(steps, _is_slight):
+        members, size = list(run), _MOST_JOINED if slight else 1
+        yield from (members[i : i + size] for i in range(0, len(members), size))
+
+
+def _kernel(steps: list[Step]) -> Kernel:
+    kernel, target = Kernel(splits=len(steps) == 1), machine.host()
+    for step in steps:
+        if step.head is None:
+            write_loop(kernel, step, target)
+        elif step.kind == "product":
+            products.write_outer(kernel, step, target)
+        elif step.head.op in _PRODUCTS:
+            products.write_dot(kernel, step.head, target)
+        else:
+            indexed.write_indexed(kernel, step.head, target)
+    kernel.function.finish()
+    return kernel
 
 
 def build(steps: list[Step], runs: list[list[Step]]) -> list[Callable[..., Any]] | None:
     """A function for each of `runs`, the native stretches of `steps`; None if too much to compile."""
-    kernels: dict[Step, Kernel] = {}
+    segments: list[list[Kernel]] = [[] for _ in runs]
     functions, lines = {runtime.interpreter().name: runtime.interpreter()}, 0
-    for step in (step for run in runs for step in run):
-        function = kernels.setdefault(step, _kernel(step)).function
-        if function.name not in functions:
-            functions[function.name] = function
-            lines += function.definitions()[-1].count("\n")
+    for kernels, run in zip(segments, runs, strict=True):
+        for kernel in map(_kernel, _grouped(run)):
+            kernels.append(kernel)
+            if functions.setdefault(kernel.function.name, kernel.function) is kernel.function:
+                lines += kernel.function.definitions()[-1].count("\n")
             if lines > MOST_LINES:
                 return None
     code = machine.load(functions.values())
     # BLAS's threads spin after a large product, and ours would only compete with them.
     threaded = not any(step.kind == "numpy" and step.tasks[0].op in _PRODUCTS for step in steps)
-    return [runtime.segment([kernels[step] for step in run], code, threaded) for run in runs]
+    return [runtime.segment(kernels, code, threaded) for kernels in segments]

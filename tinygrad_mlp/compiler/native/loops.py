@@ -127,9 +127,7 @@ class Nest:
         return carried
 
 
-def loop_kernel(step: Step, target: Target) -> Kernel:
-    kernel = Kernel()
-    kernel.function.cold = not step.shape
+def write_loop(kernel: Kernel, step: Step, target: Target) -> None:
     reductions = [task for task in step.body if task.op.kind == "reduce"]
     body = Body(kernel, step.body, step.kept)
     after = Body(kernel, step.after, step.kept, [task.out.core() for task in reductions])
@@ -152,8 +150,6 @@ def loop_kernel(step: Step, target: Target) -> Kernel:
     nest.over(
         nest.kept, body.pointers | after.pointers, point, chunks=min(work // _WORK_PER_CHUNK, _MOST_CHUNKS)
     )
-    kernel.function.finish()
-    return kernel
 
 
 def _reduce(

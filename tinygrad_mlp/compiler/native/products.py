@@ -18,7 +18,7 @@ def _chunks(cycles: float) -> int:
     return 1 << max(int(min(cycles / _CYCLES_PER_CHUNK, _MOST_CHUNKS)).bit_length() - 1, 0)
 
 
-def dot_kernel(task: Task, target: Target) -> Kernel:
+def write_dot(kernel: Kernel, task: Task, target: Target) -> None:
     plan = tiling.best_dot(task, target)
     assert plan is not None
     _, a, b = tiling.orientations(task)[plan.flipped]
@@ -28,7 +28,6 @@ def dot_kernel(task: Task, target: Target) -> Kernel:
     tile = tiles.dot_tile(
         a.dtype, shape, a.strides[0], b.strides[1], out.strides, target.lanes(a.dtype), sparing
     )
-    kernel = Kernel()
     function, left, right, result = kernel.function, *map(kernel.pointer, (a, b, out))
 
     def rows(i: Index) -> None:
@@ -41,17 +40,15 @@ def dot_kernel(task: Task, target: Target) -> Kernel:
 
     # Where two chunks overlap, both write the same numbers.
     function.loop(*kernel.share(m, _chunks(plan.cycles), plan.rows), rows, step=plan.rows)
-    function.finish()
-    return kernel
 
 
 class _Outer:
     """For each panel of B's columns: pack it if need be, then go down A's rows a tile at a time."""
 
-    def __init__(self, step: Step, target: Target) -> None:
+    def __init__(self, kernel: Kernel, step: Step, target: Target) -> None:
         task = step.head
         assert task is not None
-        self.kernel = Kernel()
+        self.kernel = kernel
         self.product = task.out.core()
         self.body = Body(self.kernel, step.body, step.kept, [self.product])
         present = [n != 1 for n in task.out.shape]
@@ -68,7 +65,7 @@ class _Outer:
         self.tile = self.kernel.function.local(self.plan.rows * self.plan.columns, self.a.dtype)
         self.left, self.right = self.kernel.pointer(self.a), self.kernel.pointer(self.b)
 
-    def write(self) -> Kernel:
+    def write(self) -> None:
         kernel, plan = self.kernel, self.plan
         m, n = self.a.shape[0], self.b.shape[1]
         wanted = _chunks(plan.cycles + m * ceil_div(n, self.lanes) * cost(self.body.tasks) / 2)
@@ -89,8 +86,6 @@ class _Outer:
             self._panel(panel * plan.columns, which * band, (which * band + band).at_most(m))
 
         kernel.function.loop(*kernel.share(panels * bands, panels * bands if wanted > 1 else 1), unit)
-        kernel.function.finish()
-        return kernel
 
     def _panel(self, j: Index, top: Index, bottom: Index) -> None:
         function, plan, a, b = self.kernel.function, self.plan, self.a, self.b
@@ -147,5 +142,5 @@ class _Outer:
                 point(n - tail, tail)
 
 
-def outer_kernel(step: Step, target: Target) -> Kernel:
-    return _Outer(step, target).write()
+def write_outer(kernel: Kernel, step: Step, target: Target) -> None:
+    _Outer(kernel, step, target).write()
