@@ -37,7 +37,7 @@ def torch_function(loss, hand, args):
 
         @staticmethod
         def backward(ctx, g):
-            return tuple(g * torch.tensor(x) for x in gradients(*ctx.arrays))
+            return tuple(g * torch.tensor(np.array(x)) for x in gradients(*ctx.arrays))
 
     return Loss.apply, [torch.tensor(x, requires_grad=True) for x in point]
 

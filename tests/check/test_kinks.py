@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 
 import tinygrad_mlp as tm
 from tinygrad_mlp import testing
@@ -77,6 +77,8 @@ def two_layers(slopes, factor=1.0):
 
 
 @given(testing.arrays((2, 3), domain=(0, 1)))
+@example(np.array([[1e-100, 0, 0], [1, 0, 0]]))
+@example(np.full((2, 3), 2e-9))
 def test_every_entry_of_nested_kinks_may_have_its_own_slope(slopes):
     two_layers(slopes).assert_ok()
 

@@ -143,12 +143,23 @@ class Backward:
         return node
 
     @cached_property
+    def divisors(self) -> set[int]:
+        """The whole numbers that the forward divides by, in a mean or otherwise."""
+        found = []
+        for node in self.nodes:
+            name, inputs = op_name(node), inputs_of(node)
+            if name in ("mean", "nll") and 0 not in node.shape:
+                found.append(node.params.get("count") or inputs[0].size / math.prod(node.shape))
+            elif name in ("divide", "multiply") and None in node.parents:
+                number = inputs[node.parents.index(None)]
+                if not np.ndim(number) and number:
+                    found.append(abs(number) if name == "divide" else abs(1 / number))
+        return {round(x) for x in found if 1.5 < x < 1e12 and abs(x - round(x)) < 1e-6 * x}
+
+    @cached_property
     def counts(self) -> set[int]:
-        """The numbers that a mean on this tape could be divided by."""
-        shapes = {node.shape for node in self.nodes}
-        runs = {math.prod(s[i:j]) for s in shapes for j in range(len(s) + 1) for i in range(j)}
-        divisors = {x for n in self.nodes if op_name(n) == "divide" for x in inputs_of(n) if type(x) is int}
-        return {count for count in runs | divisors if count > 1}
+        """The numbers that could be the `m` of a 1/m."""
+        return self.divisors | {side for node in self.nodes for side in node.shape if side > 1}
 
     @cached_property
     def seconds(self) -> float:

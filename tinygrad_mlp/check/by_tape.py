@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -97,16 +98,21 @@ class ByTape:
         rows = [(self.reference.judge(claim), reach[claim.name]) for claim in self._failing()]
         if any(np.isinf(row.error) or (row.wrong & ~reached).any() for row, reached in rows):
             return  # no choice of slopes could mend those entries
-        fitted = self.kinks.fit(self._misses())
+        sizes = {name: rounding.largest(g) for name, g in self.backward.gradients(self.kinks.at(0.6)).items()}
+        fitted = self.kinks.fit(self._misses(sizes))
         if fitted is None:
             self.reference.doubt = {name: np.where(reached, np.inf, 0) for name, reached in reach.items()}
-        elif self._use(fitted):
+            return
+        # Where two small slopes multiply, the fit finds them only to about the square root of the rounding.
+        self.reference.leeway = {name: 1e-7 * sizes[name] * reached for name, reached in reach.items()}
+        if self._use(fitted):
+            self.reference.leeway = {}
             self._use(usual)
 
-    def _misses(self) -> Callable[[Gradients], Array]:
+    def _misses(self, typical: dict[str, float]) -> Callable[[Gradients], Array]:
         """How far gradients lie from the claims, as one vector in which every claim counts the same."""
         hands = {claim.name: claim.hand / self.reference.factor(claim) for claim in self.claims}
-        sizes = {name: rounding.largest(hand) or 1.0 for name, hand in hands.items()}
+        sizes = {name: max(rounding.largest(hand), typical[name]) or 1.0 for name, hand in hands.items()}
         return lambda auto: np.nan_to_num(
             np.concatenate([np.ravel(auto[n] - h) / sizes[n] for n, h in hands.items()])
         )
@@ -121,13 +127,13 @@ class ByTape:
         right = [claim for claim in telling if reference.agrees(claim, 1)]
         if len(right) == len(telling):
             return self.given
-        counts = sorted(backward.counts)
+        shapes = [backward.node_of[claim.name].shape for claim in self.given if claim.intermediate]
+        counts = [m for m in sorted(backward.counts) if m in backward.divisors or all(m in s for s in shapes)]
         arguments = [claim for claim in telling if not claim.intermediate]
         if not any(claim in right for claim in arguments):
             counts = [m for m in counts if not any(reference.agrees(claim, m) for claim in arguments)]
         divided = backward.before(backward.node_of[claim.name] for claim in right if claim.intermediate)
         free = [c for c in self.given if c.intermediate and backward.node_of[c.name] not in divided]
         seen = [m for m in counts if any(reference.agrees(claim, m) for claim in free if claim in telling)]
-        return [
-            dataclasses.replace(c, factors=(1, *(seen or counts))) if c in free else c for c in self.given
-        ]
+        allow = partial(dataclasses.replace, factors=(1, *(seen or counts)), convention_seen=bool(seen))
+        return [allow(claim) if claim in free else claim for claim in self.given]

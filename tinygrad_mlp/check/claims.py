@@ -35,6 +35,7 @@ class Claim:
     hand: Array
     intermediate: bool
     factors: tuple[int, ...] = (1,)
+    convention_seen: bool = False  # whether another gradient is right with one of those factors
 
     @property
     def label(self) -> str:

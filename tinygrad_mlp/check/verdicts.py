@@ -54,7 +54,7 @@ class Reference:
             everywhere = np.ones(auto.shape, bool)
             return Row(claim.label, "fail", np.inf, hand, auto, everywhere, f"has shape {hand.shape}")
         factor = self.factor(claim)
-        if len(claim.factors) > 2 and not self.agrees(claim, factor):  # no convention has shown itself
+        if not claim.convention_seen and not self.agrees(claim, factor):
             factor = 1
         distance, tolerance = self._distance(claim, factor), self.tolerance(claim.name)
         wrong = (distance > tolerance + self.doubt.get(claim.name, 0.0)) | np.isinf(distance)

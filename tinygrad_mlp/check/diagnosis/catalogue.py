@@ -14,7 +14,7 @@ import numpy as np
 from tinygrad_mlp.autograd.namespace import ARRAYS
 from tinygrad_mlp.autograd.op import named
 from tinygrad_mlp.autograd.tape import Node
-from tinygrad_mlp.check.backward import Share, op_name
+from tinygrad_mlp.check.backward import Edge, Share, op_name
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.diagnosis.factors import factor_in_words
 from tinygrad_mlp.check.diagnosis.sites import ACTIVATIONS, Fitted, Site, Slip, nothing, unchanged
@@ -50,9 +50,9 @@ def _factor(s: Site, simple: bool) -> Slips:
 
     # Any error in a single number is some factor, so an odd one means something only on many numbers.
     if simple or np.count_nonzero(s.scene.gradients[s.parent] if s.scene.gradients else s.x) > 2:
-        yield Fitted("factor", lambda t: _times(t, s.right), partial(words, whole=False), simple)
         if s.leads and len(s.paths) > 1:
             yield Fitted("whole", lambda t: s.on_arrival(_times(t)), partial(words, whole=True), simple)
+        yield Fitted("factor", lambda t: _times(t, s.right), partial(words, whole=False), simple)
 
 
 def simple_factor(s: Site) -> Slips:
@@ -209,51 +209,73 @@ def _softmax_slips(P: Array, axis: tuple[int, ...]) -> Iterator[tuple[str, Share
 
 
 def wrong_softmax(s: Site) -> Slips:
-    if s.step not in ("softmax", "log_softmax", "logsumexp"):
+    """Also where the tape never holds P: in a log_softmax, a logsumexp, or a bare sum of exponentials."""
+    spelled = s.step == "sum" and op_name(s.parent) == "exp"
+    if not (
+        s.step in ("softmax", "log_softmax") or ((spelled or s.step == "logsumexp") and s.scene.gradients)
+    ):
         return
-    axis = s.node.params["axis"]
-    P = ARRAYS.softmax(s.x, axis=axis)
+    axis, scores = s.node.params["axis"], s.parent.parents[0] if spelled else s.parent
+    P = ARRAYS.softmax(value_of(scores), axis=axis)
+    # A person sends no gradient to the maximum that was subtracted, as the right one would be 0.
+    shifted = scores and op_name(scores) == "subtract" and scores.parents[1] in s.scene.maxima
+    shift: dict[Edge, Share] = {(scores, 1): nothing} if scores and shifted else {}
 
-    def fused(rule: Share, g: Array) -> Any:
-        """The tape never had the gradient of P, but it is that of log P, over P."""
-        if s.step == "log_softmax":
+    def share(rule: Share, g: Array) -> Any:
+        if s.step == "softmax":
+            return rule(g)
+        if s.step == "log_softmax":  # the gradient of P is that of log P, over P
             return rule(np.where(g == 0, 0, g / P))
-        direct = s.scene.gradients[s.parent] - s.right(g)
-        return rule(np.where(np.abs(direct) < 1e-14 * np.abs(g), 0, direct / P)) - direct
+        # What reaches the scores by other paths is the gradient of log P.
+        direct, slope = s.scene.gradients[s.parent] - s.right(g), s.x if spelled else 1
+        return rule(np.where(np.abs(direct) < 1e-14 * np.abs(g), 0, direct * slope / P)) / slope - direct
 
-    if s.step != "logsumexp" or s.scene.gradients:
-        for number, (text, rule) in enumerate(_softmax_slips(P, axis)):
-            yield Slip("softmax", text, rule if s.step == "softmax" else partial(fused, rule), key=number)
+    for number, (text, rule) in enumerate(_softmax_slips(P, axis) if axis else ()):
+        yield Slip("softmax", text, {s.edge: partial(share, rule)} | shift, key=number)
+
+
+def _forgetting(s: Site) -> str | None:
+    """Words for ignoring the step, if it is a dropout mask, a gate, a weight or a clip."""
+    if s.step in ("maximum", "minimum"):
+        return "the clipping of {x} was ignored going backward"
+    if s.step not in ("where", "gate", "multiply", "divide") or not np.ndim(s.other) or s.is_curve:
+        return None
+    if len(np.unique(s.other)) <= 2:
+        return "{x} was masked by {other} going forward, as in dropout, but its gradient was not"
+    return "{x} went through the {step} with {other} going forward, but its gradient did not"
 
 
 def factor_forgotten(s: Site) -> Slips:
-    """A dropout mask, a gate or a weight that multiplies `x`, alone or with the step next to it."""
-    masks = s.step in ("where", "gate", "maximum", "minimum") or (
-        s.step in ("multiply", "divide") and np.ndim(s.other)
-    )
-    if not masks:
-        return
-    other = s.other
-    text = "{x} went through the {step} with {other} going forward, but its gradient did not"
-    if s.step in ("maximum", "minimum"):
-        text = "the clipping of {x} was ignored going backward"
-    elif len(np.unique(other)) <= 2:
-        text = "{x} was masked by {other} going forward, as in dropout, but its gradient was not"
-    slip = partial(Slip, "missing-path", text)
-    yield slip(unchanged)
-    consumers = s.scene.backward.consumers
-    behind = [(s.parent, i) for i, parent in enumerate(s.parent.parents) if parent is not None]
-    for side, edges in enumerate((behind, consumers[s.node])):
-        if len(edges) == 1 and op_name(edges[0][0]) in ("multiply", "divide", "maximum", "minimum", "relu"):
-            yield slip({s.edge: unchanged, edges[0]: unchanged}, key=side)
-    if s.step == "multiply":
-        top = np.max(other)
-        yield slip(_times(top), key="scaled")
+    if text := _forgetting(s):
+        yield Slip("missing-path", text, unchanged)
+        if s.step == "multiply":
+            yield Slip("missing-path", text, _times(np.max(s.other)), key="scale kept")
+
+
+def forgotten_with_its_neighbour(s: Site) -> Slips:
+    """Both steps of `a * mask / keep`, or of a clip."""
+    if text := _forgetting(s):
+        behind = [(s.parent, i) for i, parent in enumerate(s.parent.parents) if parent is not None]
+        for side, edges in enumerate((behind, s.scene.backward.consumers[s.node])):
+            if len(edges) == 1 and op_name(edges[0][0]) in (
+                "multiply",
+                "divide",
+                "maximum",
+                "minimum",
+                "relu",
+            ):
+                yield Slip("missing-path", text, {s.edge: unchanged, edges[0]: unchanged}, key=side)
+
+
+def factor_inverted(s: Site) -> Slips:
+    if s.step == "multiply" and np.ndim(s.other) and len(np.unique(s.other)) == 2:
         yield Slip(
-            "missing-path", "the mask, {other}, was reversed going backward", _times(top * 1.0 - other)
+            "missing-path",
+            "the mask, {other}, was reversed going backward",
+            _times(np.max(s.other) * 1.0 - s.other),
         )
-    if s.step == "divide" and s.position == 0:
-        yield Slip("derivative", "the gradient was multiplied by {other}, not divided", _times(other))
+    if s.step == "divide" and s.position == 0 and np.ndim(s.other):
+        yield Slip("derivative", "the gradient was multiplied by {other}, not divided", _times(s.other))
 
 
 def wrong_transpose(s: Site) -> Slips:
@@ -370,8 +392,12 @@ def wrong_value(s: Site) -> Slips:
         text = "the {step}'s derivative was computed from {used} in place of {x} or {out}"
         for place, used in s.scene.look_alikes(s.x.shape, s.node):
             z = value_of(used) * 1.0
+            own = s.is_activation and s.node in getattr(used, "parents", ())  # its own output, after dropout
             for reading, out in enumerate((z, s.applied_to(z))):
-                yield slip(text, s.rule_at(out, {s.position: z}), key=(place, reading), used=used)
+                rule = s.rule_at(out, {s.position: z})
+                yield Slip(
+                    "activation" if own else "wrong-operand", text, rule, key=(place, reading), used=used
+                )
     if s.step in ("matmul", "multiply", "divide", "where") and np.ndim(s.other):
         due, viewed = s.other_before_views()
         text = "{used} was used in place of {other} for d{x}"
@@ -478,11 +504,12 @@ def added_guard(s: Site) -> Slips:
 
 MISTAKES: list[Callable[[Site], Slips]] = [
     tie_counted_twice,
+    factor_forgotten,
     simple_factor,
     constant_forgotten,
     wrong_softmax,
     wrong_slope,
-    factor_forgotten,
+    forgotten_with_its_neighbour,
     overwritten,
     wrong_transpose,
     wrong_reduction,
@@ -491,6 +518,7 @@ MISTAKES: list[Callable[[Site], Slips]] = [
     extra_slope,
     wrong_value,
     wrong_gradient,
+    factor_inverted,
     one_example,
     another_loss,
     garbled_formula,

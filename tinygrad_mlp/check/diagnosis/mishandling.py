@@ -40,9 +40,7 @@ def of_layout(claim: Claim, auto: Array, scene: Scene | None) -> Iterator[Mishan
             yield Mishandling(
                 "shape", f"{shapes}: it was never summed over the axis that was broadcast", total
             )
-        elif total.shape != auto.shape or not np.allclose(
-            total * largest(auto), auto * largest(total), 1e-9, 0
-        ):
+        elif not _is_multiple(total, auto):
             which = (
                 "everything"
                 if len(axes) == sites[0].out.ndim
@@ -76,6 +74,14 @@ def of_values(claim: Claim, autos: Gradients, counts: set[int]) -> Iterator[Mish
     limit = largest(hand)
     if np.count_nonzero(np.abs(hand) == limit) > 1 or limit == round(limit, 3):
         yield Mishandling("clipping", f"{{d}} was clipped to ±{limit:g}", np.clip(auto, -limit, limit))
+
+
+def _is_multiple(x: Array, of: Array) -> bool:
+    """Whether `x` is `of` but for its shape and a factor other than 0."""
+    if x.size != of.size:
+        return False
+    fit = best_factor(x.ravel(), of.ravel()) * of.ravel()
+    return largest(x.ravel() - fit) < 1e-9 * largest(fit)
 
 
 def _literal(name: str) -> str:

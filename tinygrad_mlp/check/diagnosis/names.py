@@ -71,7 +71,7 @@ class Names:
         ]
         constants = sorted(word for word in words - self._taken if re.fullmatch(r"c\d+", word))
         meanings += [f"{', '.join(constants)}: constant in the forward"] if constants else []
-        return f" ({'; '.join(meanings)})" if meanings else ""
+        return "; ".join(meanings)
 
     def _place(self, node: Node) -> str:
         queue, seen = deque([node]), {node}

@@ -29,7 +29,7 @@ def right_line(names: Names, first: Claim, change: Change | None) -> str | None:
         except UnsupportedError:  # a custom op's rule is code that the tape cannot read
             continue
         if 0 < len(line) <= _LONGEST_LINE:
-            return line + names.legend(line)
+            return f"{line}  # {legend}" if (legend := names.legend(line)) else line
     return None
 
 

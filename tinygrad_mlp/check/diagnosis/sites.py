@@ -67,6 +67,17 @@ class Scene:
         return {} if self.backward.outputs else self.backward.pull(self.edits, self.backward.nodes)
 
     @cached_property
+    def maxima(self) -> set[Node]:
+        """The maxima along an axis, and their reshapes."""
+        maxima = {node for node in self.backward.nodes if op_name(node) == "max"}
+        return maxima | {
+            user
+            for node in maxima
+            for user, _ in self.backward.consumers[node]
+            if user.op and user.op.kind == "view"
+        }
+
+    @cached_property
     def landmarks(self) -> dict[Node, tuple[int, Hashable]]:
         """The nearest argument or slice behind each record, which tells an unrolled loop's gates apart."""
         found: dict[Node, tuple[int, Hashable]] = {}

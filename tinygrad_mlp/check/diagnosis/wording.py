@@ -41,4 +41,4 @@ def _at_a_site(change: Change, site: Site, names: Names) -> str:
         text += f", on the way to {first}"
     if len(change.sites) > 1:
         text += f", in {len(change.sites)} places"
-    return text + names.legend(" ".join(words.values()))
+    return f"{text} ({legend})" if (legend := names.legend(" ".join(words.values()))) else text
