@@ -82,7 +82,7 @@ def test_wide_sparse_rows_stay_sparse_and_train_like_dense_ones(monkeypatch):
     assert_allclose(models[1].predict_proba(wide), models[0].predict_proba(dense), atol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, ">f4"])
 def test_a_memory_map_is_never_loaded(dtype, tmp_path):
     shape = (40_000, 500)
     np.lib.format.open_memmap(tmp_path / "X.npy", "w+", dtype, shape).flush()
@@ -92,10 +92,21 @@ def test_a_memory_map_is_never_loaded(dtype, tmp_path):
     try:
         fit(model, mapped, np.ones(len(mapped), int), epochs=1, batch_size=500, validation=0.1)
         assert model.predict(mapped).all()
+        fit(tm.MLP([500, 1, 500], head="sigmoid"), mapped, mapped, epochs=1, batch_size=100)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert peak < mapped.size * 4 / 4
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float32, ">f8"])
+@pytest.mark.parametrize("loss", ["mse", lambda p, y: (p - y * 50) ** 2])
+def test_mapped_targets_train_like_those_in_memory(dtype, loss, tmp_path):
+    np.save(tmp_path / "y.npy", X.astype(dtype))
+    mapped, settings = np.load(tmp_path / "y.npy", mmap_mode="r"), {"loss": loss, "validation": 0.2}
+    assert_allclose(trained(X, mapped, mlp(4), **settings), trained(X, X, mlp(4), **settings), atol=1e-6)
+    with pytest.raises(ValueError, match=f"y holds {X[0, 0]:g} in row 0, column 0"):
+        trained(X, mapped, mlp(4, head="sigmoid"))
 
 
 @pytest.mark.parametrize(

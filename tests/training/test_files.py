@@ -146,6 +146,10 @@ def test_an_array_on_a_built_in_model_is_saved(path):
     model.feature_means = X.mean(axis=0)
     tm.save(model, path)
     assert_array_equal(tm.load(path).feature_means, X.mean(axis=0))
+    model.scaler = SimpleNamespace(mean=X.mean(axis=0))
+    tm.save(model, path)
+    with pytest.warns(UserWarning, match=r"no place for.*scaler\.mean"):
+        assert_array_equal(tm.load(path).predict(X), model.predict(X))
 
 
 def test_settings_may_be_numpy_scalars(path):
@@ -227,6 +231,15 @@ def test_foreign_and_newer_files(path):
 def test_an_architecture_that_does_not_fit_its_weights_is_refused(path, old, new):
     rewrite(path, lambda text: text.replace(old, new))
     with pytest.raises(ModelFileError, match="valid model"):
+        tm.load(path)
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("F8_E4M3", [0]), ("BF16", [0]), ("F32", [0, 2**62, 2**62])])
+def test_arrays_that_numpy_cannot_hold_are_refused(path, dtype, shape):
+    entry = {"dtype": dtype, "shape": shape, "data_offsets": [0, 0]}
+    header = json.dumps({"__metadata__": {"format": "tinygrad_mlp", "version": "1"}, "w": entry}).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(ModelFileError, match="corrupted"):
         tm.load(path)
 
 

@@ -225,6 +225,22 @@ def test_a_model_may_hold_a_gradient(loss):
     assert history.val_loss[-1] < history.val_loss[0]
 
 
+def test_a_model_with_its_own_loss_needs_no_forward_of_the_features():
+    class Bare(tm.nn.Module):
+        def __init__(self):
+            self.inner = mlp()
+
+        def loss(self, X, y):
+            return self.inner.loss(X, y)
+
+    class Conditioned(Bare):
+        def forward(self, x, time):
+            return self.inner(x * time)
+
+    for model in (Bare(), Conditioned()):
+        assert_allclose(trained(model=model), trained(), atol=1e-6)
+
+
 def test_weights_count_as_repeated_rows_at_any_batch_size():
     def moved(X, y, **settings):
         model = mlp(dtype="float64")
@@ -383,6 +399,7 @@ def test_the_plot_shows_every_curve(tmp_path):
         ({"loss": "l2"}, "Unknown loss"),
         ({"loss": "likelihood_loss"}, "takes probabilities"),
         ({"metrics": ["f1"]}, "Unknown metric"),
+        ({"metrics": ["mae"]}, "a target for each output"),
         ({"early_stopping": 3}, "validation="),
         ({"validation": 1.0}, "fraction"),
         ({"validation": np.array([1, 200])}, "row 200.*0 to 89"),

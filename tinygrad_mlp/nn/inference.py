@@ -9,10 +9,10 @@ from tinygrad_mlp.autograd.errors import TraceError
 from tinygrad_mlp.autograd.mode import mode
 from tinygrad_mlp.autograd.tensor import Tensor
 from tinygrad_mlp.nn.activations import Activation, identity
-from tinygrad_mlp.nn.inputs import Array, is_sparse, numeric
+from tinygrad_mlp.nn.inputs import Array, is_sparse
 from tinygrad_mlp.nn.layers import predicting
 from tinygrad_mlp.nn.module import Module
-from tinygrad_mlp.nn.table import Table, as_input
+from tinygrad_mlp.nn.table import Table, as_input, stored
 
 _BLOCK_ROWS = 512  # few enough for a block's activations to stay in the cache
 _COMPILED_FROM_ROWS = 50_000
@@ -25,7 +25,7 @@ def infer(model: Module, X: Any, dtype: np.dtype[Any], head: Activation = identi
     try:
         if mode.trace is not None:
             return head(model(X)).numpy()
-        X = X if type(X) is np.ndarray or is_sparse(X) else numeric(X, "X")
+        X = X if type(X) is np.ndarray or is_sparse(X) else stored(X, "X")
         if X.ndim < 2 or X.shape[0] <= _BLOCK_ROWS:
             return head(model(X)).numpy()
         table = Table(X, dtype, takes_sparse=True)

@@ -84,13 +84,13 @@ def floats(data: Any, dtype: np.dtype[Any], name: str) -> Any:
 
 def within(values: Any, high: float, name: str, rule: str) -> Any:
     """`values`, provided that all lie between 0 and `high`."""
-    ok = (values >= 0) & (values <= high)
     if not isinstance(values, Tensor):
-        if not ok.all():
-            index = np.argwhere(~ok)[0]
+        if values.size and not 0 <= values.min() <= values.max() <= high:
+            index = np.argwhere(~((values >= 0) & (values <= high)))[0]
             raise ValueError(f"{name} holds {values[tuple(index)]:g} in {place(index)}. {rule}")
     elif not values.requires_grad:  # a Tensor that is being learned may stray
-        return ops.checked(values, ok, error=functools.partial(ValueError, f"{name} is out of range. {rule}"))
+        error = functools.partial(ValueError, f"{name} is out of range. {rule}")
+        return ops.checked(values, (values >= 0) & (values <= high), error=error)
     return values
 
 

@@ -25,10 +25,8 @@ class Table:
         self.dtype, self.name, self.takes_sparse = dtype, name, takes_sparse
         if is_sparse(data):
             self._source = data.tocsr()
-        elif isinstance(data, np.memmap):
-            self._source = np.asarray(data)  # it may be in the other byte order, which each block undoes
         else:
-            self._source = numeric(data.numpy() if isinstance(data, Tensor) else data, name)
+            self._source = stored(data.numpy() if isinstance(data, Tensor) else data, name)
         self.shape: tuple[int, ...] = self._source.shape
         if len(self.shape) < 2:
             raise ValueError(
@@ -53,10 +51,10 @@ class Table:
 
     def keep_integers(self) -> bool:
         """If the features are integers that are read as floats, read them as integers and say so."""
-        stored = self._source.dtype
-        if stored.kind not in "iu" or self.dtype.kind != "f":
+        given = self._source.dtype
+        if given.kind not in "iu" or self.dtype.kind != "f":
             return False
-        self.dtype = np.dtype(np.int64 if np.can_cast(stored, np.int64) else np.uint64)
+        self.dtype = np.dtype(np.int64 if np.can_cast(given, np.int64) else np.uint64)
         return True
 
     def rounds_integers(self) -> bool:
@@ -90,9 +88,16 @@ class Table:
             not is_sparse(source) and source.dtype == self.dtype and source.flags.c_contiguous
         ):
             return source.astype(self.dtype, copy=False)
-        if len(self) * self._row_bytes > _CONVERTED_BYTES or _is_mapped(source):
+        if len(self) * self._row_bytes > _CONVERTED_BYTES or is_mapped(source):
             return None
         return np.ascontiguousarray(self.take(slice(None)), self.dtype)
+
+
+def stored(data: Any, name: str) -> Array:
+    """`numeric`, but a memory map stays one even in the other byte order, which each block then undoes."""
+    if is_mapped(data) and data.dtype.kind in "fiub" and not hasattr(data, "mask"):
+        return np.asarray(data)
+    return numeric(data, name)
 
 
 def as_input(block: Any) -> Any:
@@ -102,7 +107,7 @@ def as_input(block: Any) -> Any:
     return block if is_sparse(block) else wrap(block)
 
 
-def _is_mapped(array: Any) -> bool:
+def is_mapped(array: Any) -> bool:
     while isinstance(array, np.ndarray):
         array = array.base
     return isinstance(array, mmap.mmap)

@@ -70,7 +70,7 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
         """`y` as class numbers, or as floats with a column for each output."""
 
     @abstractmethod
-    def _validation_score(self, X: Any, target: Array, weights: Array | None) -> float: ...
+    def _validation_score(self, scores: Array, target: Array, weights: Array | None) -> float: ...
 
     def _weigh(self, y: Array, weights: Array | None, partial: bool) -> Array | None:
         return weights

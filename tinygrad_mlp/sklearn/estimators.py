@@ -15,7 +15,6 @@ from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.tensor import Tensor
 from tinygrad_mlp.nn.activations import identity
-from tinygrad_mlp.nn.inference import infer
 from tinygrad_mlp.nn.inputs import Array, counts, encode, finite, numeric, within
 from tinygrad_mlp.sklearn.base import CONSTRAINTS, BaseMLP
 
@@ -114,8 +113,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
             by_row = np.nan_to_num(by_class, posinf=0)[encode(y, classes)]
         return by_row if weights is None else by_row * weights
 
-    def _validation_score(self, X: Any, target: Array, weights: Array | None) -> float:
-        right = self._decide(infer(self.model_, X, self.model_.dtype)) == target
+    def _validation_score(self, scores: Array, target: Array, weights: Array | None) -> float:
+        right = self._decide(scores) == target
         return float(np.average(right.reshape(len(right), -1).all(axis=1), weights=weights))
 
     def __sklearn_tags__(self) -> Any:
@@ -170,8 +169,8 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
             counts(target, "y")
         return target
 
-    def _validation_score(self, X: Any, target: Array, weights: Array | None) -> float:
-        predictions = infer(self.model_, X, self.model_.dtype, self._link)
+    def _validation_score(self, scores: Array, target: Array, weights: Array | None) -> float:
+        predictions = self._link(Tensor(scores)).numpy()
         if not np.isfinite(predictions).all():
             return math.nan
         return float(r2_score(target, predictions, sample_weight=weights))

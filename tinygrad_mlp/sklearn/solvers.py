@@ -13,7 +13,9 @@ from sklearn.model_selection import train_test_split
 from threadpoolctl import threadpool_limits
 
 from tinygrad_mlp import optim
+from tinygrad_mlp.nn.inference import infer
 from tinygrad_mlp.nn.inputs import Array
+from tinygrad_mlp.nn.table import Table
 from tinygrad_mlp.training import History, fit
 from tinygrad_mlp.training.data import Task, features
 from tinygrad_mlp.training.objective import objective_of
@@ -53,11 +55,14 @@ class Stochastic:
             raise ValueError("partial_fit does not support early_stopping=True. Use warm_start and fit.")
         if self._early != e.early_stopping:
             self._watch(e)
-        rows, held_out = len(y), validation
+        rows, held_out = len(y), None
         if e.early_stopping and validation is None:
             validation = self._validation_rows(e, y)
-            held_out = X[validation], y[validation], None if weights is None else weights[validation]
+            held_out = X, validation, y[validation], None if weights is None else weights[validation]
             rows -= len(validation)
+        elif e.early_stopping:
+            X_val, y_val, weights_val = validation
+            held_out = X_val, np.arange(len(y_val)), y_val, weights_val
         batch_size = min(200, rows) if e.batch_size == "auto" else e.batch_size
         if batch_size > rows:
             warnings.warn(f"batch_size is larger than the {rows} training rows and is clipped.", stacklevel=4)
@@ -154,7 +159,8 @@ class Stochastic:
         if not e.early_stopping:
             gain, e.best_loss_ = e.best_loss_ - e.loss_, min(e.best_loss_, e.loss_)
             return float(gain)
-        score = e._validation_score(*held_out)
+        X, rows, y, weights = held_out
+        score = e._validation_score(_scores(e.model_, X, rows), y, weights)
         e.validation_scores_.append(score)
         _say(e, f"Validation score: {score:f}")
         gain = score - e.best_validation_score_
@@ -170,6 +176,13 @@ class Stochastic:
                 {k: v * ratio if "velocity" in k else v for k, v in state.items()}
             )
         self._optimizer.lr = lr
+
+
+def _scores(model: Any, X: Any, rows: Array) -> Array:
+    """The outputs for these rows, which are read a block at a time, as `X` may be a memory map."""
+    table = Table(X, model.dtype, takes_sparse=True)
+    blocks = np.array_split(rows, math.ceil(len(rows) / table.block_rows))
+    return np.concatenate([infer(model, table.take(block), model.dtype) for block in blocks])
 
 
 def _say(e: Any, line: str) -> None:

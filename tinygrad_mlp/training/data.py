@@ -16,28 +16,35 @@ from tinygrad_mlp.nn.inputs import (
     counts,
     encode,
     finite,
-    numeric,
     text_labels,
     weights_of,
     within,
 )
 from tinygrad_mlp.nn.mlp import REGRESSION
-from tinygrad_mlp.nn.table import Table, as_input
+from tinygrad_mlp.nn.table import Table, as_input, is_mapped, stored
 
 
 @dataclass(frozen=True)
 class Examples:
-    """The `rows` of some features, targets and weights."""
+    """The `rows` of some features, targets and weights. The targets are read as `y_dtype`."""
 
     X: Table
     y: Array
+    y_dtype: np.dtype[Any]
     weights: Array | None
     rows: Array
+
+    def targets(self, rows: Array) -> Array:
+        return self.y[rows].astype(self.y_dtype, copy=False)
+
+    def whole(self) -> Any:
+        """The features in one piece, if they and the targets need no converting block by block."""
+        return self.X.whole() if self.y.dtype == self.y_dtype and self.y.flags.c_contiguous else None
 
     def take(self, rows: Array) -> tuple[Any, Array, Array | None]:
         """Features as the model takes them, targets and weights."""
         X = as_input(self.X.take(rows).astype(self.X.dtype, copy=False))
-        return X, self.y[rows], None if self.weights is None else self.weights[rows]
+        return X, self.targets(rows), None if self.weights is None else self.weights[rows]
 
     def blocks(self) -> Iterator[tuple[Any, Array, Array | None]]:
         size = self.X.block_rows
@@ -62,15 +69,31 @@ class Task:
     def examples(self, X: Table, y: Any, sample_weight: Any, name: str = "y") -> Examples:
         X.check()
         labels = text_labels(y)
-        target = numeric(y.numpy() if isinstance(y, Tensor) else y, name) if labels is None else labels
+        target = stored(y.numpy() if isinstance(y, Tensor) else y, name) if labels is None else labels
         if target.shape[:1] != (len(X),):
             raise ShapeError(
                 f"{X.name} has {len(X)} rows and {name} has shape {target.shape}. They must pair up."
             )
         if labels is not None:
             target = self._encoded(labels, name)
-        target = np.ascontiguousarray(self._fitted(target, self.dtype, name))
-        return Examples(X, target, self._weights(target, sample_weight, self.dtype), np.arange(len(X)))
+        if is_mapped(target) and target.shape[1:] == self.outputs != () and self.head != "softmax":
+            Table(target, self.dtype, name).check()  # as large as the features, perhaps, so it stays on disk
+            self._check_range(target, name)
+            dtype = np.dtype(np.intp) if self._keeps_whole(target) else self.dtype
+        else:
+            target = np.ascontiguousarray(self._fitted(target, self.dtype, name))
+            dtype = target.dtype
+        return Examples(X, target, dtype, self._weights(target, sample_weight, self.dtype), np.arange(len(X)))
+
+    def _keeps_whole(self, y: Array) -> bool:
+        """The user's loss gets integers as they are, since it may index with them."""
+        return self.head is None and y.dtype.kind != "f"
+
+    def _check_range(self, y: Array, name: str) -> None:
+        if self.head == "sigmoid":
+            binary(y, name)
+        elif self.head == "poisson":
+            counts(y, name)
 
     @property
     def class_count(self) -> int | None:
@@ -101,12 +124,9 @@ class Task:
         shape, outputs = y.shape[1:], self.outputs
         if self.head == "softmax" and outputs:
             return _class_targets(y, outputs, dtype, name)
-        whole = self.head is None and y.dtype.kind != "f"
+        whole = self._keeps_whole(y)
         y = y.astype(np.intp, copy=False) if whole else finite(y, dtype, name)
-        if self.head == "sigmoid":
-            binary(y, name)
-        if self.head == "poisson":
-            counts(y, name)
+        self._check_range(y, name)
         if outputs is not None and (outputs == (*shape, 1) or shape == (*outputs, 1)):
             return y.reshape(len(y), *outputs)
         if self.head is not None and shape != outputs:

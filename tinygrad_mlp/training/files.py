@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import shutil
+import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -88,6 +89,8 @@ def load(path: File, *, into: Module | None = None, optimizer: bool = False) -> 
     """
     if not isinstance(optimizer, bool):
         raise TypeError("load makes the optimiser itself: model, optimizer = tm.load(path, optimizer=True).")
+    if into is not None and not isinstance(into, Module):
+        raise TypeError(f"into takes a model that you have built, not {into!r:.80}.")
     content, arrays = _read(path)
     if into is None and "custom" in content:
         raise ModelFileError(
@@ -132,16 +135,27 @@ def _describe_buffer(item: Any, key: Any) -> dict[str, Any]:
 
 def _load_state(model: Module, buffers: Mapping[str, Any], state: dict[str, Array]) -> None:
     """`load_state_dict`, which also makes the buffers that a model gets only as it is used."""
-    own, made = state_of(model), []
+    own, made, homeless = state_of(model), [], []
     holders = {"": model} | {f"{slot.path}.": slot.item for slot in slots_of(model)}
     for path, entry in buffers.items():
         key = entry["key"]
         holder = holders.get(path.removesuffix(str(key)))
-        if path not in own and holder is not None and _has_room(holder, key):
-            made.append((holder, key, _BUFFERS[entry["kind"]](state.pop(path))))
+        if path in own:
+            continue
+        values = state.pop(path)
+        if holder is not None and _has_room(holder, key):
+            made.append((holder, key, _BUFFERS[entry["kind"]](values)))
+        else:
+            homeless.append(path)
     write_state(own, state)
     for holder, key, item in made:
         put(holder, key, item)
+    if homeless:
+        warnings.warn(
+            f"The model has no place for the saved buffers {homeless!s:.200}. Give it the objects that held "
+            "them and pass it as into=, or read them with tm.training.load_state_dict(path).",
+            stacklevel=3,
+        )
 
 
 def _has_room(holder: Any, key: Any) -> bool:
@@ -217,7 +231,9 @@ def _read(path: File) -> tuple[dict[str, Any], dict[str, Array]]:
                     f"version {VERSION}. Upgrade tinygrad_mlp to load a newer file."
                 )
             arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    except (SafetensorError, TypeError) as error:
+    except ModelFileError:
+        raise
+    except (SafetensorError, *_FAULTS) as error:  # the others are NumPy's, for a dtype or shape that it lacks
         raise ModelFileError(f"{path} is truncated, corrupted or not a model file ({error}).") from error
     text = metadata.get("content", "")
     if metadata.get("sha256") != _checksum(text, arrays):

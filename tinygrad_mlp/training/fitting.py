@@ -1,5 +1,6 @@
 """`fit`: the epochs, and what happens between them."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -95,8 +96,10 @@ def fit(
     table = features(X, dtype, takes_sparse=type(model) is MLP)
     backend = "eager" if table.sparse else backend  # sparse products are SciPy's, and do not compile
     set_training = _mode_switch(model)
-    with _trying_out(model, set_training):
-        task = Task(head_of(model, loss), _output_shape(model, table), dtype, labels_of(model), class_weight)
+    streams = list(model.find(RandomStream).values())
+    with _trying_out(model, streams, set_training):
+        outputs = _output_shape(model, table) if loss is not None or _maps_features(model) else None
+        task = Task(head_of(model, loss), outputs, dtype, labels_of(model), class_weight)
         training, held_out = task.split(task.examples(table, y, sample_weight), validation)
         row_shape = pairing_shape(model, loss, training)
     training_metrics = resolve_metrics(() if metrics is None else metrics, task.head)
@@ -110,7 +113,7 @@ def fit(
     settle_head(model, loss, training.y)
     if task.classes is not None:
         model.classes = task.classes
-    _seed_run(model, optimizer, seed)
+    _seed_run(streams, optimizer, seed)
     history = History(optimizer)
     may_pad = backend != "eager" and table.dtype == dtype and ignores_weightless_rows(model, loss)
     feed = Feed(training, batch_size, may_pad)
@@ -206,10 +209,12 @@ def _mode_switch(model: Module) -> Callable[[bool], None]:
 
 
 @contextmanager
-def _trying_out(model: Module, set_training: Callable[[bool], None]) -> Iterator[None]:
+def _trying_out(
+    model: Module, streams: list[RandomStream], set_training: Callable[[bool], None]
+) -> Iterator[None]:
     """For calls before training, which must not move the model's statistics or random streams."""
     was_training = model.training
-    states = [(stream, stream.state.numpy()) for stream in model.find(RandomStream).values()]
+    states = [(stream, stream.state.numpy()) for stream in streams]
     set_training(False)
     try:
         yield
@@ -217,6 +222,17 @@ def _trying_out(model: Module, set_training: Callable[[bool], None]) -> Iterator
         set_training(was_training)
         for stream, state in states:
             stream.state.data = state
+
+
+def _maps_features(model: Module) -> bool:
+    """Whether `model(X)` is a valid call. A model with its own `loss` need not offer it."""
+    if type(model) is MLP:
+        return True
+    arguments = inspect.signature(model.forward).parameters.values()
+    required = [
+        a for a in arguments if a.default is a.empty and a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)
+    ]
+    return type(model).forward is not Module.forward and len(required) <= 1
 
 
 def _output_shape(model: Module, X: Table) -> tuple[int, ...] | None:
@@ -231,11 +247,11 @@ def _output_shape(model: Module, X: Table) -> tuple[int, ...] | None:
     return outputs.shape[1:] if isinstance(outputs, Tensor | np.ndarray) else None
 
 
-def _seed_run(model: Module, optimizer: Optimizer, seed: int | None) -> None:
+def _seed_run(streams: list[RandomStream], optimizer: Optimizer, seed: int | None) -> None:
     """Start the run's random numbers, unless this call carries on a run with the same seed."""
     if seed is not None and seed != optimizer.seed:
         optimizer.seed = seed
-        for position, stream in enumerate(model.find(RandomStream).values()):
+        for position, stream in enumerate(streams):
             stream.state.data = RandomStream([seed, position, 1]).state.data
     elif optimizer.seed is None:
         optimizer.seed = int(np.random.default_rng().integers(2**63))

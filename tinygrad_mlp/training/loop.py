@@ -41,7 +41,7 @@ class Feed:
         # A short last batch needs a program of its own, which costs more than a few wasted rows.
         self._pads = may_pad and 0 < -len(rows) % self.batch_size <= len(rows) / 8
         self._mean_weight = None if weights is None else float(weights[rows].mean(dtype=float))
-        self._whole = examples.X.whole()
+        self._whole = examples.whole()
 
     def blocks(self, order: Array) -> Iterator[tuple[Block, int]]:
         """Each block, with the number of its rows to use."""
@@ -56,7 +56,10 @@ class Feed:
             X[: len(rows)] = table.take(rows)
             full = np.resize(rows, size)
             some = None if weights is None else weights[full]
-            yield Block(X, y[full], in_order, some, self._mean_weight, self._end(rows)), len(rows)
+            yield (
+                Block(X, self.examples.targets(full), in_order, some, self._mean_weight, self._end(rows)),
+                len(rows),
+            )
 
     def _end(self, rows: Array) -> Array | None:
         return np.array([len(rows)]) if self._pads else None

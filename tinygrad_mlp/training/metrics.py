@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.autograd.errors import ShapeError
 from tinygrad_mlp.nn import Module
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.training.data import Examples
@@ -27,13 +28,22 @@ def binary_accuracy(scores: Array, y: Array) -> float:
 
 def mae(predictions: Array, y: Array) -> float:
     """The mean absolute error."""
-    return float(np.abs(predictions - y).mean())
+    return float(np.abs(_errors(predictions, y)).mean())
 
 
 def r2(predictions: Array, y: Array) -> float:
     """The share of the targets' variance that is explained, averaged over the outputs."""
-    error, spread = np.square(predictions - y).mean(axis=0), y.var(axis=0)
+    error, spread = np.square(_errors(predictions, y)).mean(axis=0), y.var(axis=0)
     return float(np.mean(np.where(spread > 0, 1 - error / np.where(spread > 0, spread, 1), error == 0)))
+
+
+def _errors(predictions: Array, y: Array) -> Array:
+    if predictions.shape != y.shape:
+        raise ShapeError(
+            f"mae and r2 need a target for each output, but got shapes {predictions.shape} and {y.shape}. "
+            "Use accuracy for classes, or your own function of (outputs, y)."
+        )
+    return np.asarray(predictions - y)
 
 
 def resolve_metrics(metrics: Any, head: str | None) -> dict[str, Metric]:
@@ -74,4 +84,4 @@ def record(
     if metrics:
         outputs = np.concatenate([np.asarray(model(X)) for X, _, _ in examples.blocks()])
         for name, metric in metrics.items():
-            curves.setdefault(name, []).append(float(metric(outputs, examples.y[examples.rows])))
+            curves.setdefault(name, []).append(float(metric(outputs, examples.targets(examples.rows))))

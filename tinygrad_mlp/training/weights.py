@@ -51,7 +51,9 @@ class Keeper:
 
     def keep_if_finite(self) -> bool:
         now = self._snapshot()
-        spoilt = any(slot.path in self._last.finite - now.finite for slot, _ in now.buffers)
+        spoilt = any(
+            slot.path in self._last.finite and slot.path not in now.finite for slot, _ in now.buffers
+        )
         if spoilt or not np.isfinite(now.weights).all():
             return False
         self._last, self._has_buffers = now, bool(now.buffers)
