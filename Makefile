@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-deep lint crosscheck bench clean
+.PHONY: demo test test-deep lint crosscheck bench bench-diagnosis clean
 
 demo: .venv/dev
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,9 @@ crosscheck: .venv/peers
 
 bench: .venv/peers
 	$(BIN)/python -m benchmarks
+
+bench-diagnosis: .venv/peers
+	$(BIN)/python -m benchmarks.diagnosis
 
 clean:
 	rm -rf .venv build dist

@@ -1,5 +1,6 @@
 """The manual's code runs, and its links lead somewhere."""
 
+import importlib
 import re
 import sys
 import textwrap
@@ -51,3 +52,9 @@ def test_links_resolve(page):
             target = page.parent / path if path else page
             assert target.exists(), link
             assert not anchor or target.suffix != ".md" or anchor in anchors(target), link
+
+
+@pytest.mark.parametrize("part", ["", ".hand", ".nn", ".optim", ".training", ".testing", ".sklearn"])
+def test_the_reference_lists_every_public_name(part):
+    quoted = " ".join(re.findall(r"`([^`]*)`", prose(ROOT / "docs/api.md")))
+    assert set(importlib.import_module(f"tinygrad_mlp{part}").__all__) <= set(re.findall(r"\w+", quoted))
