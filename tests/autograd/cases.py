@@ -41,6 +41,25 @@ def reduction(function, empty=True, **options):
     return case
 
 
+def by_position(function):
+    def case(d):
+        x = d.filled(1)
+        ddof = [0.5] if function in (np.var, np.std) else []
+        return call(function, x, d.axes(x), None, None, *ddof, d.flag())
+
+    return case
+
+
+def masked(function, **options):
+    def case(d):
+        x = d.of((3, *d.pick((), (2,), (3,))))
+        mask = d.mask(x.shape)
+        mask[:2] = True
+        return call(function, x, axis=d.pick(0, None), keepdims=d.flag(), where=mask, **options)
+
+    return case
+
+
 def along(function, dims=0):
     return lambda d: call(function, x := d.filled(dims), axis=d.axis_or_none(x))
 
@@ -250,6 +269,9 @@ CASES = {name: ufunc(name) for name in ops.UFUNCS} | {
     "nan_to_num": lambda d: call(
         lambda x: np.nan_to_num(np.where(x > 2, np.nan, np.where(x < -2, -np.inf, x)), neginf=-7), d.array()
     ),
+    "select": lambda d: call(lambda a, b: np.select([a > 1, a > -1], [a * a, b], 2.0), *d.broadcast(2)),
+    "fmax with NaN": lambda d: call(lambda a, b: np.fmax(np.where(a > 1, np.nan, a), b), *d.broadcast(2)),
+    "fmin with NaN": lambda d: call(lambda a, b: np.fmin(b, np.where(a > 1, np.nan, a)), *d.broadcast(2)),
     "tril": lambda d: call(np.tril, d.array(2), d.int(-2, 2)),
     "triu": lambda d: call(np.triu, d.array(2), k=d.int(-2, 2)),
     # Reductions
@@ -260,6 +282,15 @@ CASES = {name: ufunc(name) for name in ops.UFUNCS} | {
     },
     **{f.__name__: reduction(f, False, ddof=(0, 0.5)) for f in (np.var, np.std)},
     **{f.__name__: along(f) for f in (np.cumsum, np.cumprod, np.argmax, np.argmin, np.sort, np.argsort)},
+    **{f"{f.__name__} by position": by_position(f) for f in (np.sum, np.mean, np.prod, np.var, np.std)},
+    **{f"{f.__name__} with where": masked(f) for f in (np.sum, np.mean, np.prod, np.var, np.std)},
+    **{f"{f.__name__} with initial": masked(f, initial=0.3) for f in (np.sum, np.max, np.min)},
+    "max of nothing": reduction(np.max, initial=(-1.5,)),
+    "var with correction": reduction(np.var, False, correction=(0.5,)),
+    "vector_norm": reduction(np.linalg.vector_norm, False, ord=(2, 1, 3, np.inf)),
+    "matrix_norm": lambda d: call(
+        np.linalg.matrix_norm, d.filled(2), keepdims=d.flag(), ord=d.pick("fro", 1, -1, np.inf, -np.inf)
+    ),
     "nansum": with_nans(np.nansum),
     "nanmean": with_nans(np.nanmean),
     "norm": norm,
@@ -328,6 +359,11 @@ CASES = {name: ufunc(name) for name in ops.UFUNCS} | {
     "concatenate": concatenate,
     "stack": lambda d: call(np.stack, [x := d.array(0, 2), d.of(x.shape)], d.int(-x.ndim - 1, x.ndim)),
     **{f.__name__: joining(f, 0, 2) for f in (np.vstack, np.hstack, np.dstack, np.column_stack)},
+    "block": lambda d: call(
+        np.block, d.pick([[d.of((2, 1)), d.of((2, 2))], [d.of(2), d.of(())]], [d.of((2, 2)), d.of((2, 1))])
+    ),
+    "broadcast_arrays": lambda d: call(lambda *xs: np.stack(np.broadcast_arrays(*xs)), *d.broadcast(2)),
+    "meshgrid": lambda d: call(np.meshgrid, d.of(2), d.of(3), indexing=d.pick("xy", "ij")),
     "append": lambda d: call(np.append, x := d.array(1, 2), d.of(x.shape), d.axis_or_none(x)),
     **{f.__name__: splitting(f, 1) for f in (np.split, np.hsplit)},
     "vsplit": splitting(np.vsplit, 2),
@@ -339,6 +375,13 @@ CASES = {name: ufunc(name) for name in ops.UFUNCS} | {
     "setitem": lambda d: call(in_place(operator.setitem), *place_and_values(d)),
     "scatter": scatter,
     "take": take,
+    "take with a mode": lambda d: call(np.take, d.filled(1), [9, -7, 0], 0, None, d.pick("wrap", "clip")),
+    "put_along_axis": lambda d: call(
+        in_place(lambda x, v, at, axis: np.put_along_axis(x, at, v, axis)),
+        d.of((2, 2)),
+        d.of(()),
+        *d.pick((np.array([[1], [0]]), -1), (np.array([3, 0]), None)),
+    ),
     "take_along_axis": take_along_axis,
     "delete": lambda d: call(
         np.delete, x := d.filled(1), d.pick(-1, [0, 0], slice(1, None)), d.axis_or_none(x)

@@ -123,6 +123,16 @@ def test_a_gradient_that_happens_to_be_zero_keeps_its_second_derivative():
     assert tm.grad(tm.grad(lambda x: np.where(x < 1, np.sin(x), x) ** 2))(0.0) == 2
 
 
+@pytest.mark.parametrize("square", [lambda n: n**2, lambda n: n * n, np.square, lambda n: np.multiply(n, n)])
+@pytest.mark.parametrize("length", [np.abs, np.linalg.norm, lambda x: np.hypot(x[0], x[1])])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_square_has_no_corner(square, length, compiled):
+    hessian = tm.hessian(lambda x: np.sum(square(length(x))))
+    hessian = tm.jit(hessian, backend="numpy") if compiled else hessian
+    for x in ([0.0, 0], [0.0, -2], [3.0, 4]):
+        assert_close(hessian(np.array(x)), 2 * np.eye(2))
+
+
 def test_the_square_of_a_norm_has_its_hessian_at_zero():
     assert_close(tm.hessian(lambda x: np.linalg.norm(x) ** 2)(np.zeros(2)), 2 * np.eye(2))
     assert_close(tm.hessian(lambda x: np.power(np.std(x), 2))(np.ones(2)), np.eye(2) - 0.5)

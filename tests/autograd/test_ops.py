@@ -14,7 +14,7 @@ from tinygrad_mlp.autograd import ops, tree
 from tinygrad_mlp.autograd.op import REGISTRY
 
 # `sort` works in place, and the others left out are attributes.
-METHODS = set(dir(tm.Tensor)) & set(dir(np.ndarray)) - {"sort", "shape", "ndim", "size"}
+METHODS = set(dir(tm.Tensor)) & set(dir(np.ndarray)) - {"sort", "shape", "ndim", "size", "real"}
 each_case = pytest.mark.parametrize("name", CASES)
 
 

@@ -240,3 +240,34 @@ def test_a_tall_jacobian_takes_memory_in_proportion_to_its_size():
     tracemalloc.stop()
     assert_close(J, np.column_stack([t, np.ones(2000)]))
     assert peak < 40 * J.nbytes
+
+
+def test_a_vjp_that_reads_a_cache_has_first_derivatives_only():
+    cache = {}
+
+    def forward(x):
+        cache["slope"] = np.cos(x)
+        return np.sin(x)
+
+    sin = tm.custom_op(forward, lambda g, out, x: g * cache["slope"])
+    assert_close(tm.grad(sin)(1.0), np.cos(1))
+    assert_close(tm.jvp(sin, (1.0,), (2.0,))[1], 2 * np.cos(1))
+    with pytest.raises(tm.UnsupportedError, match="cached"):
+        tm.grad(tm.grad(sin))(1.0)
+
+
+def test_a_cached_mask_is_constant_and_keeps_higher_derivatives():
+    cache = {}
+
+    def forward(x):
+        cache["on"] = x > 0
+        return cache["on"] * x**3
+
+    cube = tm.custom_op(forward, lambda g, out, x: 3 * g * x**2 * cache["on"])
+    assert_close(tm.hessian(lambda x: cube(x).sum())(np.array([-1.0, 0, 2])), np.diag([0, 0, 12.0]))
+
+
+def test_compiled_derivatives_take_python_and_numpy_numbers():
+    cube = tm.custom_op(lambda x: x**3, lambda g, out, x: 3 * g * x**2)
+    second = tm.jit(tm.grad(tm.grad(cube, np.int64(0))), backend="numpy")
+    assert [second(x) for x in (1.0, 2.0)] == [6, 12]

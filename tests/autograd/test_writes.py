@@ -231,8 +231,8 @@ def test_out_and_where_arguments_write_to_tensors(w):
     total = np.sum(out, out=np.zeros_like(w, shape=()))
     total.backward()
     assert (out.tolist(), w.grad.tolist()) == ([1, 1, 0.5], [0, -1, -0.25])
-    with pytest.raises(tm.UnsupportedError, match="where="):
-        np.add.reduce(np.stack([w, w]), out=out, where=w > 1)
+    with pytest.raises(tm.UnsupportedError, match="initial="):
+        np.multiply.reduce(np.stack([w, w]), out=out, initial=2)
 
 
 def test_sort_and_fill_work_in_place(w):
@@ -309,3 +309,18 @@ def test_every_way_to_update_a_parameter_compiles(w, update):
     compiled()
     compiled()
     assert w.tolist() == [0.25, 0.5, 0.75]
+
+
+@pytest.mark.filterwarnings("ignore:you are shuffling")
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState])
+def test_shuffle_is_right_or_refused_with_nothing_lost(make):
+    rows = np.arange(12.0).reshape(6, 2)
+    x = tm.Tensor(rows)
+    for part in (x, x[1:]):
+        with pytest.raises(tm.UnsupportedError, match="permutation"):
+            make(0).shuffle(part)
+    assert_close(x, rows)
+    make(0).shuffle(x[:, 0])
+    make(0).shuffle(rows[:, 0])
+    x[0], rows[0] = x[1], rows[1]
+    assert_close(x, rows)

@@ -18,7 +18,8 @@ def custom_op(forward: Callable[..., Any], vjp: Callable[..., Any]) -> Op:
     """Make an op from `forward(*inputs)` and `vjp(g, out, *inputs)`, which returns a gradient per input.
 
     Both get copies of the arrays. Each gradient must have exactly its input's shape; None stands for zero,
-    and with one input the tuple may be left off. Higher derivatives exist if `vjp` also runs on Tensors.
+    and with one input the tuple may be left off. Higher derivatives exist if `vjp` also runs on Tensors
+    and works from its arguments, not from values that `forward` cached.
 
     >>> import tinygrad_mlp as tm
     >>> cube = custom_op(lambda x: x**3, lambda g, out, x: 3 * g * x**2)
@@ -26,6 +27,7 @@ def custom_op(forward: Callable[..., Any], vjp: Callable[..., Any]) -> Op:
     (array(12.), array(12.))
     """
     name = getattr(forward, "__name__", "custom_op").replace("<lambda>", "custom_op")
+    on_arrays = _on_copies(forward)
 
     def gradient(position: int, g: Any, out: Any, *inputs: Any, **params: Any) -> Any:
         grads = vjp(g, out, *inputs, **params)
@@ -46,13 +48,14 @@ def custom_op(forward: Callable[..., Any], vjp: Callable[..., Any]) -> Op:
     @functools.cache
     def backward_op(position: int) -> Op:
         function = functools.partial(gradient, position)
-        return Op(f"{name}_vjp", _on_copies(function), EachInput(_rule_of(function, name)), kind="opaque")
+        rules = EachInput(_rule_of(function, on_arrays, name))
+        return Op(f"{name}_vjp", _on_copies(function), rules, kind="opaque")
 
     def rule(position: int, xp: Any, *values: Any, **params: Any) -> Any:
         op = backward_op(position)
         return op(*values, **params) if xp.records else op.forward(*values, **params)
 
-    return Op(name, _on_copies(forward), EachInput(rule), kind="opaque", doc=forward.__doc__ or name)
+    return Op(name, on_arrays, EachInput(rule), kind="opaque", doc=forward.__doc__ or name)
 
 
 def _on_copies(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -71,7 +74,20 @@ def _on_copies(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _rule_of(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+@np.errstate(all="ignore")
+def _reads_cache(
+    gradient: Callable[..., Any], forward: Callable[..., Any], at: int, out: Any, inputs: list[Any]
+) -> bool:
+    """Whether `gradient` answers the same arguments differently after `forward` saw input `at` moved."""
+    x, g = np.asarray(inputs[at]), transforms.generic(out)
+    step = np.sqrt(np.finfo(x.dtype).eps) * (abs(x) + (x == 0)) * np.sin(transforms.generic(x)) ** 2
+    forward(*inputs[:at], x - step, *inputs[at + 1 :])
+    moved = gradient(g, out, *inputs)
+    forward(*inputs)
+    return not np.array_equal(moved, gradient(g, out, *inputs), equal_nan=True)
+
+
+def _rule_of(function: Callable[..., Any], forward: Callable[..., Any], name: str) -> Callable[..., Any]:
     """Rules for a user's vjp, found by recording it."""
 
     def rule(position: int, xp: Any, g: Any, out: Any, *values: Any, **params: Any) -> Any:
@@ -79,6 +95,14 @@ def _rule_of(function: Callable[..., Any], name: str) -> Callable[..., Any]:
             others = [v.copy() if hasattr(v, "copy") else v for v in values]
             return function(*others[:position], x, *others[position + 1 :], **params)
 
+        if position >= 2:  # one of the op's own inputs, which follow `g` and `out`
+            result, *inputs = (x._value if isinstance(x, Tensor) else x for x in values[1:])
+            gradient, rerun = (functools.partial(f, **params) for f in (_on_copies(function), forward))
+            if _reads_cache(gradient, rerun, position - 2, result, inputs):
+                raise UnsupportedError(
+                    f"The vjp of {name} uses values that its forward cached, so a higher derivative would "
+                    "miss how they vary. Compute them inside the vjp, from its arguments."
+                )
         try:
             share = transforms.vjp(varied, values[position])[1](g)[0]
         except (TapeError, UnsupportedError) as error:

@@ -1,6 +1,7 @@
 """NumPy's functions, called on Tensors: each is recorded, answered without a gradient, or refused by name."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -69,20 +70,34 @@ def function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
         if name in _SHAPE_ONLY:
             return function(*tree.map_leaves(_blank, args), **tree.map_leaves(_blank, kwargs))
         return _on_values(function, name, args, kwargs)
-    if kwargs:
+    positional, accepted = _parameters(ours)
+    if kwargs or len(args) > positional:
+        if len(args) > positional:
+            names = _argument_names(function)[positional : len(args)]
+            args, kwargs = args[:positional], dict(zip(names, args[positional:], strict=True)) | kwargs
         target = kwargs.pop("out", None)
+        unknown = {key: value for key, value in kwargs.items() if key not in accepted}
+        if unknown:
+            result = _on_values(function, name + _listed(unknown), args, kwargs)
+            return result if target is None else _write_out(name, target, result)
         if target is not None:
             return _write_out(name, target, ours(*args, **kwargs))
-        unknown = {key: value for key, value in kwargs.items() if key not in _parameters(ours)}
-        if unknown:
-            return _on_values(function, name + _listed(unknown), args, kwargs)
     result = ours(*args, **kwargs)
     return without_gradient(result) if name in ops.GRADIENT_FREE else result
 
 
 @cache
-def _parameters(ours: Callable[..., Any]) -> frozenset[str]:
-    return frozenset(inspect.signature(ours).parameters)
+def _parameters(ours: Callable[..., Any]) -> tuple[int, frozenset[str]]:
+    """How many arguments it takes by position, which are NumPy's first ones, and the names of all."""
+    spec = inspect.getfullargspec(ours)
+    return sys.maxsize if spec.varargs else len(spec.args), frozenset(spec.args + spec.kwonlyargs)
+
+
+@cache
+def _argument_names(function: Callable[..., Any]) -> list[str]:
+    if function in (np.dot, np.concatenate):  # written in C, so older NumPy gives no signature
+        return ["", "", "out"]
+    return list(inspect.signature(function).parameters)
 
 
 def _listed(kwargs: dict[str, Any]) -> str:

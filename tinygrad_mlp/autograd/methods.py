@@ -1,4 +1,4 @@
-"""What makes a Tensor read like an ndarray: operators, methods and NumPy's protocols. No logic of its own."""
+"""What makes a Tensor read like an ndarray: operators, methods and NumPy's protocols."""
 
 import dis
 import sys
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygrad_mlp.autograd import dispatch, ops, tensor, writes
+from tinygrad_mlp.autograd.errors import UnsupportedError
 from tinygrad_mlp.autograd.mode import mode
 
 if TYPE_CHECKING:
@@ -74,6 +75,12 @@ def _comparison(name: str) -> Callable[..., Any]:
     return method
 
 
+def _called_by_assignment() -> bool:
+    """Whether the method that asks was called by a statement of the form `a[i] = b`."""
+    caller = sys._getframe(2)
+    return dis.opname[caller.f_code.co_code[caller.f_lasti]] == "STORE_SUBSCR"
+
+
 class ArrayMethods:
     __slots__ = ()
     __pandas_priority__ = 5000  # `frame * x` is ours to record
@@ -100,6 +107,14 @@ class ArrayMethods:
         return self._value.size  # type: ignore[no-any-return]
 
     @property
+    def nbytes(self) -> int:
+        return self._value.nbytes  # type: ignore[no-any-return]
+
+    @property
+    def real(self) -> "Tensor":
+        return self._tensor
+
+    @property
     def T(self) -> "Tensor":
         return ops.transpose(self)
 
@@ -109,31 +124,53 @@ class ArrayMethods:
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
-    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __rmul__, __imul__ = _operators("multiply")[1:]
     __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
     __mod__, __rmod__, __imod__ = _operators("remainder")
-    __pow__, (__rpow__, __ipow__) = _method("raised"), _operators("power")[1:]
+    __rpow__, __ipow__ = _operators("power")[1:]
     __and__, __rand__, __iand__ = _operators("bitwise_and")
     __or__, __ror__, __ior__ = _operators("bitwise_or")
     __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
     __rshift__, __rrshift__, __irshift__ = _operators("right_shift")
-    __matmul__ = _method("matmul")
     __imatmul__ = _in_place("matmul")
     __neg__ = _method("negative")
-    __pos__ = _method("positive")
+    __pos__ = conj = _method("positive")
     __abs__ = _method("absolute")
     __invert__ = _method("invert")
-    __getitem__ = _method("getitem")
     __lt__, __le__ = _comparison("less"), _comparison("less_equal")
     __gt__, __ge__ = _comparison("greater"), _comparison("greater_equal")
     __eq__, __ne__ = _comparison("equal"), _comparison("not_equal")
     __hash__ = object.__hash__
 
+    def __mul__(self, other: Any) -> "Tensor":
+        return ops.times(self, other) if other is self else tensor.apply(ops.multiply, self, other)
+
+    def __pow__(self, other: Any) -> "Tensor":
+        return ops.raised(self, other)
+
+    def __divmod__(self, other: Any) -> tuple["Tensor", "Tensor"]:
+        return self // other, self % other
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return int(self.round()) if ndigits is None else self.round(ndigits)
+
+    def __matmul__(self, other: Any) -> "Tensor":
+        return ops.matmul(self, other)
+
     def __rmatmul__(self, other: Any) -> "Tensor":
         return ops.matmul(other, self)
 
+    def __getitem__(self, key: Any) -> "Tensor":
+        return ops.getitem(self, key)
+
     def __setitem__(self, key: Any, values: Any) -> None:
+        # Compiled code that moves a row within this Tensor is `shuffle`. It swaps as if rows were copies.
+        moves_row = type(key) is int and mode.trace is None and writes.share_root(values, self._tensor)
+        if moves_row and not _called_by_assignment():
+            raise UnsupportedError(
+                "NumPy's shuffle would overwrite rows of a Tensor. Write x = x[rng.permutation(len(x))]."
+            )
         writes.assign(self._tensor, ops.updated(self._tensor, key, values))
 
     def fill(self, value: Any) -> None:
@@ -174,11 +211,11 @@ class ArrayMethods:
     subtract = _method("subtract")
     multiply = _method("multiply")
     divide = _method("divide")
-    power = _method("power")
+    power = _method("raised")
     matmul = _method("matmul")
     negative = _method("negative")
     abs = _method("abs")
-    square = _method("square")
+    square = _method("squared")
     sqrt = _method("sqrt")
     exp = _method("exp")
     expm1 = _method("expm1")
@@ -223,8 +260,7 @@ class ArrayMethods:
         return array
 
     def __float__(self) -> float:
-        caller = sys._getframe(1)
-        if dis.opname[caller.f_code.co_code[caller.f_lasti]] == "STORE_SUBSCR":  # array[i] = x
+        if _called_by_assignment():  # array[i] = x
             self._tensor._refuse_if_recorded("Storing in a NumPy array", _NOT_AN_ARRAY)
         return float(self._tensor.item())
 

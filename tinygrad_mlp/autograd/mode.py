@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -17,17 +17,22 @@ class Mode(threading.local):
 mode = Mode()
 
 
+class switched:  # a class is quicker than a generator, and each call of `grad` enters two
+    """Change settings of `mode` for the length of a `with` block."""
+
+    def __init__(self, **settings: Any) -> None:
+        self._settings = settings
+
+    def __enter__(self) -> None:
+        self._before = {name: getattr(mode, name) for name in self._settings}
+        vars(mode).update(self._settings)
+
+    def __exit__(self, *error: object) -> None:
+        vars(mode).update(self._before)
+
+
 @contextmanager
-def switched(**settings: Any) -> Iterator[None]:
-    before = {name: getattr(mode, name) for name in settings}
-    vars(mode).update(settings)
-    try:
-        yield
-    finally:
-        vars(mode).update(before)
-
-
-def no_grad() -> AbstractContextManager[None]:
+def no_grad() -> Iterator[None]:
     """Stop recording in this thread. Also works as a decorator.
 
     >>> import tinygrad_mlp as tm
@@ -36,12 +41,15 @@ def no_grad() -> AbstractContextManager[None]:
     ...     (2 * w).requires_grad
     False
     """
-    return switched(recording=False)
+    with switched(recording=False):
+        yield
 
 
-def detect_anomaly() -> AbstractContextManager[None]:
+@contextmanager
+def detect_anomaly() -> Iterator[None]:
     """Raise `AnomalyError` at the first NaN or infinity, in a value or in a gradient.
 
     The error names the op, your line, the input behind it and the usual fix. `jit` runs eagerly meanwhile.
     """
-    return switched(anomaly=True)
+    with switched(anomaly=True):
+        yield

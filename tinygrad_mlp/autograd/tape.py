@@ -23,21 +23,7 @@ class Node:
     backward, and weakly at a Tensor, so a tape goes as soon as its last Tensor does.
     """
 
-    __slots__ = (
-        "copied",
-        "dtype",
-        "inputs",
-        "line",
-        "name",
-        "op",
-        "out",
-        "owner",
-        "params",
-        "parents",
-        "seq",
-        "shape",
-    )
-    copied: int  # on item assignments only: the bytes that their run of writes to one array has saved
+    __slots__ = ("dtype", "inputs", "line", "name", "op", "out", "owner", "params", "parents", "seq", "shape")
 
     def __init__(
         self,
@@ -98,6 +84,7 @@ def walk(
     selected = {node for node in pending if node.shape}
     private: set[Node] = set()  # whose pending gradient nothing else refers to
     anomaly, records = mode.anomaly, xp.records
+    in_place = not (records or replace or anomaly)
     grads = {}
     while heap:
         node = heappop(heap)[1]
@@ -113,14 +100,10 @@ def walk(
                 "twice, call the first backward(retain_graph=True), or add the losses and call it once."
             )
         out, inputs = xp.saved(node) if records else (node.out, node.inputs)
-        params = node.params
-        rules: Any = op.rules
-        masked = node in selected
-        if replace and node in replace:
-            rules = replace[node]
-        elif masked and op.selected_rules:
-            rules = op.selected_rules
-        reduces = op.kind == "reduce"
+        params, masked, reduces = node.params, node in selected, op.kind == "reduce"
+        rules: Any = (
+            replace[node] if replace and node in replace else (masked and op.selected_rules) or op.rules
+        )
         if reduces and node.shape and not params["keepdims"]:
             kept = tuple(1 if i in params["axis"] else n for i, n in enumerate(inputs[0].shape))
             g, out = xp.reshape(g, shape=kept), xp.reshape(out, shape=kept)
@@ -129,8 +112,8 @@ def walk(
         for position, parent in enumerate(node.parents):
             if parent is None or (within is not None and parent not in within):
                 continue
-            if op.add_into is not None and parent.shape and not (records or replace or anomaly):
-                # Indexing in a loop would otherwise make a whole array of zeros for each element.
+            # Indexing in a loop would otherwise make a whole array of zeros for each element.
+            if op.add_into is not None and in_place and parent.shape:
                 if parent in private:
                     op.add_into(pending[parent], g, *inputs[1:], **params)
                     continue
@@ -140,12 +123,9 @@ def walk(
                 continue
             if masked and not (op.keeps_zeros or op.selected_rules) and (reduces or share.shape == g.shape):
                 share = xp.keep_zero(g, share)
-            if share.shape != parent.shape:
-                share = (
-                    xp.broadcast_to(share, shape=parent.shape)
-                    if reduces
-                    else _sum_to(xp, share, parent.shape)
-                )
+            shape = parent.shape
+            if share.shape != shape:
+                share = xp.broadcast_to(share, shape=shape) if reduces else _sum_to(xp, share, shape)
             if share.dtype is not parent.dtype:
                 share = xp.astype(share, dtype=parent.dtype)
             if masked or op.selects:

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 from tinygrad_mlp.autograd import anomaly, namespace, writes
 from tinygrad_mlp.autograd.convert import as_array, floating, frozen
 from tinygrad_mlp.autograd.errors import ShapeError, TapeError, UnsupportedError, user_line
-from tinygrad_mlp.autograd.methods import ArrayMethods
+from tinygrad_mlp.autograd.exits import Exits
 from tinygrad_mlp.autograd.mode import mode, switched
 from tinygrad_mlp.autograd.tape import Node, walk
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tinygrad_mlp.autograd.op import Op
 
 
-class Tensor(ArrayMethods):
+class Tensor(Exits):
     """An array that records what is done to it, so that `backward` can find its gradients.
 
     >>> w = Tensor([1.0, 2.0], requires_grad=True)
@@ -170,26 +170,6 @@ class Tensor(ArrayMethods):
         """The same values, off the tape. Writes to one do not reach the other."""
         return wrap(self._read())
 
-    def numpy(self) -> NDArray[Any]:
-        """A copy of the values."""
-        self._refuse_inside_grad(".numpy()")
-        return plain(self)
-
-    def item(self) -> Any:
-        """The only value, as a Python number."""
-        if mode.looked_at is None:
-            self._refuse_inside_grad(".item() or float()")
-        else:
-            mode.looked_at.append(self._current_node())
-        return self._concrete(".item() or float()").item()
-
-    def _concrete(self, use: str) -> NDArray[Any]:
-        """The values for Python to look at, which a compiled program could not follow."""
-        value = self._read()
-        if mode.trace is not None:
-            mode.trace.require_constant(value, use)
-        return np.asarray(value)
-
     def _recorded_node(self, use: str) -> Node:
         node = self._current_node()
         if node is None:
@@ -198,24 +178,6 @@ class Tensor(ArrayMethods):
                 "and compute it outside no_grad()."
             )
         return node
-
-    def _refuse_inside_grad(self, use: str) -> None:
-        if mode.differentiating:
-            self._refuse_if_recorded(f"Inside grad, {use}")
-
-    def _refuse_if_recorded(self, use: str, instead: str = "") -> None:
-        if mode.recording and self.requires_grad:
-            raise TapeError(
-                f"{use} would take a recorded Tensor off the tape and lose its gradient. {instead}"
-                "To treat it as a constant, call detach() first."
-            )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if not self.is_leaf:
-            raise TapeError(
-                "A recorded result cannot be copied or pickled with its tape. Use copy() or detach()."
-            )
-        return Tensor, (self._concrete("Copying"), self.requires_grad, None, self._name)
 
 
 @np.errstate(all="ignore")

@@ -26,6 +26,7 @@ Argnums = int | Sequence[int]
 
 # With no more outputs than this, a Jacobian is quickest one backward pass at a time.
 _FEW_ROWS = 4
+_quiet_walk = np.errstate(all="ignore")(walk)
 
 
 class Recording:
@@ -33,10 +34,9 @@ class Recording:
 
     def __init__(self, f: Function, point: Any, has_aux: bool = False) -> None:
         leaves, self.point_structure = tree.flatten(point)
-        # A number stays a scalar, so that `y = x; y *= x` leaves `x` alone as it would outside.
-        values = [_floats(x)[()] if isinstance(x, int | float | np.generic) else _floats(x) for x in leaves]
+        values = list(map(_argument, leaves))
         self.since = tick()
-        self.inputs = [_variable(x) for x in values]
+        self.inputs = list(map(_variable, values))
         arguments = tree.unflatten(self.point_structure, [wrap(node.out, node) for node in self.inputs])
         with switched(recording=True, differentiating=True):
             result = f(arguments)
@@ -46,7 +46,7 @@ class Recording:
                 raise TypeError("With has_aux=True the function must return a pair: (result, aux).")
             result, self.aux = result[0], tree.map_leaves(self._release_aux, result[1])
         leaves, self.structure = tree.flatten(result)
-        self.outputs = [_floats(leaf) for leaf in leaves]
+        self.outputs = list(map(_floats, leaves))
         self.active, self.nested = self._survey(self.outputs)
 
     def _survey(self, outputs: Sequence[Tensor]) -> tuple[set[Node], bool]:
@@ -70,23 +70,36 @@ class Recording:
 
     def pull(self, cotangents: Sequence[Any], last: bool = False) -> list[Any]:
         """Gradients at the point, given one for each output (None for zero)."""
-        given = [(x, c) for x, c in zip(self.outputs, cotangents, strict=True) if c is not None]
-        record = mode.recording and (self.nested or any(getattr(c, "requires_grad", False) for _, c in given))
+        record = mode.recording and (self.nested or any(map(_is_recorded, cotangents)))
         xp = TENSORS if record or mode.trace is not None else ARRAYS
         seeds: dict[Node, Any] = {}
-        for x, c in given:
-            if np.shape(c) != x.shape:
+        for x, c in zip(self.outputs, cotangents, strict=True):
+            if c is not None and np.shape(c) != x.shape:
                 raise ShapeError(f"A vector of shape {np.shape(c)} was given for a value of shape {x.shape}.")
-            if x._node in self.active:
+            if c is not None and x._node in self.active:
                 seed = as_tensor(c).astype(x.dtype) if xp.records else np.asarray(c, x.dtype)
                 seeds[x._node] = seeds[x._node] + seed if x._node in seeds else seed
-        with np.errstate(all="ignore"), switched(recording=record):
-            grads = walk(seeds, xp, release=last and not record, keep=set(self.inputs), within=self.active)
+        with switched(recording=record):
+            grads = _quiet_walk(
+                seeds, xp, release=last and not record, keep=set(self.inputs), within=self.active
+            )
         return [_result(grads[n] if n in grads else np.zeros(n.shape, n.dtype), record) for n in self.inputs]
+
+    def gradient(self) -> Any:
+        """The gradient of a scalar result, in the structure of the point. It uses the recording up."""
+        if self.structure is not None or self.outputs[0].size != 1:
+            found = f"a {self.structure[0].__name__}" if self.structure else f"shape {self.outputs[0].shape}"
+            raise ShapeError(
+                f"grad needs a function that returns a scalar, and got {found}. "
+                "Sum it, use jacobian, or pass has_aux=True for extra results."
+            )
+        (out,) = self.outputs
+        seed = np.array(1, out.dtype, ndmin=out.ndim)
+        return tree.unflatten(self.point_structure, self.pull([seed], last=True))
 
     def transposed(self) -> "Recording":
         """The recording of `pull`, which is linear. Pulling back through it pushes tangents forward."""
-        flipped = Recording(self.pull, [_generic(x) for x in self.outputs])
+        flipped = Recording(self.pull, [generic(x) for x in self.outputs])
         flipped.nested = self.nested  # our own records are older than its start, but are no outer tape
         return flipped
 
@@ -100,7 +113,7 @@ class Recording:
         if 0 < out.size <= _FEW_ROWS:
             pulled = [pull_one(row.reshape(out.shape)) for row in np.eye(out.size, dtype=out.dtype)]
             return [np.stack(rows).reshape(out.shape + rows[0].shape) for rows in zip(*pulled, strict=True)]
-        linear = Recording(pull_one, _generic(out))
+        linear = Recording(pull_one, generic(out))
         with np.errstate(all="ignore"), switched(recording=self.nested):
             blocks = replay_on_basis(linear.inputs[0], linear.active, linear.outputs)
         return [_result(block, self.nested) for block in blocks]
@@ -130,7 +143,16 @@ def _floats(x: Any) -> Tensor:
     return tensor if tensor.dtype.kind == "f" else tensor.astype(floating(tensor.dtype))
 
 
-def _generic(like: Tensor) -> Any:
+def _argument(x: Any) -> Tensor:
+    """A number stays a scalar, so that `y = x; y *= x` leaves `x` alone as it would outside."""
+    return _floats(x)[()] if isinstance(x, (int, float, np.generic)) else _floats(x)
+
+
+def _is_recorded(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.requires_grad
+
+
+def generic(like: Any) -> Any:
     """A point at which to record a linear map. Equal entries could cancel and pass for an unused branch."""
     return np.sqrt(np.arange(2, like.size + 2, dtype=like.dtype)).reshape(like.shape)
 
@@ -138,7 +160,7 @@ def _generic(like: Tensor) -> Any:
 def _variable(x: Tensor) -> Node:
     value = x.detach()._value
     node = Node(ops.copy_op, [value], {}, [x._node if mode.recording else None], value)
-    node.name = x.name
+    node.name = x._name
     return node
 
 
@@ -149,11 +171,12 @@ def _result(x: Any, recorded: bool) -> Any:
 
 
 def _record(f: Function, argnums: Argnums, has_aux: bool, args: Sequence[Any], kwargs: Any) -> Recording:
-    single = isinstance(argnums, int)
-    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
-    if any(not -len(args) <= i < len(args) for i in numbers):
-        raise TypeError(f"argnums={argnums} needs more than the {len(args)} positional arguments given.")
-    if len({i % len(args) for i in numbers}) < len(numbers):
+    single = isinstance(argnums, (int, np.integer))
+    numbers: Any = [argnums] if single else list(argnums)  # type: ignore[arg-type]
+    for i in numbers:
+        if not -len(args) <= i < len(args):
+            raise TypeError(f"argnums={argnums} needs more than the {len(args)} positional arguments given.")
+    if not single and len({i % len(args) for i in numbers}) < len(numbers):
         raise ValueError(f"argnums={argnums} names an argument twice.")
 
     def at(point: Any) -> Any:
@@ -177,19 +200,8 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
     @functools.wraps(f, updated=())
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         run = _record(f, argnums, has_aux, args, kwargs)
-        if run.structure is not None or run.outputs[0].size != 1:
-            found = (
-                f"shape {run.outputs[0].shape}" if run.structure is None else f"a {run.structure[0].__name__}"
-            )
-            raise ShapeError(
-                f"grad needs a function that returns a scalar, and got {found}. "
-                "Sum it, use jacobian, or pass has_aux=True for extra results."
-            )
-        value, out = run.value(), run.outputs[0]
-        grads = tree.unflatten(
-            run.point_structure, run.pull([np.array(1, out.dtype, ndmin=out.ndim)], last=True)
-        )
-        return (value, run.aux) if has_aux else value, grads
+        grads = run.gradient()
+        return (run.value(), run.aux) if has_aux else run.value(), grads
 
     return evaluate
 
@@ -203,12 +215,11 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     >>> grad(grad(lambda x: x**3))(2.0)
     array(12.)
     """
-    both = value_and_grad(f, argnums, has_aux)
 
     @functools.wraps(f, updated=())
     def gradient(*args: Any, **kwargs: Any) -> Any:
-        value, grads = both(*args, **kwargs)
-        return (grads, value[1]) if has_aux else grads
+        run = _record(f, argnums, has_aux, args, kwargs)
+        return (run.gradient(), run.aux) if has_aux else run.gradient()
 
     return gradient
 

@@ -80,6 +80,12 @@ def view(op: "Op", x: "Tensor", *, even_if_copied: bool = False, **params: Any) 
     return result
 
 
+def share_root(part: Any, x: "Tensor") -> bool:
+    """Whether `part` is a view of `x`, or of what `x` is a view of."""
+    link = part._link if isinstance(part, tensor.Tensor) else None
+    return isinstance(link, View) and link.root is (x._link.root if isinstance(x._link, View) else x)
+
+
 class _Holder:
     __slots__ = ("_value",)
     _value: Any

@@ -59,7 +59,7 @@ from tinygrad_mlp.autograd.ops.arithmetic import (
     tan,
     tanh,
 )
-from tinygrad_mlp.autograd.ops.derived import logit, vecdot
+from tinygrad_mlp.autograd.ops.derived import fmax, fmin, logit, vecdot
 from tinygrad_mlp.autograd.ops.indexing import (
     ARRAY,
     added_at,
@@ -138,7 +138,6 @@ from tinygrad_mlp.autograd.ops.reductions import (
     min_op,
     norm,
     prod,
-    raised,
     std,
     sum,
     sum_op,
@@ -172,6 +171,7 @@ from tinygrad_mlp.autograd.ops.shapes import (
     transpose,
     transpose_op,
 )
+from tinygrad_mlp.autograd.ops.squares import raised, squared, times
 from tinygrad_mlp.autograd.ops.table import FUNCTIONS
 
 abs = absolute
@@ -183,7 +183,8 @@ UFUNCS: dict[str, Callable[..., Any]] = {
     "log": log, "matmul": matmul, "fabs": absolute, "positive": positive, "conjugate": positive,
     "deg2rad": deg2rad, "radians": deg2rad, "rad2deg": rad2deg, "degrees": rad2deg,
     "expit": sigmoid, "log_expit": log_sigmoid, "xlogy": xlogy, "ndtr": normal_cdf, "erf": erf,
-    "power": raised, "logit": logit, "vecdot": vecdot,
+    "power": raised, "multiply": times, "square": squared, "logit": logit, "vecdot": vecdot,
+    "fmax": fmax, "fmin": fmin,
 }  # fmt: skip
 
 # These give NumPy's own masks, counts and indices rather than Tensors.
@@ -325,6 +326,7 @@ __all__ = [
     "split",
     "sqrt",
     "square",
+    "squared",
     "squeeze",
     "stack",
     "std",
@@ -338,6 +340,7 @@ __all__ = [
     "tanh",
     "tensordot",
     "tile",
+    "times",
     "trace",
     "transpose",
     "transpose_op",

@@ -47,6 +47,7 @@ logaddexp = Op(
     "logaddexp",
     np.logaddexp,
     [lambda xp, g, out, a, b: g * _weight(xp, a, b), lambda xp, g, out, a, b: g * _weight(xp, b, a)],
+    doc="`log(eᵃ + eᵇ)`, entry by entry. It does not overflow.",
 )
 
 # exp(x²) erfc(x) / t as a polynomial in 2t - 1, with t = 1 / (1 + x/4), highest power first:

@@ -27,10 +27,21 @@ add = Op(
     doc="`a + b`, with NumPy's broadcasting.",
 )
 subtract = Op(
-    "subtract", np.subtract, [lambda xp, g, out, a, b: g, lambda xp, g, out, a, b: -g], keeps_zeros=True
+    "subtract",
+    np.subtract,
+    [lambda xp, g, out, a, b: g, lambda xp, g, out, a, b: -g],
+    keeps_zeros=True,
+    doc="`a - b`, entry by entry.",
 )
-negative = Op("negative", np.negative, [lambda xp, g, out, x: -g], keeps_zeros=True)
-multiply = Op("multiply", np.multiply, [lambda xp, g, out, a, b: g * b, lambda xp, g, out, a, b: g * a])
+negative = Op(
+    "negative", np.negative, [lambda xp, g, out, x: -g], keeps_zeros=True, doc="`-x`, entry by entry."
+)
+multiply = Op(
+    "multiply",
+    np.multiply,
+    [lambda xp, g, out, a, b: g * b, lambda xp, g, out, a, b: g * a],
+    doc="`a * b`, entry by entry.",
+)
 # -g a / b² would underflow or overflow in b² long before the answer does.
 divide = Op(
     "divide",
@@ -38,6 +49,7 @@ divide = Op(
     [lambda xp, g, out, a, b: g / b, lambda xp, g, out, a, b: -g * out / b],
     domain=POSITIVE,
     hint=_ZERO_DIVISOR,
+    doc="`a / b`, entry by entry.",
 )
 remainder = Op(
     "remainder",
@@ -61,10 +73,16 @@ power = Op(
     [_power_by_base, lambda xp, g, out, a, b: g * out * xp.log(a + (a == 0))],
     domain=POSITIVE,
     hint="A fractional power needs a positive base, and a negative power a non-zero one.",
+    doc="`aᵇ`, entry by entry.",
 )
-square = Op("square", np.square, [lambda xp, g, out, x: g * 2 * x])
+square = Op("square", np.square, [lambda xp, g, out, x: g * 2 * x], doc="`x²`, entry by entry.")
 reciprocal = Op(
-    "reciprocal", np.reciprocal, [lambda xp, g, out, x: -g * out * out], domain=POSITIVE, hint=_ZERO_DIVISOR
+    "reciprocal",
+    np.reciprocal,
+    [lambda xp, g, out, x: -g * out * out],
+    domain=POSITIVE,
+    hint=_ZERO_DIVISOR,
+    doc="`1 / x`, entry by entry.",
 )
 sqrt = Op(
     "sqrt",
@@ -72,6 +90,7 @@ sqrt = Op(
     [lambda xp, g, out, x: g / (2 * out)],
     domain=POSITIVE,
     hint="sqrt needs input of 0 or more, and its slope at 0 is infinite. Use sqrt(x + epsilon), or norm.",
+    doc="`√x`, entry by entry.",
 )
 cbrt = Op("cbrt", np.cbrt, [lambda xp, g, out, x: g / (3 * out * out)], domain=POSITIVE)
 hypot = Op(
@@ -82,6 +101,7 @@ hypot = Op(
         lambda xp, g, out, a, b: g * b / (out + (out == 0)),
     ],
     domain=POSITIVE,
+    doc="`√(a² + b²)`, entry by entry. Its gradient at 0 is 0.",
 )
 
 exp = Op(
@@ -89,19 +109,47 @@ exp = Op(
     np.exp,
     [lambda xp, g, out, x: g * out],
     hint="exp overflowed. Subtract the maximum first, or use softmax, logsumexp, sigmoid or softplus.",
+    doc="`eˣ`, entry by entry.",
 )
 exp2 = Op("exp2", np.exp2, [lambda xp, g, out, x: g * out * math.log(2)])
-expm1 = Op("expm1", np.expm1, [lambda xp, g, out, x: g * xp.exp(x)])
-log_op = Op("log", np.log, [lambda xp, g, out, x: g / x], domain=POSITIVE, hint=_LOG_DOMAIN)
-log2 = Op("log2", np.log2, [lambda xp, g, out, x: g / (x * math.log(2))], domain=POSITIVE, hint=_LOG_DOMAIN)
-log10 = Op(
-    "log10", np.log10, [lambda xp, g, out, x: g / (x * math.log(10))], domain=POSITIVE, hint=_LOG_DOMAIN
+expm1 = Op(
+    "expm1", np.expm1, [lambda xp, g, out, x: g * xp.exp(x)], doc="`eˣ - 1`, entry by entry. Accurate near 0."
 )
-log1p = Op("log1p", np.log1p, [lambda xp, g, out, x: g / (1 + x)], domain=UNIT, hint=_LOG_DOMAIN)
+log_op = Op("log", np.log, [lambda xp, g, out, x: g / x], domain=POSITIVE, hint=_LOG_DOMAIN)
+log2 = Op(
+    "log2",
+    np.log2,
+    [lambda xp, g, out, x: g / (x * math.log(2))],
+    domain=POSITIVE,
+    hint=_LOG_DOMAIN,
+    doc="`log x / log 2`, entry by entry.",
+)
+log10 = Op(
+    "log10",
+    np.log10,
+    [lambda xp, g, out, x: g / (x * math.log(10))],
+    domain=POSITIVE,
+    hint=_LOG_DOMAIN,
+    doc="`log x / log 10`, entry by entry.",
+)
+log1p = Op(
+    "log1p",
+    np.log1p,
+    [lambda xp, g, out, x: g / (1 + x)],
+    domain=UNIT,
+    hint=_LOG_DOMAIN,
+    doc="`log(1 + x)`, entry by entry. Accurate near 0.",
+)
 
-sin = Op("sin", np.sin, [lambda xp, g, out, x: g * xp.cos(x)])
-cos = Op("cos", np.cos, [lambda xp, g, out, x: -g * xp.sin(x)])
-tan = Op("tan", np.tan, [lambda xp, g, out, x: g * (1 + out * out)], domain=UNIT)
+sin = Op("sin", np.sin, [lambda xp, g, out, x: g * xp.cos(x)], doc="`sin x`, entry by entry.")
+cos = Op("cos", np.cos, [lambda xp, g, out, x: -g * xp.sin(x)], doc="`cos x`, entry by entry.")
+tan = Op(
+    "tan",
+    np.tan,
+    [lambda xp, g, out, x: g * (1 + out * out)],
+    domain=UNIT,
+    doc="`sin x / cos x`, entry by entry.",
+)
 arcsin = Op(
     "arcsin",
     np.arcsin,
@@ -126,9 +174,14 @@ arctan2 = Op(
     ],
     domain=POSITIVE,
 )
-sinh = Op("sinh", np.sinh, [lambda xp, g, out, x: g * xp.cosh(x)])
-cosh = Op("cosh", np.cosh, [lambda xp, g, out, x: g * xp.sinh(x)])
-tanh = Op("tanh", np.tanh, [lambda xp, g, out, z: g * (1 - out * out)])
+sinh = Op("sinh", np.sinh, [lambda xp, g, out, x: g * xp.cosh(x)], doc="`(eˣ - e⁻ˣ) / 2`, entry by entry.")
+cosh = Op("cosh", np.cosh, [lambda xp, g, out, x: g * xp.sinh(x)], doc="`(eˣ + e⁻ˣ) / 2`, entry by entry.")
+tanh = Op(
+    "tanh",
+    np.tanh,
+    [lambda xp, g, out, z: g * (1 - out * out)],
+    doc="`(eᶻ - e⁻ᶻ) / (eᶻ + e⁻ᶻ)`, entry by entry.",
+)
 arcsinh = Op("arcsinh", np.arcsinh, [lambda xp, g, out, x: g / xp.hypot(x, 1)])
 arccosh = Op(
     "arccosh", np.arccosh, [lambda xp, g, out, x: g / (xp.sqrt(x - 1) * xp.sqrt(x + 1))], domain=(1.2, 4.0)

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.ops.arithmetic import add, divide, log1p, log_op, multiply
 from tinygrad_mlp.autograd.ops.linalg import inv
 from tinygrad_mlp.autograd.ops.products import dot, matmul
 from tinygrad_mlp.autograd.ops.rearranging import diff, pad, sort, take
 from tinygrad_mlp.autograd.ops.reductions import Axis, axes_of, count_nonzero, max, min, sum
-from tinygrad_mlp.autograd.ops.selection import where
-from tinygrad_mlp.autograd.ops.shapes import atleast_2d, moveaxis, reshape, stack
+from tinygrad_mlp.autograd.ops.selection import maximum, minimum, where
+from tinygrad_mlp.autograd.ops.shapes import atleast_2d, broadcast_to, concatenate, moveaxis, reshape, stack
 from tinygrad_mlp.autograd.ops.table import implements
 from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
 
@@ -28,6 +29,51 @@ def vecdot(a: Any, b: Any) -> Tensor:
     if np.shape(a)[-1:] != np.shape(b)[-1:]:
         raise ValueError(f"vecdot needs last axes of one length, not shapes {np.shape(a)} and {np.shape(b)}.")
     return sum(multiply(a, b), -1)
+
+
+def _without_nan(a: Any, b: Any) -> tuple[Tensor, Tensor]:
+    return where(np.isnan(a), b, a), where(np.isnan(b), a, b)
+
+
+def fmax(a: Any, b: Any) -> Tensor:
+    return maximum(*_without_nan(a, b))
+
+
+def fmin(a: Any, b: Any) -> Tensor:
+    return minimum(*_without_nan(a, b))
+
+
+@implements(np.select)
+def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Any:
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        default = where(condition, choice, default)
+    return default
+
+
+@implements(np.block)
+def block(arrays: Any) -> Tensor:
+    def depth(part: Any) -> int:
+        return 1 + depth(part[0]) if isinstance(part, list) else 0
+
+    def joined(part: Any, axis: int) -> Tensor:
+        if not axis:
+            return reshape(part, (1,) * (ndim - np.ndim(part)) + np.shape(part))
+        return concatenate([joined(item, axis + 1) for item in part], axis)
+
+    ndim = np.max([depth(arrays), *map(np.ndim, tree.flatten(arrays)[0])])
+    return joined(arrays, -depth(arrays)).copy()
+
+
+@implements(np.broadcast_arrays)
+def broadcast_arrays(*args: Any) -> tuple[Tensor, ...]:
+    shape = np.broadcast_shapes(*map(np.shape, args))
+    return tuple(broadcast_to(x, shape) for x in args)
+
+
+@implements(np.meshgrid)
+def meshgrid(*xi: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
+    grids = np.meshgrid(*(np.arange(np.size(x)) for x in xi), indexing=indexing)  # type: ignore[call-overload]
+    return tuple(take(x, grid) for x, grid in zip(xi, grids, strict=True))
 
 
 @implements(np.ptp)

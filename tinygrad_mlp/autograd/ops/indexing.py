@@ -4,6 +4,7 @@ The arrays in an index are inputs of the op, so that they are saved and traced l
 index with `ARRAY` in their places.
 """
 
+import math
 import operator
 from typing import Any
 
@@ -14,6 +15,7 @@ from tinygrad_mlp.autograd.errors import ShapeError, TapeError
 from tinygrad_mlp.autograd.mode import mode
 from tinygrad_mlp.autograd.op import Op, Shape, Value
 from tinygrad_mlp.autograd.ops.selection import where_op
+from tinygrad_mlp.autograd.tape import Node
 from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor
 
 ARRAY = "array"
@@ -149,10 +151,22 @@ def updated(x: Tensor, index: Any, values: Any) -> Tensor:
             new = new.reshape(new.shape[new.ndim - place.ndim :])
     result = apply(setitem_op, x, new, *arrays, key=key)
     if result._node is not None:
-        result._node.copied = getattr(x._node, "copied", 0) + x._value.nbytes
-        if result._node.copied > max(_MOST_COPIED, 64 * x._value.nbytes):
+        result._node = _Write(result._node)
+    return result
+
+
+class _Write(Node):
+    """An item assignment's record. It counts the bytes that its run of writes to one array has saved."""
+
+    __slots__ = ("copied",)
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node.op, node.inputs, node.params, node.parents, node.out)
+        self.line = node.line
+        size = math.prod(self.shape) * self.dtype.itemsize
+        self.copied: int = getattr(node.parents[0], "copied", 0) + size
+        if self.copied > max(_MOST_COPIED, 64 * size):
             raise TapeError(
-                f"Each recorded write keeps a copy of the whole {x.shape} array, and these have passed "
+                f"Each recorded write keeps a copy of the whole {self.shape} array, and these have passed "
                 f"{_MOST_COPIED >> 30} GB. Collect the pieces in a list, and np.stack them once."
             )
-    return result

@@ -49,17 +49,20 @@ class Slogdet(NamedTuple):
 
 @implements(np.linalg.solve)
 def solve(a: Any, b: Any) -> Tensor:
+    """The `x` with `a @ x = b`, for `a` of shape (..., n, n) and `b` of shape (n,) or (..., n, k)."""
     right = as_tensor(b)
     return solve_op(a, right[:, None])[..., 0] if right.ndim == 1 else solve_op(a, right)
 
 
 @implements(np.linalg.inv)
 def inv(a: Any) -> Tensor:
+    """`a⁻¹`, for `a` of shape (..., n, n)."""
     return inv_op(a)
 
 
 @implements(np.linalg.slogdet)
 def slogdet(a: Any) -> Slogdet:
+    """The sign of `det a`, and `log |det a|`."""
     return Slogdet(det_sign(a), logabsdet(a))
 
 
@@ -71,4 +74,5 @@ def det(a: Any) -> Tensor:
 
 @implements(np.linalg.cholesky)
 def cholesky(a: Any, *, upper: bool = False) -> Tensor:
+    """The lower triangular `L` with `L Lᵀ = a`, or its transpose if `upper`."""
     return cholesky_op(as_tensor(a).mT).mT.copy() if upper else cholesky_op(a)

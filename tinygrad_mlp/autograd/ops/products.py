@@ -102,11 +102,12 @@ def matmul(a: Any, b: Any) -> Tensor:
 
 
 def _ndim(x: Any) -> int:
-    return x.ndim if isinstance(x, Tensor | np.ndarray) else np.ndim(x)
+    return x.ndim if isinstance(x, (Tensor, np.ndarray)) else np.ndim(x)
 
 
 @implements(np.dot)
 def dot(a: Any, b: Any) -> Tensor:
+    """The sum of products over the last axis of `a` and the second to last, or only, axis of `b`."""
     if not _ndim(a) or not _ndim(b):
         return multiply(a, b)
     return matmul(a, b) if _ndim(b) <= 2 else tensordot(a, b, ([-1], [-2]))
@@ -124,16 +125,19 @@ def inner(a: Any, b: Any) -> Tensor:
 
 @implements(np.outer, np.linalg.outer)
 def outer(a: Any, b: Any) -> Tensor:
+    """`out[i, j] = a[i] b[j]`, on the flattened operands."""
     return multiply(reshape(a, (-1, 1)), reshape(b, -1))
 
 
 @implements(np.trace)
 def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """`Σ a[i, i + offset]`."""
     return diagonal(a, offset, axis1, axis2).sum(-1)
 
 
 @implements(np.tensordot)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
+    """The sum of products over paired axes: two lists of them, or the last `axes` of `a` and first of `b`."""
     x, y = as_tensor(a), as_tensor(b)
     left, right = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
     left, right = normalize_axis_tuple(left, x.ndim), normalize_axis_tuple(right, y.ndim)

@@ -24,20 +24,35 @@ def _flat_unless(a: Any, axis: int | None) -> tuple[Tensor, int]:
 
 
 @implements(np.take)
-def take(a: Any, indices: Any, axis: int | None = None) -> Tensor:
-    index = as_tensor(indices)
-    taken = _along(*_flat_unless(a, axis), index.astype(np.intp) if index.dtype == bool else index)
+def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Tensor:
+    (x, axis), index = _flat_unless(a, axis), as_tensor(indices)
+    index = index.astype(np.intp) if index.dtype == bool else index
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"take's mode is 'raise', 'wrap' or 'clip', not {mode!r}.")
+    if mode != "raise":
+        index = index % x.shape[axis] if mode == "wrap" else index.clip(0, x.shape[axis] - 1)
+    taken = _along(x, axis, index)
     return taken.copy() if axis else taken  # indexing a later axis leaves C order
+
+
+def _index_along(x: Tensor, axis: int, indices: Any) -> tuple[Any, ...]:
+    if np.ndim(indices) != x.ndim:
+        raise ValueError(f"Indices along an axis need {x.ndim} axes, not shape {np.shape(indices)}.")
+    index: list[Any] = list(np.indices(x.shape, sparse=True))
+    index[axis] = indices
+    return tuple(index)
 
 
 @implements(np.take_along_axis)
 def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
     x, axis = _flat_unless(arr, axis)
-    if np.ndim(indices) != x.ndim:
-        raise ValueError(f"take_along_axis needs indices with {x.ndim} axes, not shape {np.shape(indices)}.")
-    index: list[Any] = list(np.indices(x.shape, sparse=True))
-    index[axis] = indices
-    return getitem(x, tuple(index))
+    return getitem(x, _index_along(x, axis, indices))
+
+
+@implements(np.put_along_axis)
+def put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> None:
+    places = np.unravel_index(indices, arr.shape) if axis is None else _index_along(arr, axis, indices)
+    arr[places] = values
 
 
 @implements(np.sort)

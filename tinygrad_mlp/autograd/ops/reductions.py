@@ -8,12 +8,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from tinygrad_mlp.autograd.errors import UnsupportedError
-from tinygrad_mlp.autograd.mode import mode
-from tinygrad_mlp.autograd.namespace import TENSORS
 from tinygrad_mlp.autograd.op import Op, Shape, Value
-from tinygrad_mlp.autograd.ops.arithmetic import power, square
+from tinygrad_mlp.autograd.ops.arithmetic import divide, power
 from tinygrad_mlp.autograd.ops.logic import equal, greater
-from tinygrad_mlp.autograd.ops.selection import where_op
+from tinygrad_mlp.autograd.ops.selection import maximum, minimum, where_op
 from tinygrad_mlp.autograd.ops.shapes import concatenate, moveaxis
 from tinygrad_mlp.autograd.ops.table import implements
 from tinygrad_mlp.autograd.quick import largest
@@ -82,34 +80,86 @@ def _reverse_cumsum(xp: Any, g: Value, out: Value, x: Value, axis: int) -> Value
 cumsum_op = Op("cumsum", np.cumsum, [_reverse_cumsum], kind="other", keeps_zeros=True)
 
 
-def _reduce(op: Op, a: Any, axis: Axis, keepdims: bool, dtype: DTypeLike | None = None) -> Tensor:
-    x = as_tensor(a) if dtype is None else as_tensor(a).astype(dtype)
-    return apply(op, x, axis=axes_of(x, axis), keepdims=bool(keepdims))
+def _as(a: Any, dtype: DTypeLike | None) -> Tensor:
+    return as_tensor(a) if dtype is None else as_tensor(a).astype(dtype)
 
 
 def _inexact(a: Any, dtype: DTypeLike | None = None) -> Tensor:
-    x = as_tensor(a) if dtype is None else as_tensor(a).astype(dtype)
+    x = _as(a, dtype)
     return x if x.dtype.kind == "f" else x.astype(np.float64)
 
 
+def _reduce(op: Op, x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
+    return apply(op, x, axis=axes_of(x, axis), keepdims=bool(keepdims))
+
+
+def _only(x: Tensor, where: Any, neutral: Any) -> Tensor:
+    """`x`, with `neutral` in the places that a reduction's `where=` leaves out."""
+    if where is True:
+        return x
+    return where_op(np.broadcast_to(where, x.shape), x, as_tensor(neutral).astype(x.dtype))
+
+
+def _counted(x: Tensor, axis: Axis, keepdims: bool, where: Any) -> Any:
+    """How many entries go into each result of a reduction."""
+    if where is True:
+        return _count(x, axes_of(x, axis))
+    return sum(np.broadcast_to(where, x.shape), axis, x.dtype, keepdims=keepdims)
+
+
 @implements(np.sum)
-def sum(a: Any, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
-    return _reduce(sum_op, a, axis, keepdims, dtype)
+def sum(
+    a: Any, axis: Axis = None, dtype: DTypeLike | None = None, *,
+    keepdims: bool = False, initial: Any = None, where: Any = True,
+) -> Tensor:  # fmt: skip
+    """`Σ a` over `axis`, or over everything.
+
+    >>> sum([[1.0, 2.0], [3.0, 4.0]], axis=0)
+    Tensor([4., 6.])
+    """
+    result = _reduce(sum_op, _only(_as(a, dtype), where, 0), axis, keepdims)
+    return result if initial is None else result + _as(initial, result.dtype)
 
 
 @implements(np.mean)
-def mean(a: Any, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
-    return _reduce(mean_op, _inexact(a, dtype), axis, keepdims)
+def mean(
+    a: Any, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False, where: Any = True
+) -> Tensor:
+    """`Σ a / n` over `axis`, or over everything."""
+    x = _inexact(a, dtype)
+    if where is True:
+        return _reduce(mean_op, x, axis, keepdims)
+    return divide(sum(x, axis, keepdims=keepdims, where=where), _counted(x, axis, keepdims, where))
+
+
+def _extreme(op: Op, a: Any, axis: Axis, keepdims: bool, initial: Any, where: Any) -> Tensor:
+    x = as_tensor(a)
+    if initial is None:
+        if where is not True:
+            raise ValueError(
+                f"{op.name} with where= also needs initial=, for the places where nothing is left."
+            )
+        return _reduce(op, x, axis, keepdims)
+    if not x.size:
+        return sum(x, axis, keepdims=keepdims, initial=initial).astype(x.dtype)
+    pair = maximum if op is max_op else minimum
+    return pair(_reduce(op, _only(x, where, initial), axis, keepdims), _as(initial, x.dtype))
 
 
 @implements(np.max, np.amax)
-def max(a: Any, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-    return _reduce(max_op, a, axis, keepdims)
+def max(
+    a: Any, axis: Axis = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Tensor:
+    """The largest entry over `axis`. Ties share the gradient evenly."""
+    return _extreme(max_op, a, axis, keepdims, initial, where)
 
 
 @implements(np.min, np.amin)
-def min(a: Any, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-    return _reduce(min_op, a, axis, keepdims)
+def min(
+    a: Any, axis: Axis = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Tensor:
+    """The smallest entry over `axis`. Ties share the gradient evenly."""
+    return _extreme(min_op, a, axis, keepdims, initial, where)
 
 
 @implements(np.count_nonzero)
@@ -139,36 +189,54 @@ def average(a: Any, axis: Axis = None, weights: Any = None, *, keepdims: bool = 
     return sum(x * w, axis, keepdims=keepdims) / sum(w, axis, keepdims=keepdims)
 
 
-def _deviations(a: Any, axis: Axis, dtype: DTypeLike | None, ddof: float) -> tuple[Tensor, float]:
-    x = _inexact(a, dtype)
-    return x - mean(x, axis, keepdims=True), float(np.maximum(_count(x, axes_of(x, axis)) - ddof, 0))
+def _deviations(x: Tensor, axis: Axis, ddof: float, where: Any) -> tuple[Tensor, Any]:
+    """The differences from the mean, and their degrees of freedom with the reduced axes kept."""
+    freedom = np.maximum(_counted(x, axis, True, where) - ddof, 0)
+    deviations = _only(x - mean(x, axis, keepdims=True, where=where), where, 0)
+    return deviations, float(freedom) if where is True else freedom
 
 
 @implements(np.var)
 def var(
-    a: Any, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
-) -> Tensor:
-    deviations, freedom = _deviations(a, axis, dtype, ddof)
-    return sum(deviations * deviations, axis, keepdims=keepdims) / freedom
+    a: Any, axis: Axis = None, dtype: DTypeLike | None = None, *,
+    ddof: float = 0, keepdims: bool = False, where: Any = True, correction: float | None = None,
+) -> Tensor:  # fmt: skip
+    """`Σ (a - mean)² / (n - ddof)` over `axis`. `correction` is another name for `ddof`."""
+    deviations, freedom = _deviations(_inexact(a, dtype), axis, correction or ddof, where)
+    squares = sum(deviations * deviations, axis, keepdims=keepdims)
+    return divide(squares, freedom if where is True else freedom.reshape(squares.shape))
 
 
 @implements(np.std)
 def std(
-    a: Any, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
-) -> Tensor:
-    deviations, freedom = _deviations(a, axis, dtype, ddof)
-    return _reduce(norm_op, deviations / math.sqrt(freedom), axis, keepdims)
+    a: Any, axis: Axis = None, dtype: DTypeLike | None = None, *,
+    ddof: float = 0, keepdims: bool = False, where: Any = True, correction: float | None = None,
+) -> Tensor:  # fmt: skip
+    """`√var`. Its gradient is 0 where all entries are equal."""
+    deviations, freedom = _deviations(_inexact(a, dtype), axis, correction or ddof, where)
+    return _reduce(norm_op, deviations / freedom**0.5, axis, keepdims)
 
 
 @implements(np.linalg.norm)
 def norm(x: Any, ord: float | str | None = None, axis: Axis = None, keepdims: bool = False) -> Tensor:
-    """`np.linalg.norm`: any vector norm, or the Frobenius norm. Its gradient at 0 is 0."""
+    """`(Σ |x|ᵖ)^(1/p)` with p = `ord`, or a matrix's Frobenius, 1 or inf norm. Its gradient at 0 is 0."""
     x = _inexact(x)
-    vector = len(axes_of(x, axis)) == 1
-    if ord is None or ord == (2 if vector else "fro"):
-        return _reduce(norm_op, x, axis, keepdims)
-    if not vector or isinstance(ord, str):
+    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+    if ord is None or (ord == "fro" and len(axes) != 1):
+        return _reduce(norm_op, x, axes, keepdims)
+    if len(axes) == 1 and not isinstance(ord, str):
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
+    if len(axes) != 2 or isinstance(ord, str) or abs(ord) not in (1, math.inf):
         raise UnsupportedError(f"norm with ord={ord!r} over these axes cannot be recorded. See custom_op.")
+    sums = sum(abs(x), axes[0] if abs(ord) == 1 else axes[1], keepdims=True)
+    return _reduce(max_op if ord > 0 else min_op, sums, axes, keepdims)
+
+
+@implements(np.linalg.vector_norm)
+def vector_norm(x: Any, *, axis: Axis = None, keepdims: bool = False, ord: float = 2) -> Tensor:
+    x = _inexact(x)
+    if ord == 2:
+        return _reduce(norm_op, x, axis, keepdims)
     if math.isinf(ord):
         return _reduce(max_op if ord > 0 else min_op, abs(x), axis, keepdims)
     if ord == 0:
@@ -177,30 +245,22 @@ def norm(x: Any, ord: float | str | None = None, axis: Axis = None, keepdims: bo
     return power(where_op(powers == 0, 0, powers), 1 / ord)
 
 
-def raised(a: Any, b: Any) -> Tensor:
-    """`a ** b`. A norm has a corner at 0 and its square has none, so there the square is taken as `Σ x²`."""
-    result = apply(power, a, b)
-    norm = result._node and result._node.parents[0]
-    if not (norm and norm.op is norm_op and type(b) in (int, float) and b == 2) or norm.released:
-        return result
-    if not mode.differentiating or (mode.trace is None and np.all(a._read())):  # a trace cannot look
-        return result
-    (x,) = TENSORS.saved(norm)[1]
-    squares = sum_op(square(x), **norm.params)
-    return squares if mode.trace is not None else where_op(a == 0, squares, result)[()].copy()
+implements(np.linalg.matrix_norm)(lambda x, *, keepdims=False, ord="fro": norm(x, ord, (-2, -1), keepdims))
 
 
 @implements(np.cumsum)
 def cumsum(a: Any, axis: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
-    x = as_tensor(a) if dtype is None else as_tensor(a).astype(dtype)
-    x = x.reshape(-1) if axis is None else x
+    """`out[i] = a[0] + ... + a[i]` along `axis`, or along the flattened array."""
+    x = _as(a, dtype).reshape(-1) if axis is None else _as(a, dtype)
     return apply(cumsum_op, x, axis=normalize_axis_index(axis or 0, x.ndim))
 
 
 @implements(np.prod)
-def prod(a: Any, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
-    """`np.prod`, multiplied out in pairs: no rule divides, so zeros are right at every order."""
-    x = _factors(a, dtype)
+def prod(
+    a: Any, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False, where: Any = True
+) -> Tensor:
+    """`Π a` over `axis`, multiplied out in pairs: no rule divides, so zeros are right at every order."""
+    x = _only(_factors(a, dtype), where, 1)
     axes = axes_of(x, axis)
     shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
     rows = moveaxis(x, axes, range(len(axes))).reshape(_count(x, axes), *shape)

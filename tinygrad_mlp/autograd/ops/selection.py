@@ -82,6 +82,7 @@ maximum = Op(
     ],
     selects=True,
     keeps_zeros=True,
+    doc="`max(a, b)`, entry by entry. A tie splits the gradient evenly.",
 )
 minimum = Op(
     "minimum",
@@ -92,8 +93,14 @@ minimum = Op(
     ],
     selects=True,
     keeps_zeros=True,
+    doc="`min(a, b)`, entry by entry. A tie splits the gradient evenly.",
 )
-absolute = Op("absolute", np.absolute, [lambda xp, g, out, x: g * xp.sign(x)])
+absolute = Op(
+    "absolute",
+    np.absolute,
+    [lambda xp, g, out, x: g * xp.sign(x)],
+    doc="`|x|`, entry by entry. Its slope at 0 is 0.",
+)
 
 
 def _flushed(x: Value, due: Value) -> Value:
@@ -125,6 +132,7 @@ checked = Op(
 
 @implements(np.where)
 def where(condition: Any, x: Any = None, y: Any = None) -> Any:
+    """`x` where `condition` holds, else `y`. The other one gets a gradient of exactly 0."""
     if x is None and y is None:
         return np.nonzero(condition)
     mask = as_tensor(condition)
@@ -133,6 +141,7 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
 
 @implements(np.clip)
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
+    """`minimum(maximum(a, a_min), a_max)`. Either bound may be None."""
     if (a_min is not None and min is not None) or (a_max is not None and max is not None):
         raise UnsupportedError("clip was given the same bound under both of its names.")
     low, high = min if a_min is None else a_min, max if a_max is None else a_max

@@ -1,0 +1,49 @@
+"""Squares of `abs`, `hypot` and `norm`. Each has a corner at 0, and its square has none.
+
+The chain rule through the corner would give a second derivative of 0 there, so the square is taken as `Σ x²`.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd.mode import mode
+from tinygrad_mlp.autograd.namespace import TENSORS
+from tinygrad_mlp.autograd.ops.arithmetic import add, hypot, multiply, power, square
+from tinygrad_mlp.autograd.ops.reductions import norm_op, sum_op
+from tinygrad_mlp.autograd.ops.selection import absolute, where_op
+from tinygrad_mlp.autograd.tensor import Tensor, apply
+
+_SQUARES: dict[Any, Any] = {
+    absolute: square,
+    hypot: lambda a, b: add(a * a, b * b),
+    norm_op: lambda x, **params: sum_op(square(x), **params),
+}
+
+
+def _without_corner(result: Tensor, base: Tensor) -> Tensor:
+    """`result`, which is the square of `base`, in a form that has its true derivatives."""
+    node = result._node and result._node.parents[0]
+    if node is None or node.op not in _SQUARES or node.released or not mode.differentiating:
+        return result
+    if mode.trace is None and np.all(base._read()):  # a trace cannot look
+        return result
+    smooth: Tensor = _SQUARES[node.op](*TENSORS.saved(node)[1], **node.params)
+    return smooth if mode.trace is not None else where_op(base == 0, smooth, result)[()].copy()
+
+
+def raised(a: Any, b: Any) -> Tensor:
+    """`a ** b`."""
+    result = apply(power, a, b)
+    return _without_corner(result, a) if type(b) in (int, float) and b == 2 else result
+
+
+def times(a: Any, b: Any) -> Tensor:
+    """`a * b`."""
+    result = apply(multiply, a, b)
+    return _without_corner(result, a) if a is b else result
+
+
+def squared(x: Any) -> Tensor:
+    """`x²`."""
+    return _without_corner(apply(square, x), x)
