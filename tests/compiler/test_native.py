@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tinygrad_mlp as tm
-from tinygrad_mlp.compiler.native import machine, threads
+from tinygrad_mlp.compiler.native import machine, pacing, threads
 
 FUNCTIONS = ["exp", "log", "tanh", "expm1", "log1p"]
 
@@ -126,3 +126,17 @@ def test_threads_obey_limits_sleep_when_idle_and_survive_fork():
 @linux
 def test_omp_num_threads():
     run("f(x); assert count() == before", OMP_NUM_THREADS="1")
+
+
+@pytest.mark.parametrize("quicker", [1, 4])
+def test_pacing_settles_on_the_quicker_number_of_threads(monkeypatch, quicker):
+    setting, steps, clock = np.zeros(1, int), {1: 0, 4: 0}, [0.0]
+
+    def run(arrays, repeats):
+        steps[setting[0]] += repeats
+        clock[0] += repeats * (1 if setting[0] == quicker else 2)
+
+    monkeypatch.setattr(pacing, "perf_counter", lambda: clock[0])
+    pacing.Paced(run, setting, lambda: 4)((), 10_000)
+    assert sum(steps.values()) == 10_000
+    assert steps[quicker] > 9800

@@ -42,7 +42,7 @@ class _Uses:
                     self.last_failure = index
 
     def last(self, buffer: Buffer) -> int:
-        return max(index for index, _ in self.reads[buffer] + self.writes[buffer])
+        return max(uses[-1][0] for uses in (self.reads[buffer], self.writes[buffer]) if uses)
 
 
 def plan(steps: list[Step], fresh: set[int]) -> list[Step]:

@@ -71,9 +71,8 @@ class Schedule:
         self._order: dict[Task, int] = {}
         self._writers: dict[Buffer, list[Task]] = defaultdict(list)
         self._readers: dict[Buffer, list[Task]] = defaultdict(list)
-        self._waiting: dict[
-            Task, tuple[list[Task], int]
-        ] = {}  # with what waits before it, and their earliest step
+        # Each with what waits before it, and the earliest step that they may join.
+        self._waiting: dict[Task, tuple[list[Task], int]] = {}
         self._outer: set[Task] = set()  # tasks whose result has the reduced shape
         self._last_failure = -1
 

@@ -21,7 +21,7 @@ class Source:
 
     def function(self, header: str, body: Iterable[str]) -> Callable[..., Any]:
         text = "\n    ".join([f"def {header}:", *body, "return None"])
-        exec(compile(text, __file__ + " (generated)", "exec"), self.namespace)
+        exec(compile(text, "<jit>", "exec"), self.namespace)
         return self.namespace.pop(header.partition("(")[0])  # type: ignore[no-any-return]
 
 

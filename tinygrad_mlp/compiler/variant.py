@@ -1,5 +1,6 @@
 """One trace of a function, made into a callable that first checks that the trace still applies."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -37,11 +38,18 @@ def make_variant(f: Callable[..., Any], native: bool, args: Any, kwargs: Any) ->
     if _too_many(args, kwargs):
         return _guarded(source, [Fact("its arguments", f"{source.name(_too_many)}(args, kwargs)")], None)
     pinned: set[Any] = set()
-    while True:
-        try:
-            return _traced(f, native, pinned, args, kwargs)
-        except Restart as restart:
-            restart.prepare()
+    # A collection would run finalisers that the watch takes for the function's own code. It is slow, too.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        while True:
+            try:
+                return _traced(f, native, pinned, args, kwargs)
+            except Restart as restart:
+                restart.prepare()
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _too_many(args: Any, kwargs: Any) -> bool:

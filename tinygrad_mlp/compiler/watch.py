@@ -6,7 +6,6 @@ effects.
 """
 
 import functools
-import gc
 import importlib.util
 import os
 import sys
@@ -51,8 +50,6 @@ class Watch:
         for label, value in roots:
             self.reach.add(label, value)
         profiler: Any = sys.getprofile()
-        collecting = gc.isenabled()
-        gc.disable()  # a collection would run finalisers that are no part of the function
         sys.setprofile(self._hook)
         try:
             yield
@@ -60,8 +57,6 @@ class Watch:
             sys.setprofile(profiler if callable(profiler) else None)
             if hasattr(profiler, "enable"):
                 profiler.enable()
-            if collecting:
-                gc.enable()
 
     def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
         try:
