@@ -184,3 +184,14 @@ def endless(x):
 def test_refusals(f, error, words):
     with pytest.raises(error, match=words):
         tm.derive(f, np.ones(2))
+
+
+def test_the_printed_lines_are_brief():
+    mask = np.arange(12.0).reshape(3, 4)
+
+    def loss(W):
+        A = 1 / (1 + np.exp(-W))
+        return np.sum(mask * np.log(A + 1e-15) + np.log(1 - A + 1e-15)) + 0.05 * np.sum(W * W)
+
+    text = str(tm.derive(loss, np.linspace(-1, 1, 12).reshape(3, 4)))
+    assert text.count("sigmoid(") == 1 and "c1 = np.array(...)" in text and "dW = 0.1 * W + " in text

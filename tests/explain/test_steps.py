@@ -98,3 +98,8 @@ def test_float_is_allowed_on_the_result_only():
     assert record(lambda x: float(x.sum()), [np.ones(2)]).root.op.name == "sum"
     with pytest.raises(tm.TapeError, match="final result"):
         record(lambda x: x.sum() * float(x[0]), [np.ones(2)])
+
+
+def test_a_row_that_is_indexed_twice_is_one_softmax():
+    run = record(lambda Z: (np.exp(Z[1]) / np.exp(Z[1]).sum())[0], [np.arange(6.0).reshape(2, 3)])
+    assert [node.op.name for node in in_steps(run).nodes if node.op] == ["getitem", "softmax", "getitem"]

@@ -81,7 +81,7 @@ class Derivation:
         return f"$$\n{self.latex()}\n$$"
 
     def __repr__(self) -> str:
-        return "\n".join(self._source.steps).strip()
+        return self._source.summary()
 
 
 def _quantities(traced: Traced, named: Mapping[Node, list[tuple[str, str | None]]]) -> Iterator[Quantity]:

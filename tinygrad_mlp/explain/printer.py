@@ -13,6 +13,7 @@ from tinygrad_mlp.autograd.tape import Node, ancestors
 from tinygrad_mlp.explain import standalone
 from tinygrad_mlp.explain.expression import Expr, constant, variable
 from tinygrad_mlp.explain.lines import Line, Names, Quantity, Working
+from tinygrad_mlp.explain.recorded import descendants
 from tinygrad_mlp.explain.symbols import EXPECT, Formulas, Symbols
 
 HELPERS = dict(inspect.getmembers(standalone, inspect.isfunction))
@@ -208,12 +209,8 @@ def gradient_text(
     xp = Formulas(symbols, known, [root])
     # This is for reading, so it leaves out the care for 0 · inf behind a selection.
     vars(xp).update(keep_zero=lambda g, share: share, sparing_matmul=xp.matmul)
-    after = {target}
-    for node in nodes:
-        if not after.isdisjoint(node.parents):
-            after.add(node)
     seed = variable(root.out) if root in names else constant(np.ones(root.shape))
-    grads = xp.gradients(root, seed, after)
+    grads = xp.gradients(root, seed, descendants([target], nodes))
     for node, g in grads.items():
         if node in names and node is not target:
             given[g] = f"d{names[node]}"  # of two that are equal, the one nearer to the target

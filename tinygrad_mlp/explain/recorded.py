@@ -3,8 +3,8 @@
 import copy
 import inspect
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,28 @@ class Run:
     def nodes(self) -> list[Node]:
         """The records behind the result, in execution order."""
         return ancestors([] if self.root is None else [self.root])
+
+    @property
+    def ends(self) -> list[Node]:
+        """The named records and the result. An intermediate need not lead to the result."""
+        return [*self.named.values(), *filter(None, [self.root])]
+
+    def confined_to(self, sources: Iterable[Node]) -> "Run":
+        """The run with all that `sources` do not affect as constants. Only affected records are changed."""
+        active = descendants(sources, ancestors(self.ends))
+        for node in active:
+            node.parents = [parent if parent in active else None for parent in node.parents]
+        named = {name: node for name, node in self.named.items() if node in active}
+        return replace(self, named=named, root=self.root if self.root in active else None)
+
+
+def descendants(sources: Iterable[Node], nodes: Iterable[Node]) -> set[Node]:
+    """The sources, and those of `nodes` (in execution order) that were computed from them."""
+    reached = set(sources)
+    for node in nodes:
+        if not reached.isdisjoint(node.parents):
+            reached.add(node)
+    return reached
 
 
 def argument_names(f: Callable[..., Any], count: int) -> list[str]:
@@ -152,9 +174,11 @@ def record(f: Callable[..., Any], args: Sequence[Any], vary: Container[str] | No
         named = leaves | _recorded(intermediates, leaves)
     for leaf in leaves.values():
         leaf.op, leaf.inputs, leaf.parents = None, (), ()
-    for name, node in reversed(named.items()):
+    # A Tensor that `f` captures is a constant here, and the tape behind it is not ours to change.
+    run = Run(entries, named, root, with_arrays(value)).confined_to(leaves.values())
+    for name, node in reversed(run.named.items()):
         node.name = name
-    return Run(entries, named, root, with_arrays(value))
+    return run
 
 
 def _root(value: Any, converted: set[Node]) -> Node | None:

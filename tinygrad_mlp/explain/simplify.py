@@ -191,6 +191,10 @@ class Tidier:
         return self._without_minus(x)
 
     def _add(self, e: Expr, a: Expr, b: Expr) -> Expr | None:
+        if self._is(a, "multiply") and self._is(b, "multiply") and a.args[1] is b.args[1]:
+            j, k = a.args[0], b.args[0]
+            if self._is_literal(j) and self._is_literal(k) and j.dtype == float and j.equals(k.value):
+                return _like(e, "multiply", constant(2 * j.value), a.args[1])  # the two sides of W * W
         for kept, signed in ((a, b), (b, a)):
             if subtracted := self._without_minus(signed):
                 return _like(e, "subtract", kept, subtracted)

@@ -20,6 +20,7 @@ from tinygrad_mlp.explain.recorded import Entry
 
 MAX_CONSTANT_ENTRIES = 100_000
 _COMMENT_COLUMN = 72  # at most
+_SHOWN_ENTRIES = 8  # of a captured array, in the summary
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def identifier(name: str) -> str:
 
 
 class Source:
-    """`steps` are the working's lines, with comments. `originals` are users' names that had to change."""
+    """The working's lines as Python. `originals` are users' names that had to change."""
 
     def __init__(
         self,
@@ -59,17 +60,32 @@ class Source:
         self._arguments, self._inputs = arguments, inputs
         self._returned = {x.gradient_name for x in inputs if x.gradient_name}
         self._printer = NumpyPrinter(working.names)
-        texts = [self._statement(line) for line in lines]
+        self._lines, self._originals, self._forward = lines, originals, len(working.forward)
+        self._statements = [self._statement(line) for line in lines]
+
+    def summary(self) -> str:
+        """The steps alone, without the entries of captured arrays."""
+        texts = [
+            f"{line.name} = np.array(...)"
+            if text.startswith(f"{line.name} = np.array(") and np.size(line.expr.value) > _SHOWN_ENTRIES
+            else text
+            for text, line in zip(self._statements, self._lines, strict=True)
+        ]
+        return "\n".join(self._commented(texts)).strip()
+
+    def _commented(self, texts: list[str]) -> list[str]:
         width = max((len(text) for text in texts if len(text) <= _COMMENT_COLUMN), default=0)
-        self.steps = []
-        for text, line in zip(texts, lines, strict=True):
-            original = f" {originals[line.name]!r}" if line.name and line.name in originals else ""
-            self.steps.append(f"{text:{width}}  # {line.expr.shape}{original}" if line.name else text)
-        self.steps.insert(len(working.forward), "")
+        steps = []
+        for text, line in zip(texts, self._lines, strict=True):
+            original = (
+                f" {self._originals[line.name]!r}" if line.name and line.name in self._originals else ""
+            )
+            steps.append(f"{text:{width}}  # {line.expr.shape}{original}" if line.name else text)
+        return [*steps[: self._forward], "", *steps[self._forward :]]
 
     def text(self) -> str:
         opening = list(self._opening())
-        body = [*opening, "", *self.steps, f"return {self._results()}"]
+        body = [*opening, "", *self._commented(self._statements), f"return {self._results()}"]
         helpers = self._printer.helpers | {"given"} | {"expect" for s in opening if s.startswith("expect(")}
         # What is not selected may well be NaN, and is no cause for a warning.
         quiet = ['@np.errstate(all="ignore")'] if helpers & {"keep_zero", "sparing_matmul"} else []

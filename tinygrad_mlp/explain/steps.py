@@ -18,7 +18,7 @@ from tinygrad_mlp.explain.recorded import Run
 _LONGEST_SPELLING = 24  # records
 _ELEMENTWISE = [named(name) for name in ("sigmoid", "tanh", "relu", "softplus")]
 _ALONG_AN_AXIS = [named("softmax"), named("log_softmax")]
-_LOGSUMEXP, _NEGATIVE, _NLL, _LOG = map(named, ("logsumexp", "negative", "nll", "log"))
+_LOGSUMEXP, _NEGATIVE, _NLL, _LOG, _GETITEM = map(named, ("logsumexp", "negative", "nll", "log", "getitem"))
 
 Step = Callable[[Callable[[Node], Node]], Node]  # builds its records, given each old record's new self
 
@@ -174,11 +174,11 @@ def _known_step(regions: list[Region]) -> Step | None:
 
 def rewritten(run: Run, step_for: Callable[[list[Region]], Step | None]) -> Run:
     """A new tape, with the step that `step_for` finds among a record's regions in place of that record."""
-    nodes = ancestors([*run.named.values(), *filter(None, [run.root])])
+    nodes = ancestors(run.ends)
     regions = Regions(nodes)
     new: dict[Any, Node] = {}
-
-    steps: set[Node] = set()
+    slices: dict[tuple[Node | None, str], Node] = {}
+    steps = {node for node in nodes if node.op in (*_ELEMENTWISE, *_ALONG_AN_AXIS)}
     uses = Counter(parent for node in nodes for parent in node.parents)
 
     def splits_a_step(region: Region) -> bool:
@@ -195,6 +195,12 @@ def rewritten(run: Run, step_for: Callable[[list[Region]], Step | None]) -> Run:
     with np.errstate(all="ignore"):
         for node in nodes:
             step = step_for([region for region in regions.ending_at(node) if not splits_a_step(region)])
+            if node.op is _GETITEM and len(node.parents) == 1 and not node.name:
+                # `exp(Z[i]) / exp(Z[i]).sum()` is a function of one row only if both are one record.
+                twin = slices.setdefault((node.parents[0], repr(node.params)), node)
+                if step is None and twin is not node:
+                    new[node] = new[twin]
+                    continue
             if step is None:
                 new[node] = Node(node.op, node.inputs, node.params, [*map(renewed, node.parents)], node.out)
             else:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,6 @@ def trace(f: Callable[..., Any], args: Sequence[Any]) -> Traced:
     symbols = Symbols()
     run, inputs = _watch(f, args, symbols)
     floats = {e.name: x for e, x in zip(run.entries, inputs, strict=True) if x and x.dtype == float}
-    run = _confined(run, {run.named[name] for name in floats})
     if np.size(run.value) != 1:
         raise ShapeError(
             f"derive needs a scalar loss, and the function gave shape {np.shape(run.value)}. "
@@ -48,18 +47,14 @@ def trace(f: Callable[..., Any], args: Sequence[Any]) -> Traced:
     last = symbols.guards[-1] if symbols.guards else None
     if last and last.params["use"].startswith(".item()") and last.args[0] is symbols.find(run.root.out):
         symbols.guards.pop()  # `return float(loss)` looks at the loss, but nothing depends on what it saw
-    for node in ancestors(_roots(run)):
+    for node in ancestors(run.ends):
         if node.op is ops.rescued_log:
             _settle_log(node, symbols)
     run = in_steps(run, _holds_everywhere(symbols))
     assert run.root is not None
-    xp = Formulas(symbols, {run.named[name]: x for name, x in floats.items()}, _roots(run))
+    xp = Formulas(symbols, {run.named[name]: x for name, x in floats.items()}, run.ends)
     gradients = xp.gradients(run.root, constant(np.ones(run.root.shape)), xp.values)
     return Traced(run, inputs, xp.values, gradients, symbols.guards)
-
-
-def _roots(run: Run) -> list[Node]:
-    return [*run.named.values(), *filter(None, [run.root])]
 
 
 def _watch(f: Callable[..., Any], args: Sequence[Any], symbols: Symbols) -> tuple[Run, list[Expr | None]]:
@@ -79,17 +74,6 @@ def _watch(f: Callable[..., Any], args: Sequence[Any], symbols: Symbols) -> tupl
             return f(*given)
 
     return record(traced, args), inputs
-
-
-def _confined(run: Run, leaves: set[Node]) -> Run:
-    """The part of the tape that the leaves affect. A captured parameter is a constant here."""
-    active = set(leaves)
-    for node in ancestors(_roots(run)):
-        if not active.isdisjoint(node.parents):
-            active.add(node)
-            node.parents = [parent if parent in active else None for parent in node.parents]
-    named = {name: node for name, node in run.named.items() if node in active}
-    return replace(run, named=named, root=run.root if run.root in active else None)
 
 
 def _settle_log(node: Node, symbols: Symbols) -> None:
