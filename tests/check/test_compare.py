@@ -286,3 +286,16 @@ def test_plot_shows_hand_auto_and_difference():
     pyplot.close(figure)
     with pytest.raises(ValueError, match="No row is called 'dZ'"):
         report.plot("dZ")
+
+
+def test_a_captured_tensor_is_a_constant_and_keeps_its_tape():
+    w = tm.Tensor([1.0, 2.0], requires_grad=True)
+    h = w * 3
+
+    def loss(x):
+        return (x * h * w).sum(), {"w": w, "h": h}
+
+    tm.compare(loss, lambda x: np.array([3.0, 12.0]), np.array([0.5, -1.0])).assert_ok()
+    assert w.grad is None and h.name is None
+    h.sum().backward()
+    np.testing.assert_array_equal(w.grad, [3, 3])

@@ -9,7 +9,7 @@ from benchmarks.diagnosis.hard import HARD, hard_case
 from benchmarks.diagnosis.scoring import SCALES, score
 
 ALL = networks.NETWORKS + other_networks.NETWORKS
-# Not in the catalogue; and a reversed mask that zeroes the gradient cannot be told from a lost path.
+# Two are not in the catalogue, and the reversed mask gives zeros, as a lost path does.
 BEYOND = {"norm_wrong_axis", "no_epsilon", "mask_reversed"}
 MISTAKES = [pytest.param(n, m, id=f"{n.name}: {m}") for n in ALL for m in n.kinds if m not in BEYOND]
 
@@ -81,3 +81,79 @@ def test_a_custom_op_on_the_tape():
     cube = tm.custom_op(lambda x: x**3, lambda g, out, x: 3 * g * x**2)
     report = tm.compare(lambda x: cube(x).sum(), lambda x: x**2, np.array([1.0, 2.0, 3.0]))
     assert (report.cause.kind, report.right) == ("scale", None)
+
+
+def test_zeros_that_several_mistakes_give_have_no_cause():
+    def loss(z):
+        return np.maximum(z, 0).max(axis=1).sum()
+
+    def hand(z):
+        return (z == z.max(axis=1, keepdims=True)) * (z <= 0) * 1.0
+
+    report = tm.compare(loss, hand, np.array([[1.0, -2.0, 0.5], [-1.0, 3.0, 2.0]]))
+    assert (report.verdict, report.cause) == ("fail", None)
+    assert "all zeros" in report.notes[0] and "reversed mask" in report.notes[0]
+
+
+def test_zeros_that_only_a_lost_path_gives():
+    report = tm.compare(lambda x: np.sum(np.sin(x)), np.zeros_like, np.array([0.3, -1.0, 2.0]))
+    assert report.cause.kind == "missing-path"
+
+
+def test_a_single_number_gets_the_other_readings_too():
+    report = tm.compare(np.abs, np.ones_like, np.array(-1.5))
+    assert report.cause.kind == "sign" and "derivative was left out" in report.notes[0]
+
+
+def test_exchanged_slopes_of_a_leaky_relu():
+    z, c = np.random.default_rng(0).normal(size=(2, 6))
+    report = tm.compare(
+        lambda z: np.sum(c * np.where(z > 0, z, 0.01 * z)), lambda z: c * np.where(z > 0, 0.01, 1), z
+    )
+    assert "two slopes were exchanged" in report.cause.text
+
+
+def test_a_clip_that_does_nothing_stays_out_of_the_story():
+    y = np.array([1.0, 0.0, 1.0, 1.0])
+
+    def loss(p):
+        return -np.sum(y * np.log(np.clip(p, 1e-12, 1 - 1e-12)))
+
+    report = tm.compare(loss, lambda p: y / p, np.array([0.2, 0.5, 0.7, 0.9]))
+    assert report.cause.kind == "sign" and "where(" not in report.right
+
+
+def test_a_loop_over_examples_that_overwrites():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(4, 3))
+
+    def loss(W, b):
+        return sum(np.sum(np.tanh(W @ x + b)) for x in X)
+
+    def hand(W, b):
+        dz = 1 - np.tanh(W @ X[-1] + b) ** 2
+        return np.outer(dz, X[-1]), dz
+
+    report = tm.compare(loss, hand, rng.normal(size=(2, 3)), rng.normal(size=2))
+    assert "= stands for +=" in report.cause.text and report.right.startswith("dW +=")
+
+
+def test_a_recurrence_that_sends_back_the_gradient_of_its_state():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(5, 3))
+
+    def states(W):
+        hs = [X[0]]
+        for x in X[1:]:
+            hs.append(np.tanh(W @ hs[-1] + x))
+        return hs
+
+    def hand(W):
+        hs, dW, dh = states(W), 0, 0
+        for t in (4, 3, 2, 1):
+            dh = dh + 2 * hs[t]
+            dW, dh = dW + np.outer(dh * (1 - hs[t] ** 2), hs[t - 1]), W.T @ dh
+        return dW
+
+    report = tm.compare(lambda W: sum(np.sum(h**2) for h in states(W)), hand, rng.normal(size=(3, 3)))
+    assert report.cause.kind == "wrong-operand"

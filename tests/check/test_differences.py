@@ -57,3 +57,30 @@ def test_one_wrong_entry_in_a_large_array_is_caught():
     )
     assert report.rows[0].wrong_entries == [(6,), (7,)]
     assert "groups" in report.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "slope", "first_wrong"),
+    [
+        (1e-12, lambda a: 1 - a**2, None),
+        (1e-9, lambda a: 1 - a**2, None),
+        (1e-7, lambda a: 1 - a**2, None),
+        (1e-9, lambda a: 1 - a, "dW1"),
+        (0, lambda a: 1 - np.tanh(a) ** 2, "dW1"),  # off by about a millionth
+    ],
+)
+def test_an_epsilon_is_harmless_off_the_tape_too(epsilon, slope, first_wrong):
+    x = np.array([0.5, -1.0, 2.0])
+
+    def loss(W1, W2):
+        return -np.log(1 / (1 + np.exp(-W2 @ np.tanh(np.asarray(W1) @ x))) + epsilon)
+
+    def hand(W1, W2):
+        a = np.tanh(W1 @ x)
+        dz = 1 / (1 + np.exp(-W2 @ a)) - 1
+        return np.outer(dz * W2 * slope(a), x), dz * a
+
+    rng = np.random.default_rng(0)
+    report = tm.compare(loss, hand, 0.02 * rng.normal(size=(4, 3)), rng.normal(size=4))
+    assert (report.method, report.first_wrong) == ("finite differences", first_wrong)
+    assert report.verdict != "inconclusive"

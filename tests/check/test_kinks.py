@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import example, given
@@ -101,3 +103,30 @@ def test_a_smooth_function_made_of_kinked_steps():
     tm.compare(
         lambda z: np.sum(np.sign(z) * np.log1p(np.abs(z))), lambda z: 1 / (1 + np.abs(z)), x
     ).assert_ok()
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations([0, 2, 3, 5])))
+def test_tied_entries_of_a_sort_may_stand_in_any_order(order):
+    x, g = np.array([1.0, 0.0, 1.0, 1.0, 2.0, 1.0]), np.array([0.5, 1.5, -1.75, 2.0, -2.25, 3.0])
+    dx = np.zeros(6)
+    dx[[1, *order, 4]] = g
+    tm.compare(lambda x: g @ np.sort(x), lambda x: dx, x).assert_ok()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_long_tie_in_a_sort(seed):
+    rng = np.random.default_rng(seed)
+    g, order = rng.normal(size=7), rng.permutation(7)
+    tm.compare(lambda x: g @ np.sort(x), lambda x: g[order], np.ones(7)).assert_ok()
+    assert tm.compare(lambda x: g @ np.sort(x), lambda x: g[order] / 2, np.ones(7)).verdict == "fail"
+    tm.compare(np.sort, lambda x: np.eye(7)[order], np.ones(7)).assert_ok()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_tied_sort_along_an_axis_takes_even_shares_but_no_share_twice(axis):
+    def verdict(dx):
+        g, dx = (np.moveaxis(np.array(a), 1, axis) for a in ([[1.0, 5.0, 3.0], [2.0, -1.0, 8.0]], dx))
+        return tm.compare(lambda x: np.sum(g * np.sort(x, axis)), lambda x: dx, np.ones(g.shape)).verdict
+
+    assert verdict([[3.0, 3.0, 3.0], [8.0, 2.0, -1.0]]) == "pass"
+    assert verdict([[5.0, 5.0, 3.0], [8.0, 2.0, -1.0]]) == "fail"

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from hypothesis import strategies as st
@@ -107,3 +109,19 @@ def test_whole_mlp_problems():
 
     problems = testing.mlp_problems(squash=True).map(lambda p: (p.params, p.X, p.Y))
     assert testing.check_gradients(loss, by_hand, problems, examples=20) is None
+
+
+def test_a_sort_may_break_ties_its_own_way():
+    def vjp(g, out, x):
+        last_first = len(x) - 1 - np.argsort(x[::-1], stable=True)
+        return g[np.argsort(last_first)]
+
+    testing.check_vjp(np.sort, vjp, "(n)->(n)", examples=60)
+
+
+def test_a_cause_quotes_the_shapes_of_the_table_above_it():
+    with pytest.raises(AssertionError) as failure:
+        testing.check_vjp(np.multiply, lambda g, out, a, b: (g * b, g * a), examples=30)
+    table, cause = str(failure.value).split("Cause: ")
+    name, shape = re.match(r"(\w+) has shape (\(.*?\))", cause).groups()
+    assert shape in [line for line in table.splitlines() if line.startswith(f"  {name} ")][-1]

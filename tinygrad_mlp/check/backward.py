@@ -12,7 +12,7 @@ from tinygrad_mlp.autograd.namespace import ARRAYS
 from tinygrad_mlp.autograd.op import EachInput
 from tinygrad_mlp.autograd.tape import Node, ancestors, walk
 from tinygrad_mlp.check.claims import Array, Claim, Gradients
-from tinygrad_mlp.explain.recorded import Run
+from tinygrad_mlp.explain.recorded import Run, descendants
 
 Edge = tuple[Node, int]  # a record, and the position of one of its inputs
 Share = Callable[[Array], Any]  # from the gradient of the record to that input's share of it
@@ -88,11 +88,7 @@ class Backward:
 
     def after(self, nodes: Iterable[Node]) -> set[Node]:
         """These records, and all that were computed from them."""
-        reached = set(nodes)
-        for node in self.nodes:
-            if not reached.isdisjoint(node.parents):
-                reached.add(node)
-        return reached
+        return descendants(nodes, self.nodes)
 
     def before(self, nodes: Iterable[Node]) -> set[Node]:
         """These records, and all that they were computed from."""

@@ -7,8 +7,8 @@ import numpy as np
 
 from tinygrad_mlp.check.claims import Array, Claim, Gradients
 from tinygrad_mlp.check.differences import Differences
-from tinygrad_mlp.check.rounding import largest
-from tinygrad_mlp.check.verdicts import Reference
+from tinygrad_mlp.check.rounding import HARMLESS_ERROR, largest
+from tinygrad_mlp.check.verdicts import Precision, Reference
 
 _MARGIN = 8  # times the estimated error
 
@@ -19,7 +19,7 @@ def by_layer(claims: list[Claim]) -> list[Claim]:
 
 
 def by_differences(
-    f: Callable[[Gradients], Array], point: Gradients, claims: list[Claim], precision: np.finfo[np.floating]
+    f: Callable[[Gradients], Array], point: Gradients, claims: list[Claim], precision: Precision
 ) -> Reference:
     differences = Differences(f, point)
     reference = Reference({}, precision, max(256 * float(precision.eps), 1e-10))
@@ -30,6 +30,7 @@ def by_differences(
         reference.slack[name] = _MARGIN * np.maximum(error, np.median(error) if error.size else 0)
         if (kinked := jump > reference.slack[name] + 1e-9 * largest(reference.auto[name])).any():
             reference.leeway[name] = kinked * jump / 2
+    reference.relative = max(reference.relative, _room_for_an_epsilon(reference, claims))
     if all(reference.agrees(claim, 1) for claim in claims) and _counts_a_tie_twice(
         differences, reference.leeway, claims
     ):
@@ -38,6 +39,15 @@ def by_differences(
         # Where several kinks meet, valid slopes can lie outside the two one-sided ones.
         reference.doubt = {name: (x > 0) * 8 * largest(x) for name, x in reference.leeway.items()}
     return reference
+
+
+def _room_for_an_epsilon(reference: Reference, claims: list[Claim]) -> float:
+    """The 1e-9 of a `log(p + 1e-9)` cannot be taken out of a forward that is not on the tape.
+
+    But it moves every gradient, so the one that agrees best shows how much it can matter.
+    """
+    errors = [reference.judge(claim).error for claim in claims if reference.auto[claim.name].any()]
+    return min(1000 * min(errors, default=0.0), HARMLESS_ERROR / 10)
 
 
 def _counts_a_tie_twice(differences: Differences, leeway: Gradients, claims: list[Claim]) -> bool:

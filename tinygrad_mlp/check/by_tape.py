@@ -13,7 +13,7 @@ from tinygrad_mlp.check import rounding
 from tinygrad_mlp.check.backward import Backward, Edits
 from tinygrad_mlp.check.claims import Array, Claim, Gradients, Quantities
 from tinygrad_mlp.check.kinks import Kinks
-from tinygrad_mlp.check.verdicts import Reference
+from tinygrad_mlp.check.verdicts import Precision, Reference
 from tinygrad_mlp.explain.recorded import Run, holds_floats, record
 from tinygrad_mlp.explain.steps import in_steps
 
@@ -37,12 +37,7 @@ def recorded(
         if claimed <= run.named.keys() or vary == floats:
             break
     run = run or record(loss, args, last_try)
-    backward = Backward(run, [])
-    leading = backward.after(node for name, node in run.named.items() if name in claimed)
-    for node in backward.nodes:
-        node.parents = [parent if parent in leading else None for parent in node.parents]
-    if run.root not in leading:
-        run = dataclasses.replace(run, root=None)
+    run = run.confined_to(node for name, node in run.named.items() if name in claimed)
     size = rounding.largest(quantities.value)
     if (
         np.shape(run.value) != quantities.value.shape
@@ -55,7 +50,7 @@ def recorded(
 class ByTape:
     """Claims held against one recorded run. `claims` are in backward order, with their allowed factors."""
 
-    def __init__(self, run: Run, claims: list[Claim], precision: np.finfo[np.floating]) -> None:
+    def __init__(self, run: Run, claims: list[Claim], precision: Precision) -> None:
         self.literal = run
         self.backward = backward = Backward(in_steps(run), claims)
         self.given = backward.in_order(claims)

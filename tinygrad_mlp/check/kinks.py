@@ -20,6 +20,7 @@ from tinygrad_mlp.check.rounding import largest
 _USUAL = (None, 0.0, 1.0, 0.5)  # None is the tape's own choice
 _MOST_MIXTURES = 64
 _NEWTON_STEPS = 10
+_MOST_PAIRS = 1_000_000  # of equal entries in one sort
 _SECONDS = 10.0
 _MOST_ENTRIES = 2e7  # in the Jacobian by the ties
 
@@ -40,6 +41,56 @@ class Kink:
         return {(self.node, i): partial(share, (self.node, i), slope) for i, slope in slopes}
 
 
+@dataclass(frozen=True)
+class TiedSort:
+    """Equal entries may stand in any order, or a mixture of orders.
+
+    `places` and `sources` list the pairs of equal entries, as flat indices into the result. `t` is the part
+    of the source's gradient that the place gets. A single `t` mixes NumPy's order with its reverse.
+    """
+
+    node: Node
+    places: Array
+    sources: Array
+    reverse: Array
+
+    @property
+    def tied(self) -> Array:
+        return np.ones(len(self.places), bool)
+
+    def edits(self, t: Any) -> dict[Edge, Share]:
+        parts = t if np.ndim(t) else t * self.reverse + (1 - t) * (self.places == self.sources)
+
+        def share(g: Array) -> Any:
+            mixed = g.flatten()
+            mixed[self.places] = 0
+            np.add.at(mixed, self.places, parts * g.ravel()[self.sources])
+            return own_rule((self.node, 0), mixed.reshape(g.shape))
+
+        return {(self.node, 0): share}
+
+    def imbalance(self, t: Array) -> Array:
+        """Zero if each entry gives one whole share and gets one."""
+        return np.concatenate([np.bincount(i, t)[np.unique(i)] - 1 for i in (self.places, self.sources)])
+
+
+def _tied_sort(node: Node) -> TiedSort | None:
+    """On the tape a sort is an indexing, by the order that a stable argsort gives."""
+    x, *indices = inputs_of(node)
+    for axis, index in enumerate(indices if len(indices) == x.ndim and x.shape == node.shape else ()):
+        if np.array_equal(index, np.argsort(x, axis, stable=True)):
+            flat = np.moveaxis(np.arange(x.size).reshape(x.shape), axis, -1)
+            starts = np.diff(np.sort(x, axis).ravel()[flat], prepend=np.nan) != 0
+            runs = [run for run in np.split(flat.ravel(), np.flatnonzero(starts)) if len(run) > 1]
+            if 0 < sum(len(run) ** 2 for run in runs) <= _MOST_PAIRS:
+                pairs = [
+                    (run.repeat(len(run)), np.tile(run, len(run)), np.eye(len(run))[::-1].ravel())
+                    for run in runs
+                ]
+                return TiedSort(node, *map(np.concatenate, zip(*pairs, strict=True)))
+    return None
+
+
 def slope_below_zero(node: Node) -> float | None:
     """The `leak` of `z * np.where(z > 0, 1, leak)`, whose second factor is a constant on the tape."""
     if op_name(node) != "multiply" or None not in node.parents:
@@ -52,7 +103,7 @@ def slope_below_zero(node: Node) -> float | None:
     return leak if leak != 1 and fits.all() else None
 
 
-def _kink_at(node: Node, eps: float) -> Kink | None:
+def _kink_at(node: Node, eps: float) -> Kink | TiedSort | None:
     name, inputs = op_name(node), inputs_of(node)
     computed = [parent.out for parent in node.parents if parent is not None and parent.op is not None]
 
@@ -77,6 +128,8 @@ def _kink_at(node: Node, eps: float) -> Kink | None:
         length = partial(np.linalg.vector_norm, axis=node.params["axis"], keepdims=True)
         tied = np.broadcast_to(length(inputs[0]) == 0, inputs[0].shape)
         return Kink(node, tied, lambda t: [(2 * t - 1) / np.maximum(1, length(2 * t - 1))])
+    if name == "getitem":
+        return _tied_sort(node)
     if (leak := slope_below_zero(node)) is not None:
         z = inputs[node.parents[0] is None]
         return Kink(node, meet(z, 0), lambda t: [leak + t * (1 - leak)] * 2)
@@ -116,14 +169,20 @@ class Kinks:
 
     def at(self, t: Any) -> Edits:
         """The rules for one `t` in every tie, or for a vector with one each."""
-        values = np.broadcast_to(t, self.count)
         edits: dict[Edge, Share] = {}
-        for kink in self.all:
-            own, values = np.split(values, [kink.tied.sum()])
+        for kink, own in self._apart(t):
             spread = np.zeros(kink.tied.shape)
             spread[kink.tied] = own
             edits |= kink.edits(spread)
         return edits
+
+    def _apart(self, t: Any) -> Iterator[tuple[Kink | TiedSort, Array]]:
+        ends = np.cumsum([kink.tied.sum() for kink in self.all], dtype=int)
+        return zip(self.all, np.split(np.broadcast_to(t, self.count), ends), strict=False)
+
+    def _imbalance(self, t: Array) -> Array:
+        sorts = [kink.imbalance(own) for kink, own in self._apart(t) if isinstance(kink, TiedSort)]
+        return np.concatenate([[], *sorts])
 
     def usual(self) -> Iterator[Edits]:
         """The conventions that people follow, such as `z > 0` or `z >= 0`: one for each kind of op."""
@@ -143,7 +202,7 @@ class Kinks:
         """The slopes that make `misses` smallest, by Gauss-Newton. None if there are too many ties to try."""
 
         def residual(t: Array) -> Array:
-            return misses(self.backward.gradients(self.at(t)))
+            return np.concatenate([misses(self.backward.gradients(self.at(t))), self._imbalance(t)])
 
         t = np.full(self.count, 0.5)
         now = residual(t)
@@ -156,7 +215,7 @@ class Kinks:
             before, now = now, residual(t)
             if largest(now - before) <= 1e-15 + 1e-6 * largest(now):
                 break
-        return self.at(t)
+        return self.at(t) if largest(self._imbalance(t)) < 1e-7 else {}
 
 
 def _bounded_least_squares(A: Array, b: Array, low: Array, high: Array) -> Array:

@@ -38,7 +38,11 @@ def on_rows(rows: list[Row], value: Array) -> Iterator[str]:
         yield "The loss itself is NaN or infinite here. tm.detect_anomaly() finds the step."
 
 
-def on_differences(reference: Reference, point: Gradients) -> Iterator[str]:
+def on_differences(reference: Reference, point: Gradients, rows: list[Row]) -> Iterator[str]:
+    if slight := [
+        row.name for row in rows if row.verdict == "pass" and 1e-8 < row.error <= reference.relative
+    ]:
+        yield f"{listed(slight)}: off by so little that rounding, or the ε of a log(p + ε), may explain it."
     if reference.leeway:
         yield BETWEEN_SIDES
     if large := [name for name, x in point.items() if x.size > MOST_PROBES]:

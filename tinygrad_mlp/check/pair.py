@@ -11,6 +11,7 @@ import numpy as np
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.convert import as_array, same_bytes
 from tinygrad_mlp.check.claims import Array, Claim, Gradients, Quantities
+from tinygrad_mlp.check.verdicts import Precision
 from tinygrad_mlp.explain.recorded import entries_of, entries_of_call, holds_floats, split_result, with_arrays
 
 Function = Callable[..., Any]
@@ -26,7 +27,7 @@ def in_float64(value: Any) -> Any:
     return value.astype(np.float64) if hasattr(value, "astype") and holds_floats(value) else value
 
 
-def precision_of(values: Iterable[Any]) -> np.finfo[np.floating]:
+def precision_of(values: Iterable[Any]) -> Precision:
     """That of the coarsest floats among `values`."""
     dtypes = [np.asarray(value).dtype for value in values if holds_floats(value)]
     return np.finfo(min([np.dtype(np.float64), *dtypes], key=lambda dtype: dtype.itemsize))
@@ -58,7 +59,7 @@ class Pair:
         value = self._run(tree.unflatten(tree.flatten(self.args)[1], leaves))[0]
         return value if value.size > 1 else value.reshape(())
 
-    def precision(self, claims: list[Claim]) -> np.finfo[np.floating]:
+    def precision(self, claims: list[Claim]) -> Precision:
         return precision_of([*(entry.value for entry in self.entries), *(claim.hand for claim in claims)])
 
     def _as_jacobian(self, claim: Claim) -> Claim:

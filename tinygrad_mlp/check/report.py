@@ -149,7 +149,7 @@ class Report:
         if self.cause is not None:
             lines.append(f"Cause: {self.cause.text}")
         elif self.first_wrong:
-            lines.append("Cause: none found. No known mistake reproduces your numbers.")
+            lines.append("Cause: none found. Your numbers do not point to one known mistake.")
         if self.match is not None:
             changes = "that one change" if self.changes == 1 else "those changes"
             source = "the tape reproduces" if self.method == "tape" else "the reference reproduces"

@@ -92,5 +92,5 @@ def _by_differences(pair: Pair, claims: list[Claim], seconds: float) -> Report:
     if reference.tie_counted_twice and report.verdict == "fail":
         text = "the shares of tied entries do not add up to the slope that they have together."
         report.cause, report.match = Cause("tie", text), None
-    report.notes += notes.on_differences(reference, point)
+    report.notes += notes.on_differences(reference, point, report.rows)
     return report

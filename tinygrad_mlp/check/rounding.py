@@ -1,6 +1,8 @@
 """How far a right gradient may lie from the reference."""
 
 import dataclasses
+import math
+import random
 from functools import partial
 from typing import Any
 
@@ -13,6 +15,7 @@ from tinygrad_mlp.explain.recorded import Run
 from tinygrad_mlp.explain.steps import new_record, operands
 
 _SAMPLES = 4
+_STARTS = 2048  # places at which the stock of noise may be entered
 _MARGIN = 32  # times the largest sample
 # Their slopes are at most 1, and common formulas for them, such as 1 - σ(-z), are good to eps and no better.
 _BOUNDED_SLOPES = ("sigmoid", "softplus", "logaddexp", "tanh", "expm1", "normal_cdf", "erf")
@@ -33,18 +36,32 @@ def spread(backward: Backward, edits: Edits, eps: float) -> Gradients:
     The tape is run forward and backward with every operand shaken by about `eps`. Cancellation, saturation
     and large inputs then show in how far the gradients move, with no error analysis for any op.
     """
-    rng = np.random.default_rng(0)
+    shake = _shaker(backward, 2 * eps)
     calm = backward.gradients(edits)
     moved = {name: np.zeros(g.shape) for name, g in calm.items()}
     for _ in range(_SAMPLES):
-        for name, g in backward.gradients(_Shaken(backward, edits, 2 * eps, rng).edits).items():
+        for name, g in backward.gradients(_Shaken(backward, edits, shake).edits).items():
             moved[name] = np.fmax(moved[name], np.abs(g - calm[name]))
     return {name: _MARGIN * distance for name, distance in moved.items()}
 
 
+def _shaker(backward: Backward, size: float) -> Share:
+    """Multiplies by 1 + `size` · noise, read from one stock, as fresh draws would take most of the time."""
+    room = max((math.prod(node.shape) for node in backward.nodes), default=0) + _STARTS
+    stock, starts = 1 + size * np.random.default_rng(0).standard_normal(room), random.Random(0)
+
+    def shake(x: Any) -> Array:
+        start, count = starts.randrange(_STARTS), np.size(x)
+        # Before its broadcasting is undone, a share can be larger than any record.
+        factors = stock[start : start + count] if start + count <= room else np.resize(stock[start:], count)
+        return np.asarray(x * factors.reshape(np.shape(x)))
+
+    return shake
+
+
 class _Shaken:
-    def __init__(self, backward: Backward, edits: Edits, size: float, rng: np.random.Generator) -> None:
-        self.size, self.rng, self.given = size, rng, edits
+    def __init__(self, backward: Backward, edits: Edits, shake: Share) -> None:
+        self._shake, self.given = shake, edits
         # The slope of an ELU, exp(z), is often recovered as `out + 1`.
         sums = [node for node in backward.nodes if op_name(node) == "subtract" and None in node.parents]
         self.offset = {parent for node in sums for parent in node.parents if op_name(parent) == "exp"}
@@ -53,12 +70,6 @@ class _Shaken:
             self.values[node] = node.op.forward(*self._inputs(node), **node.params) if node.op else node.out
         edges = [edge for edges in backward.consumers.values() for edge in edges]
         self.edits: dict[Edge, Share] = {edge: partial(self._share, edge) for edge in edges}
-
-    def _noise(self, x: Any) -> Any:
-        return x * (self.size * self.rng.standard_normal(np.shape(x)))
-
-    def _shake(self, x: Any) -> Any:
-        return np.where(np.isfinite(x), x + self._noise(x), x)
 
     def _inputs(self, node: Node) -> list[Any]:
         return [self._shake(self.values[x]) if isinstance(x, Node) else x for x in operands(node)]
@@ -70,12 +81,13 @@ class _Shaken:
         share = self._shake(
             own_rule(edge, self._shake(g), self._shake(self.values[node]), self._inputs(node))
         )
-        return share + self._noise(g) if op_name(node) in _BOUNDED_SLOPES or node in self.offset else share
+        bounded = op_name(node) in _BOUNDED_SLOPES or node in self.offset
+        return share + (self._shake(g) - g) if bounded else share
 
 
 def without_guards(run: Run, limit: float) -> Run | None:
     """The run again without the ε ≤ `limit` in `x + ε` and `clip(p, ε, 1 - ε)`, if it has any."""
-    nodes = ancestors([*run.named.values(), *filter(None, [run.root])])
+    nodes = ancestors(run.ends)
     guards = {node for node in nodes if _is_guard(node, limit)}
     if not guards:
         return None

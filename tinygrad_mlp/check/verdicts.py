@@ -1,12 +1,15 @@
 """Pass, fail or inconclusive, for one gradient against its reference."""
 
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 
 from tinygrad_mlp.check.claims import Array, Claim, Gradients
 from tinygrad_mlp.check.report import Row, Verdict
 from tinygrad_mlp.check.rounding import largest
+
+Precision: TypeAlias = "np.finfo[np.floating]"  # quoted, as NumPy 2.1 cannot subscript it
 
 
 @dataclass
@@ -19,7 +22,7 @@ class Reference:
     """
 
     auto: Gradients
-    precision: np.finfo[np.floating]
+    precision: Precision
     relative: float
     slack: Gradients = field(default_factory=dict)
     leeway: Gradients = field(default_factory=dict)

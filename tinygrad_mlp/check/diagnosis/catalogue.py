@@ -22,6 +22,8 @@ from tinygrad_mlp.explain.steps import value_of
 
 Slips = Iterator[Slip | Fitted]
 
+_OTHER_GRADIENT = "the gradient of {used} was used in place of that of {out} for d{x}"
+
 
 def _rule_of(name: str, out: Array | None, z: Array, **params: Any) -> Share:
     """The rule of another op, at `z` and with `out` taken for its result."""
@@ -44,6 +46,11 @@ def _factor(s: Site, simple: bool) -> Slips:
             subject = "the regulariser's gradient"
             if t in (2, 0.5):
                 return "missing-path", f"{subject} was {'doubled' if t == 2 else 'halved'}"
+        if t == 0 and subject == "{dx}" and not s.x.shape and op_name(s.parent) == "add":
+            return (
+                "missing-path",
+                "the earlier terms of the loss were lost, as when = stands for += in a loop",
+            )
         if t == 0:
             return "missing-path", f"{subject} was {'lost, or set to 0' if subject == '{dx}' else 'left out'}"
         return factor_in_words(subject, t, s.scene.backward.counts)
@@ -108,6 +115,8 @@ def wrong_slope(s: Site) -> Slips:
     yield slip(
         "the {step}'s derivative was turned round, as 1 - slope or a reversed mask", lambda g: g - s.right(g)
     )
+    if len(slopes := np.unique(s.right(np.ones(s.out.shape)))) == 2:
+        yield slip("the {step}'s two slopes were exchanged", lambda g: slopes.sum() * g - s.right(g))
     yield slip("the {step}'s derivative was taken at the gradient instead of at {x}", lambda g: at(g)(g))
     yield slip("the {step} was applied to the gradient", s.applied_to)
     yield slip(
@@ -117,7 +126,8 @@ def wrong_slope(s: Site) -> Slips:
 
 
 def another_function(s: Site) -> Slips:
-    if not s.is_curve or s.out.shape != s.x.shape:
+    is_clip = s.step in ("maximum", "minimum") and not s.is_activation
+    if not s.is_curve or s.out.shape != s.x.shape or is_clip:
         return
     slip = partial(Slip, "activation" if s.is_activation else "derivative")
     readings = [
@@ -178,7 +188,10 @@ def _softmax_slips(P: Array, axis: tuple[int, ...]) -> Iterator[tuple[str, Share
     )
     yield "the softmax's Jacobian has +P_i P_j off its diagonal", lambda g: 2 * diagonal(g) - right(g)
     yield "the softmax's Jacobian lacks its term -P Pᵀ", _times(P)
-    yield "the softmax's Jacobian lacks its term diag(P)", lambda g: right(g) - g * P
+    yield (
+        "the softmax's Jacobian lacks its term diag(P), as when P stands for P - Y",
+        lambda g: right(g) - g * P,
+    )
     yield (
         "the softmax's Jacobian is diag(P) + P Pᵀ in place of diag(P) - P Pᵀ",
         lambda g: 2 * g * P - right(g),
@@ -418,8 +431,7 @@ def wrong_gradient(s: Site) -> Slips:
 
     for place, used in s.scene.look_alikes(s.out.shape, s.node):
         if not isinstance(used, np.ndarray) and used in s.scene.gradients:
-            text = "the gradient of {used} was used in place of that of {out} for d{x}"
-            yield Slip("wrong-operand", text, fed(s.scene.gradients[used]), key=place, used=used)
+            yield Slip("wrong-operand", _OTHER_GRADIENT, fed(s.scene.gradients[used]), key=place, used=used)
     yield Slip("wrong-operand", "{out} itself was used in place of its gradient", fed(s.out))
     if s.is_curve:
         yield Slip(
@@ -427,6 +439,19 @@ def wrong_gradient(s: Site) -> Slips:
             "the {step}'s derivative was not multiplied by the gradient from above",
             fed(np.ones(s.out.shape)),
         )
+
+
+def slope_bypassed(s: Site) -> Slips:
+    """`W.T @ dA` for `W.T @ dZ` in a recurrence, where each dA already holds the later steps' error."""
+    edges = s.scene.backward.consumers[s.scene.backward.end_of_layer(s.node)] if s.step == "matmul" else []
+    if len(edges) == 1 and (curve := Site(s.scene, edges[0])).is_curve:
+
+        def noting(g: Array) -> Any:
+            s.scene.arrived[curve.node] = g
+            return curve.right(g)
+
+        rules = {curve.edge: noting, s.edge: lambda g: s.right(s.scene.arrived[curve.node])}
+        yield Slip("wrong-operand", _OTHER_GRADIENT, rules, used=curve.node)
 
 
 def extra_slope(s: Site) -> Slips:
@@ -518,6 +543,7 @@ MISTAKES: list[Callable[[Site], Slips]] = [
     extra_slope,
     wrong_value,
     wrong_gradient,
+    slope_bypassed,
     factor_inverted,
     one_example,
     another_loss,

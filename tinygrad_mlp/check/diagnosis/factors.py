@@ -1,35 +1,39 @@
 """Fitting one number, and saying what it means."""
 
+import math
 from collections.abc import Container
-from fractions import Fraction
 
 import numpy as np
 
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.rounding import largest
 
+_DENOMINATORS = np.arange(1.0, 33)
+
 
 def best_factor(wanted: Array, unit: Array) -> float:
     """The `t` that brings `t * unit` nearest to `wanted`; NaN if there is none."""
-    unit, wanted = (x / np.float64(largest(unit)) for x in (unit, wanted))
-    return float(np.vdot(wanted, unit) / np.vdot(unit, unit))
+    scaled = unit / np.float64(largest(unit))  # so that its square neither overflows nor underflows
+    return float(np.vdot(wanted, scaled) / np.vdot(unit, scaled))
 
 
 def simple_fraction(t: float) -> float | None:
     """The simple fraction that `t` is close to, such as 0, -1, 8 or 3/32."""
-    if not np.isfinite(t):
+    if not math.isfinite(t):
         return None
     if abs(t) < 1e-7:
         return 0.0
-    size = Fraction(max(abs(t), 1 / abs(t))).limit_denominator(32)
-    simple = float(np.sign(t) * float(size if abs(t) >= 1 else 1 / size))
+    size = max(abs(t), 1 / abs(t))
+    nearest = np.rint(size * _DENOMINATORS) / _DENOMINATORS
+    size = float(nearest[np.abs(nearest - size).argmin()])
+    simple = math.copysign(size if abs(t) >= 1 else 1 / size, t)
     return simple if abs(simple - t) <= 1e-4 * abs(t) else None
 
 
 def factor_in_words(subject: str, t: float, counts: Container[int]) -> tuple[str, str]:
     """The kind and text for a gradient that is `t` times the right one."""
     if t == -1:
-        return "sign", f"{subject} has the wrong sign, as with Y - P for P - Y"
+        return "sign", f"{subject} has the wrong sign" + ", as with Y - P for P - Y" * (subject == "{dx}")
     size = round(max(abs(t), 1 / abs(t)), 9)
     text = f"{size:.6g} times too {'large' if abs(t) > 1 else 'small'}"
     if t < 0:

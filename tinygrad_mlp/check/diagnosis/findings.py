@@ -9,12 +9,13 @@ from tinygrad_mlp.check.backward import Backward
 from tinygrad_mlp.check.by_tape import ByTape
 from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.diagnosis.curves import with_curves
+from tinygrad_mlp.check.diagnosis.evidence import Evidence
 from tinygrad_mlp.check.diagnosis.names import Names
 from tinygrad_mlp.check.diagnosis.remedy import right_line
-from tinygrad_mlp.check.diagnosis.search import Change, Evidence, Search
+from tinygrad_mlp.check.diagnosis.search import Change, Search
 from tinygrad_mlp.check.diagnosis.wording import story
 from tinygrad_mlp.check.report import Cause, Report, listed
-from tinygrad_mlp.check.rounding import HARMLESS_ERROR, without_guards
+from tinygrad_mlp.check.rounding import HARMLESS_ERROR, largest, without_guards
 from tinygrad_mlp.check.verdicts import Reference
 from tinygrad_mlp.explain.steps import in_steps
 
@@ -29,7 +30,9 @@ def diagnose(
     suspects = [row for row in report.rows if row.verdict != "pass" and np.isfinite(row.auto).any()]
     if not suspects or not seconds:
         return
-    evidence, names = Evidence(claims, reference, seconds), Names(tape.backward) if tape else None
+    evidence = Evidence(claims, reference, seconds)
+    tape = tape and _without_idle_guards(tape, evidence)
+    names = Names(tape.backward) if tape else None
     failed, changes = [], []
     for search in _searches(evidence, reference, tape):
         if search.run() and search.changes:
@@ -42,11 +45,7 @@ def diagnose(
             row.verdict, row.wrong = "pass", np.zeros(row.shape, bool)
         return
     if changes:
-        report.cause = Cause(changes[0].kind, story(changes, names))
-        report.match, report.changes = (
-            evidence.error(search.results),
-            len({change.text for change in changes}),
-        )
+        _with_a_cause(report, changes, evidence.error(search.results), names)
         for row in suspects:
             row.verdict, row.remark = "fail", row.remark if row.verdict == "fail" else ""
     else:
@@ -54,6 +53,16 @@ def diagnose(
     if wrong := [claim for claim, row in zip(claims, report.rows, strict=True) if row.verdict == "fail"]:
         _mark_followers(report, wrong, changes, tape)
         report.right = right_line(names, wrong[0], changes[0] if changes else None) if names else None
+
+
+def _without_idle_guards(tape: ByTape, evidence: Evidence) -> ByTape:
+    """An epsilon or a clip that moves no gradient would only clutter the cause and the right formula."""
+    if bare := without_guards(tape.literal, _LARGEST_GUARD):
+        guarded, plain = tape.backward.gradients({}), Backward(in_steps(bare), tape.given).gradients({})
+        effects = {name: plain[name] - g for name, g in guarded.items()}
+        if all(np.isfinite(x).all() and largest(x) <= evidence.allowed[n] / 2 for n, x in effects.items()):
+            return ByTape(bare, tape.given, tape.reference.precision)
+    return tape
 
 
 def _excuse(changes: list[Change], error: float, names: Names | None) -> str | None:
@@ -88,6 +97,19 @@ def _searches(evidence: Evidence, reference: Reference, tape: ByTape | None) -> 
     yield from unguarded
     if len(tape.literal.nodes) > len(tape.backward.nodes):
         yield Search(evidence, Backward(tape.literal, claims), {}, {})
+
+
+def _with_a_cause(report: Report, changes: list[Change], match: float, names: Names | None) -> None:
+    first = changes[0]
+    if first.rivals and not first.mends[0].hand.any():
+        stories = " Or ".join(story([change], names) for change in (first, *first.rivals))
+        report.notes.append(f"{first.mends[0].label} is all zeros, which several mistakes give: {stories}")
+        return
+    report.cause = Cause(first.kind, story(changes, names))
+    report.match, report.changes = match, len({change.text for change in changes})
+    if first.rivals:
+        stories = " Or ".join(story([change], names) for change in first.rivals)
+        report.notes.append(f"One number fits several mistakes. It could also be that {stories}")
 
 
 def _without_a_cause(report: Report, evidence: Evidence, failed: list[Search], names: Names | None) -> None:

@@ -13,7 +13,7 @@ from tinygrad_mlp.check.diagnosis.search import Change
 from tinygrad_mlp.explain.printer import gradient_text
 from tinygrad_mlp.explain.steps import value_of
 
-_LONGEST_LINE, _LONGEST_TAPE, _MOST_PATHS = 150, 400, 4
+_LONGEST_LINE, _LONGEST_TAPE, _MOST_PATHS = 150, 400, 3
 
 
 def right_line(names: Names, first: Claim, change: Change | None) -> str | None:
@@ -21,7 +21,8 @@ def right_line(names: Names, first: Claim, change: Change | None) -> str | None:
     site = change.site if change else None
     factor = change is not None and change.kind in ("scale", "sign")
     focus, step = names.backward.node_of[first.name], None
-    if site and not site.is_penalty and not (factor and first.intermediate):
+    in_the_total = site is not None and not site.x.shape and op_name(site.parent) == "add"
+    if site and not site.is_penalty and not in_the_total and not (factor and first.intermediate):
         focus, step = names.here(site.parent), None if is_view(site.node) else names.here(site.node)
     for attempt in _Formula(names, focus).attempts(step, factor):
         try:

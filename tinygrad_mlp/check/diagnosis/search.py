@@ -16,10 +16,10 @@ from tinygrad_mlp.check.backward import Backward, Edge, Edits, Share, op_name
 from tinygrad_mlp.check.claims import Array, Claim, Gradients
 from tinygrad_mlp.check.diagnosis import mishandling
 from tinygrad_mlp.check.diagnosis.catalogue import MISTAKES, Slips
+from tinygrad_mlp.check.diagnosis.evidence import Evidence
 from tinygrad_mlp.check.diagnosis.factors import best_factor, simple_fraction
 from tinygrad_mlp.check.diagnosis.sites import Fitted, Rules, Scene, Site, Slip
-from tinygrad_mlp.check.rounding import largest
-from tinygrad_mlp.check.verdicts import Reference
+from tinygrad_mlp.explain.steps import value_of
 
 _MOST_KINDS_OF_MISTAKE = 3
 _SMALL_SHARE = 1 / 8
@@ -41,58 +41,12 @@ class Change:
     due: tuple[int, ...] = ()  # the shape that such a gradient should have had
     mends: list[Claim] = field(default_factory=list)
     mistake: Mistake | None = None
+    rivals: list["Change"] = field(default_factory=list)  # of other kinds, giving the same numbers
 
     @property
     def site(self) -> Site | None:
         """The one to speak of. The first and last steps of a loop are often special cases."""
         return self.sites[len(self.sites) // 2] if self.sites else None
-
-
-class Evidence:
-    """The person's numbers, and how nearly a replay must give them. Also keeps account of the work left."""
-
-    def __init__(self, claims: list[Claim], reference: Reference, seconds: float) -> None:
-        self.claims, self.seconds = claims, seconds
-        self.allowed: dict[str, float] = {}
-        for claim in claims:
-            auto = reference.auto[claim.name]
-            allowed = 2 * largest(reference.tolerance(claim.name)) + 8 * reference.relative * largest(
-                claim.hand
-            )
-            verdict = reference.judge(claim).verdict
-            if claim.hand.shape == auto.shape and verdict != "pass":
-                # To explain a difference is to leave little of it, however small it was.
-                gap = largest(claim.hand / reference.factor(claim) - auto) or np.inf
-                growth = max(1, largest(claim.hand) / (largest(auto) or np.inf))
-                allowed = min(
-                    allowed * growth + 1e-9 * min(gap, largest(claim.hand)),
-                    (0.03 if verdict == "fail" else 1e-6) * gap,
-                )
-            self.allowed[claim.name] = allowed
-
-    def distance(self, claim: Claim, result: Array) -> float:
-        hand = claim.hand
-        if hand.shape != result.shape or (np.isfinite(hand) != np.isfinite(result)).any():
-            return np.inf
-        return min(largest(hand / factor - result) for factor in claim.factors)
-
-    def reproduces(self, claim: Claim, result: Array) -> bool:
-        return self.distance(claim, result) <= self.allowed[claim.name] and bool(
-            np.isfinite(result).any() or not result.size
-        )
-
-    def unexplained(self, results: Gradients) -> list[Claim]:
-        return [claim for claim in self.claims if not self.reproduces(claim, results[claim.name])]
-
-    def error(self, results: Gradients) -> float:
-        """The worst relative error, leaving out gradients that are nothing but rounding."""
-        sizes = {claim: largest(results[claim.name]) for claim in self.claims}
-        errors = [
-            self.distance(c, results[c.name]) / size
-            for c, size in sizes.items()
-            if size > self.allowed[c.name]
-        ]
-        return max(errors, default=0.0)
 
 
 class Search:
@@ -126,28 +80,39 @@ class Search:
         return True
 
     def _best_change(self) -> Change | None:
-        best, fewest = None, len(self.evidence.claims) + 1
+        best: Change | None = None
+        found = []
         for change in self._changes_that_mend(self.wrong[0]):
             if change is None:  # what follows is less likely, and is tried only for want of anything else
                 if best is not None:
                     break
-                continue
-            autos = (
-                self.backward.gradients({**self.edits, **change.edits})
-                if self.backward and change.edits
-                else self.autos
-            )
-            left = self.evidence.unexplained(autos | self.mishandled | change.results)
-            if len(left) < fewest and self.wrong[0] not in left and set(left) <= set(self.wrong):
-                change.mends = [claim for claim in self.wrong if claim not in left]
-                best, fewest = change, len(left)
-                if not left or (
-                    self.changes
-                    and change.text == self.changes[-1].text
-                    and len(change.mends) >= len(self.changes[-1].mends)
-                ):
+            elif mends := self._mended_by(change):
+                change.mends = mends
+                found.append(change)
+                best = max(best or change, change, key=lambda c: len(c.mends))
+                if best is change and self._settles(change):
                     break
+        if best is not None and _says_little(self.wrong[0]):
+            # Any array of zeros, used in place of another, would give zeros.
+            found = [c for c in found if c.used is None or value_of(c.used).any()]
+            kinds = {c.kind: c for c in reversed(found) if c.mends == best.mends and c.kind != best.kind}
+            best.rivals = list(kinds.values())[::-1]
         return best
+
+    def _mended_by(self, change: Change) -> list[Claim]:
+        """Nothing, unless the first wrong claim is among them and no right one is spoiled."""
+        autos = self.autos
+        if self.backward and change.edits:
+            autos = self.backward.gradients(self.edits | dict(change.edits))
+        left = self.evidence.unexplained(autos | self.mishandled | change.results)
+        useful = self.wrong[0] not in left and set(left) <= set(self.wrong)
+        return [claim for claim in self.wrong if claim not in left] if useful else []
+
+    def _settles(self, change: Change) -> bool:
+        """Whether there is no need to look further: it mends everything, or repeats the last mistake."""
+        if self.changes and change.text == self.changes[-1].text:
+            return len(change.mends) >= min(len(self.changes[-1].mends), len(self.wrong))
+        return change.mends == self.wrong and not _says_little(self.wrong[0])
 
     def _changes_that_mend(self, claim: Claim) -> Iterator[Change | None]:
         auto = self.autos[claim.name]
@@ -295,6 +260,11 @@ class _Trials:
                     edits = {edge: _scaled(rule, t) for edge, rule in change.edits.items()}
                     text = f"{change.text}, and the result is multiplied by {t:.6g}"
                     yield Change(change.kind, text, change.sites, change.used, edits, mistake=change.mistake)
+
+
+def _says_little(claim: Claim) -> bool:
+    """Zeros, or a single number, fit many mistakes."""
+    return int(np.count_nonzero(claim.hand)) < 2
 
 
 def _edits(rules: list[tuple[Site, Rules]]) -> dict[Edge, Share]:

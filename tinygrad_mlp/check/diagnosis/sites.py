@@ -60,6 +60,7 @@ class Scene:
     def __init__(self, backward: Backward, edits: Edits) -> None:
         self.backward, self.edits = backward, edits
         self.before_product, self.after_product = backward.before_product, backward.after_product
+        self.arrived: dict[Node, Array] = {}  # gradients that one wrong rule keeps for another, during a walk
 
     @cached_property
     def gradients(self) -> dict[Node, Array]:
