@@ -52,9 +52,10 @@ def predict(options: Namespace) -> Rows:
 
 def compare(options: Namespace) -> Rows:
     w = Workload((89, 100, 10), 32, "sigmoid", "sgd", dtype="float64", batches=1)
-    pair = [Contender("compare", "ours.compare", (w,)), Contender("gradcheck", "with_torch.gradcheck", (w,))]
-    race(pair, min(options.rounds, 3), 0)
-    yield "`compare` on 10,010 parameters", pair, 100
+    for mistaken, case in (False, "right gradients"), (True, "a mistake and its diagnosis"):
+        ours = Contender("compare", "ours.compare", (w, mistaken))
+        race(pair := [ours, Contender("gradcheck", "with_torch.gradcheck", (w,))], min(options.rounds, 3), 0)
+        yield f"`compare` on 10,010 parameters: {case}", pair, 100
 
 
 def importing(options: Namespace) -> Rows:

@@ -132,7 +132,7 @@ def compiled_chain(n_ops: int, size: int) -> Trial:
     return Trial(partial(tm.jit(functions.chain(tm, n_ops)), functions.point(size)))
 
 
-def compare(w: Workload) -> Trial:
+def compare(w: Workload, mistaken: bool) -> Trial:
     [(X, y)] = w.minibatches()
 
     def loss(W1: Any, b1: Any, W2: Any, b2: Any) -> Any:
@@ -142,8 +142,12 @@ def compare(w: Workload) -> Trial:
         A1 = 1 / (1 + np.exp(-(X @ W1 + b1)))
         E = np.exp(A1 @ W2 + b2)
         dZ2 = (E / E.sum(axis=1, keepdims=True) - np.eye(len(b2))[y]) / len(X)
-        dZ1 = dZ2 @ W2.T * A1 * (1 - A1)
+        dZ1 = dZ2 @ W2.T * (1 - A1**2 if mistaken else A1 * (1 - A1))
         return X.T @ dZ1, dZ1.sum(axis=0), A1.T @ dZ2, dZ2.sum(axis=0)
 
+    def is_judged_rightly() -> bool:
+        report = tm.compare(loss, hand, *params)
+        return report.cause.kind == "activation" if mistaken else report.verdict == "pass"
+
     params = w.weights()
-    return Trial(lambda: tm.compare(loss, hand, *params).verdict == "pass")
+    return Trial(is_judged_rightly)
