@@ -9,6 +9,7 @@ import scipy.special
 import tinygrad_mlp as tm
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.errors import require
+from tinygrad_mlp.autograd.ops import matmul_op
 
 
 def stored_in_an_array(x):
@@ -97,6 +98,8 @@ def wrong_vjp(vjp, forward=np.add):
         (lambda x: np.maximum.accumulate(x), tm.UnsupportedError, r"maximum\.accumulate"),
         (lambda x: np.prod(x, initial=2), tm.UnsupportedError, "prod with initial="),
         (lambda x: np.prod(x, 0, None, None, False, 2), tm.UnsupportedError, "prod with initial="),
+        (lambda x: np.where(x > 0, x), ValueError, "both x and y"),
+        (lambda x: matmul_op(x, np.ones((5, 4)), transposed=True), tm.ShapeError, r"\(2, 3\) by \(4, 5\)"),
         (lambda x: np.max(x, where=x > 0), ValueError, "needs initial="),
         (lambda x: np.take(x, 0, mode="fold"), ValueError, "'wrap'"),
         (lambda x: np.pad(x, 1, "mean"), tm.UnsupportedError, "mode='mean'"),

@@ -238,3 +238,29 @@ def test_the_random_stream_is_the_hash_that_it_says():
 def test_a_gate_takes_integers_and_numbers(x):
     mask = np.arange(300) % 2 == 0
     assert_close(ops.gate(mask, x), mask * x)
+
+
+def test_xlogy_of_a_masked_probability_is_zero_only_where_x_is():
+    p = tm.softmax([0.0, 0, -INF, -INF])
+    assert scipy.special.xlogy(np.array([1.0, 0, 0, 1]), p).tolist() == [np.log(0.5), 0, 0, -INF]
+    assert_close(tm.grad(lambda x: scipy.special.xlogy(x, p[:2]).sum())(np.zeros(2)), np.log([0.5, 0.5]))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_unselected_product_with_infinities_contributes_nothing():
+    c = np.array([INF, 1.0])
+    assert_close(tm.grad(lambda x: np.where(False, x @ c, x[1]))(np.ones(2)), [0, 1])
+    M = np.array([[INF, 1.0], [2, 3]])
+    assert_close(tm.grad(lambda W: (M @ W)[1, 0])(np.ones((2, 2))), [[2, 0], [3, 0]])
+
+
+def test_astype_without_a_copy_still_converts():
+    x = tm.Tensor([1.0], True)
+    assert x.astype(np.float64, copy=False) is x
+    assert x.astype(np.float32, copy=False).dtype == np.float32
+
+
+def test_cholesky_of_a_batch_whose_length_is_not_its_side():
+    variances = np.arange(1.0, 7).reshape(3, 2)
+    slopes = tm.grad(lambda v: np.linalg.cholesky(v[..., None] * np.eye(2)).sum())(variances)
+    assert_close(slopes, 0.5 / np.sqrt(variances))

@@ -1,5 +1,6 @@
 """`grad` and its family."""
 
+import functools
 import math
 import operator
 import tracemalloc
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 
 import tinygrad_mlp as tm
 from tests.autograd.calls import assert_close, finite_jacobian, slope
-from tinygrad_mlp.autograd import batching
+from tinygrad_mlp.autograd import batching, ops
 
 STEPS = [
     operator.add,
@@ -271,3 +272,29 @@ def test_compiled_derivatives_take_python_and_numpy_numbers():
     cube = tm.custom_op(lambda x: x**3, lambda g, out, x: 3 * g * x**2)
     second = tm.jit(tm.grad(tm.grad(cube, np.int64(0))), backend="numpy")
     assert [second(x) for x in (1.0, 2.0)] == [6, 12]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("left", [(3,), (5, 3), (2, 5, 3)])
+@pytest.mark.parametrize("right", [(3, 6), (2, 3, 6)])
+def test_jacobians_of_products_with_many_outputs(left, right, transposed):
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=left), rng.normal(size=right)
+    if a.ndim == 1 and b.ndim == 3:
+        a = a[None]
+    stored = b.mT.copy() if transposed else b
+    product = functools.partial(ops.matmul_op, transposed=transposed)
+    by_a, by_b = tm.jacobian(product, (0, 1))(a, stored)
+    da, db = rng.normal(size=a.shape), rng.normal(size=b.shape)
+    assert_close(np.tensordot(by_a, da, a.ndim), da @ b)
+    assert_close(np.tensordot(by_b, db.mT if transposed else db, b.ndim), a @ db)
+    # A Hessian replays the rules of the rules, which batch the other operand.
+    hessian = tm.hessian(lambda s: np.sum(product(a, s) ** 2) / 2)(stored)
+    expected = a.reshape(-1, 3).T @ (a @ db).reshape(-1, 6) if b.ndim == 2 else a.mT @ a @ db
+    moved = np.tensordot(hessian, db.mT if transposed else db, b.ndim)
+    assert_close(moved.mT if transposed else moved, expected)
+
+
+def test_a_tall_jacobian_of_a_custom_op_needs_no_vjp_on_tensors():
+    spread = tm.custom_op(lambda x: np.full(50, x), lambda g, out, x: np.asarray(g).sum())
+    assert_close(tm.jacobian(spread)(2.0), np.ones(50))

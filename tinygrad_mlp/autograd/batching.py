@@ -33,10 +33,12 @@ def replay_on_basis(start: Node, active: Collection[Node], outputs: Sequence[Ten
         for block, x in zip(blocks, outputs, strict=True):
             found = values.get(x._node)  # type: ignore[arg-type]
             block.append(
-                np.zeros((count, *x.shape), x.dtype) if found is None else ops.moveaxis(found, -1, 0)
+                np.zeros((count, *x.shape), x.dtype)
+                if found is None
+                else ops.transpose(found, (-1, *range(x.ndim)))
             )
     return [
-        ops.reshape(block[0] if len(block) == 1 else ops.concatenate(block), start.shape + x.shape)
+        ops.reshape_op(block[0] if len(block) == 1 else ops.concatenate(block), shape=start.shape + x.shape)
         for block, x in zip(blocks, outputs, strict=True)
     ]
 
@@ -50,7 +52,7 @@ def _replay(node: Node, batched: Sequence[Tensor | None], count: int) -> Tensor:
         x = inputs[position]
         if batched[position] is not None:
             return batched[position]
-        return ops.reshape(x, (*x.shape, 1)) if np.ndim(x) else x
+        return ops.reshape_op(x, shape=(*x.shape, 1)) if isinstance(x, Tensor) and x.ndim else x
 
     if op.kind == "elementwise":
         result, shape = op(*map(widened, range(len(inputs))), **params), (*node.shape, count)
@@ -79,10 +81,12 @@ def _product(node: Node, inputs: Sequence[Any], batched: Sequence[Tensor | None]
     assert node.op is not None
     a, b = inputs  # the map is linear, so only one of them is batched
     transposed = node.params.get("transposed", False)
+    if batched[0] is not None and (a.ndim, b.ndim) == (1, 2):  # the vectors are a matrix's columns already
+        return node.op(b if transposed else ops.transpose_op(b, axes=(1, 0)), batched[0])
     if batched[1] is not None:
         right = ops.swapaxes(batched[1], -2, -3) if transposed else batched[1]
         right = right.reshape(*right.shape[:-2], right.shape[-2] * count)
-        return node.op(a, right).reshape(*node.shape, count)
+        return ops.reshape_op(node.op(a, right), shape=(*node.shape, count))
     left = ops.swapaxes(batched[0], -1, -2)
     if a.ndim > 1:
         left = left.reshape(*a.shape[:-2], a.shape[-2] * count, a.shape[-1])

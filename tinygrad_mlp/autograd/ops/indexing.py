@@ -91,21 +91,25 @@ setitem_op = Op(
 )
 
 
+def _bound(n: Any) -> int | None:
+    return None if n is None else operator.index(n)
+
+
 def _parse(index: Any) -> tuple[Key, list[Tensor]]:
-    key, arrays = [], []
+    key: list[Any] = []
+    arrays = []
     for part in index if isinstance(index, tuple) else (index,):
         if isinstance(part, slice):
-            bounds = part.start, part.stop, part.step
-            key.append(slice(*[None if n is None else operator.index(n) for n in bounds]))
+            key.append(slice(_bound(part.start), _bound(part.stop), _bound(part.step)))
         elif part is None or part is ... or isinstance(part, int):
-            key.append(part)  # type: ignore[arg-type]
+            key.append(part)
         elif isinstance(part, np.integer):
-            key.append(int(part))  # type: ignore[arg-type]
+            key.append(int(part))
         else:
             array = as_tensor(part)
             if array.dtype.kind == "f" and array.size:
                 raise IndexError(f"An index must hold integers or booleans, not {array.dtype}.")
-            key.append(ARRAY)  # type: ignore[arg-type]
+            key.append(ARRAY)
             arrays.append(array.detach().astype(np.intp) if array.dtype.kind == "f" else array)
     return tuple(key), arrays
 

@@ -135,6 +135,8 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     """`x` where `condition` holds, else `y`. The other one gets a gradient of exactly 0."""
     if x is None and y is None:
         return np.nonzero(condition)
+    if x is None or y is None:
+        raise ValueError("where needs both x and y, or neither.")
     mask = as_tensor(condition)
     return where_op(mask if mask.dtype == bool else mask != 0, x, y)
 

@@ -69,7 +69,8 @@ implements(np.size)(lambda a, axis=None: a.size if axis is None else a.shape[axi
 
 
 def _as_shape(shape: Any) -> Shape:
-    return tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+    several = type(shape) is not int and np.iterable(shape)  # asking an int would cost an exception
+    return tuple(map(operator.index, shape if several else [shape]))
 
 
 @implements(np.reshape)
@@ -104,10 +105,11 @@ def ravel(a: Any, order: str = "C") -> Tensor:
 
 @implements(np.swapaxes)
 def swapaxes(a: Any, axis1: int, axis2: int) -> Tensor:
-    order = list(range(np.ndim(a)))
-    i, j = normalize_axis_tuple((axis1, axis2), len(order), allow_duplicate=True)
+    x = as_tensor(a)
+    order = list(range(x.ndim))
+    i, j = normalize_axis_index(axis1, x.ndim), normalize_axis_index(axis2, x.ndim)
     order[i], order[j] = j, i
-    return transpose(a, order)
+    return writes.view(transpose_op, x, axes=tuple(order))
 
 
 @implements(np.matrix_transpose, np.linalg.matrix_transpose)
