@@ -235,3 +235,15 @@ def doubled(x):
 def test_pickle():
     assert pickle.loads(pickle.dumps(doubled)) is doubled
     assert pickle.loads(pickle.dumps(jit(np.negative)))(X)[1] == -1
+
+
+def test_a_view_of_a_captured_tensor_as_an_argument():
+    w = tm.Tensor(np.ones(3))
+
+    @jit
+    def f(part):
+        w.data *= 2
+        return part + 0
+
+    assert f(tm.Tensor(np.ones(3))[:2]).data.tolist() == [1, 1]
+    assert f(w[:2]).data.tolist() == [4, 4]

@@ -122,14 +122,17 @@ def _is_traceable(dtype: np.dtype[Any]) -> bool:
 
 def entangled(written: tuple[Any, ...], others: tuple[Any, ...]) -> bool:
     """Whether a write to one of `written` would show in another of them, or in one of `others`."""
-
-    def root(x: Any) -> Any:
-        return x._link.root if isinstance(x, Tensor) and isinstance(x._link, writes.View) else x
-
-    def overlap(a: Any, b: Any) -> bool:
-        if isinstance(a, Tensor) and isinstance(b, Tensor):
-            return a is b
-        return np.may_share_memory(getattr(a, "_value", a), getattr(b, "_value", b))
-
-    roots = [root(x) for x in (*written, *others)]
-    return any(overlap(a, b) for i, a in enumerate(roots[: len(written)]) for b in roots[i + 1 :])
+    earlier: dict[int, list[Any]] = {}  # by the owner of their memory, so that few pairs are compared
+    for position, x in enumerate((*written, *others)):
+        if isinstance(x, Tensor):
+            x = x._link.root if isinstance(x._link, writes.View) else x
+            x = x._value if x._link is writes.OPEN else x
+        owner = x
+        while isinstance(owner, np.ndarray) and isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        for y in earlier.get(id(owner), ()):
+            if x is y or np.may_share_memory(x, y):
+                return True
+        if position < len(written):
+            earlier.setdefault(id(owner), []).append(x)
+    return False

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.compiler import memory
-from tinygrad_mlp.compiler.blocks import in_blocks
+from tinygrad_mlp.compiler.blocks import count_uses, in_blocks
 from tinygrad_mlp.compiler.lower import lower
 from tinygrad_mlp.compiler.numpy_calls import Calls
 from tinygrad_mlp.compiler.passes import optimise
@@ -32,21 +32,22 @@ def compile_program(program: Program, native: bool) -> Run:
             if len(runs) == 1 and segments:
                 return segments[0]
             remaining = iter(segments)
-            return _driver(program, [run if run[0].kind == "numpy" else next(remaining) for run in runs])
-    return _driver(
-        program, [memory.plan(schedule(*lower(program, False), fresh, lambda task: "numpy"), fresh)]
-    )
+            return _driver(
+                program, steps, [run if run[0].kind == "numpy" else next(remaining) for run in runs]
+            )
+    steps = memory.plan(schedule(*lower(program, False), fresh, lambda task: "numpy"), fresh)
+    return _driver(program, steps, [steps])
 
 
-def _driver(program: Program, parts: list[list[Step] | Run]) -> Run:
+def _driver(program: Program, steps: list[Step], parts: list[list[Step] | Run]) -> Run:
+    uses = count_uses(task for step in steps for task in step.tasks)
     source = Source()
     calls = Calls(source, [var.shape for var in program.arrays])
     body = []
     for part in parts:
         if isinstance(part, list):
-            body += [
-                line for task in in_blocks([step.tasks[0] for step in part]) for line in calls.lines(task)
-            ]
+            for task in in_blocks([step.tasks[0] for step in part], uses):
+                body += calls.lines(task)
         else:
             body.append(f"if {source.name(part)}(arrays, 1): return True")
     unpack = "[" + ", ".join(f"x{i}" for i in range(len(program.arrays))) + "] = arrays"

@@ -4,10 +4,12 @@ Each block passes through all the ops while it is in the cache.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from tinygrad_mlp.compiler.places import Place, Task
+from tinygrad_mlp.compiler.memory import aligned
+from tinygrad_mlp.compiler.places import Buffer, Place, Task
 
 _BLOCK_BYTES = 1 << 17
 _MOST_BLOCKS = 16  # they are written out one by one
@@ -25,20 +27,36 @@ def _layout(task: Task) -> object:
     return out.core()[2:] if fits and out.dense else task
 
 
-def in_blocks(tasks: list[Task]) -> Iterator[Task]:
+def count_uses(tasks: Iterable[Task]) -> Counter[Buffer]:
+    return Counter(place.buffer.home for task in tasks for place in (*task.args, task.out))
+
+
+def in_blocks(tasks: list[Task], uses: Counter[Buffer]) -> Iterator[Task]:
+    """`uses` counts those of the whole program."""
     for _, group in itertools.groupby(tasks, _layout):
         run = list(group)
-        if len(run) < 3:
-            yield from run
-            continue
-        size = run[0].out.size
-        block = max(_BLOCK_BYTES // max(task.out.dtype.itemsize for task in run), -(-size // _MOST_BLOCKS))
-        for start in range(0, size, block):
-            count = min(block, size - start)
-            for task in run:
-                args = [_cut(x, start, count) for x in task.operands()]
-                yield replace(task, args=args, out=_cut(task.out.core(), start, count))
+        yield from run if len(run) < 3 else _blocks(run, uses)
 
 
-def _cut(place: Place, start: int, count: int) -> Place:
-    return Place(place.buffer, start, (count,), (1,)) if any(place.strides) else place.picked([])
+def _blocks(run: list[Task], uses: Counter[Buffer]) -> Iterator[Task]:
+    size = run[0].out.size
+    block = max(_BLOCK_BYTES // max(task.out.dtype.itemsize for task in run), -(-size // _MOST_BLOCKS))
+    # A temporary that lives only in this run needs room for one block. The first few get their own.
+    inside = [
+        buffer for buffer, count in count_uses(run).items() if buffer.temporary and count == uses[buffer]
+    ]
+    rooms = {
+        b: Buffer(block, b.dtype, array=aligned((block,), b.dtype)) for b in inside[:4] if b.size == size
+    }
+
+    def cut(place: Place, start: int) -> Place:
+        if not any(place.strides):
+            return place.picked([])
+        room = rooms.get(place.buffer.home)
+        return Place(room or place.buffer, 0 if room else start, (min(block, size - start),), (1,))
+
+    for start in range(0, size, block):
+        for task in run:
+            yield replace(
+                task, args=[cut(x, start) for x in task.operands()], out=cut(task.out.core(), start)
+            )

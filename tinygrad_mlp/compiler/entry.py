@@ -33,7 +33,7 @@ def _own(tensors: tuple[Tensor, ...], arguments: tuple[Any, ...]) -> bool:
         elif x._link is writes.OPEN:
             if not writes.is_held(x):
                 x._link = writes.OWNED
-            elif any(entangled((x,), (argument,)) for argument in arguments):
+            elif entangled((x,), arguments):
                 return False
     return True
 
@@ -61,7 +61,8 @@ class Entry:
         self._given = [x.local for x in arguments.inputs if x.kind in ("array", "tensor")]
         proxies = {id(x.proxy) for x in arguments.inputs}
         self._slots = [slot for key, slot in trace.slots.items() if key not in proxies]
-        self._has_tensors = any(x.kind == "tensor" for x in arguments.inputs)
+        reached = (*watch.reach.seen.values(), *(slot.tensor for slot in self._slots))
+        self._captured = frozenset(id(x) for x in reached if isinstance(x, Tensor))
         for x in arguments.inputs:
             self._argument(x)
         for slot in self._slots:
@@ -98,10 +99,10 @@ class Entry:
                 f"{local}.data = {result}" if x.kind == "tensor" else f"{local}[...] = {result}"
             )
         if x.kind == "tensor":
-            captured = frozenset(
-                key for key, value in self._watch.reach.seen.items() if isinstance(value, Tensor)
-            )
-            self.checks.append(Fact("which Tensor is passed", f"id({local}) not in {name(captured)}"))
+            captured = name(self._captured)
+            self.checks.append(Fact("which Tensor is passed", f"id({local}) not in {captured}"))
+            root = f"getattr({local}._link, 'root', None)"  # if it is a view
+            self._before.append(f"if id({root}) in {captured}: return {name(EAGER)}")
             slot = self._trace.slots[id(x.proxy)]
             grad = self._gradient(slot, local)
             if slot.grad_var is not None:
@@ -208,15 +209,11 @@ class Entry:
         name = self._source.name
         slots, given = name(tuple(slot.tensor for slot in self._slots)), as_tuple(self._given)
         lines = [] if self.repeatable else [f"if repeats > 1: return {name(MISS)}"]
-        if self._written or (self._has_tensors and self._slots):
+        if self._written:
             others = as_tuple(local for local in self._given if local not in self._written)
             captured = name(tuple(x for x in self._watch.reach.seen.values() if isinstance(x, np.ndarray)))
             shared = f"{name(entangled)}({as_tuple(self._written)}, {others} + {slots} + {captured})"
             lines.append(f"if {shared}: return {name(EAGER)}")
-            if self._has_tensors:
-                lines.append(
-                    f"if any({name(entangled)}((x,), {slots}) for x in {others}): return {name(EAGER)}"
-                )
         body = []
         if self._slots:
             owned = " and ".join(f"{name(slot.tensor)}._link is {name(writes.OWNED)}" for slot in self._slots)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import operator
 import sys
 import threading
 import warnings
@@ -49,6 +50,7 @@ class Jitted:
 
         The loop runs inside the compiled code, so Ctrl-C is not heard until it ends.
         """
+        n = operator.index(n)
         if n < 1:
             raise ValueError(f"repeat needs n of at least 1, not {n}.")
         for left in range(n, 0, -1):

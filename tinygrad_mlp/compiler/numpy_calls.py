@@ -158,7 +158,7 @@ class Calls:
     def _sparing_matmul(self, task: Task) -> list[str]:
         # A NaN from 0 · inf needs an operand that is not finite; look at whichever is less to read.
         a, b = task.args
-        if a.size + b.size < task.out.size // 4 and a.dense and b.dense:
+        if a.size + b.size < task.out.size and a.dense and b.dense:
             flats = [self.array(x.flat()) for x in (a, b)]
             suspect = f"not {self._source.name(math.isfinite)}({' + '.join(f'{x}.dot({x})' for x in flats)})"
         else:

@@ -42,7 +42,7 @@ def infer(model: Module, X: Any, dtype: np.dtype[Any], head: Activation = identi
 def _compiled(model: Module, head: Activation) -> Any:
     from tinygrad_mlp.compiler import jit
 
-    return model._compiled().setdefault(f"infer {id(head)}", jit(lambda block: head(model(block))))
+    return model._compiled().setdefault(f"infer {id(head)}", jit(lambda block: head(model(block)).detach()))
 
 
 def _by_blocks(function: Callable[[Any], Tensor], table: Table, same_size: bool) -> Array:

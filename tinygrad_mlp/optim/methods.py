@@ -9,7 +9,7 @@ from tinygrad_mlp.autograd.mode import mode
 from tinygrad_mlp.autograd.op import Value
 from tinygrad_mlp.autograd.tensor import Tensor
 from tinygrad_mlp.optim.base import Optimizer, require_range
-from tinygrad_mlp.optim.packs import current, replace
+from tinygrad_mlp.optim.packs import current, replace, writable
 
 
 def _keep(average: Tensor, value: Value, steps: Value) -> Value:
@@ -81,11 +81,13 @@ class Adam(Optimizer):
 
     def _move(self, g: Value, lr: Value, steps: Value, state: dict[str, Tensor]) -> Value:
         beta1, beta2 = self.betas
-        # Fresh results are updated in place, which spares eager steps most of their temporaries.
-        m = current(state["mean"]) * beta1
+        # Working in place spares eager steps most of their temporaries.
+        m = writable(state["mean"])
+        m *= beta1
         m += g * (1 - beta1)
         m = _keep(state["mean"], m, steps)
-        v, square = current(state["square"]) * beta2, g * (1 - beta2)
+        v, square = writable(state["square"]), g * (1 - beta2)
+        v *= beta2
         square *= g
         v += square
         v = _keep(state["square"], v, steps)

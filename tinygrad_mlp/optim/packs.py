@@ -22,8 +22,14 @@ def current(x: Tensor) -> Value:
     return x._read() if mode.trace is None else x.detach()
 
 
+def writable(x: Tensor) -> Value:
+    """The values, to be changed in place and then given to `replace`."""
+    return writes.open_up(x) if mode.trace is None else x.detach()
+
+
 def replace(x: Tensor, value: Value) -> None:
-    writes.store(x, value if mode.trace is None else value._read())
+    if value is not x._value:
+        writes.store(x, value if mode.trace is None else value._read())
 
 
 class Pack:

@@ -4,7 +4,6 @@ One small native function serves every program: the program is a table that it r
 of a call's arrays from the array objects themselves each time, so no pointer outlives the memory behind it.
 """
 
-import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.compiler.memory import CACHE_LINE, aligned
-from tinygrad_mlp.compiler.native import machine, threads
+from tinygrad_mlp.compiler.native import cpython, machine, threads
 from tinygrad_mlp.compiler.native.body import Kernel, ceil_div
 from tinygrad_mlp.compiler.native.ir import I64, Function, Index, Value
 from tinygrad_mlp.compiler.native.pacing import Paced
@@ -21,13 +20,10 @@ from tinygrad_mlp.compiler.places import address
 # The table's header. A patch is (operand's address, array's position, byte offset).
 # A step is (kernel, operands, chunks).
 _PATCHES, _PATCH_COUNT, _STEPS, _STEP_COUNT, _SCRATCH, _SCRATCH_BYTES, _THREADS, _POOL, _DISPATCHER = range(9)
-# In words: where a tuple's items begin, and where an ndarray keeps its data pointer.
-_ITEMS, _DATA = tuple.__basicsize__ // 8, object.__basicsize__ // 8
-_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object, ctypes.c_int64)
 
 
 @functools.cache
-def interpreter() -> Function:
+def _interpreter() -> Function:
     """`(table, arrays, repeats)`: returns 1 if a check failed."""
     function = Function(I64, I64, None)
     table, arrays, repeats = function.args
@@ -35,8 +31,8 @@ def interpreter() -> Function:
 
     def patch(i: Index) -> None:
         row = table.at(_PATCHES).follow().at(i, 3)
-        array = arrays.at(_ITEMS).at(row.at(1).load()).follow()
-        row.follow().store(array.at(_DATA).load() + row.at(2).load())
+        data = cpython.data_of_item(arrays, row.at(1).load())
+        row.follow().store(data.load() + row.at(2).load())
 
     def step(i: Index) -> None:
         row = table.at(_STEPS).follow().at(i, 3)
@@ -68,6 +64,10 @@ def interpreter() -> Function:
     return function.finish()
 
 
+def interpreter() -> Function:
+    return cpython.entry_point(_interpreter())
+
+
 def segment(kernels: Sequence[Kernel], code: dict[str, machine.Code], threaded: bool) -> Callable[..., Any]:
     """`run(arrays, repeats)` for these kernels in order."""
     operands = np.zeros(sum(len(kernel.operands) for kernel in kernels), I64)
@@ -97,7 +97,7 @@ def segment(kernels: Sequence[Kernel], code: dict[str, machine.Code], threaded: 
     ]
     table = np.array(header + ([pool.address, pool.dispatcher.address] if pool else []), I64)
 
-    run = functools.partial(_SIGNATURE(code[interpreter().name].address), ctypes.c_void_p(address(table)))
     memory = [buffer.array for kernel in kernels for buffer, _ in kernel.operands]
-    vars(run)["keeps_alive"] = code, table, operands, patch_rows, step_rows, scratch, memory
+    owned = table, code, operands, patch_rows, step_rows, scratch, memory
+    run = cpython.builtin(code[interpreter().name].address, owned)
     return run if pool is None else Paced(run, table[_THREADS : _THREADS + 1], pool.threads)

@@ -1,7 +1,8 @@
 """Worker threads that take chunks of a kernel beside the calling thread.
 
 The caller never waits for a worker to wake: it takes whatever chunks are left, so results do not depend on
-the number of threads. A worker polls for about 0.1 ms after its last chunk, then sleeps on a lock.
+the number of threads. A worker polls for about 0.1 ms after its last chunk, then sleeps on one of
+CPython's locks, which are portable and need no GIL.
 """
 
 import ctypes
@@ -15,8 +16,8 @@ import numpy as np
 
 from tinygrad_mlp.autograd.errors import require
 from tinygrad_mlp.compiler.memory import aligned
-from tinygrad_mlp.compiler.native import machine
-from tinygrad_mlp.compiler.native.ir import I32, I64, Function, Index, Pointer, Value
+from tinygrad_mlp.compiler.native import cpython, machine
+from tinygrad_mlp.compiler.native.ir import I32, I64, Function, Index, Value
 from tinygrad_mlp.compiler.places import address
 
 _POLLS = 4000
@@ -30,12 +31,6 @@ _NEXT, _ASLEEP, _LOCK, _POOL, _NUMBER = range(5)
 def _pause(function: Function) -> None:
     if llvm.get_process_triple().startswith("x86"):
         function.call("llvm.x86.sse2.pause", [], None)
-
-
-def _python_function(function: Function, name: str) -> Pointer:
-    """CPython's locks are portable, and need no GIL."""
-    location = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
-    return Pointer(function, function.assign(f"inttoptr i64 {location} to ptr"), I64)
 
 
 @functools.cache
@@ -87,7 +82,9 @@ def _worker() -> Function:
             seat.at(_ASLEEP).atomic("xchg", 1)
             wait = function.constant(1, I32)
             function.call(
-                _python_function(function, "PyThread_acquire_lock"), [seat.at(_LOCK).follow(), wait], I32
+                cpython.function_named(function, "PyThread_acquire_lock"),
+                [seat.at(_LOCK).follow(), wait],
+                I32,
             )
         _pause(function)
         return job > -1, [new.select(job, done), (new | tired).select(0, idle + 1)]
@@ -123,7 +120,7 @@ def _dispatcher() -> Function:
         with function.when(seat.at(_ASLEEP).atomic_load() > 0):
             seat.at(_ASLEEP).atomic("xchg", 0)
             function.call(
-                _python_function(function, "PyThread_release_lock"), [seat.at(_LOCK).follow()], None
+                cpython.function_named(function, "PyThread_release_lock"), [seat.at(_LOCK).follow()], None
             )
 
     def wait() -> tuple[Value, list[Value]]:
