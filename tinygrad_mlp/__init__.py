@@ -112,7 +112,7 @@ if TYPE_CHECKING:
     from tinygrad_mlp import testing as testing
     from tinygrad_mlp import training as training
     from tinygrad_mlp.check import compare, compare_mlp
-    from tinygrad_mlp.compiler import jit
+    from tinygrad_mlp.compiler import RetraceWarning, jit
     from tinygrad_mlp.explain import derive, draw
     from tinygrad_mlp.nn import MLP
     from tinygrad_mlp.training import fit, load, save
@@ -121,6 +121,7 @@ if TYPE_CHECKING:
 _PARTS = ("hand", "nn", "optim", "testing", "training")
 _FROM_PARTS = {
     "jit": "compiler",
+    "RetraceWarning": "compiler",
     "MLP": "nn",
     "fit": "training",
     "save": "training",
@@ -135,6 +136,7 @@ __all__ = [
     "MLP",
     "AnomalyError",
     "RandomStream",
+    "RetraceWarning",
     "ShapeError",
     "TapeError",
     "Tensor",

@@ -247,3 +247,70 @@ def test_a_view_of_a_captured_tensor_as_an_argument():
 
     assert f(tm.Tensor(np.ones(3))[:2]).data.tolist() == [1, 1]
     assert f(w[:2]).data.tolist() == [4, 4]
+
+
+def test_equal_functions_of_two_modules():
+    modules = [types.ModuleType(name) for name in ("first", "second")]
+    for module in modules:
+        exec("S = 1.0\ndef g(x): return x * S", vars(module))
+    f = jit(lambda x: modules[0].g(x) + modules[1].g(x))
+    assert f(X)[1] == 2
+    modules[1].S = 9.0
+    assert f(X)[1] == 10
+
+
+def test_attributes_that_a_module_or_function_did_not_have():
+    settings = types.ModuleType("settings")
+    f = jit(lambda x: x * getattr(settings, "scale", 1.0))
+    assert f(X)[1] == 1
+    settings.scale = 4.0
+    assert f(X)[1] == 4
+
+    def counted(x):
+        counted.calls = getattr(counted, "calls", 0) + 1
+
+    with pytest.raises(tm.TraceError, match=r"counted\.calls"):
+        jit(counted)(X)
+
+
+@pytest.mark.parametrize("filled", [False, True])
+@pytest.mark.parametrize("size", [None, 4])
+def test_an_object_that_a_cache_hands_out(filled, size):
+    get = functools.lru_cache(size)(lambda: Config())
+    if filled:
+        get()
+    f = jit(lambda x: x * get().scale)
+    assert f(X)[1] == 1
+    get().scale = 5.0
+    assert f(X)[1] == 5
+
+
+def test_generators_made_from_captured_seeds():
+    rng, bits, seeds = np.random.default_rng(0), np.random.PCG64(0), np.random.SeedSequence(0)
+    for draw in (
+        lambda: rng.spawn(1)[0].normal(),
+        lambda: np.random.Generator(bits).normal(),
+        lambda: np.random.default_rng(seeds.spawn(1)[0]).normal(),
+    ):
+        with pytest.raises(tm.TraceError, match="random state"):
+            jit(draw)()
+
+
+def test_a_log_on_the_model_and_equal_arguments_do_not_retrace():
+    @dataclasses.dataclass(frozen=True)
+    class Settings:
+        scale: float
+
+    model = tm.MLP([3, 2], seed=0)
+    model.losses = []
+
+    @jit
+    def step(loss, settings):
+        model.zero_grad()
+        value = loss(np.eye(3), [0, 1, 0]) * settings.scale
+        value.backward()
+        return value
+
+    for scale in 1.0, 1.0, 1.0, 2.0:
+        model.losses.append(step(model.loss, Settings(scale)).item())
+    assert (step.traces, model.losses[3]) == (2, pytest.approx(2 * model.losses[0]))

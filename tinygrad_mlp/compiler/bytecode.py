@@ -40,17 +40,24 @@ class Reads:
     methods: set[str] = field(default_factory=set)  # of any object, but only to call them
     own: set[str] = field(default_factory=set)  # attributes of `self`
     stores: set[str] = field(default_factory=set)
+    spelled: set[str] = field(default_factory=set)  # attributes that it sets, or may ask for by a string
     anything: bool = False  # it reads attributes by computed names
 
 
 @functools.lru_cache(maxsize=1024)
 def reads(code: CodeType) -> Reads:
-    found = Reads(anything=not _ANY_ATTRIBUTE.isdisjoint(code.co_names))
+    found = Reads()
+    if not {"getattr", "hasattr", "setattr"}.isdisjoint(code.co_names):
+        found.spelled.update(c for c in code.co_consts if isinstance(c, str) and c.isidentifier())
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for i, step in enumerate(steps[1:-1], start=1):
         before, kind, name, after = steps[i - 1], step.opname, step.argval, steps[i + 1]
         if kind.startswith(("STORE", "DELETE")) and isinstance(name, str):
             found.stores.add(name)
+        if kind == "STORE_ATTR":
+            found.spelled.add(name)
+        if step.opcode in dis.hasname and name in _ANY_ATTRIBUTE:
+            found.anything |= after.argval not in ("np", "numpy", "tm")  # getattr(np, name) reads no state
         if kind == "IMPORT_NAME":
             found.imports.update("." * steps[i - 2].argval + part for part in (name, name.partition(".")[0]))
         elif kind == "MATCH_CLASS":

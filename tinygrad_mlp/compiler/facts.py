@@ -2,9 +2,10 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
-from types import CellType
+from types import CellType, MethodType
 from typing import Any
 
 import numpy as np
@@ -48,10 +49,19 @@ def same_atom(a: Any, b: Any) -> bool:
     return type(a) is type(b) and repr(a) == repr(b)
 
 
+def _is_plain(value: Any) -> bool:
+    """Whether its repr says all there is to know about it, now and later."""
+    if is_dataclass(type(value)) and value.__dataclass_params__.frozen and value.__dataclass_params__.repr:
+        return all(field.repr and _is_plain(getattr(value, field.name)) for field in fields(value))
+    return isinstance(value, ATOMS)
+
+
 def identical(source: Source, expression: str, value: Any) -> str:
     name = source.name(value)
-    if isinstance(value, ATOMS) and not (value is None or isinstance(value, bool)):
+    if _is_plain(value) and not (value is None or isinstance(value, bool)):
         return f"({expression} is {name} or {source.name(same_atom)}({expression}, {name}))"
+    if isinstance(value, MethodType):  # a new object at each look-up
+        return f"{expression} == {name}"
     return f"{expression} is {name}"
 
 
@@ -97,6 +107,10 @@ def cell(source: Source, name: str, holder: CellType) -> Fact:
     return _unchanged(source, name, f"{source.name(holder)}.cell_contents", variable)
 
 
+def context(source: Source, label: str, variable: ContextVar[Any]) -> Fact:
+    return Fact(label, identical(source, f"{source.name(variable)}.get(None)", variable.get(None)))
+
+
 def no_new_attributes(source: Source, label: str, holder: Any) -> Fact:
     names = set(vars(holder))
 
@@ -104,7 +118,12 @@ def no_new_attributes(source: Source, label: str, holder: Any) -> Fact:
         for name in set(vars(holder)) - names:
             delattr(holder, name)
 
-    return Fact(f"the attributes of {label}", f"len({source.name(vars(holder))}) == {len(names)}", undo)
+    check = f"{source.name(vars(holder).keys())} == {source.name(names)}"
+    if str(type(holder).__module__).startswith(
+        "tinygrad_mlp."
+    ):  # ours lose no attributes, and counting is quicker
+        check = f"len({source.name(vars(holder))}) == {len(names)}"
+    return Fact(f"the attributes of {label}", check, undo)
 
 
 def on_tape(source: Source, label: str, x: Tensor) -> Fact:
@@ -157,7 +176,8 @@ def contents(source: Source, label: str, holder: Any, native: bool) -> Fact:
         )
     name = source.name(holder) if holder is array else f"{source.name(np.asarray)}({source.name(holder)})"
     if array.dtype.kind == "O":
-        return Fact(label, f"{name}.tolist() == {source.name(array.tolist())}")
+        same = f"all(map({source.name(_same_item)}, {name}.flat, {source.name(list(array.flat))}))"
+        return Fact(label, f"{name}.shape == {array.shape} and {same}")
     saved = snapshot(array)  # the very copy that the program gets, if it uses the array as it is
     if holder is not array or not array.flags.forc or array.dtype.kind not in "fiub":
         same = f"{name}.tobytes() == {source.name(saved.tobytes())}"

@@ -13,6 +13,7 @@ import sys
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator, MappingView
+from contextvars import ContextVar
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -46,10 +47,17 @@ def _wrapped(value: Any) -> list[Any] | None:
         return [value.func, value.args, value.keywords]
     if isinstance(value, property):
         return [value.fget, value.fset]
+    if isinstance(value, np.vectorize):
+        return [value.pyfunc]
+    if isinstance(value, functools._lru_cache_wrapper):  # its function, and the results that it hands out
+        held = [part for part in gc.get_referents(value) if not isinstance(part, type)]
+        return [x for part in held for x in (part.values() if isinstance(part, dict) else [part])]
     if isinstance(value, weakref.ref):
         return [value()]
     if isinstance(value, MappingProxyType | MappingView):
         return gc.get_referents(value)
+    if hasattr(type(value), "bit_generator"):
+        return [value.bit_generator, value.bit_generator.seed_seq]
     if hasattr(type(value), "__jitted__"):
         return [value.__wrapped__]
     if hasattr(type(value), "tocsr"):  # a SciPy sparse matrix
@@ -65,9 +73,10 @@ def _random_state(value: Any) -> tuple[Any, Any] | None:
         return None
     if isinstance(value, np.random.RandomState):
         return lambda: value.get_state(False), value.set_state
-    if isinstance(value, np.random.Generator):
-        bits = value.bit_generator
-        return lambda: bits.state, lambda state: setattr(bits, "state", state)
+    if isinstance(value, np.random.SeedSequence):
+        return lambda: value.n_children_spawned, lambda count: None  # a count that cannot be set back
+    if isinstance(value, np.random.BitGenerator):
+        return lambda: value.state, lambda state: setattr(value, "state", state)
     return None
 
 
@@ -82,6 +91,7 @@ class Reach:
         self._ran: set[CodeType] = set()
         self._waiting: dict[CodeType, list[FunctionType]] = defaultdict(list)
         self._holders: list[tuple[str, Any]] = []
+        self._caches: list[tuple[Any, int]] = []
         self._noted: set[tuple[int, str]] = set()
         self._queue: deque[tuple[str, Any]] = deque()
 
@@ -107,6 +117,7 @@ class Reach:
         known = self._vocabulary()
         self._names.attributes |= used.attributes
         self._names.methods |= used.methods
+        self._names.spelled |= used.spelled
         self._names.anything |= used.anything and users
         if used.anything and owner is not None:  # our own code only searches `self`, for Tensors and modules
             self._searched.add(owner)
@@ -116,12 +127,22 @@ class Reach:
 
     def _vocabulary(self) -> tuple[int, ...]:
         names, own = self._names, sum(map(len, self._own_names.values()))
-        return len(names.attributes), len(names.methods), names.anything, len(self._searched), own
+        return (
+            len(names.attributes),
+            len(names.methods),
+            len(names.spelled),
+            names.anything,
+            len(self._searched),
+            own,
+        )
 
     def look_again(self) -> None:
         for label, holder in self._holders:
             self._attributes(label, holder)
         self._drain()
+
+    def caches_grew(self) -> bool:
+        return any(cache.cache_info().misses > misses for cache, misses in self._caches)
 
     def _drain(self) -> None:
         while self._queue:
@@ -142,17 +163,29 @@ class Reach:
                 self._hold(label, value)
         elif (parts := _wrapped(value)) is not None:
             self._queue.extend((label, part) for part in parts)
+            if isinstance(value, functools._lru_cache_wrapper):
+                self._caches.append((value, value.cache_info().misses))
         elif (access := _random_state(value)) is not None:
             self.facts.append(facts.random_state(self._source, label, *access))
         elif isinstance(value, Iterator):
             self.facts.append(Fact(f"the iterator {label}", _FROZEN_ITERATOR))
+        elif isinstance(value, ContextVar):
+            self.facts.append(facts.context(self._source, label, value))
+            self._queue.append((label, value.get(None)))
         elif isinstance(value, operator.attrgetter):
             self.mention(Reads(anything=True))
         elif isinstance(value, array.array | bytearray) or _is_array_like(value):
-            self.facts.append(facts.contents(self._source, label, value, self._native))
-            self._queue.append((label, getattr(value, "_mask", None)))
+            self._array(label, value)
         else:
             self._object(label, value)
+
+    def _array(self, label: str, value: Any) -> None:
+        self.facts.append(facts.contents(self._source, label, value, self._native))
+        self._queue.append((label, getattr(value, "_mask", None)))
+        if isinstance(value, np.ndarray) and value.dtype.kind == "O":
+            self._queue.extend((label, item) for item in value.flat)
+        if hasattr(type(value), "iloc"):
+            self.facts += [facts.slot(self._source, label, value, axis) for axis in ("index", "columns")]
 
     def _object(self, label: str, value: Any) -> None:
         if isinstance(value, list | dict | set | deque):
@@ -169,7 +202,7 @@ class Reach:
             return
         self._hold(label, value)
         self._queue.extend((base.__name__, base) for base in bases)
-        if hasattr(value, "__dict__") and (value is not kind or is_users(kind.__module__)):
+        if hasattr(value, "__dict__") and (value is not kind or is_users(str(kind.__module__))):
             self.facts.append(facts.no_new_attributes(self._source, label, value))
 
     def _function(self, label: str, function: FunctionType) -> None:
@@ -182,11 +215,10 @@ class Reach:
             self._waiting[function.__code__].append(function)
 
     def _closure(self, function: FunctionType) -> None:
-        code, name = function.__code__, self._source.name
-        if is_users(str(function.__module__), code.co_filename):  # reloading a module may swap it
-            self.facts.append(
-                Fact(f"the code of {code.co_name}", f"{name(function)}.__code__ is {name(code)}")
-            )
+        code = function.__code__
+        if is_users(str(function.__module__), code.co_filename):  # reloading a module may swap these
+            for part in ("__code__", *["__defaults__"] * bool(function.__defaults__)):
+                self.facts.append(facts.slot(self._source, f"{code.co_name}.{part}", function, part))
         inner = any(isinstance(constant, CodeType) for constant in code.co_consts)
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             try:
@@ -219,12 +251,14 @@ class Reach:
         own = getattr(holder, "__dict__", {})
         if isinstance(holder, type):
             for name in self._mentioned(holder, own):
-                fixed = hasattr(type(own[name]), "__get__") and not is_users(holder.__module__)
+                fixed = hasattr(type(own[name]), "__get__") and not is_users(str(holder.__module__))
                 if self._first(holder, name) and not fixed:
                     self.facts.append(facts.class_attribute(self._source, f"{label}.{name}", holder, name))
                 self._queue.append((f"{label}.{name}", own[name]))
             return
-        for name in self._mentioned(holder, own):
+        # Modules and functions gain attributes all the time, so only the named ones count as absent.
+        absent = self._names.spelled if isinstance(holder, ModuleType | FunctionType) else ()
+        for name in (*self._mentioned(holder, own), *absent):
             self._entry(f"{label}.{name}", own, name)
         for base in () if isinstance(holder, ModuleType | FunctionType) else type(holder).__mro__[:-1]:
             members = vars(base)
@@ -247,10 +281,17 @@ class Reach:
                 return isinstance(value, FunctionType)
             if name in names.methods and (callable(value) or hasattr(type(value), "__get__")):
                 return True
-            searched = names.anything or (type(holder) in self._searched and not isinstance(value, ATOMS))
+            searched = names.anything or (type(holder) in self._searched and not _is_log(value))
             return searched and not isinstance(value, Iterator)
 
         return [name for name, value in attributes.items() if counts(str(name), value)]
+
+
+def _is_log(value: Any) -> bool:
+    """Whether it holds only numbers and text, where a search for Tensors and modules finds nothing."""
+    if isinstance(value, list | dict):
+        return all(map(_is_log, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, ATOMS)
 
 
 def _is_library_class(kind: type) -> bool:

@@ -152,6 +152,10 @@ class Trace:
     def restart(self, prepare: Callable[[], object]) -> NoReturn:
         raise Restart(prepare)
 
+    def restart_once(self, reason: str) -> None:
+        if reason not in self._pinned:
+            self.object_to(Restart(lambda: self._pinned.add(reason)))
+
     def pin_tensors(self, among: Container[int] | None = None) -> None:
         """The function can tell Tensor arguments by their identity, so it must get them and not proxies."""
         found = {key for key in self.proxied if among is None or key in among}
@@ -187,6 +191,8 @@ class Trace:
         """`x.data`: an unrecorded view of all of `x`."""
         with switched(recording=False):
             data = writes.view(ops.copy_op, x)
+        if not isinstance(data._value, np.ndarray):
+            return self.stand_in(data._value, array=True)
         data.__class__ = StandIn
         return data
 

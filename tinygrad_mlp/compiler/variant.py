@@ -91,6 +91,8 @@ def _run(
         with watch.following([(getattr(f, "__name__", "self"), f), *arguments.fixed]):
             returned = f(*given[0], **given[1])
         trace.pin_tensors(among=watch.reach.seen)
+        if watch.reach.caches_grew():  # their new results have not been watched
+            trace.restart_once("caches")
         if trace.objection is not None:
             raise trace.objection
         entry = Entry(source, trace, arguments, watch, returned)

@@ -41,6 +41,8 @@ class Watch:
         self._source, self._trace = source, trace
         self._codes: dict[CodeType, bool] = {}  # those that have run, and whether the user wrote them
         self._methods: dict[CodeType, set[type]] = {}  # with the types that `self` has had
+        # Code objects compare by value, so equal functions of two modules differ only in their globals.
+        self._entered: set[tuple[CodeType, int]] = set()
         self._followed: list[Reads] = []
         self._imports: set[str] = set()
         self._aside: FrameType | None = None
@@ -67,7 +69,7 @@ class Watch:
             elif mode.trace is None:
                 pass  # a custom op, which runs again at every call: nothing in it is frozen
             elif event == "call":
-                if frame.f_code not in self._codes:
+                if (frame.f_code, id(frame.f_globals)) not in self._entered:
                     self._enter(frame)
                 if frame.f_code in self._methods:
                     self._enter_method(frame)
@@ -89,6 +91,7 @@ class Watch:
             if id(instance) in self.reach.seen:  # fill the cache first, outside the trace
                 self._trace.object_to(Restart(lambda: descriptor.__get__(instance)))
             return
+        self._entered.add((code, id(frame.f_globals)))
         self._codes[code] = is_users(module, code.co_filename)
         self.reach.running(code)
         followed = module in _CONTAINERS or not is_library(module, code.co_filename)
@@ -105,6 +108,8 @@ class Watch:
             self._follow_imports()
         if module.startswith(_DRAWING) or (self._codes[code] and "random" in code.co_names):
             self.reach.add("np.random", np.random.rand)
+        if module.startswith("scipy.stats"):  # a distribution may have a generator of its own
+            self.reach.mention(Reads(attributes={"dist", "_random_state"}))
         if used.own or (used.anything and "self" in code.co_varnames):
             self._methods[code] = set()
         elif followed:
