@@ -230,8 +230,12 @@ class Reach:
             self._follow(variable, value, inner or variable in reads(code).contents)
 
     def _follow(self, label: str, value: Any, contents: bool) -> None:
-        if contents or not isinstance(value, np.ndarray):  # `len(X)` does not depend on what X holds
+        if contents or not isinstance(value, np.ndarray):
             self._queue.append((label, value))
+        elif self._first(value, "shape"):  # `len(X)` does not depend on what X holds
+            self.facts.append(
+                Fact(f"the shape of {label}", f"{self._source.name(value)}.shape == {value.shape}")
+            )
 
     def _first(self, holder: Any, name: str) -> bool:
         noted = (id(holder), name) in self._noted
