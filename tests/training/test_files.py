@@ -111,11 +111,11 @@ class Stateful(nn.Module):
         rng = np.random.default_rng(seed)
         self.order, self.mask = tm.Tensor(rng.permutation(4)), tm.Tensor(rng.random(4) > 0.5)
         self.held = SimpleNamespace(w=tm.Tensor(rng.random(4), requires_grad=True), shift=(rng.random(4),))
-        self.scale, self.peak, self.cache, self.log = rng.random(4).sum(), 0.0, {}, []
+        self.scale, self.peak, self.cache, self.log = rng.random(1), 0.0, {}, []
 
     def forward(self, x):
         h = (x[:, self.order] * self.mask + self.held.shift[0]) * self.scale
-        self.last, self.cache[0], self.peak = h.detach(), h.numpy(), h.numpy().max()
+        self.last, self.cache[0], self.peak = h.detach(), h.numpy(), h.numpy().max(keepdims=True)
         self.log.append(h.numpy().mean(axis=0))
         return h @ self.held.w
 

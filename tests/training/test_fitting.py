@@ -82,7 +82,7 @@ def test_a_guessed_head_follows_the_loss(settings, target, loss, head):
 def test_a_head_that_cannot_be_told_is_asked_for(target):
     model = mlp(1)
     fit(model, X, target, loss=lambda p, y: (p - y) ** 2)
-    for call in (model.predict, model.predict_proba, lambda X: fit(model, X, target)):
+    for call in (model.predict, model.predict_proba):
         with pytest.raises(ValueError, match=r"Set model\.head"):
             call(X)
     model.head = "linear"

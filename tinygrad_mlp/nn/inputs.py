@@ -13,6 +13,7 @@ from tinygrad_mlp.autograd.errors import ShapeError, UnsupportedError
 from tinygrad_mlp.autograd.tensor import Tensor
 
 Array = NDArray[Any]
+NEW_CLASSES = "To train on other classes, as after replacing the last layer, set model.classes = None."
 _FINITE = "Fill in or drop missing values, and scale very large ones."
 
 
@@ -135,6 +136,7 @@ def encode(labels: Array, classes: Array, name: str = "y") -> Array:
         known = np.array2string(classes, separator=", ", threshold=20)
         label = labels.item(*index)
         raise ValueError(
-            f"{name} holds the unknown label {label!r} in row {index[0]}. The classes are {known}."
+            f"{name} holds the unknown label {label!r} in row {index[0]}. The classes are {known}. "
+            + NEW_CLASSES
         )
     return np.asarray(positions)

@@ -26,6 +26,10 @@ REGRESSION = ("linear", "poisson")
 UNKNOWN = "unknown"  # the head after a loss and targets that fit more than one
 
 
+def _usual_head(outputs: int) -> str:
+    return "sigmoid" if outputs == 1 else "softmax"
+
+
 class MLP(Module):
     """`Z[l] = A[l-1] W[l]ᵀ + b[l]` and `A[l] = activation(Z[l])`, from `A[0] = X` with examples as rows.
 
@@ -54,7 +58,7 @@ class MLP(Module):
         if np.ndim(sizes) != 1 or len(sizes) < 2:
             raise ValueError(f"sizes lists the features, any hidden layers and the outputs. Got {sizes!r}.")
         sizes = [count(size, "Each of sizes") for size in sizes]
-        self.head = head or ("sigmoid" if sizes[-1] == 1 else "softmax")
+        self.head = head or _usual_head(sizes[-1])
         self.head_is_guess = head is None and not squash  # `fit` may then put it right from the loss
         if self.head == "softmax" and sizes[-1] == 1:
             raise ValueError("A softmax of one output is always 1. Use head='sigmoid', or an output a class.")
@@ -83,6 +87,11 @@ class MLP(Module):
         if head not in (*_LOSSES, UNKNOWN):
             raise ValueError(f"head must be one of {list(_LOSSES)}, not {head!r}.")
         self._head, self.head_is_guess = head, False
+
+    @property
+    def loss_head(self) -> str:
+        """The head whose loss `loss` is. While the head is unknown, it is guessed as in a new model."""
+        return _usual_head(self.sizes[-1]) if self._head == UNKNOWN else self._head
 
     def known_head(self) -> str:
         if self._head == UNKNOWN:
@@ -122,7 +131,9 @@ class MLP(Module):
         """The head's loss on scores that the model gave."""
         if self.squash:
             return losses.likelihood_loss(ops.softmax(scores), y, sample_weight=sample_weight)
-        return _LOSSES[self.known_head()](scores, y, sample_weight=sample_weight)
+        head = self.loss_head
+        losses.announce(head, self, y)  # whatever was done to the scores, the loss depends on this head
+        return _LOSSES[head](scores, y, sample_weight=sample_weight)
 
     def loss(self, X: Any, y: Any, *, sample_weight: Any = None) -> Tensor:
         """The mean cross-entropy, binary cross-entropy, squared error or Poisson loss, as the head has it."""

@@ -5,11 +5,11 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from tinygrad_mlp.autograd.errors import ShapeError
 from tinygrad_mlp.autograd.mode import mode
 from tinygrad_mlp.autograd.tensor import Tensor
-from tinygrad_mlp.nn.inputs import Array, numeric
-from tinygrad_mlp.nn.slots import Owner, Slot, slots_of, state_of
+from tinygrad_mlp.nn.inputs import Array
+from tinygrad_mlp.nn.slots import Owner, slots_of
+from tinygrad_mlp.nn.state import read_state, write_state
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class Module(Owner):
     ...         self.factor = Tensor([2.0], requires_grad=True)
     ...     def forward(self, x):
     ...         return x * self.factor
-    >>> Scale().state_dict()
+    >>> dict(Scale().state_dict())
     {'factor': array([2.])}
     """
 
@@ -89,11 +89,11 @@ class Module(Owner):
 
     def state_dict(self) -> dict[str, Array]:
         """A copy of every parameter and buffer, by its path."""
-        return {path: slot.read() for path, slot in state_of(self).items()}
+        return read_state(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take the values of a `state_dict`: all of them, or none if any does not fit."""
-        write_state(state_of(self), state)
+        """Take the values of a `state_dict`, or none if its parameters do not match. Buffers may differ."""
+        write_state(self, state)
 
     def summary(self) -> str:
         """The model, a table of its parameters, and their count."""
@@ -115,21 +115,6 @@ class Module(Owner):
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.settings().items())
         return f"{type(self).__name__}({arguments})"
-
-
-def write_state(own: Mapping[str, Slot], state: Mapping[str, Any]) -> None:
-    """Fill `own` from `state`, provided that it has the same paths, and the same shapes of parameters."""
-    if own.keys() != state.keys():
-        missing, extra = sorted(own.keys() - state.keys()), sorted(state.keys() - own.keys())
-        hint = "" if missing else " For buffers that a new model does not have yet, use tm.load(into=)."
-        raise ValueError(f"The state is for another architecture: it lacks {missing} and adds {extra}.{hint}")
-    values = {path: x if isinstance(x, Tensor) else numeric(x, path) for path, x in state.items()}
-    for path, slot in own.items():
-        shape, given = slot.item.shape, values[path].shape
-        if given != shape and (slot.is_parameter or isinstance(slot.holder, tuple)):
-            raise ShapeError(f"{path} has shape {shape} here and {given} in the state.")
-    for path, slot in own.items():
-        slot.write(values[path])
 
 
 def labels_of(model: Module) -> Array | None:

@@ -48,7 +48,7 @@ class Slot(NamedTuple):
         """Whether it holds numbers, other than a recorded result or the model's class labels."""
         if isinstance(self.item, Tensor):
             return self.item.is_leaf
-        is_array = isinstance(self.item, np.ndarray | np.generic) and self.item.dtype.kind in "fiub"
+        is_array = isinstance(self.item, np.ndarray) and self.item.dtype.kind in "fiub"
         return is_array and self.path != "classes"
 
     def remember(self) -> None:
@@ -70,8 +70,7 @@ class Slot(NamedTuple):
             if not np.array_equal(item, values):
                 item[...] = values
         elif item.dtype != values.dtype or not np.array_equal(item, values):
-            copy = np.array(values)
-            put(self.holder, self.key, copy[()] if isinstance(item, np.generic) else copy)
+            put(self.holder, self.key, np.array(values))
 
 
 def slots_of(model: Owner) -> list[Slot]:
@@ -98,11 +97,11 @@ def put(holder: Any, key: Any, item: Any) -> None:
 def _walk(holder: Any, owner: Owner, seen: set[int], path: str = "", name: str = "") -> Iterator[Slot]:
     """Every slot under `holder`. What is held twice is shared and comes once, except for arrays."""
     for key, item in _members(holder):
-        if type(item) in _PLAIN or id(item) in seen:
+        if type(item) in _PLAIN or isinstance(item, np.generic) or id(item) in seen:
             continue
         slot = Slot(f"{path}{key}", item, holder, key, owner, f"{name}{key}")
         yield slot
-        if isinstance(item, np.ndarray | np.generic):
+        if isinstance(item, np.ndarray):
             continue
         seen.add(id(item))
         if isinstance(item, Owner):

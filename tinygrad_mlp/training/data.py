@@ -11,6 +11,7 @@ from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.errors import ShapeError
 from tinygrad_mlp.autograd.tensor import Tensor
 from tinygrad_mlp.nn.inputs import (
+    NEW_CLASSES,
     Array,
     binary,
     counts,
@@ -117,6 +118,11 @@ class Task:
                 raise ValueError(
                     f"{name} holds {len(self.classes)} string labels, {found}, and the model {has}."
                 )
+        elif self.class_count not in (None, len(self.classes)):
+            raise ValueError(
+                f"model.classes names {len(self.classes)} classes, and the outputs are for "
+                f"{self.class_count}. {NEW_CLASSES}"
+            )
         return encode(labels, self.classes, name)
 
     def _fitted(self, y: Array, dtype: np.dtype[Any], name: str) -> Array:

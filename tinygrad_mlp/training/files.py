@@ -5,8 +5,6 @@ import json
 import os
 import secrets
 import shutil
-import warnings
-from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,8 +17,8 @@ from tinygrad_mlp.autograd.random import RandomStream
 from tinygrad_mlp.autograd.tensor import Tensor
 from tinygrad_mlp.nn import Module
 from tinygrad_mlp.nn.inputs import Array
-from tinygrad_mlp.nn.module import labels_of, write_state
-from tinygrad_mlp.nn.slots import buffers_of, put, slots_of, state_of
+from tinygrad_mlp.nn.module import labels_of
+from tinygrad_mlp.nn.state import as_state, buffers_in, write_state
 from tinygrad_mlp.training.architecture import (
     CustomCode,
     build,
@@ -35,7 +33,6 @@ _OPTIMIZERS = {kind.__name__: kind for kind in (optim.SGD, optim.Adam, optim.Ada
 # Arrays that are not in the `state_dict` have these prefixes, which no attribute's path can start with.
 _OPTIMIZER, _RANDOM = "/optimizer/", "/random/"
 _FAULTS = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
-_BUFFERS: dict[str, Any] = {"tensor": Tensor, "array": np.array, "scalar": lambda array: array[()]}
 
 File = str | os.PathLike[str]
 
@@ -59,7 +56,7 @@ def save(model: Module, path: File, optimizer: optim.Optimizer | None = None) ->
         "parameters": {
             p: {"name": x.name, "frozen": not x.requires_grad} for p, x in model.named_parameters()
         },
-        "buffers": {slot.path: _describe_buffer(slot.item, slot.key) for slot in buffers_of(model)},
+        "buffers": buffers_in(arrays),
         "modules": traits(model),
     }
     try:
@@ -105,7 +102,7 @@ def load(path: File, *, into: Module | None = None, optimizer: bool = False) -> 
     # What does not fit the user's own model is no fault of the file's.
     with _describing(path, (LookupError, TypeError, AttributeError) if into is not None else _FAULTS):
         require_traits(model, content["modules"])
-        _load_state(model, content["buffers"], _state(arrays))
+        write_state(model, _state(content, arrays))
     with _describing(path):
         _restore(model, content, arrays)
         return (model, _build_optimizer(content["optimizer"], model, arrays)) if optimizer else model
@@ -113,7 +110,7 @@ def load(path: File, *, into: Module | None = None, optimizer: bool = False) -> 
 
 def load_state_dict(path: File) -> dict[str, Array]:
     """The parameters and buffers in a model file, as `Module.load_state_dict` takes them."""
-    return _state(_read(path)[1])
+    return _state(*_read(path))
 
 
 @contextmanager
@@ -124,45 +121,9 @@ def _describing(path: File, faults: tuple[type[Exception], ...] = _FAULTS) -> It
         raise ModelFileError(f"{path} does not describe a valid model: {error}") from error
 
 
-def _state(arrays: Mapping[str, Array]) -> dict[str, Array]:
-    return {key: value for key, value in arrays.items() if not key.startswith((_OPTIMIZER, _RANDOM))}
-
-
-def _describe_buffer(item: Any, key: Any) -> dict[str, Any]:
-    kind = "tensor" if isinstance(item, Tensor) else "array" if isinstance(item, np.ndarray) else "scalar"
-    return {"kind": kind, "key": key if isinstance(key, str | int | np.integer) else None}
-
-
-def _load_state(model: Module, buffers: Mapping[str, Any], state: dict[str, Array]) -> None:
-    """`load_state_dict`, which also makes the buffers that a model gets only as it is used."""
-    own, made, homeless = state_of(model), [], []
-    holders = {"": model} | {f"{slot.path}.": slot.item for slot in slots_of(model)}
-    for path, entry in buffers.items():
-        key = entry["key"]
-        holder = holders.get(path.removesuffix(str(key)))
-        if path in own:
-            continue
-        values = state.pop(path)
-        if holder is not None and _has_room(holder, key):
-            made.append((holder, key, _BUFFERS[entry["kind"]](values)))
-        else:
-            homeless.append(path)
-    write_state(own, state)
-    for holder, key, item in made:
-        put(holder, key, item)
-    if homeless:
-        warnings.warn(
-            f"The model has no place for the saved buffers {homeless!s:.200}. Give it the objects that held "
-            "them and pass it as into=, or read them with tm.training.load_state_dict(path).",
-            stacklevel=3,
-        )
-
-
-def _has_room(holder: Any, key: Any) -> bool:
-    """Whether a buffer can go here without replacing a method or a part of the model."""
-    if isinstance(holder, list | deque | dict):
-        return key is not None
-    return isinstance(key, str) and isinstance(getattr(holder, key, None), Tensor | int | float | None)
+def _state(content: Mapping[str, Any], arrays: Mapping[str, Array]) -> dict[str, Array]:
+    own = {key: value for key, value in arrays.items() if not key.startswith((_OPTIMIZER, _RANDOM))}
+    return as_state(own, content["buffers"])
 
 
 def _restore(model: Module, content: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:

@@ -2,8 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,20 +14,22 @@ from tinygrad_mlp.nn import MLP, Module
 from tinygrad_mlp.nn.module import count, labels_of
 from tinygrad_mlp.nn.table import Table, as_input
 from tinygrad_mlp.optim import Adam, Optimizer
-from tinygrad_mlp.training.data import Task, features
+from tinygrad_mlp.training.data import Examples, Task, features
+from tinygrad_mlp.training.heads import head_for
 from tinygrad_mlp.training.history import History
 from tinygrad_mlp.training.loop import Feed, Loop
 from tinygrad_mlp.training.metrics import mean_loss, record, resolve_metrics
 from tinygrad_mlp.training.objective import (
     Loss,
+    Objective,
     head_of,
     ignores_weightless_rows,
     objective_of,
     resolve_loss,
-    settle_head,
 )
 from tinygrad_mlp.training.pairing import pairing_shape
 from tinygrad_mlp.training.progress import Progress
+from tinygrad_mlp.training.trial import tape_of
 from tinygrad_mlp.training.weights import Keeper
 
 _USUAL_METRIC = {
@@ -90,27 +91,37 @@ def fit(
     """
     epochs, batch_size = count(epochs, "epochs", least=0), count(batch_size, "batch_size")
     seed = None if seed is None else count(seed, "seed", least=0)
-    optimizer, parameters, idle = _optimizer_for(model, optimizer)
+    optimizer, parameters = _optimizer_for(model, optimizer)
     loss = resolve_loss(model, loss)
-    dtype = next(x.dtype for x in parameters if x.requires_grad)
+    dtype = parameters[0].dtype
     table = features(X, dtype, takes_sparse=type(model) is MLP)
     backend = "eager" if table.sparse else backend  # sparse products are SciPy's, and do not compile
     set_training = _mode_switch(model)
     streams = list(model.find(RandomStream).values())
-    with _trying_out(model, streams, set_training):
+    undo = _undoing(model, streams, set_training)
+    set_training(False)  # trying the model out must not move its statistics
+    try:
         outputs = _output_shape(model, table) if loss is not None or _maps_features(model) else None
         task = Task(head_of(model, loss), outputs, dtype, labels_of(model), class_weight)
         training, held_out = task.split(task.examples(table, y, sample_weight), validation)
         row_shape = pairing_shape(model, loss, training)
-    training_metrics = resolve_metrics(() if metrics is None else metrics, task.head)
-    held_out_metrics = resolve_metrics(_USUAL_METRIC[task.head] if metrics is None else metrics, task.head)
+        objective = objective_of(model, loss, row_shape)
+        idle = _idle_parameters(model, optimizer, objective, training, batch_size)
+        head = head_for(model, loss, objective, training, y) if isinstance(model, MLP) else None
+    finally:
+        undo()
+    training_metrics = resolve_metrics(() if metrics is None else metrics, task.head or head)
+    held_out_metrics = resolve_metrics(
+        _USUAL_METRIC[task.head] if metrics is None else metrics, task.head or head
+    )
     if early_stopping and held_out is None:
         raise ValueError("early_stopping watches the validation loss. Also pass validation=, such as 0.1.")
     keeper = Keeper(model, parameters, early_stopping)
 
     loop = _loop_for(model, loss, row_shape, optimizer, idle, backend)
 
-    settle_head(model, loss, training.y)
+    if isinstance(model, MLP) and head is not None and model.head_is_guess:
+        model.head, model.head_is_guess = head, True
     if task.classes is not None:
         model.classes = task.classes
     _seed_run(streams, optimizer, seed)
@@ -118,6 +129,7 @@ def fit(
     may_pad = backend != "eager" and table.dtype == dtype and ignores_weightless_rows(model, loss)
     feed = Feed(training, batch_size, may_pad)
     bar = Progress(progress, epochs, len(training.rows), history)
+    refused = False
     try:
         for epoch in range(epochs):
             set_training(True)
@@ -141,45 +153,61 @@ def fit(
                 stop |= isinstance(answer, bool | np.bool) and bool(answer)
             if stop:
                 break
+    except Exception:
+        refused = not history.loss
+        raise
     finally:
         bar.close()
         set_training(False)
         optimizer.zero_grad()
         keeper.restore_best()
+        if refused:
+            keeper.restore_last()
+            undo()
     return history
 
 
-def _optimizer_for(
-    model: Module, optimizer: Optimizer | None
-) -> tuple[Optimizer, list[Tensor], list[Tensor]]:
-    """The optimiser, its parameters with the model's, and those that get a gradient which nobody uses."""
+def _optimizer_for(model: Module, optimizer: Optimizer | None) -> tuple[Optimizer, list[Tensor]]:
+    """The optimiser, and the model's parameters with its own. The first of them sets the data's dtype."""
     if not isinstance(model, Module):
         raise TypeError(f"fit trains a tm.nn.Module, not {type(model).__name__}.")
-    paths = {x: path for path, x in model.named_parameters()}
-    own = [x for x in paths if x.requires_grad]
-    if not own:
-        raise ValueError("The model has nothing to train: no Tensor in it has requires_grad=True.")
-    optimizer = Adam(paths.keys()) if optimizer is None else optimizer
-    if not isinstance(optimizer, Optimizer):
+    if not isinstance(optimizer, Optimizer | None):
         raise TypeError(
             f"optimizer must be one such as tm.optim.Adam(model.parameters()), not {optimizer!r}."
         )
-    updated = set(optimizer.params)
-    if updated.isdisjoint(own):
+    own = model.parameters()
+    trained_first = sorted(own, key=lambda x: not x.requires_grad)
+    parameters = list(dict.fromkeys([*trained_first, *(() if optimizer is None else optimizer.params)]))
+    if not any(x.requires_grad for x in parameters):
+        raise ValueError("The model has nothing to train: no Tensor in it has requires_grad=True.")
+    optimizer = Adam(own) if optimizer is None else optimizer
+    optimizer.zero_grad()
+    return optimizer, parameters
+
+
+def _idle_parameters(
+    model: Module, optimizer: Optimizer, objective: Objective, examples: Examples, batch_size: int
+) -> list[Tensor]:
+    """The parameters that get a gradient which nobody uses, provided that this is what the user meant."""
+    paths, held = {x: path for path, x in model.named_parameters()}, set(optimizer.params)
+    stray = held - paths.keys()
+    if stray:  # a Tensor outside the model belongs to the run if the loss uses it
+        X, y, _ = examples.take(examples.rows[:batch_size])
+        stray -= {node.owner() for node in tape_of(objective, X, y) if node.owner is not None}
+    if not any(x.requires_grad for x in held - stray):
         raise ValueError(
             "The optimiser holds none of this model's parameters. Make it from model.parameters()."
         )
-    idle = [x for x in own if x not in updated]
+    idle = [x for x in paths if x.requires_grad and x not in held]
     # An optimiser may be made for a part of the model, but the model must not have changed under it.
     last, last_idle = model._compiled().get("idle", (None, ()))
-    if idle and (not updated <= paths.keys() or (last is optimizer and not set(idle) <= set(last_idle))):
+    if idle and (stray or (last is optimizer and not set(idle) <= set(last_idle))):
         raise ValueError(
             f"The optimiser does not hold {[paths[x] for x in idle]}, as after a change of layers. "
             "Make a new one from model.parameters(), or freeze() what is not to be trained."
         )
     model._compiled()["idle"] = optimizer, idle
-    optimizer.zero_grad()
-    return optimizer, list(dict.fromkeys([*optimizer.params, *paths])), idle
+    return idle
 
 
 def _loop_for(
@@ -208,20 +236,24 @@ def _mode_switch(model: Module) -> Callable[[bool], None]:
     return set_training
 
 
-@contextmanager
-def _trying_out(
+def _undoing(
     model: Module, streams: list[RandomStream], set_training: Callable[[bool], None]
-) -> Iterator[None]:
-    """For calls before training, which must not move the model's statistics or random streams."""
-    was_training = model.training
+) -> Callable[[], None]:
+    """A function that puts back the model's mode, head, classes and random streams as they are now."""
+    was_training, classes = model.training, model.classes
+    head = (model.head, model.head_is_guess) if isinstance(model, MLP) else None
     states = [(stream, stream.state.numpy()) for stream in streams]
-    set_training(False)
-    try:
-        yield
-    finally:
+
+    def undo() -> None:
         set_training(was_training)
+        if model.classes is not classes:
+            model.classes = classes
+        if isinstance(model, MLP) and head is not None:
+            model.head, model.head_is_guess = head
         for stream, state in states:
             stream.state.data = state
+
+    return undo
 
 
 def _maps_features(model: Module) -> bool:

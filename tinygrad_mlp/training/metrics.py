@@ -8,6 +8,7 @@ import numpy as np
 from tinygrad_mlp.autograd.errors import ShapeError
 from tinygrad_mlp.nn import Module
 from tinygrad_mlp.nn.inputs import Array
+from tinygrad_mlp.nn.mlp import UNKNOWN
 from tinygrad_mlp.training.data import Examples
 from tinygrad_mlp.training.objective import Objective
 
@@ -24,6 +25,11 @@ def accuracy(scores: Array, y: Array) -> float:
 def binary_accuracy(scores: Array, y: Array) -> float:
     """The share of scores on their label's side of 0."""
     return float(np.mean((scores > 0) == (y > 0.5)))
+
+
+def _value_accuracy(predictions: Array, y: Array) -> float:
+    """One output that is fitted to the labels 0 and 1, or to -1 and 1, is split half way between them."""
+    return accuracy(predictions - (0.5 if y.min() >= 0 else 0), y)
 
 
 def mae(predictions: Array, y: Array) -> float:
@@ -48,7 +54,7 @@ def _errors(predictions: Array, y: Array) -> Array:
 
 def resolve_metrics(metrics: Any, head: str | None) -> dict[str, Metric]:
     known: dict[str, Metric] = {
-        "accuracy": binary_accuracy if head == "sigmoid" else accuracy,
+        "accuracy": {"sigmoid": binary_accuracy, "linear": _value_accuracy}.get(head or "", accuracy),
         "mae": mae,
         "r2": r2,
     }
@@ -64,6 +70,11 @@ def resolve_metrics(metrics: Any, head: str | None) -> dict[str, Metric]:
         if not callable(metric) and metric not in known:
             raise ValueError(
                 f"Unknown metric {metric!r}. Pass a function of (outputs, y) or one of {list(known)}."
+            )
+        if metric == "accuracy" and head == UNKNOWN:
+            raise ValueError(
+                "accuracy needs to know whether the outputs are scores or values, and your loss does not "
+                "tell. Set model.head = 'sigmoid' or 'softmax' for scores, or pass your own metric."
             )
     return {name: metric if callable(metric) else known[metric] for name, metric in metrics.items()}
 

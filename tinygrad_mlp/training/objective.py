@@ -5,15 +5,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from tinygrad_mlp import nn
 from tinygrad_mlp.autograd.mode import mode
 from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
 from tinygrad_mlp.nn.activations import name_of
-from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.nn.losses import weighted_mean
-from tinygrad_mlp.nn.mlp import UNKNOWN
 
 Loss = Callable[..., Any]
 Objective = Callable[[Any, Any, Any], Tensor]  # of X, y and the rows' weights or None
@@ -52,32 +48,9 @@ def head_of(model: nn.Module, loss: Loss | None) -> str | None:
     if loss is None:
         if not isinstance(model, nn.MLP) or (model.head_is_guess and type(model).loss is not nn.MLP.loss):
             return None
-        return model.known_head()
+        return model.loss_head
     plain = loss.func if isinstance(loss, functools.partial) else loss
     return next((head for known, head in _HEADS.items() if known is plain), None)
-
-
-def settle_head(model: nn.Module, loss: Loss | None, y: Array) -> None:
-    """Make `predict` agree with the loss, where the user left the MLP's head to be guessed from its size."""
-    if not (isinstance(model, nn.MLP) and model.head_is_guess):
-        return
-    head = head_of(model, loss) or _head_for_targets(y, model.sizes[-1])
-    if loss is None and head == "sigmoid" and ((y > 0) & (y < 1)).any():
-        raise ValueError(
-            "y holds values between 0 and 1. Make the MLP with head='linear' to predict such values, "
-            "or with head='sigmoid' if they are the probabilities of a class."
-        )
-    model.head, model.head_is_guess = head, True
-
-
-def _head_for_targets(y: Array, outputs: int) -> str:
-    """What the targets alone tell about the outputs."""
-    if outputs > 1 and y.size == len(y):
-        return "softmax" if np.isin(y, np.arange(outputs)).all() else "linear"
-    if y.min() < 0 or y.max() > 1:
-        return "linear"
-    one_hot = y.shape[1:] == (outputs,) and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all()
-    return "softmax" if outputs > 1 and one_hot else UNKNOWN
 
 
 def is_built_in(model: nn.Module, loss: Loss | None) -> bool:

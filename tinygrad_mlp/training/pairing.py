@@ -1,14 +1,15 @@
-"""Keeps the user's loss from broadcasting (n,) against (n, 1), which pairs each row with every other."""
+"""Keeps the user's loss from broadcasting (n,) against (n, 1), which pairs each output with every target."""
 
 import numpy as np
 
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.errors import ShapeError
-from tinygrad_mlp.autograd.mode import switched
-from tinygrad_mlp.autograd.tape import Node, ancestors
+from tinygrad_mlp.autograd.tape import Node
 from tinygrad_mlp.nn import Module
+from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.training.data import Examples
 from tinygrad_mlp.training.objective import Loss, Objective, is_built_in, objective_of
+from tinygrad_mlp.training.trial import same_values, try_twice
 
 # Two sizes, so that another axis of the same length is not taken for the rows.
 _TRIAL_ROWS = (7, 11)
@@ -35,23 +36,32 @@ def pairing_shape(model: Module, loss: Loss | None, examples: Examples) -> tuple
 def _crossing(objective: Objective, examples: Examples, if_it_fails: str | None = None) -> str | None:
     """In words, the op by which the loss crosses the rows, if there is one."""
     for rows in _TRIAL_ROWS:
-        X, y, _ = examples.take(np.resize(examples.rows[:rows], rows))
-        try:
-            with switched(recording=True), np.errstate(all="ignore"):
-                nodes = ancestors([objective(X, y, None)._recorded_node("fit")])
-        except Exception:  # it may need a real batch; if it is at fault, the first step says how
+        nodes, others = (run.nodes for run in try_twice(objective, examples, rows))
+        if nodes is None or others is None:
             return if_it_fails
-        found = next(filter(None, (_crossed_by(node, rows) for node in nodes)), None)
+        twins = others if len(others) == len(nodes) else [None] * len(nodes)  # the loss may branch on y
+        crossings = (_crossed_by(node, twin, rows) for node, twin in zip(nodes, twins, strict=True))
+        found = next(filter(None, crossings), None)
         if found is None:
             break
     return found
 
 
-def _crossed_by(node: Node, rows: int) -> str | None:
+def _crossed_by(node: Node, twin: Node | None, rows: int) -> str | None:
+    """`twin` is the same op under other targets, so an operand that differs there comes from them."""
     if node.op is None or node.shape.count(rows) < 2:
         return None
-    operands = tree.flatten([node.inputs, dict(node.params)])[0]  # indices are among the params
-    columns = sorted({x.shape for x in operands if isinstance(x, np.ndarray) and x.size == rows})
-    if len(set(map(len, columns))) < 2:
+    columns, others = _columns(node, rows), [] if twin is None else _columns(twin, rows)
+    if len({x.ndim for x in columns}) < 2:
         return None
-    return f"{node.op.name} broadcasts {' against '.join(map(str, columns))} to {node.shape}"
+    if others and all(map(same_values, columns, others)):
+        return None
+    if all(same_values(x, same[0]) for same in (columns, others) for x in same):
+        return None  # one thing against itself is all pairs on purpose
+    shapes = sorted({x.shape for x in columns})
+    return f"{node.op.name} broadcasts {' against '.join(map(str, shapes))} to {node.shape}"
+
+
+def _columns(node: Node, rows: int) -> list[Array]:
+    operands = tree.flatten([node.inputs, dict(node.params)])[0]  # indices are among the params
+    return [x for x in operands if isinstance(x, np.ndarray) and x.size == rows]

@@ -26,7 +26,6 @@ def unflatten(tensors: Sequence[Tensor], values: Array) -> None:
 class _Snapshot(NamedTuple):
     weights: Array
     buffers: list[tuple[Slot, Array]]
-    finite: set[str]  # the paths of the buffers that are finite; a mask of -inf never is
 
 
 class Keeper:
@@ -46,15 +45,11 @@ class Keeper:
 
     def _snapshot(self) -> _Snapshot:
         buffers = [(slot, slot.read()) for slot in buffers_of(self._model)] if self._has_buffers else []
-        finite = {slot.path for slot, values in buffers if np.isfinite(values).all()}
-        return _Snapshot(flatten(self._parameters), buffers, finite)
+        return _Snapshot(flatten(self._parameters), buffers)
 
     def keep_if_finite(self) -> bool:
         now = self._snapshot()
-        spoilt = any(
-            slot.path in self._last.finite and slot.path not in now.finite for slot, _ in now.buffers
-        )
-        if spoilt or not np.isfinite(now.weights).all():
+        if not np.isfinite(now.weights).all():
             return False
         self._last, self._has_buffers = now, bool(now.buffers)
         return True
