@@ -14,6 +14,7 @@ from tinygrad_mlp.autograd.tensor import Tensor
 
 Array = NDArray[Any]
 NEW_CLASSES = "To train on other classes, as after replacing the last layer, set model.classes = None."
+_ONE_BLAS_THREAD = 10_000  # a longer dot product wakes threads, which then spin against compiled code
 _FINITE = "Fill in or drop missing values, and scale very large ones."
 
 
@@ -50,6 +51,13 @@ def _why_not_numeric(data: Any, name: str) -> str:
     return f"{name} is not a table of real numbers. Convert it with np.array({name}.tolist(), float)."
 
 
+def _total(values: Array) -> Any:
+    """A sum is the quickest pass that notices NaN and infinity. It may also just overflow."""
+    if values.size <= _ONE_BLAS_THREAD:
+        return np.vdot(values, values)
+    return np.einsum(values, list(range(values.ndim)), [])
+
+
 def finite(array: Any, dtype: np.dtype[Any], name: str, first_row: int = 0) -> Any:
     """A dense or CSR `array` in `dtype`, provided that every value is finite there."""
     cast, dense = array, isinstance(array, np.ndarray)
@@ -57,8 +65,7 @@ def finite(array: Any, dtype: np.dtype[Any], name: str, first_row: int = 0) -> A
         with np.errstate(over="ignore"):
             cast = array.astype(dtype, order="C") if dense else array.astype(dtype)
     values = cast if dense else cast.data
-    # A sum of squares is the quickest pass that notices NaN and infinity. It may also just overflow.
-    if array.dtype.kind == "f" and not math.isfinite(np.vdot(values, values)):
+    if array.dtype.kind == "f" and not math.isfinite(_total(values)):
         for index in np.argwhere(~np.isfinite(values))[:1]:
             index = tuple(index) if dense else tuple(axis[index[0]] for axis in cast.tocoo().coords)
             value = array[index]

@@ -44,6 +44,7 @@ class Paced:
         if self._phase == 0:
             switch = self._seconds[3] < 0.97 * self._seconds[1]
             self._together ^= switch
-            self._stay = _SHORTEST_STAY if switch else min(2 * self._stay, _LONGEST_STAY)
+            clear = self._seconds[3] > 1.3 * self._seconds[1]  # so another trial soon would only cost
+            self._stay = _SHORTEST_STAY if switch else min((8 if clear else 2) * self._stay, _LONGEST_STAY)
             self._seconds = [0.0] * 4
         self._left = (self._stay, _TRIAL, _WARM_UP, _TRIAL)[self._phase]
