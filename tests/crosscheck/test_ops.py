@@ -53,5 +53,6 @@ def test_against_pytorch(name, x):
     point = torch.tensor(x)
     assert_close(ours(tm.Tensor(x)), theirs(point).numpy())
     assert_close(tm.jacobian(ours)(x), torch.autograd.functional.jacobian(theirs, point).numpy(), 1e-10)
-    hessian = torch.autograd.functional.hessian(lambda x: (theirs(x) ** 2).sum(), point)
-    assert_close(tm.hessian(lambda x: (ours(x) ** 2).sum())(x), hessian.numpy(), 1e-9)
+    # Shifted, because for a bare |x|² at 0 we give the true Hessian, 2, and PyTorch gives 0.
+    hessian = torch.autograd.functional.hessian(lambda x: ((theirs(x) + 1) ** 2).sum(), point)
+    assert_close(tm.hessian(lambda x: ((ours(x) + 1) ** 2).sum())(x), hessian.numpy(), 1e-9)
