@@ -233,3 +233,31 @@ def test_derivatives_of_shifted_slices(jit, shape, shifts, data):
 
     x = np.random.default_rng(0).normal(size=shape)
     assert_same(jit(derivatives)(x), derivatives(x))
+
+
+@pytest.mark.parametrize("shapes", [((1, 1), (1, 5)), ((5, 1), (1, 1)), ((1, 1), (1, 1)), ((4, 1), (1, 5))])
+def test_zero_times_nan_in_a_product_is_nan(jit, shapes):
+    for fills in (0.0, np.nan), (np.nan, 0.0):
+        a, b = map(np.full, shapes, fills)
+        assert np.isnan(jit(np.matmul)(a, b)).all()
+
+
+def test_adding_zero_clears_the_sign_of_zero(jit):
+    for f in lambda x: 1 / (x + 0), lambda x: 1 / (0 + x):
+        with np.errstate(divide="ignore"):
+            assert jit(f)(np.array([-0.0, 2.0])).tolist() == [np.inf, 0.5]
+
+
+def test_a_tensor_is_overwritten_only_after_its_last_reader(jit):
+    old, x = np.random.default_rng(0).normal(size=(2, 40, 40))
+    w = tm.Tensor(old)
+
+    @jit
+    def step(x):
+        new = np.tanh(x @ x)  # ready before the product that still needs the old values
+        result = w @ new
+        w[...] = new
+        return result
+
+    assert_same(step(x).numpy(), old @ np.tanh(x @ x))
+    assert_same(w.numpy(), np.tanh(x @ x))

@@ -148,7 +148,8 @@ class Calls:
         if len(out.shape) == 2 and out.core() != whole(out.buffer, out.shape).core():
             a, b, out = b.T, a.T, out.T
         # The method is the quickest to call, but clears its output first and copies strided operands.
-        if len(out.shape) == 2 and out.size < 16384 and out.dtype.kind == "f":
+        # It also takes a lone 0 times NaN as 0, so an operand of one entry goes to matmul.
+        if len(out.shape) == 2 and out.size < 16384 and out.dtype.kind == "f" and min(a.size, b.size) > 1:
             return f"{self.array(a)}.dot({self.array(b)}, {self.array(out)})"
         return self._source.name(np.matmul) + f"({self.array(a)}, {self.array(b)}, {self.array(out)})"
 

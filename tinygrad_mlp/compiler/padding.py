@@ -86,6 +86,9 @@ def split_at_padding(program: Program) -> None:
                 args.append(
                     arg if own < 0 or arg.shape[own] == 1 else stretch(arg, own, start, stop, depth - 1)
                 )
+            terms = [arg for arg in args if not arg.is_number(0)]
+            if value.op is ops.add and len(terms) == 1 and terms[0].shape == shape:  # the other is padding
+                return terms[0]
             return builder.emit(value.op, args, value.params, shape, value.dtype)
         key = (*[slice(None)] * axis, slice(start, stop))
         return builder.emit(ops.getitem_op, [value], {"key": key}, shape, value.dtype)

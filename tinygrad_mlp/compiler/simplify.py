@@ -8,9 +8,10 @@ import numpy as np
 
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.op import Op, Shape
+from tinygrad_mlp.compiler.places import address
 from tinygrad_mlp.compiler.program import Var
 
-_RIGHT_IDENTITY = {"multiply": 1, "divide": 1, "power": 1, "subtract": 0, "add": 0}
+_RIGHT_IDENTITY = {"multiply": 1, "divide": 1, "power": 1, "subtract": 0}  # not add: -0.0 + 0 is 0.0
 
 
 class Builder:
@@ -25,7 +26,8 @@ class Builder:
             key = array.shape, array.dtype, one.tobytes()
             array = np.lib.stride_tricks.as_strided(one, array.shape, (0,) * array.ndim)
         else:
-            key = array.shape, array.dtype, array.tobytes() if array.nbytes <= 4096 else _address(array)
+            identity: Any = array.tobytes() if array.nbytes <= 4096 else (address(array), array.strides)
+            key = array.shape, array.dtype, identity
         return self._seen.setdefault(key, Var(array.shape, array.dtype, constant=array))
 
     def emit(self, op: Op, args: Sequence[Var], params: Mapping[str, Any], shape: Shape, dtype: Any) -> Var:
@@ -116,8 +118,6 @@ class Builder:
                 return again(ops.sqrt, x)
             if last.is_number(-1):
                 return again(ops.reciprocal, x)
-        if name == "add" and x.is_number(0) and like(last):
-            return last
         if name == "bitwise_or" and out.dtype == bool and x.is_number(1):
             return self.constant(np.broadcast_to(True, out.shape))
         if name in ("where", "gate") and x.is_number(1) and like(out.args[1]):
@@ -149,10 +149,6 @@ def _uniform(array: np.ndarray[Any, Any]) -> bool:
     if first != array.flat[-1] or not (array == first).all():
         return False
     return bool(first != 0 or (np.signbit(array) == np.signbit(first)).all())
-
-
-def _address(array: np.ndarray[Any, Any]) -> Any:
-    return array.__array_interface__["data"][0], array.strides
 
 
 def _loop_dtypes(op: Op, values: Sequence[Any], out: np.dtype[Any]) -> Sequence[np.dtype[Any] | None]:
