@@ -256,7 +256,7 @@ def test_a_tensor_is_overwritten_only_after_its_last_reader(jit):
     def step(x):
         new = np.tanh(x @ x)  # ready before the product that still needs the old values
         result = w @ new
-        w[...] = new
+        w.data = new
         return result
 
     assert_same(step(x).numpy(), old @ np.tanh(x @ x))
