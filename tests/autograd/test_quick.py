@@ -1,8 +1,10 @@
 """The quick spellings, on both sides of the sizes at which they take over."""
 
+import mpmath
 import numpy as np
 import pytest
 
+import tinygrad_mlp as tm
 from tinygrad_mlp.autograd import quick
 
 
@@ -30,3 +32,15 @@ def test_each_equals_the_plain_call(shape, dtype, order):
 def test_zero_times_nan_stays_nan_in_the_smallest_products(shapes):
     for a, b in [(0.0, np.nan), (np.inf, 0.0)]:
         assert np.isnan(quick.product(np.full(shapes[0], a), np.full(shapes[1], b))).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("largest", [1, 39.9, 40.1, 500])
+def test_the_softmax_is_accurate_on_both_sides_of_its_shortcut(dtype, largest):
+    z = np.array([[largest, -largest, *[largest] * 14], [-largest] * 16, np.linspace(-largest, 0, 16)], dtype)
+    assert (quick.small_softmax(z, (1,)) is None) == (largest > 40)
+    with mpmath.workdps(50):
+        exact = [[x - mpmath.log(sum(map(mpmath.exp, row))) for x in row] for row in z.tolist()]
+    exact, eps = np.array(exact, float), np.finfo(dtype).eps
+    np.testing.assert_allclose(tm.log_softmax(z).numpy(), exact, rtol=4 * eps, atol=4 * eps)
+    np.testing.assert_allclose(tm.softmax(z).numpy(), np.exp(exact), rtol=100 * eps, atol=1e-37)

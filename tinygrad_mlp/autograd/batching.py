@@ -5,12 +5,13 @@ The vectors lie along a new last axis, which leaves axis numbers and every kind 
 
 import math
 from collections.abc import Collection, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.namespace import TENSORS
+from tinygrad_mlp.autograd.namespace import restore
 from tinygrad_mlp.autograd.tape import Node
 from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
 
@@ -20,7 +21,7 @@ _ELEMENTS_PER_PASS = 1 << 23
 
 def replay_on_basis(start: Node, active: Collection[Node], outputs: Sequence[Tensor]) -> list[Tensor]:
     """The matrices of the linear map that the `active` records compute, each of shape start + output."""
-    nodes = sorted(active, key=lambda node: node.seq)[1:]
+    nodes = sorted(active, key=attrgetter("seq"))[1:]
     size = math.prod(start.shape)
     width = max(1, _ELEMENTS_PER_PASS // max(1, size + sum(math.prod(node.shape) for node in nodes)))
     blocks: list[list[Any]] = [[] for _ in outputs]
@@ -29,7 +30,7 @@ def replay_on_basis(start: Node, active: Collection[Node], outputs: Sequence[Ten
         basis = np.eye(size, count, -first, start.dtype)
         values = {start: Tensor(basis.reshape(*start.shape, count))}
         for node in nodes:
-            values[node] = _replay(node, [values.get(p) for p in node.parents], count)  # type: ignore[arg-type]
+            values[node] = _replay(node, list(map(values.get, node.parents)), count)  # type: ignore[arg-type]
         for block, x in zip(blocks, outputs, strict=True):
             found = values.get(x._node)  # type: ignore[arg-type]
             block.append(
@@ -46,17 +47,18 @@ def replay_on_basis(start: Node, active: Collection[Node], outputs: Sequence[Ten
 def _replay(node: Node, batched: Sequence[Tensor | None], count: int) -> Tensor:
     op, params = node.op, dict(node.params)
     assert op is not None
-    inputs = TENSORS.saved(node)[1]
+    saved = node.inputs or ()
 
     def widened(position: int) -> Any:
-        x = inputs[position]
         if batched[position] is not None:
             return batched[position]
+        x = restore(saved[position], node.parents[position])
         return ops.reshape_op(x, shape=(*x.shape, 1)) if isinstance(x, Tensor) and x.ndim else x
 
     if op.kind == "elementwise":
-        result, shape = op(*map(widened, range(len(inputs))), **params), (*node.shape, count)
+        result, shape = op(*map(widened, range(len(saved))), **params), (*node.shape, count)
         return result if result.shape == shape else ops.broadcast_to(result, shape)  # it passed a 0 through
+    inputs = list(map(restore, saved, node.parents))
     if op in (ops.matmul_op, ops.sparing_matmul) and inputs[1].ndim > 1:
         return _product(node, inputs, batched, count)
     if "key" in params and any(part is ... for part in params["key"]):
@@ -66,7 +68,8 @@ def _replay(node: Node, batched: Sequence[Tensor | None], count: int) -> Tensor:
     if "axes" in params:
         params["axes"] = (*params["axes"], len(params["axes"]))
     if op is ops.setitem_op:
-        return op(ops.broadcast_to(widened(0), (*node.shape, count)), widened(1), *inputs[2:], **params)
+        target, values = map(widened, range(2))
+        return op(ops.broadcast_to(target, (*node.shape, count)), values, *inputs[2:], **params)
     if op.kind in ("reduce", "view") or op in (ops.scatter, ops.cumsum_op):
         return op(batched[0], *inputs[1:], **params)
     columns = [

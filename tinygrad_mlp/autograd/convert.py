@@ -60,6 +60,7 @@ def snapshot(array: NDArray[Any]) -> NDArray[Any]:
     copy = _copies.get(key)
     if copy is None or not same_bytes(copy, array):
         copy = _copies[key] = array.copy("K")
+        copy.flags.writeable = False
     return copy
 
 

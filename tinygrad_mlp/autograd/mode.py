@@ -24,11 +24,13 @@ class switched:  # a class is quicker than a generator, and each call of `grad` 
         self._settings = settings
 
     def __enter__(self) -> None:
-        self._before = {name: getattr(mode, name) for name in self._settings}
-        vars(mode).update(self._settings)
+        self._before = {}
+        for name, value in self._settings.items():
+            self._before[name] = getattr(mode, name)
+            setattr(mode, name, value)
 
     def __exit__(self, *error: object) -> None:
-        vars(mode).update(self._before)
+        mode.__dict__.update(self._before)
 
 
 @contextmanager

@@ -38,12 +38,12 @@ class Tensors:
     def saved(node: "Node") -> tuple[Any, list[Any]]:
         """The output and the inputs of a record, as Tensors at their places on the tape."""
         assert node.inputs is not None
-        inputs = [_restore(x, parent) for x, parent in zip(node.inputs, node.parents, strict=True)]
-        return tensor.wrap(node.out, node), inputs
+        return tensor.wrap(node.out, node), list(map(restore, node.inputs, node.parents))
 
 
-def _restore(value: Any, node: "Node | None") -> Any:
-    if type(value) not in (int, float):
+def restore(value: Any, node: "Node | None") -> Any:
+    """A saved input as a Tensor at its place on the tape. A Python number stays one."""
+    if type(value) is not int and type(value) is not float:
         return tensor.wrap(value, node)
     return value if mode.trace is None else mode.trace.number(value)
 

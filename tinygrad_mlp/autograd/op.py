@@ -31,6 +31,14 @@ class EachInput:
         return lambda *args, **params: self.rule(position, *args, **params)
 
 
+@dataclass(frozen=True)
+class Pair:
+    """What the record of two ops in a row can do. See `ops/pairs.py`."""
+
+    shares: Callable[..., tuple[Value, ...]]  # `(g, node, selected)` gives the gradients of all the inputs
+    split: Callable[..., None]  # `(node)` turns it into the two ordinary records
+
+
 @dataclass(eq=False, repr=False)
 class Op:
     """A NumPy function and its derivatives.
@@ -56,13 +64,14 @@ class Op:
     add_into: Callable[..., None] | None = None  # adds the first rule's result to an array, in place
     composite: bool = False  # `forward` also runs on Tensors, so the compiler can see into it
     expand: Callable[..., Any] | None = None  # the same in simpler ops, where `forward` is for arrays only
+    pair: Pair | None = None  # in place of rules, where it stands for two ops
     explain: Callable[..., str] | None = None  # words for inputs whose shapes `forward` refused
     hint: str = ""  # the usual fix when it yields a NaN or an infinity
     doc: str = ""
 
     def __post_init__(self) -> None:
         self.__doc__ = self.doc or f"`np.{self.name}`, recorded on the tape."
-        if self.kind != "opaque":
+        if self.kind != "opaque" and self.pair is None:
             REGISTRY.append(self)
 
     if TYPE_CHECKING:  # set below

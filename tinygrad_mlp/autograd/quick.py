@@ -3,39 +3,64 @@
 Each equals the plain call to rounding, and is the plain call for a Tensor, so the compiler sees that one.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 
 # NumPy reduces a matrix row by row, at a fixed cost a row, which BLAS does not have.
 _LONGEST_SUM = 1024
-_ONES = {np.dtype(kind): np.ones(_LONGEST_SUM, kind) for kind in "fd"}
-_SMALL_PRODUCT = 4096  # above this, `dot` loses more by clearing its result than it saves in the call
+_BLAS = {np.dtype(np.float32), np.dtype(np.float64)}
+_SHORT_ROW = 16
+_MODERATE = 40.0  # exp(-2 · 40) / 16 is still a normal float32
+SMALL_PRODUCT = 4096  # above this, `dot` loses more by clearing its result than it saves in the call
 
 # A tape is freed all at once, and glibc would hand its pages back, to fault them in again at the next step.
 # Having seen one large block freed, it keeps up to twice that much. The block itself is never touched.
 np.empty(24 << 20, np.uint8)
 
 
+@functools.lru_cache(maxsize=256)
+def constant(value: float, shape: Any, dtype: np.dtype[Any]) -> Any:
+    """A small, read-only array of one value. With shape (), NumPy takes it quicker than a Python number."""
+    array = np.full(shape, value, dtype)
+    array.flags.writeable = False
+    return array
+
+
+def column_sums(x: Any) -> Any:
+    n = len(x)
+    return constant(1, n, x.dtype).dot(x) if n <= _LONGEST_SUM else np.add.reduce(x)
+
+
 def total(x: Any, axis: tuple[int, ...], keepdims: Any) -> Any:
-    if type(x) is np.ndarray and x.ndim == 2 and len(axis) == 1:
-        n, ones = x.shape[axis[0]], _ONES.get(x.dtype)
-        if ones is not None and n <= _LONGEST_SUM:
-            if axis[0]:
-                return x.dot(ones[:n, None] if keepdims else ones[:n])
-            return (ones[None, :n] if keepdims else ones[:n]).dot(x)
+    if type(x) is np.ndarray and x.ndim == 2 and len(axis) == 1 and x.dtype in _BLAS:
+        if axis[0]:
+            return column_sums(x.T)[:, None] if keepdims else column_sums(x.T)
+        return column_sums(x)[None] if keepdims else column_sums(x)
     return np.add.reduce(x, axis=axis, keepdims=keepdims)
 
 
+def small_softmax(z: Any, axis: tuple[int, ...]) -> Any:
+    """The softmax of short rows of moderate scores, which need no shift by the largest; else None."""
+    if type(z) is not np.ndarray or axis != (1,) or z.ndim != 2 or z.dtype not in _BLAS:
+        return None
+    n, sizes = z.shape[1], abs(z)
+    if n > _SHORT_ROW or not z.size or not sizes.item(sizes.argmax()) < _MODERATE:
+        return None
+    e = np.exp(z)
+    return e / e.dot(constant(1, (n, n), z.dtype))  # each row's total in every column: no broadcast
+
+
 def largest(x: Any, axis: tuple[int, ...], keepdims: Any) -> Any:
-    if type(x) is np.ndarray and axis == (1,) and x.ndim == 2 and x.shape[1] <= 16 < len(x):
+    if type(x) is np.ndarray and axis == (1,) and x.ndim == 2 and x.shape[1] <= _SHORT_ROW < len(x):
         top = np.maximum.reduce(x.T.copy())
         return top[:, None] if keepdims else top
     return np.maximum.reduce(x, axis=axis, keepdims=keepdims)
 
 
 def positive_part(x: Any) -> Any:
-    if type(x) is np.ndarray and x.size > 256 and x.dtype in _ONES and x.flags.c_contiguous:
+    if type(x) is np.ndarray and x.size > 256 and x.dtype in _BLAS and x.flags.c_contiguous:
         zeros = np.zeros(x.shape, x.dtype)  # against a scalar, `maximum` takes one entry at a time
         return np.maximum(x, zeros, out=zeros)
     return np.maximum(x, 0)
@@ -44,8 +69,8 @@ def positive_part(x: Any) -> Any:
 def product(a: Any, b: Any, transposed: bool = False) -> Any:
     if transposed:
         b = b.mT
-    matrices = type(a) is type(b) is np.ndarray and a.ndim == b.ndim == 2
-    if matrices and len(b) > 1 and a.size + b.size < _SMALL_PRODUCT:  # `dot` takes a lone 0 times NaN as 0
+    # An operand of one entry is left to matmul, as `dot` takes a lone 0 times NaN as 0.
+    if 1 < a.size < SMALL_PRODUCT > b.size > 1 and a.ndim < 3 > b.ndim:
         return a.dot(b)
     return np.matmul(a, b)
 

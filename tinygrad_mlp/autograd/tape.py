@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Container, Iterable, Mapping, Sequence
-from heapq import heapify, heappop, heappush
+from heapq import heappop, heappush
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from tinygrad_mlp.autograd.mode import mode
 if TYPE_CHECKING:
     from tinygrad_mlp.autograd.op import Op, Rules, Shape, Value
 
-tick = itertools.count().__next__
+tick = itertools.count(step=2).__next__  # with room for the record that a split puts in front
 
 
 class Node:
@@ -55,7 +55,10 @@ def ancestors(roots: Iterable[Node], since: int = -1) -> list[Node]:
     found = {root for root in roots if root.seq > since}
     stack = list(found)
     while stack:
-        for parent in stack.pop().parents:
+        node = stack.pop()
+        if node.op is not None and node.op.pair is not None:
+            node.op.pair.split(node)
+        for parent in node.parents:
             if parent is not None and parent not in found and parent.seq > since:
                 found.add(parent)
                 stack.append(parent)
@@ -74,72 +77,86 @@ def walk(
     """Carry gradients from `seeds` back along the tape, newest record first.
 
     `xp` is `ARRAYS` for plain numbers or `TENSORS` to record the pass itself. Returns the gradients of the
-    nodes that have an owner or are in `keep`; they may share memory. `within` confines the walk,
+    leaves and of nodes that have an owner or are in `keep`; they may share memory. `within` confines it,
     `release` lets saved values go as it passes them, and `replace` gives some records other rules.
     """
     pending = dict(seeds)
-    heap = [(-node.seq, node) for node in pending]
-    heapify(heap)
+    heap: list[tuple[int, Node]] = []  # the records in `pending`; its leaves only collect
     # Behind a selection a zero gradient means "not used" and must stay 0, even against an infinite slope.
-    selected = {node for node in pending if node.shape}
+    selected: set[Node | None] = set()
+    for node in pending:
+        if node.op is not None:
+            heappush(heap, (-node.seq, node))
+        if node.shape:
+            selected.add(node)
     private: set[Node] = set()  # whose pending gradient nothing else refers to
     anomaly, records = mode.anomaly, xp.records
     in_place = not (records or replace or anomaly)
+    if anomaly:
+        ancestors(seeds)  # splits the pairs, so that the very op is named
     grads = {}
     while heap:
         node = heappop(heap)[1]
         g = pending.pop(node)
         if node.owner is not None or node in keep:
             grads[node] = g
-        op = node.op
-        if op is None:
-            continue
+        op: Any = node.op
         if node.inputs is None:
             raise TapeError(
                 f"An earlier backward() released the values that this {op.name} saved. To go through a graph "
                 "twice, call the first backward(retain_graph=True), or add the losses and call it once."
             )
-        out, inputs = xp.saved(node) if records else (node.out, node.inputs)
-        params, masked, reduces = node.params, node in selected, op.kind == "reduce"
-        rules: Any = (
-            replace[node] if replace and node in replace else (masked and op.selected_rules) or op.rules
-        )
-        if reduces and node.shape and not params["keepdims"]:
-            kept = tuple(1 if i in params["axis"] else n for i, n in enumerate(inputs[0].shape))
-            g, out = xp.reshape(g, shape=kept), xp.reshape(out, shape=kept)
-        arguments = (xp, g, out, *inputs)
+        masked = node in selected
+        if masked or op.selects:
+            selected.update(node.parents)
+        shares = op.pair and op.pair.shares(g, node, masked)
+        if not shares:
+            out, inputs = xp.saved(node) if records else (node.out, node.inputs)
+            rules = (
+                replace[node] if replace and node in replace else (masked and op.selected_rules) or op.rules
+            )
+            params, reduces = node.params, op.kind == "reduce"
+            if reduces and node.shape and not params["keepdims"]:
+                kept = tuple(1 if i in params["axis"] else n for i, n in enumerate(inputs[0].shape))
+                g, out = xp.reshape(g, shape=kept), xp.reshape(out, shape=kept)
+            arguments = (xp, g, out, *inputs)
 
         for position, parent in enumerate(node.parents):
             if parent is None or (within is not None and parent not in within):
                 continue
-            # Indexing in a loop would otherwise make a whole array of zeros for each element.
-            if op.add_into is not None and in_place and parent.shape:
-                if parent in private:
-                    op.add_into(pending[parent], g, *inputs[1:], **params)
+            if shares:
+                share = shares[position]
+            else:
+                # Indexing in a loop would otherwise make a whole array of zeros for each element.
+                if op.add_into is not None and in_place and parent.shape:
+                    if parent in private:
+                        op.add_into(pending[parent], g, *inputs[1:], **params)
+                        continue
+                    private.add(parent)
+                share = rules[position](*arguments, **params) if params else rules[position](*arguments)
+                if share is None:
                     continue
-                private.add(parent)
-            share = rules[position](*arguments, **params) if params else rules[position](*arguments)
-            if share is None:
-                continue
-            if masked and not (op.keeps_zeros or op.selected_rules) and (reduces or share.shape == g.shape):
-                share = xp.keep_zero(g, share)
-            shape = parent.shape
-            if share.shape != shape:
-                share = xp.broadcast_to(share, shape=shape) if reduces else _sum_to(xp, share, shape)
-            if share.dtype is not parent.dtype:
-                share = xp.astype(share, dtype=parent.dtype)
-            if masked or op.selects:
-                selected.add(parent)
+                if (
+                    masked
+                    and not (op.keeps_zeros or op.selected_rules)
+                    and (reduces or share.shape == g.shape)
+                ):
+                    share = xp.keep_zero(g, share)
+                shape = parent.shape
+                if share.shape != shape:
+                    share = xp.broadcast_to(share, shape=shape) if reduces else _sum_to(xp, share, shape)
+                if share.dtype is not parent.dtype:
+                    share = xp.astype(share, dtype=parent.dtype)
             if parent in pending:
                 share = pending[parent] + share
-            else:
+            elif parent.op is not None:
                 heappush(heap, (-parent.seq, parent))
             pending[parent] = share
             if anomaly:
                 check_gradient(node, position, share)
         if release:
             node.inputs = node.out = None
-    return grads
+    return grads | pending
 
 
 def _sum_to(xp: Any, g: "Value", shape: "Shape") -> "Value":

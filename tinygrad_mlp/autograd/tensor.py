@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tinygrad_mlp.autograd import anomaly, namespace, writes
+from tinygrad_mlp.autograd import anomaly, namespace, quick, writes
 from tinygrad_mlp.autograd.convert import as_array, floating, frozen
 from tinygrad_mlp.autograd.errors import ShapeError, TapeError, UnsupportedError, user_line
 from tinygrad_mlp.autograd.exits import Exits
@@ -153,7 +153,7 @@ class Tensor(Exits):
         For a non-scalar, `grad` weighs its entries. The tape's saved values are released unless retained.
         """
         node = self._recorded_node("backward()")
-        if grad is None and self._value.size != 1:
+        if grad is None and node.shape and self.size != 1:
             raise ShapeError(
                 f"backward() needs a scalar, and this Tensor has shape {self.shape}. "
                 "Reduce it with .sum() or .mean(), or pass grad= with that shape."
@@ -163,15 +163,15 @@ class Tensor(Exits):
         if mode.trace is not None:
             mode.trace.backward(node, grad, retain_graph)
             return
-        seed = np.array(1, node.dtype).reshape(node.shape) if grad is None else np.array(grad, node.dtype)
-        _accumulate(node, seed, release=not retain_graph)
+        seed = quick.constant(1, node.shape, node.dtype) if grad is None else np.array(grad, node.dtype)
+        _accumulate(node, seed[()], not retain_graph)
 
     def detach(self) -> "Tensor":
         """The same values, off the tape. Writes to one do not reach the other."""
         return wrap(self._read())
 
     def _recorded_node(self, use: str) -> Node:
-        node = self._current_node()
+        node = self._node if self._link is None else self._current_node()
         if node is None:
             raise TapeError(
                 f"{use} needs a recorded Tensor. Create its inputs with requires_grad=True, "
@@ -183,10 +183,10 @@ class Tensor(Exits):
 @np.errstate(all="ignore")
 def _accumulate(root: Node, seed: Any, release: bool) -> None:
     for node, g in walk({root: seed}, namespace.ARRAYS, release=release).items():
-        owner = node.owner()
+        owner = node.owner and node.owner()
         if owner is not None:
-            owner._grad = np.asarray(g if owner._grad is None else owner._grad + g).view()
-            owner._grad.setflags(False)
+            owner._grad = total = g if owner._grad is None else owner._grad + g
+            total.setflags(False)
 
 
 def wrap(value: Any, node: Node | None = None) -> Tensor:

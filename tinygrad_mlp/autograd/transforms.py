@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd import ops, tree
+from tinygrad_mlp.autograd import ops, quick, tree
 from tinygrad_mlp.autograd.batching import replay_on_basis
 from tinygrad_mlp.autograd.convert import floating
 from tinygrad_mlp.autograd.errors import ShapeError
@@ -26,6 +26,7 @@ Argnums = int | Sequence[int]
 
 # With no more outputs than this, a Jacobian is quickest one backward pass at a time.
 _FEW_ROWS = 4
+_NUMBERS = (int, float, np.generic)
 _quiet_walk = np.errstate(all="ignore")(walk)
 
 
@@ -52,6 +53,8 @@ class Recording:
     def _survey(self, outputs: Sequence[Tensor]) -> tuple[set[Node], bool]:
         """The records that lead from the point to `outputs`, and whether an outer tape leads there too."""
         roots = [node for x in outputs if (node := x._current_node()) is not None]
+        if (active := _enclosed(roots, self.inputs, self.since)) is not None:
+            return active, False
         active = set(self.inputs)
         nested = any(root.seq < self.since for root in roots)
         for node in ancestors(roots, self.since):
@@ -79,6 +82,9 @@ class Recording:
             if c is not None and x._node in self.active:
                 seed = as_tensor(c).astype(x.dtype) if xp.records else np.asarray(c, x.dtype)
                 seeds[x._node] = seeds[x._node] + seed if x._node in seeds else seed
+        return self._walk(seeds, xp, record, last)
+
+    def _walk(self, seeds: dict[Node, Any], xp: Any, record: bool, last: bool) -> list[Any]:
         with switched(recording=record):
             grads = _quiet_walk(
                 seeds, xp, release=last and not record, keep=set(self.inputs), within=self.active
@@ -94,8 +100,12 @@ class Recording:
                 "Sum it, use jacobian, or pass has_aux=True for extra results."
             )
         (out,) = self.outputs
-        seed = np.array(1, out.dtype, ndmin=out.ndim)
-        return tree.unflatten(self.point_structure, self.pull([seed], last=True))
+        node = out._node
+        if node is not None and node in self.active and not self.nested and mode.trace is None:
+            grads = self._walk({node: quick.constant(1, node.shape, node.dtype)[()]}, ARRAYS, False, True)
+        else:
+            grads = self.pull([np.array(1, out.dtype, ndmin=out.ndim)], last=True)
+        return tree.unflatten(self.point_structure, grads)
 
     def transposed(self) -> "Recording":
         """The recording of `pull`, which is linear. Pulling back through it pushes tangents forward."""
@@ -136,16 +146,34 @@ class Recording:
         ]
 
 
+def _enclosed(roots: list[Node], inputs: list[Node], since: int) -> set[Any] | None:
+    """The records behind `roots`, if every path back ends at one of `inputs`, as it mostly does."""
+    found: set[Any] = {None, *inputs}
+    stack: list[Any] = [*roots, *(node.parents[0] for node in inputs)]
+    while stack:
+        node = stack.pop()
+        if node not in found:
+            op = node.op
+            if node.seq < since or op is None or op is ops.copy_op or op.pair:  # another tape may start here
+                return None
+            found.add(node)
+            stack += node.parents
+    found.remove(None)
+    return found
+
+
 def _floats(x: Any) -> Tensor:
     if x is None:
         raise TypeError("Expected numbers to differentiate, and got None. Is a return missing?")
+    if type(x) is Tensor and x._node is not None:
+        return x
     tensor = as_tensor(x)
     return tensor if tensor.dtype.kind == "f" else tensor.astype(floating(tensor.dtype))
 
 
 def _argument(x: Any) -> Tensor:
     """A number stays a scalar, so that `y = x; y *= x` leaves `x` alone as it would outside."""
-    return _floats(x)[()] if isinstance(x, (int, float, np.generic)) else _floats(x)
+    return _floats(x)[()] if isinstance(x, _NUMBERS) else _floats(x)
 
 
 def _is_recorded(x: Any) -> bool:
@@ -158,7 +186,7 @@ def generic(like: Any) -> Any:
 
 
 def _variable(x: Tensor) -> Node:
-    value = x.detach()._value
+    value = x._read() if type(x) is Tensor else x.detach()._value
     node = Node(ops.copy_op, [value], {}, [x._node if mode.recording else None], value)
     node.name = x._name
     return node
@@ -171,6 +199,8 @@ def _result(x: Any, recorded: bool) -> Any:
 
 
 def _record(f: Function, argnums: Argnums, has_aux: bool, args: Sequence[Any], kwargs: Any) -> Recording:
+    if type(argnums) is int and argnums == 0 and len(args) == 1 and not kwargs:
+        return Recording(f, args[0], has_aux)
     single = isinstance(argnums, (int, np.integer))
     numbers: Any = [argnums] if single else list(argnums)  # type: ignore[arg-type]
     for i in numbers:

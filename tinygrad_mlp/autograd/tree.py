@@ -6,10 +6,13 @@ from typing import Any
 
 # A leaf is None. A container is (type, keys or None, the structures of its items).
 Structure = Any
+_CONTAINERS = (dict, list, tuple)
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     """The leaves in order, and a hashable description of what holds them."""
+    if not isinstance(tree, _CONTAINERS):
+        return [tree], None
     leaves: list[Any] = []
     return leaves, _flatten(tree, leaves)
 
@@ -25,7 +28,7 @@ def _flatten(tree: Any, leaves: list[Any]) -> Structure:
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
-    return _build(structure, iter(leaves))
+    return next(iter(leaves)) if structure is None else _build(structure, iter(leaves))
 
 
 def _build(structure: Structure, leaves: Iterator[Any]) -> Any:

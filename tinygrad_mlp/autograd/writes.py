@@ -64,7 +64,7 @@ def moved(op: "Op", x: "Tensor", *indices: "Tensor", **params: Any) -> "Tensor":
 
 def view(op: "Op", x: "Tensor", *, even_if_copied: bool = False, **params: Any) -> "Tensor":
     """Apply `op`, and tie the result to `x` where NumPy would have them share memory."""
-    result = moved(op, x, **params)
+    result = tensor.apply(op, x, **params) if x._log is None else moved(op, x, **params)
     if op is not ops.broadcast_op and not (type(result._value) is type(x._value) is np.ndarray):
         return result  # a scalar shares nothing, though its broadcast is read-only like any other
     source = x._read()
@@ -110,7 +110,7 @@ def read(x: "Tensor") -> Any:
     link = x._link
     if isinstance(link, View):
         root = link.root
-        value = root._read()
+        value = root._value if root._link is None and mode.trace is None else read(root)
         if value is not link.seen or root._node is not link.seen_node:
             with switched(recording=link.recording):
                 fresh = tensor.wrap(value, root._node)
@@ -129,9 +129,14 @@ def read(x: "Tensor") -> Any:
 
 def open_up(x: "Tensor") -> NDArray[Any]:
     """Give `x` a C-ordered array that no record shares, and return it for writing."""
-    if x._link is None:
+    shareable, x._link, x._log = x._link is None, OPEN, None
+    if shareable and (
+        is_held(x)
+        or type(x._value) is not np.ndarray
+        or x._value.base is not None
+        or not x._value.flags.carray
+    ):
         x._value = np.array(x._value, order="C")
-    x._link, x._log = OPEN, None
     return x._value  # type: ignore[no-any-return]
 
 

@@ -218,7 +218,7 @@ class Trace:
         with switched(recording=False), np.errstate(all="ignore"):
             seed = as_tensor(np.ones(node.shape) if grad is None else grad).astype(node.dtype)
             for record, g in walk({node: seed}, TENSORS, release=not retain_graph).items():
-                owner = record.owner()
+                owner = record.owner and record.owner()
                 if owner is not None:
                     earlier = self.expose_grad(owner)
                     self.set_grad(owner, g if earlier is None else earlier + g)

@@ -78,10 +78,10 @@ def finite(array: Any, dtype: np.dtype[Any], name: str, first_row: int = 0) -> A
 
 def floats(data: Any, dtype: np.dtype[Any], name: str) -> Any:
     """`data` in `dtype`. Arrays must be finite; a Tensor is a computed value, and passes as it is."""
+    if type(data) is np.ndarray and data.dtype is dtype and math.isfinite(np.vdot(data, data)):
+        return data
     if not isinstance(data, Tensor):
-        return finite(
-            data if type(data) is np.ndarray and data.dtype == dtype else numeric(data, name), dtype, name
-        )
+        return finite(numeric(data, name), dtype, name)
     cast = data if data.dtype == dtype else data.astype(dtype)
     if type(data) is Tensor or data.dtype.kind != "f":
         return cast

@@ -53,11 +53,20 @@ class Linear(Module):
 
     def forward(self, x: Any) -> Tensor:
         weight = self.weight
-        if type(x) is not Tensor and is_sparse(x):
-            z = _sparse_product(_fitting(finite(x.tocsr(copy=True), weight.dtype, "X"), weight), weight)
-        else:
-            x = _fitting(floats(x, weight.dtype, "X"), weight)
-            z = apply(ops.matmul_op, x, weight, transposed=True) if x.ndim <= 2 else ops.matmul(x, weight.T)
+        if type(x) is not Tensor:
+            if type(x) is not np.ndarray and is_sparse(x):
+                x = _fitting(finite(x.tocsr(copy=True), weight.dtype, "X"), weight)
+                return self._shifted(_sparse_product(x, weight))
+            x = floats(x, weight.dtype, "X")
+        z = ops.affine(x, weight, self.bias)
+        if z is not None:
+            return z
+        if _fitting(x, weight).dtype != weight.dtype:
+            x = x.astype(weight.dtype)
+        z = apply(ops.matmul_op, x, weight, transposed=True) if x.ndim <= 2 else ops.matmul(x, weight.T)
+        return self._shifted(z)
+
+    def _shifted(self, z: Tensor) -> Tensor:
         return z if self.bias is None else apply(ops.add, z, self.bias)
 
     def settings(self) -> dict[str, Any]:

@@ -41,6 +41,9 @@ def cross_entropy(
     0.6931
     """
     announce("softmax", scores, y)
+    plain = sample_weight is None and class_weight is None and not label_smoothing
+    if plain and (loss := ops.mean_cross_entropy(scores, y)) is not None:
+        return loss
     z = _outputs(scores)
     target = hard = _distribution(z, y)
     classes = z.shape[-1]

@@ -112,20 +112,25 @@ class MLP(Module):
 
     def layer_outputs(self, X: Any) -> Iterator[tuple[Tensor, Tensor]]:
         """`(Z, A)` of each layer, before dropout. The last `A` is its `Z` itself, unless squashed."""
-        A = X
-        for layer in self.layers[:-1]:
-            Z = layer(A)
-            A = self.activation(Z)
-            yield Z, A
-            if self.dropout is not None:
-                A = self.dropout(A)
-        Z = self.layers[-1](A)
+        hidden: list[tuple[Tensor, Tensor]] = []
+        Z = self._last_layer(X, hidden)
+        yield from hidden
         yield Z, ops.sigmoid(Z) if self.squash else Z
 
     def forward(self, X: Any) -> Tensor:
-        for _, A in self.layer_outputs(X):
-            scores = A
-        return scores
+        Z = self._last_layer(X, None)
+        return ops.sigmoid(Z) if self.squash else Z
+
+    def _last_layer(self, A: Any, hidden: list[tuple[Tensor, Tensor]] | None) -> Tensor:
+        *inner, last = self.layers
+        for layer in inner:
+            Z = layer.forward(A) if type(layer) is Linear else layer(A)  # the same, with one call less
+            A = self.activation(Z)
+            if hidden is not None:
+                hidden.append((Z, A))
+            if self.dropout is not None:
+                A = self.dropout(A)
+        return last.forward(A) if type(last) is Linear else last(A)
 
     def head_loss(self, scores: Tensor, y: Any, *, sample_weight: Any = None) -> Tensor:
         """The head's loss on scores that the model gave."""

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tinygrad_mlp.autograd.mode import mode
 from tinygrad_mlp.autograd.op import Value
 from tinygrad_mlp.autograd.tensor import Tensor
-from tinygrad_mlp.optim.packs import Pack, current, make_packs, replace
+from tinygrad_mlp.optim.packs import Pack, current, descend, make_packs, replace
 
 
 class Optimizer:
@@ -40,6 +40,7 @@ class Optimizer:
             raise ValueError("An optimiser needs at least one parameter, each a Tensor that no op produced.")
         require_range(weight_decay=weight_decay, clip_norm=clip_norm or 0)
         self.params = tuple({id(p): p for p in given}.values())  # a shared parameter moves once
+        self._dtype = given[0].dtype if len({p.dtype for p in given}) == 1 else None
         self.weight_decay = float(weight_decay)
         self.clip_norm = None if clip_norm is None else float(clip_norm)
         self._lr = Tensor(0.0)  # a Tensor, so that compiled steps read it afresh
@@ -62,15 +63,16 @@ class Optimizer:
 
     def zero_grad(self) -> None:
         """Forget the gradients."""
-        for p in self.params:
-            if mode.trace is None:
+        if mode.trace is None:
+            for p in self.params:
                 p._grad = None
-            else:
+        else:
+            for p in self.params:
                 p.grad = None
 
     def step(self) -> None:
         """Update every parameter once."""
-        params, lr, eager = self.params, self.lr, mode.trace is None
+        params, eager = self.params, mode.trace is None
         grads = [None if p._node is None else p._grad if eager else p.grad for p in params]
         if self.clip_norm is not None:
             grads = _clipped(grads, self.clip_norm)
@@ -80,37 +82,35 @@ class Optimizer:
                 for p, g in zip(params, grads, strict=True)
             ]
         if self._packs:
-            moves = self._packed_moves(grads, lr)
+            self._step_packs(grads, self.lr)
+        elif eager and self._dtype is not None:  # NumPy takes an array quicker than a float
+            descend(params, grads, self._lr._value.astype(self._dtype))
         else:
-            moves = ((i, g * lr) for i, g in enumerate(grads) if g is not None)
-        shrinks = self.weight_decay and self._decoupled
-        for i, move in moves:  # each is applied while it is still in the cache
-            w = current(params[i])
-            replace(params[i], (w * (1 - lr * self.weight_decay) if shrinks else w) - move)
+            descend(params, grads, self.lr)
 
     def _move(self, g: Value, lr: Value, steps: Value, state: dict[str, Tensor]) -> Value:
         """What to subtract from the parameters, after bringing `state` up to date."""
         raise NotImplementedError
 
-    def _packed_moves(self, grads: Sequence[Value], lr: Value) -> Iterator[tuple[int, Value]]:
-        groups = [[grads[place[0]] for place in pack.places] for pack in self._packs]
-        if any(len({g is None for g in group}) > 1 for group in groups):
+    def _step_packs(self, grads: Sequence[Value], lr: Value) -> None:
+        absent = [g is None for g in grads]
+        if True in absent and any(len({absent[i] for i in pack.positions}) > 1 for pack in self._packs):
             # Some of a pack are sitting this step out, so their counts of steps part ways.
-            absent = [g is None for g in grads]
             if mode.trace is not None:
                 mode.trace.restart(lambda: self._repack(self.state_dict(), absent))
             self._repack(self.state_dict(), absent)
-            groups = [[grads[place[0]] for place in pack.places] for pack in self._packs]
-        for pack, group in zip(self._packs, groups, strict=True):
-            if group[0] is not None:
-                steps = current(pack.steps)[()] + 1
-                replace(pack.steps, steps)
-                joined = self._move(pack.join(group), lr, steps, pack.state)
-                for place, move in zip(pack.places, pack.split(joined), strict=True):
-                    yield place[0], move
+        shrinks = self.weight_decay and self._decoupled
+        for pack in self._packs:
+            if absent[pack.positions[0]]:
+                continue
+            joined = self._move(pack.join([grads[i] for i in pack.positions]), lr, pack.count(), pack.state)
+            members = [self.params[i] for i in pack.positions]
+            for p in members if shrinks else ():
+                replace(p, current(p) * (1 - lr * self.weight_decay))
+            descend(members, pack.split(joined))  # while the moves are still in the cache
 
     def _repack(self, state: dict[str, Any], absent: Sequence[bool]) -> None:
-        pack_of = {place[0]: n for n, pack in enumerate(self._packs) for place in pack.places}
+        pack_of = {i: n for n, pack in enumerate(self._packs) for i in pack.positions}
         kinds = [(pack_of[i], int(state[f"{i}.steps"]), out) for i, out in enumerate(absent)]
         packs: list[Pack] = make_packs(self.params, self._names, kinds)
         for pack in packs:
@@ -141,7 +141,7 @@ class Optimizer:
                 f"This state is of another optimiser or model: {key!r} has shape {given.get(key)}, "
                 f"where this one has {wanted.get(key)}."
             )
-        if all(len({int(state[f"{i}.steps"]) for i, *_ in pack.places}) == 1 for pack in self._packs):
+        if all(len({int(state[f"{i}.steps"]) for i in pack.positions}) == 1 for pack in self._packs):
             for pack in self._packs:
                 pack.restore(state)
         else:

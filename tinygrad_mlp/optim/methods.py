@@ -9,13 +9,14 @@ from tinygrad_mlp.autograd.mode import mode
 from tinygrad_mlp.autograd.op import Value
 from tinygrad_mlp.autograd.tensor import Tensor
 from tinygrad_mlp.optim.base import Optimizer, require_range
-from tinygrad_mlp.optim.packs import current, replace, writable
+from tinygrad_mlp.optim.packs import number, replace, spent, writable
 
 
 def _keep(average: Tensor, value: Value, steps: Value) -> Value:
     """Store a decaying average. Behind a dead unit it would sink into subnormal numbers and stay there."""
-    flush = ops.flush.forward if mode.trace is None else ops.flush
-    value = flush(value, steps & 63 == 0)
+    due = steps % 64 == 0
+    if mode.trace is not None or due:
+        value = (ops.flush.forward if mode.trace is None else ops.flush)(value, due)
     replace(average, value)
     return value
 
@@ -52,8 +53,11 @@ class SGD(Optimizer):
         return self._momentum
 
     def _move(self, g: Value, lr: Value, steps: Value, state: dict[str, Tensor]) -> Value:
-        v = _keep(state["velocity"], current(state["velocity"]) * self._momentum + g, steps)
-        return (v * self._momentum + g if self.nesterov else v) * lr
+        momentum, v = number(self._momentum, g), writable(state["velocity"])
+        v *= momentum
+        v += g
+        v = _keep(state["velocity"], v, steps)
+        return (v * momentum + g if self.nesterov else v) * number(lr, g)
 
 
 class Adam(Optimizer):
@@ -81,25 +85,24 @@ class Adam(Optimizer):
 
     def _move(self, g: Value, lr: Value, steps: Value, state: dict[str, Tensor]) -> Value:
         beta1, beta2 = self.betas
-        # Working in place spares eager steps most of their temporaries.
+        # Arrays are updated in place, and one temporary serves for all the rest, so they stay in the cache.
         m = writable(state["mean"])
-        m *= beta1
-        m += g * (1 - beta1)
+        m *= number(beta1 / (1 - beta1), g)
+        m += g
+        m *= number(1 - beta1, g)
         m = _keep(state["mean"], m, steps)
-        v, square = writable(state["square"]), g * (1 - beta2)
-        v *= beta2
-        square *= g
-        v += square
+        v, t = writable(state["square"]), g * number(1 - beta2, g)
+        t *= g
+        v *= number(beta2, g)
+        v += t
         v = _keep(state["square"], v, steps)
         # The corrections are moved onto the two scalars, which saves two passes over the arrays.
-        root = np.sqrt(1 - beta2**steps)
-        rate = (lr * root / (1 - beta1**steps)).astype(g.dtype)
-        eps = self.eps if self.correct_eps else (self.eps * root).astype(g.dtype)
-        scale = np.sqrt(v)
-        scale += eps
-        move = m / scale
-        move *= rate
-        return move
+        root = (1 - beta2**steps) ** 0.5
+        t = np.sqrt(v, out=spent(t))
+        t += self.eps if self.correct_eps else self.eps * root
+        t = np.divide(m, t, out=spent(t))
+        t *= lr * root / (1 - beta1**steps)
+        return t
 
 
 class AdamW(Adam):

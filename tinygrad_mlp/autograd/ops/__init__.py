@@ -89,6 +89,7 @@ from tinygrad_mlp.autograd.ops.logic import (
     right_shift,
     zeros_like,
 )
+from tinygrad_mlp.autograd.ops.pairs import affine, mean_cross_entropy
 from tinygrad_mlp.autograd.ops.probability import (
     log,
     log_sigmoid,
@@ -203,6 +204,7 @@ __all__ = [
     "absolute",
     "add",
     "added_at",
+    "affine",
     "arccos",
     "arccosh",
     "arcsin",
@@ -279,6 +281,7 @@ __all__ = [
     "max_op",
     "maximum",
     "mean",
+    "mean_cross_entropy",
     "mean_op",
     "min",
     "min_op",

@@ -11,10 +11,14 @@ from tinygrad_mlp.autograd.ops.selection import where_op
 from tinygrad_mlp.autograd.quick import positive_part
 from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
 
+# σ(40) is already 1 in float64. NumPy takes these numbers quicker as arrays.
+_CEILING_AND_ONE: dict[Any, Any] = {np.dtype(kind): (np.array(40, kind), np.array(1, kind)) for kind in "fd"}
+
 
 def _stable_sigmoid(z: Value) -> Value:
-    e = np.exp(np.minimum(z, 40.0))  # σ(40) is already 1 in float64
-    return e / (1.0 + e)
+    ceiling, one = _CEILING_AND_ONE.get(getattr(z, "dtype", None), (40.0, 1.0))
+    e = np.exp(np.minimum(z, ceiling))
+    return e / (one + e)
 
 
 sigmoid_op = Op("sigmoid", _stable_sigmoid, [lambda xp, g, out, z: g * out * (1 - out)], composite=True)
@@ -36,9 +40,13 @@ softplus = Op(
 )
 
 
+def _is_finite_number(x: Value) -> bool:
+    return type(x) in (int, float) and math.isfinite(x)
+
+
 def _weight(xp: Any, a: Value, b: Value) -> Value:
     """exp(a) / (exp(a) + exp(b)); a half where both are the same infinity."""
-    if any(type(x) in (int, float) and math.isfinite(x) for x in (a, b)):
+    if _is_finite_number(a) or _is_finite_number(b):
         return xp.sigmoid(a - b)
     return xp.sigmoid(xp.gate((a != b) | xp.isfinite(a), a - b))
 

@@ -61,7 +61,7 @@ remainder = Op(
 
 
 def _power_by_base(xp: Any, g: Value, out: Value, a: Value, b: Value) -> Value:
-    if type(b) in (int, float):
+    if type(b) is int or type(b) is float:
         return None if b == 0 else g * b * (a if b == 2 else a ** (b - 1))
     # At 0⁰ the slope is 0 · 0⁻¹. Lifting the exponent there makes it the 0 that it is.
     return g * b * a ** (b - 1.0 + ((a == 0) & (b == 0)))

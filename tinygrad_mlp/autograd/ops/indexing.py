@@ -21,6 +21,7 @@ from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor
 ARRAY = "array"
 Key = tuple[Any, ...]
 _MOST_COPIED = 2 << 30
+_PLAIN = (int, type(None))
 
 
 def full_key(key: Key, arrays: tuple[Any, ...]) -> Key:
@@ -64,7 +65,7 @@ def _written(xp: Any, g: Value, out: Value, x: Value, values: Value, *arrays: Va
 
 getitem_op = Op(
     "getitem",
-    lambda x, *arrays, key: x[full_key(key, arrays)],
+    lambda x, *arrays, key: x[full_key(key, arrays) if arrays else key],
     [lambda xp, g, out, x, *arrays, key: xp.scatter(g, *arrays, key=key, shape=x.shape)],
     kind="view",
     selects=True,
@@ -122,7 +123,14 @@ def _require_fixed_size(arrays: list[Tensor]) -> None:
 
 def getitem(x: Any, index: Any) -> Tensor:
     """`x[index]`."""
-    x = as_tensor(x)
+    x = x if type(x) is Tensor else as_tensor(x)
+    if type(index) is int or (
+        type(index) is slice
+        and type(index.start) in _PLAIN
+        and type(index.stop) in _PLAIN
+        and index.step is None
+    ):
+        return writes.view(getitem_op, x, key=(index,))
     key, arrays = _parse(index)
     if not arrays and bool not in map(type, key):
         return writes.view(getitem_op, x, key=key)

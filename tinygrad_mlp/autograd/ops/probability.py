@@ -12,18 +12,22 @@ from tinygrad_mlp.autograd.ops.activations import sigmoid_op, softplus
 from tinygrad_mlp.autograd.ops.arithmetic import log_op, multiply
 from tinygrad_mlp.autograd.ops.reductions import Axis, axes_of
 from tinygrad_mlp.autograd.ops.selection import checked, where_op
-from tinygrad_mlp.autograd.quick import largest, total
+from tinygrad_mlp.autograd.quick import largest, small_softmax, total
 from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor, wrap
 
 _ALL_MASKED = "A softmax needs at least one finite score along its axis, and none that is +inf."
 
 
 def _softmax(z: Value, axis: Shape) -> Value:
+    if (p := small_softmax(z, axis)) is not None:
+        return p
     e = np.exp(z - largest(z, axis, True))
     return e / total(e, axis, True)
 
 
 def _log_softmax(z: Value, axis: Shape) -> Value:
+    if (p := small_softmax(z, axis)) is not None:
+        return np.log(p)
     shifted = z - largest(z, axis, True)
     return shifted - np.log(total(np.exp(shifted), axis, True))
 
@@ -84,10 +88,10 @@ rescued_log = Op(
 )
 
 
-def _probability(op: Op, log_form: Callable[..., Tensor], z: Tensor, **params: Any) -> Tensor:
-    p = apply(op, z, **params)
-    scores = wrap(z._read(), None if p._node is None else z._node)
-    p._log = lambda: log_form(scores, **params)
+def _with_logs(p: Tensor, log_form: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:
+    """`p`, with the way to its logarithm from the scores `z` as they are now."""
+    scores, node = (z._read(), None) if p._node is None else (p._node.inputs[0], z._node)  # type: ignore[index]
+    p._log = lambda: log_form(wrap(scores, node))
     return p
 
 
@@ -102,7 +106,8 @@ def sigmoid(z: Any) -> Tensor:
     >>> sigmoid([0.0, 800.0])
     Tensor([0.5, 1. ])
     """
-    return _probability(sigmoid_op, log_sigmoid, _scores(z))
+    scores = z if type(z) is Tensor and z._node is not None else _scores(z)
+    return _with_logs(apply(sigmoid_op, scores), log_sigmoid, scores)
 
 
 def log_sigmoid(z: Any) -> Tensor:
@@ -117,7 +122,8 @@ def softmax(z: Any, axis: Axis = -1) -> Tensor:
     Tensor([0.5, 0.5, 0. ])
     """
     scores = _scores(z)
-    return _probability(softmax_op, log_softmax_op, scores, axis=axes_of(scores, axis))
+    axes = axes_of(scores, axis)
+    return _with_logs(apply(softmax_op, scores, axis=axes), lambda z: log_softmax_op(z, axis=axes), scores)
 
 
 def log_softmax(z: Any, axis: Axis = -1) -> Tensor:

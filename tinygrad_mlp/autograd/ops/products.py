@@ -96,6 +96,8 @@ def matmul(a: Any, b: Any) -> Tensor:
         if np.shape(a)[-1] == np.shape(b)[0]:
             rows = reshape(a, (math.prod(batch), np.shape(a)[-1]))
             return apply(matmul_op, rows, b).reshape(batch + np.shape(b)[1:])
+    if not (left and right):
+        return apply(matmul_op, as_tensor(a), as_tensor(b))  # raises the error for a scalar
     if left == 1 and right > 2:
         return apply(matmul_op, reshape(a, (1, -1)), b)[..., 0, :]
     return apply(matmul_op, a, b)

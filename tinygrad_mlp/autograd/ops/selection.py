@@ -23,9 +23,13 @@ def has_nan(x: Any) -> bool:
 def _gate(mask: Any, x: Any) -> Any:
     # np.where branches on every entry. Multiplying the bits by 0 or 1 does not, and 0 · inf stays 0.
     bits = _BITS.get(getattr(x, "dtype", None))
-    if bits is None or x.size < 256:
+    if bits is None or x.size < 16:
         return np.where(mask, x, 0)
-    return (x.view(bits) * mask).view(x.dtype)
+    if np.shape(mask) != x.shape:
+        return (x.view(bits) * mask).view(x.dtype)
+    kept = mask.astype(bits)
+    kept *= x.view(bits)
+    return kept.view(x.dtype)
 
 
 gate = Op(

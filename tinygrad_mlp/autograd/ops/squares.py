@@ -14,6 +14,7 @@ from tinygrad_mlp.autograd.ops.reductions import norm_op, sum_op
 from tinygrad_mlp.autograd.ops.selection import absolute, where_op
 from tinygrad_mlp.autograd.tensor import Tensor, apply
 
+_NUMBERS = (int, float)
 _SQUARES: dict[Any, Any] = {
     absolute: square,
     hypot: lambda a, b: add(a * a, b * b),
@@ -35,7 +36,7 @@ def _without_corner(result: Tensor, base: Tensor) -> Tensor:
 def raised(a: Any, b: Any) -> Tensor:
     """`a ** b`."""
     result = apply(power, a, b)
-    return _without_corner(result, a) if type(b) in (int, float) and b == 2 else result
+    return _without_corner(result, a) if type(b) in _NUMBERS and b == 2 else result
 
 
 def times(a: Any, b: Any) -> Tensor:
