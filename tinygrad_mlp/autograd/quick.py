@@ -41,15 +41,25 @@ def total(x: Any, axis: tuple[int, ...], keepdims: Any) -> Any:
     return np.add.reduce(x, axis=axis, keepdims=keepdims)
 
 
+def row_adder(z: Any, axis: tuple[int, ...]) -> Any:
+    """For a matrix with short rows, the one whose product with it holds each row's total in every column."""
+    shape = z.shape
+    if axis == (1,) and len(shape) == 2 and 0 < shape[1] <= _SHORT_ROW and shape[0] and z.dtype in _BLAS:
+        return constant(1, (shape[1], shape[1]), z.dtype)
+    return None
+
+
+def is_moderate(z: Any) -> Any:
+    """Whether these scores need no shift by their largest before `exp`."""
+    return z.item(z.argmin()) > -_MODERATE and z.item(z.argmax()) < _MODERATE
+
+
 def small_softmax(z: Any, axis: tuple[int, ...]) -> Any:
-    """The softmax of short rows of moderate scores, which need no shift by the largest; else None."""
-    if type(z) is not np.ndarray or axis != (1,) or z.ndim != 2 or z.dtype not in _BLAS:
-        return None
-    n, sizes = z.shape[1], abs(z)
-    if n > _SHORT_ROW or not z.size or not sizes.item(sizes.argmax()) < _MODERATE:
+    """The softmax of short rows of moderate scores, without a broadcast; for any others, None."""
+    if type(z) is not np.ndarray or (adder := row_adder(z, axis)) is None or not is_moderate(z):
         return None
     e = np.exp(z)
-    return e / e.dot(constant(1, (n, n), z.dtype))  # each row's total in every column: no broadcast
+    return e / e.dot(adder)
 
 
 def largest(x: Any, axis: tuple[int, ...], keepdims: Any) -> Any:

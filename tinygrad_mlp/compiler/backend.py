@@ -1,5 +1,7 @@
 """From a traced program to a function that runs it: native kernels, and NumPy between them."""
 
+import contextvars
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +11,7 @@ import numpy as np
 from tinygrad_mlp.compiler import memory
 from tinygrad_mlp.compiler.blocks import count_uses, in_blocks
 from tinygrad_mlp.compiler.lower import lower
+from tinygrad_mlp.compiler.neighbours import scale_together
 from tinygrad_mlp.compiler.numpy_calls import Calls
 from tinygrad_mlp.compiler.passes import optimise
 from tinygrad_mlp.compiler.program import Program
@@ -46,11 +49,18 @@ def _driver(program: Program, steps: list[Step], parts: list[list[Step] | Run]) 
     body = []
     for part in parts:
         if isinstance(part, list):
-            for task in in_blocks([step.tasks[0] for step in part], uses):
+            tasks = [step.tasks[0] for step in part]
+            for task in in_blocks(scale_together(tasks, program.fixed) if len(parts) == 1 else tasks, uses):
                 body += calls.lines(task)
         else:
             body.append(f"if {source.name(part)}(arrays, 1): return True")
     unpack = "[" + ", ".join(f"x{i}" for i in range(len(program.arrays))) + "] = arrays"
     loop = ["for _ in range(repeats):", *indented(body or ["pass"])]
+    run = source.function("run(arrays, repeats)", [unpack, *calls.prelude, *loop])
     # Compiled code computes both sides of every choice, and cannot tell which warnings eager code would give.
-    return np.errstate(all="ignore")(source.function("run(arrays, repeats)", [unpack, *calls.prelude, *loop]))
+    if any(value.op and value.op.kind == "opaque" for value in program.values):
+        return np.errstate(all="ignore")(run)
+    # With none of the user's code to see it, a context that stays quiet is quicker. Calls take turns in it.
+    quiet = contextvars.Context()
+    quiet.run(np.seterr, all="ignore")
+    return functools.partial(quiet.run, run)

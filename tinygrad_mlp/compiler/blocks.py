@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from tinygrad_mlp.compiler.memory import aligned
+from tinygrad_mlp.compiler.memory import CACHE_LINE, aligned
 from tinygrad_mlp.compiler.places import Buffer, Place, Task
 
 _BLOCK_BYTES = 1 << 17
@@ -40,7 +40,8 @@ def in_blocks(tasks: list[Task], uses: Counter[Buffer]) -> Iterator[Task]:
 
 def _blocks(run: list[Task], uses: Counter[Buffer]) -> Iterator[Task]:
     size = run[0].out.size
-    block = max(_BLOCK_BYTES // max(task.out.dtype.itemsize for task in run), -(-size // _MOST_BLOCKS))
+    count = min(round(size * max(task.out.dtype.itemsize for task in run) / _BLOCK_BYTES), _MOST_BLOCKS)
+    block = -(-size // (max(count, 1) * CACHE_LINE)) * CACHE_LINE  # equal ones, each as aligned as the first
     # A temporary that lives only in this run needs room for one block. The first few get their own.
     inside = [
         buffer for buffer, count in count_uses(run).items() if buffer.temporary and count == uses[buffer]

@@ -13,6 +13,7 @@ from tinygrad_mlp.autograd.tensor import Tensor, wrap
 from tinygrad_mlp.compiler.arguments import Arguments, Input, entangled
 from tinygrad_mlp.compiler.facts import ATOMS, Fact
 from tinygrad_mlp.compiler.memory import aligned
+from tinygrad_mlp.compiler.neighbours import side_by_side
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.compiler.source import Source, as_tuple, indented
 from tinygrad_mlp.compiler.standin import StandIn
@@ -65,6 +66,8 @@ class Entry:
         self._captured = frozenset(id(x) for x in reached if isinstance(x, Tensor))
         for x in arguments.inputs:
             self._argument(x)
+        graded = [slot.tensor for slot in self._slots if id(slot.tensor) in trace.grads]
+        self._grad_buffers = dict(zip(map(id, graded), side_by_side(graded), strict=True))
         for slot in self._slots:
             self._slot(slot)
         self.repeatable = self.repeatable and not self._written
@@ -142,7 +145,7 @@ class Entry:
         if grad is None and slot.grad_var is None:
             return
         # The gradient lives in our buffer. It is lent out read-only, and `.grad` copies it on first use.
-        buffer = aligned(x.shape, x.dtype)
+        buffer = self.program.fixed[len(self._arrays)] = self._grad_buffers[id(x)]
         lent = buffer.view()
         lent.flags.writeable = False
         home = slot.grad_var or Var(x.shape, x.dtype)

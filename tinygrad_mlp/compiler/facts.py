@@ -80,8 +80,10 @@ def entry(source: Source, label: str, mapping: dict[str, Any], key: str) -> Fact
             mapping[key] = value
 
     holder, name = source.name(mapping), source.name(key)
-    expression = f"{holder}[{name}]" if key in mapping else f"{holder}.get({name}, {source.name(ABSENT)})"
-    return _unchanged(source, label, expression, Variable(key, lambda: mapping.get(key, ABSENT), assign))
+    variable = Variable(key, lambda: mapping.get(key, ABSENT), assign)
+    if key not in mapping:
+        return Fact(label, f"{name} not in {holder}", lambda: assign(ABSENT), variable)
+    return _unchanged(source, label, f"{holder}[{name}]", variable)
 
 
 def _set(holder: Any, name: str, value: Any) -> None:
@@ -93,6 +95,8 @@ def _set(holder: Any, name: str, value: Any) -> None:
 
 def slot(source: Source, label: str, holder: Any, name: str) -> Fact:
     expression = f"getattr({source.name(holder)}, {source.name(name)}, {source.name(ABSENT)})"
+    if name == "__code__":
+        expression = f"{source.name(holder)}.__code__"
     variable = Variable(name, lambda: getattr(holder, name, ABSENT), partial(_set, holder, name))
     return _unchanged(source, label, expression, variable)
 
@@ -129,7 +133,9 @@ def no_new_attributes(source: Source, label: str, holder: Any) -> Fact:
 def on_tape(source: Source, label: str, x: Tensor) -> Fact:
     """Whether a Tensor is a constant, a leaf or a recorded result."""
     node = f"{source.name(x)}._node"
-    check = f"{node} is None" if x._node is None else f"({node}.op is None) is {x._node.op is None}"
+    check = (
+        f"{node} is None" if x._node is None else f"{node}.op is {'' if x._node.op is None else 'not '}None"
+    )
     return Fact(f"{label}.requires_grad", check)
 
 

@@ -91,6 +91,9 @@ class _Lowering:
             return view
         if op is ops.checked:  # the values pass through as they are; only the condition is read
             ok = args[1]
+            if params.get("finite"):
+                self.tasks.append(Task(op, [ok, ok], whole(Buffer(1, np.dtype(bool)), ()), params))
+                return args[0]
             self.tasks.append(Task(op, [ok, ok], whole(Buffer(ok.size, ok.dtype), ok.shape), params))
             return args[0]
         by_columns = _is_narrow(value.shape) and value not in self.by_rows

@@ -48,7 +48,7 @@ class _Uses:
 def plan(steps: list[Step], fresh: set[int]) -> list[Step]:
     """Give every temporary its memory. Returns the steps that are still needed."""
     uses = _Uses(steps)
-    steps_left = [step for step in steps if not _stored_directly(step, uses, fresh)]
+    steps_left = [step for step in steps if not _stored_directly(step, steps, uses, fresh)]
     uses = _Uses(steps_left)
     for index, step in enumerate(steps_left):
         if step.kind == "numpy" and step.head is not None:
@@ -63,7 +63,7 @@ def _laid_like(a: Place, b: Place) -> bool:
     return same and a.buffer.temporary and a.buffer.alias is None
 
 
-def _stored_directly(step: Step, uses: _Uses, fresh: set[int]) -> bool:
+def _stored_directly(step: Step, steps: list[Step], uses: _Uses, fresh: set[int]) -> bool:
     """Drop a step that only copies a temporary to the caller's array, by putting the temporary there."""
     task = step.tasks[0]
     target = task.out
@@ -85,10 +85,12 @@ def _stored_directly(step: Step, uses: _Uses, fresh: set[int]) -> bool:
         if start <= uses.last_failure and target.buffer.position not in fresh:
             return False
         source.buffer.alias = target.buffer
-        # An op that mostly passes its input through then has nothing to do, if the input is there too.
+        # A chain of elementwise calls then runs in place, and one that passes its input on has nothing to do.
         passed = _passed_through(writer)
-        if passed is not None and len(uses.reads[passed.buffer]) == 1:
-            moves(passed)
+        chained = writer.args if steps[start].kind == "numpy" and writer.op.kind == "elementwise" else []
+        for arg in chained if passed is None else [passed]:
+            if len(uses.reads[arg.buffer]) == 1 and _laid_like(arg, writer.out) and moves(arg):
+                break
         return True
 
     return moves(task.args[0])

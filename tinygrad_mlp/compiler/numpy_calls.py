@@ -1,12 +1,11 @@
 """The NumPy back end: one line of Python for each task, writing into planned memory."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd import ops, quick
 from tinygrad_mlp.autograd.ops.selection import has_nan
 from tinygrad_mlp.compiler.memory import aligned
 from tinygrad_mlp.compiler.passes import can_fail
@@ -15,6 +14,7 @@ from tinygrad_mlp.compiler.source import Source, indented
 
 # A product with ones adds in sequence, which is quicker than np.sum but loses digits on long axes.
 _SUM_BY_PRODUCT = 2048
+_OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "power": "**", "remainder": "%"}
 _SPREAD = 1 << 15  # entries up to which writing a broadcast out costs less than NumPy's looping over it
 
 
@@ -26,6 +26,7 @@ class Calls:
         self._source = source
         self._shapes = shapes
         self._names: dict[Place, str] = {}
+        self._finite: set[Buffer] = set()  # values that an earlier line has checked
         self._spares: dict[Any, Buffer] = {}
 
     def array(self, place: Place) -> str:
@@ -44,10 +45,13 @@ class Calls:
             return given
         if place == full.T:
             view = f"{given}.T"
+        elif place == full.flat():
+            view = f"{given}.ravel()"
         elif place.size == full.size and place.core() == whole(place.buffer, place.shape).core():
             view = f"{given}.reshape({place.shape})"
         elif place.strides == (1,):
-            view = f"{given}.ravel()[{place.offset}:{place.offset + place.size}]"
+            flat = self.array(full.flat())
+            view = f"{flat}[{place.offset}:{place.offset + place.size}]"
         else:
             view = f"{self._source.name(place.over)}({given})"
         self.prelude.append(f"v{len(self.prelude)} = {view}")
@@ -63,6 +67,11 @@ class Calls:
         found: list[str] | None = special(task) if special else None
         if found is not None:
             return found
+        if task.op.name in _OPERATORS and all(not x.shape and x.dtype.kind == "f" for x in task.args):
+            operands = (
+                f"{self.array(x)}[()]" for x in task.args
+            )  # NumPy's scalars are quicker than its arrays
+            return [f"{self.array(task.out)}[()] = {_OPERATORS[task.op.name].join(operands)}"]
         if isinstance(task.op.forward, np.ufunc):
             return self._ufunc(task.op.forward, task.args, task.out)
         return [self._forward(task)]
@@ -106,13 +115,57 @@ class Calls:
         return like._replace(buffer=self._spares[key], offset=0)
 
     def _checked(self, task: Task) -> list[str]:
-        return [f"if 0 in {self.array(task.args[1])}.tobytes('A'): return True"]
+        x = task.args[1]
+        if not task.params.get("finite"):
+            return [f"if 0 in {self.array(x)}.tobytes('A'): return True"]
+        self._finite.update([x.buffer] if x.dense and x.size == x.buffer.size else [])
+        finite = f"{self._source.name(np.isfinite)}({self.array(x)}).all()"
+        return [f"if not ({self._surely_finite(x)} or {finite}): return True"]
+
+    def _surely_finite(self, *places: Place) -> str:
+        """True unless a value is not finite, or large enough for the sum of the squares to overflow."""
+        if not all(x.dense for x in places):
+            return "False"
+        flats = [self.array(x.flat()) for x in places]
+        return f"{self._source.name(math.isfinite)}({' + '.join(f'{x}.dot({x})' for x in flats)})"
+
+    def _softmax(self, task: Task, then: Any = None) -> list[str] | None:
+        """`quick.small_softmax`, into planned memory."""
+        (z,), out = task.args, task.out
+        if z.strides != out.strides:
+            return None
+        adder = self._source.name(quick.row_adder(z, task.params["axis"]))
+        totals = self._spare(out, out.dtype, 0)
+        if out.strides[1] == 1:
+            adding = f"{self.array(out)}.dot({adder}, {self.array(totals)})"
+        else:
+            adding = f"{adder}.dot({self.array(out.T)}, {self.array(totals.T)})"
+        lines = [*self._ufunc(np.exp, [z], out), adding, *self._ufunc(np.divide, [out, totals], out)]
+        lines += self._ufunc(then, [out], out) if then else []
+        moderate = f"{self._source.name(quick.is_moderate)}({self.array(z.flat())})"
+        return [f"if {moderate}:", *indented(lines), f"else: {self._forward(task)}"]
+
+    def _log_softmax(self, task: Task) -> list[str] | None:
+        return self._softmax(task, np.log)
+
+    def _one_hot(self, task: Task) -> list[str] | None:
+        (labels,), classes = task.args, task.params["classes"]
+        if labels.dtype != np.intp or len(labels.shape) != 1 or classes > 64:
+            return None
+        y, rows = self.array(labels), self._source.name(np.eye(classes, dtype=task.out.dtype))
+        return [
+            f"if {y}.item({y}.argmin()) < 0: return True",
+            f"{self.array(task.out)}[...] = {rows}.take({y}, 0)",
+        ]
 
     def _nll(self, task: Task) -> list[str] | None:
         a, b = task.args
         if a.strides != b.strides or a.dtype != b.dtype or not (a.dense and b.dense):
             return None
-        return [self._forward(replace(task, args=[a.flat(), b.flat()]))]
+        quickly = (
+            f"{self.array(a.flat())}.dot({self.array(b.flat())}) / {self._source.name(-task.params['count'])}"
+        )
+        return [f"{self.array(task.out)}[()] = loss = {quickly}", f"if loss != loss: {self._forward(task)}"]
 
     def _copy(self, task: Task, source: Place | None = None) -> list[str]:
         a, out = self.array(source or task.args[0]), self.array(task.out)
@@ -158,10 +211,11 @@ class Calls:
 
     def _sparing_matmul(self, task: Task) -> list[str]:
         # A NaN from 0 · inf needs an operand that is not finite; look at whichever is less to read.
-        a, b = task.args
-        if a.size + b.size < task.out.size and a.dense and b.dense:
-            flats = [self.array(x.flat()) for x in (a, b)]
-            suspect = f"not {self._source.name(math.isfinite)}({' + '.join(f'{x}.dot({x})' for x in flats)})"
+        unknown = [x for x in task.args if x.buffer not in self._finite]
+        if not unknown:
+            return self._matmul(task)
+        if sum(x.size for x in unknown) < task.out.size and all(x.dense for x in unknown):
+            suspect = f"not {self._surely_finite(*unknown)}"
         else:
             suspect = self._has_nan(task.out)
         return [*self._matmul(task), f"if {suspect}: {self._forward(task)}"]

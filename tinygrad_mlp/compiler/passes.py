@@ -3,7 +3,7 @@
 from collections import Counter
 
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.op import Op
+from tinygrad_mlp.autograd.op import Op, named
 from tinygrad_mlp.compiler.padding import split_at_padding
 from tinygrad_mlp.compiler.program import Program, Var
 
@@ -15,9 +15,8 @@ def optimise(program: Program, fusing: bool) -> None:
     drop_dead_values(program)
     transpose_products(program)
     drop_dead_values(program)
-    if fusing:
-        split_at_padding(program)
-        drop_dead_values(program)
+    (split_at_padding if fusing else check_values_directly)(program)
+    drop_dead_values(program)
     hoist_scalars(program)
 
 
@@ -62,6 +61,14 @@ def transpose_products(program: Program) -> None:
         elif value not in moved:
             values.append(value)
     program.values = values
+
+
+def check_values_directly(program: Program) -> None:
+    """A check that all values are finite reads them, as NumPy can do that quicker than it makes a mask."""
+    for value in program.values:
+        ok = value.args[-1]
+        if value.op is ops.checked and ok.op is named("isfinite") and ok.args[0].dtype.char in "fd":
+            value.args, value.params = (value.args[0], ok.args[0]), {**value.params, "finite": True}
 
 
 def hoist_scalars(program: Program) -> None:

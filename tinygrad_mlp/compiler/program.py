@@ -44,3 +44,4 @@ class Program:
     values: list[Var]
     stores: list[tuple[Var, Var]]
     fresh: set[Var]
+    fixed: dict[int, NDArray[Any]] = field(default_factory=dict)  # by position, those that every call passes

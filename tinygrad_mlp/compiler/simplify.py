@@ -17,6 +17,7 @@ _RIGHT_IDENTITY = {"multiply": 1, "divide": 1, "power": 1, "subtract": 0}  # not
 class Builder:
     def __init__(self) -> None:
         self.values: list[Var] = []
+        self.one_hots: set[Var] = set()  # values whose rows are known to hold one 1, and zeros
         self._seen: dict[Any, Var] = {}
 
     def constant(self, value: Any) -> Var:
@@ -101,6 +102,12 @@ class Builder:
             return x if list(axes) == sorted(axes) else None
         if name in ("sum", "max", "min") and x.size == out.size:
             return self.reshape(self.cast(x, out.dtype), out.shape)
+        if name == "sum" and out.params["axis"] == (len(x.shape) - 1,) and (c := self._scale_of_one_hot(x)):
+            return self.constant(np.broadcast_to(c.constant, out.shape))  # type: ignore[arg-type]
+        if name == "subtract" and like(x) and (c := self._scale_of_one_hot(x)) and last.op is ops.multiply:
+            factor = last.args[1].constant  # c Y - c P is the gradient of a cross-entropy
+            if factor is not None and (factor == c.constant).all() and like(last.args[0]):
+                return again(ops.multiply, again(ops.subtract, x.args[0], last.args[0]), c)  # to rounding
         if name in _RIGHT_IDENTITY and last.is_number(_RIGHT_IDENTITY[name]) and like(x):
             return x
         if name == "multiply" and x.is_number(1) and like(last):
@@ -123,6 +130,13 @@ class Builder:
         if name in ("where", "gate") and x.is_number(1) and like(out.args[1]):
             return out.args[1]
         return None
+
+    def _scale_of_one_hot(self, x: Var) -> Var | None:
+        """`c`, if `x` is one-hot rows times one finite constant `c`."""
+        if x.op is not ops.multiply or x.args[0] not in self.one_hots or x.args[1].shape:
+            return None
+        c = x.args[1]
+        return c if c.constant is not None and np.isfinite(c.constant) and c.constant != 0 else None
 
 
 def stays_zero(g: Var, share: Var) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tinygrad_mlp.autograd import ops, writes
+from tinygrad_mlp.autograd import ops, quick, writes
 from tinygrad_mlp.autograd.errors import TraceError, user_line
 from tinygrad_mlp.autograd.mode import switched
 from tinygrad_mlp.autograd.namespace import TENSORS
@@ -23,6 +23,7 @@ from tinygrad_mlp.compiler.program import Var
 from tinygrad_mlp.compiler.simplify import Builder, is_multiple, stays_zero
 from tinygrad_mlp.compiler.standin import StandIn, stand_in
 
+_SOFTMAXES = (ops.softmax_op, ops.log_softmax_op)
 _LOOKING = "Choose with np.where(condition, a, b), or return the value and look at it outside the function."
 _INTO_ARRAYS = (
     "Build arrays with np.stack, add with `total = total + x`, fill np.zeros_like(x), "
@@ -109,6 +110,8 @@ class Trace:
     def record(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], out: Any) -> Any:
         args = [self.var(value) for value in values]
         parts = op.expand if op.expand and self.native else op.forward if op.composite else None
+        if not self.native and op in _SOFTMAXES and quick.row_adder(out, params["axis"]) is not None:
+            parts = None  # the NumPy back end has quicker calls for the whole
         if op.kind != "opaque" and (not out.size or all(arg.constant is not None for arg in args)):
             var = self.builder.constant(out)
         elif op is ops.keep_zero and args[1].shape == out.shape and stays_zero(*args):
@@ -119,6 +122,8 @@ class Trace:
             var = self._expanded(parts, values, params, out)
         else:
             var = self.builder.traced(op, args, values, params, out)
+        if op is ops.one_hot:
+            self.builder.one_hots.add(var)
         varying = [arg for arg in args if arg.constant is None]
         if all(arg in self.from_floats for arg in varying) and op.kind != "opaque":
             self.from_floats[var] = {local for arg in varying for local in self.from_floats[arg]}

@@ -75,10 +75,12 @@ class Pack:
 
     def count(self) -> Value:
         """Count a step, and give its number as a float."""
-        steps = writable(self.steps)
-        steps[()] = steps[()] + 1
-        replace(self.steps, steps)
-        return float(steps) if mode.trace is None else mode.trace.as_float(steps)
+        if mode.trace is None:
+            steps = writes.open_up(self.steps)
+            steps[()] = count = int(steps) + 1
+            return float(count)
+        replace(self.steps, current(self.steps) + 1)
+        return mode.trace.as_float(self.steps)
 
     def join(self, values: Sequence[Value]) -> Value:
         return values[0] if len(values) == 1 else np.concatenate(values, axis=None)

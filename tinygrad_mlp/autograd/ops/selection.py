@@ -107,14 +107,14 @@ absolute = Op(
 )
 
 
-def _flushed(x: Value, due: Value) -> Value:
-    return np.where(due & (abs(x) < np.finfo(x.dtype).tiny * 2**24), 0, x)
+def _nearly_subnormal(x: Value) -> Value:
+    return abs(x) < np.finfo(x.dtype).tiny * 2**24
 
 
 flush = Op(
     "flush",
-    lambda x, due: _flushed(x, due) if due else x,
-    expand=_flushed,
+    lambda x, due: _gate(~_nearly_subnormal(x), x) if due else x,
+    expand=lambda x, due: np.where(due & _nearly_subnormal(x), 0, x),
     doc="`x`, with nearly subnormal entries set to 0 if the scalar `due` is true. Subnormals are slow.",
 )
 
