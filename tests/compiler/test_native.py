@@ -140,3 +140,13 @@ def test_pacing_settles_on_the_quicker_number_of_threads(monkeypatch, quicker):
     pacing.Paced(run, setting, lambda: 4)((), 10_000)
     assert sum(steps.values()) == 10_000
     assert steps[quicker] > 9800
+
+
+@pytest.mark.parametrize("activation", tm.nn.ACTIVATIONS)
+@pytest.mark.parametrize("method", [tm.optim.SGD, tm.optim.AdamW])
+def test_a_training_step_never_leaves_native_code(monkeypatch, activation, method):
+    monkeypatch.delattr("tinygrad_mlp.compiler.backend._driver")
+    model = tm.MLP([3, 20, 2], activation, dropout=0.1, seed=0)
+    X, y = np.random.default_rng(0).normal(size=(8, 3)), np.arange(8) % 2
+    history = tm.fit(model, X, y, epochs=2, optimizer=method(model.parameters()), progress=False)
+    assert np.isfinite(history.loss).all()

@@ -68,4 +68,4 @@ def frozen(value: Any) -> Any:
     """A user's array or number, safe from later writes."""
     if not isinstance(value, np.ndarray):
         return value
-    return snapshot(value) if mode.trace is None else mode.trace.adopt(snapshot(value))
+    return snapshot(value) if mode.trace is None else mode.trace.capture(value)

@@ -194,7 +194,7 @@ def store(x: "Tensor", value: Any) -> None:
     if mode.trace is not None:
         mode.trace.before_write(x)
         x._value, x._link = mode.trace.as_array(value), None
-    elif x._link is OPEN and is_held(x):
+    elif x._link is OWNED or (x._link is OPEN and is_held(x)):
         x._value[...] = value
     else:
         x._value, x._link = _laid_out_like(x._value, np.asarray(value)), None

@@ -14,6 +14,9 @@ from tinygrad_mlp.autograd.errors import describe_line
 _LIBRARIES = ("numpy", "scipy", "pandas", "sklearn", "tinygrad_mlp.autograd", "tinygrad_mlp.compiler")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _MEASURES = {"shape", "size", "ndim", "dtype"}
+_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
+_PUSHES = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
+_OPERATORS = {"@", "*", "/", "+", "-"}
 _ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
 
 
@@ -65,8 +68,7 @@ def reads(code: CodeType) -> Reads:
         elif kind.endswith(("_GLOBAL", "_NAME", "_DEREF")):
             if not kind.endswith("_DEREF"):
                 found.globals.add(name)
-            measured = after.opname == "LOAD_ATTR" and after.argval in _MEASURES
-            if not (measured or (before.argval == "len" and after.opname.endswith("CALL"))):
+            if not _only_measured(before, after):
                 found.contents.add(name)
         elif step.opcode in dis.hasname:
             on_self = before.argval == "self" and before.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))
@@ -79,6 +81,49 @@ def reads(code: CodeType) -> Reads:
         found.globals.update(c for c in code.co_consts if isinstance(c, str))
         found.contents.update(found.globals)
     return found
+
+
+def _only_measured(before: dis.Instruction, after: dis.Instruction) -> bool:
+    """Whether the value that is loaded between these two gives nothing but its shape."""
+    is_attribute = after.opname == "LOAD_ATTR" and after.argval in _MEASURES
+    return is_attribute or (before.argval == "len" and after.opname.endswith("CALL"))
+
+
+@functools.lru_cache(maxsize=1024)
+def consumers(code: CodeType, name: str) -> list[int | None]:
+    """For each use of a global, closure variable or attribute, the offset of the operator that takes it.
+
+    The operand may be its `.T`. Any other use of its contents gives None, as does a use inside a loop.
+    """
+    if name not in (*code.co_names, *code.co_freevars, *code.co_cellvars):
+        return []
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    loops = [range(s.argval, s.offset) for s in steps if s.opcode in dis.hasjrel and s.argval <= s.offset]
+    found: list[int | None] = []
+    for i, step in enumerate(steps):
+        if step.argval != name or not (step.opcode in dis.hasname or step.opname.endswith("_DEREF")):
+            continue
+        if step.opname not in _LOADS or any(step.offset in loop for loop in loops):
+            found.append(None)
+        elif step.opname == "LOAD_ATTR" or not _only_measured(steps[i - 1], steps[i + 1]):
+            transposed = steps[i + 1].opname == "LOAD_ATTR" and steps[i + 1].argval == "T"
+            found.append(_operator_after(steps[i + 1 + transposed :]))
+    return found
+
+
+def _operator_after(steps: list[dis.Instruction]) -> int | None:
+    """The offset of the operator that takes the top of the stack, if these steps lead straight to one."""
+    above = 0  # values on top of ours
+    for step in steps:
+        if step.opname == "BINARY_OP" and above <= 1:
+            return step.offset if step.argrepr in _OPERATORS else None
+        pushes_only = step.opname.startswith(_PUSHES)
+        if step.opcode in dis.hasjrel or step.opname in ("COPY", "SWAP") or not (above or pushes_only):
+            return None
+        above += dis.stack_effect(step.opcode, step.arg)
+        if above <= 0:
+            return None
+    return None
 
 
 def line_that_uses(name: str, codes: list[CodeType]) -> str | None:

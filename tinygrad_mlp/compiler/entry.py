@@ -11,8 +11,8 @@ from tinygrad_mlp.autograd.errors import TraceError
 from tinygrad_mlp.autograd.tape import Node
 from tinygrad_mlp.autograd.tensor import Tensor, wrap
 from tinygrad_mlp.compiler.arguments import Arguments, Input, entangled
-from tinygrad_mlp.compiler.facts import ATOMS, Fact
-from tinygrad_mlp.compiler.memory import aligned
+from tinygrad_mlp.compiler.facts import ATOMS, Fact, layout
+from tinygrad_mlp.compiler.memory import aligned, is_aligned
 from tinygrad_mlp.compiler.neighbours import side_by_side
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.compiler.source import Source, as_tuple, indented
@@ -28,9 +28,11 @@ def _own(tensors: tuple[Tensor, ...], arguments: tuple[Any, ...]) -> bool:
     """Give each Tensor an array that compiled code may write to. False if an argument shares one."""
     for x in tensors:
         if x._link is None:
-            array = aligned(x.shape, x.dtype)
-            array[...] = x._value
-            x._value, x._link, x._log = array, writes.OWNED, None
+            if writes.is_held(x) or not is_aligned(x._value):
+                array = aligned(x.shape, x.dtype)
+                array[...] = x._value
+                x._value = array
+            x._link, x._log = writes.OWNED, None
         elif x._link is writes.OPEN:
             if not writes.is_held(x):
                 x._link = writes.OWNED
@@ -66,6 +68,10 @@ class Entry:
         self._captured = frozenset(id(x) for x in reached if isinstance(x, Tensor))
         for x in arguments.inputs:
             self._argument(x)
+        for array, memory, var in watch.captured.live.values():
+            self._given.append(source.name(array))
+            self._array(var, source.name(array) + ".T" * (memory is not array))
+            self.checks.append(layout(source, array))
         graded = [slot.tensor for slot in self._slots if id(slot.tensor) in trace.grads]
         self._grad_buffers = dict(zip(map(id, graded), side_by_side(graded), strict=True))
         for slot in self._slots:

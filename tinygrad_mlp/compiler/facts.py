@@ -36,6 +36,7 @@ class Fact:
     undo: Callable[[], object] | None = None
     variable: Variable | None = None
     each_call: bool = True  # False where it only matters that the function itself leaves it alone
+    contents_of: Any = None  # the array, for a fact about its bytes
 
 
 def holds(fact: Fact, namespace: dict[str, Any]) -> bool:
@@ -192,7 +193,13 @@ def contents(source: Source, label: str, holder: Any, native: bool) -> Fact:
     else:  # a bytearray compares itself with an array's memory in place
         same = f"{source.name(bytearray(_memory(saved).data))} == {source.name(_memory(array))}"
     check = f"{name}.shape == {array.shape} and {same}"
-    return Fact(f"the contents of {label}", check, lambda: np.copyto(array, saved))
+    return Fact(f"the contents of {label}", check, lambda: np.copyto(array, saved), contents_of=holder)
+
+
+def layout(source: Source, array: Any) -> Fact:
+    name = source.name(array)
+    check = f"{name}.shape == {array.shape} and {name}.strides == {array.strides}"
+    return Fact("the shape of a captured array", f"{check} and {name}.dtype is {source.name(array.dtype)}")
 
 
 def _memory(array: Any) -> Any:

@@ -22,6 +22,11 @@ def aligned(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.ndarray(shape, dtype, memory, -address(memory) % CACHE_LINE)
 
 
+def is_aligned(array: Any) -> bool:
+    """Whether `aligned` made this very array."""
+    return type(array.base) is _Raw
+
+
 class _Raw(np.ndarray[Any, Any]):
     """A view's `base` skips arrays that do not own their memory, but not as far as one of another type."""
 

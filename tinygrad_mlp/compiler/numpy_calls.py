@@ -14,7 +14,7 @@ from tinygrad_mlp.compiler.source import Source, indented
 
 # A product with ones adds in sequence, which is quicker than np.sum but loses digits on long axes.
 _SUM_BY_PRODUCT = 2048
-_OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "power": "**", "remainder": "%"}
+_OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "power": "**"}
 _SPREAD = 1 << 15  # entries up to which writing a broadcast out costs less than NumPy's looping over it
 
 

@@ -11,7 +11,7 @@ import operator
 import random
 import sys
 import weakref
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, MappingView
 from contextvars import ContextVar
 from types import (
@@ -84,6 +84,8 @@ class Reach:
     def __init__(self, source: Source, native: bool) -> None:
         self.facts: list[Fact] = []
         self.seen: dict[int, Any] = {}
+        self.named: dict[int, tuple[Any, set[str]]] = {}  # arrays, and the variables that hold them
+        self._unnamed: Counter[int] = Counter()  # how often each was reached in any other way
         self._source, self._native = source, native
         self._names = Reads(attributes={"__wrapped__"})
         self._own_names: dict[type, set[str]] = defaultdict(set)  # by the type of `self`
@@ -123,7 +125,9 @@ class Reach:
             self._searched.add(owner)
         (self._names.attributes if owner is None else self._own_names[owner]).update(used.own)
         if self._vocabulary() != known:
-            self.look_again()
+            self.look_again(
+                None if used.anything else used.attributes | used.methods | used.own | used.spelled
+            )
 
     def _vocabulary(self) -> tuple[int, ...]:
         names, own = self._names, sum(map(len, self._own_names.values()))
@@ -136,10 +140,15 @@ class Reach:
             own,
         )
 
-    def look_again(self) -> None:
+    def look_again(self, names: set[str] | None = None) -> None:
+        """At every object met so far, or at those to which these names could matter."""
         for label, holder in self._holders:
-            self._attributes(label, holder)
+            if names is None or _may_have(holder, names):
+                self._attributes(label, holder)
         self._drain()
+
+    def has_other_ways_to(self, array: Any) -> bool:
+        return self._unnamed[id(array)] > 0
 
     def caches_grew(self) -> bool:
         return any(cache.cache_info().misses > misses for cache, misses in self._caches)
@@ -147,6 +156,8 @@ class Reach:
     def _drain(self) -> None:
         while self._queue:
             label, value = self._queue.popleft()
+            if type(value) is np.ndarray:
+                self._unnamed[id(value)] += 1
             if not isinstance(value, ATOMS) and id(value) not in self.seen:
                 self.seen[id(value)] = value
                 self._visit(label, value)
@@ -227,9 +238,12 @@ class Reach:
                 continue
             if self._first(cell, variable) and variable != "__class__":
                 self.facts.append(facts.cell(self._source, variable, cell))
-            self._follow(variable, value, inner or variable in reads(code).contents)
+            self._follow(variable, variable, value, inner or variable in reads(code).contents)
 
-    def _follow(self, label: str, value: Any, contents: bool) -> None:
+    def _follow(self, label: str, name: str, value: Any, contents: bool) -> None:
+        if contents and type(value) is np.ndarray:
+            self.named.setdefault(id(value), (value, set()))[1].add(name)
+            self._unnamed[id(value)] -= 1  # it is counted again as it leaves the queue
         if contents or not isinstance(value, np.ndarray):
             self._queue.append((label, value))
         elif self._first(value, "shape"):  # `len(X)` does not depend on what X holds
@@ -245,7 +259,7 @@ class Reach:
     def _entry(self, label: str, mapping: dict[str, Any], name: str, contents: bool = True) -> None:
         if self._first(mapping, name):
             self.facts.append(facts.entry(self._source, label, mapping, name))
-        self._follow(label, mapping.get(name), contents)
+        self._follow(label, name, mapping.get(name), contents)
 
     def _hold(self, label: str, holder: Any) -> None:
         self._holders.append((label, holder))
@@ -289,6 +303,13 @@ class Reach:
             return searched and not isinstance(value, Iterator)
 
         return [name for name, value in attributes.items() if counts(str(name), value)]
+
+
+def _may_have(holder: Any, names: set[str]) -> bool:
+    if isinstance(holder, ModuleType | FunctionType):  # for these, a name that is absent counts too
+        return True
+    scopes = getattr(holder, "__dict__", {}), *map(vars, type(holder).__mro__[:-1])
+    return not all(scope.keys().isdisjoint(names) for scope in scopes)
 
 
 def _is_log(value: Any) -> bool:

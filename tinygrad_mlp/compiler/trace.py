@@ -5,6 +5,7 @@ before the trace become slots, which the program reads and writes at every call;
 them are taken back at its end.
 """
 
+import sys
 import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tinygrad_mlp.autograd import ops, quick, writes
+from tinygrad_mlp.autograd.convert import snapshot
 from tinygrad_mlp.autograd.errors import TraceError, user_line
 from tinygrad_mlp.autograd.mode import switched
 from tinygrad_mlp.autograd.namespace import TENSORS
@@ -23,6 +25,7 @@ from tinygrad_mlp.compiler.program import Var
 from tinygrad_mlp.compiler.simplify import Builder, is_multiple, stays_zero
 from tinygrad_mlp.compiler.standin import StandIn, stand_in
 
+_CONSTANTS = "captured arrays are constants"
 _SOFTMAXES = (ops.softmax_op, ops.log_softmax_op)
 _LOOKING = "Choose with np.where(condition, a, b), or return the value and look at it outside the function."
 _INTO_ARRAYS = (
@@ -64,7 +67,10 @@ class Trace:
         self.from_floats: dict[Var, set[str]] = {}  # values that depend on nothing but these float arguments
         self.objection: BaseException | None = None  # stands even if the function catches it
         self.released = False  # whether a backward pass has let its tape go
+        self.hook: Any = None  # the profile hook of the watch, while that may be taken off for a moment
+        self.find_live: Callable[[Any], Any] = lambda array: None  # see `captured`
         self.native = native
+        self._live: set[Var] = set()  # those arrays, and views of them
         self._pinned = pinned
         self._known: dict[int, tuple[Any, Var]] = {}
 
@@ -94,6 +100,16 @@ class Trace:
         """A constant, or a value that the trace has made already."""
         return value if id(value) in self._known else self.bind(value, self.builder.constant(value))
 
+    def capture(self, array: Any) -> Any:
+        """A user's array, safe from later writes: a constant, unless it can be read in place at each call."""
+        live = None if _CONSTANTS in self._pinned else self.find_live(array)
+        if live is None:
+            return self.adopt(snapshot(array))
+        same = (array.shape, array.strides) == (live.memory.shape, live.memory.strides)
+        var = live.var if same else self.builder.transpose(live.var, range(array.ndim)[::-1])
+        self._live.add(var)
+        return self.bind(snapshot(array), var)
+
     def as_array(self, value: Any) -> Any:
         return self.bind(np.asarray(value), self.var(value))
 
@@ -108,6 +124,15 @@ class Trace:
         return stand_in(value) if id(value) in self._known else value
 
     def record(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], out: Any) -> Any:
+        if self.hook is None or sys.getprofile() is not self.hook:
+            return self._record(op, values, params, out)
+        sys.setprofile(None)  # only our own code runs here, and being watched would double its time
+        try:
+            return self._record(op, values, params, out)
+        finally:
+            sys.setprofile(self.hook)
+
+    def _record(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], out: Any) -> Any:
         args = [self.var(value) for value in values]
         parts = op.expand if op.expand and self.native else op.forward if op.composite else None
         if not self.native and op in _SOFTMAXES and quick.row_adder(out, params["axis"]) is not None:
@@ -125,6 +150,10 @@ class Trace:
         if op is ops.one_hot:
             self.builder.one_hots.add(var)
         varying = [arg for arg in args if arg.constant is None]
+        if varying and self._live.issuperset(varying):
+            if op.kind != "view" and op is not ops.copy_op:  # as a constant, it needs working out only once
+                self.restart(lambda: self._pinned.add(_CONSTANTS))
+            self._live.add(var)
         if all(arg in self.from_floats for arg in varying) and op.kind != "opaque":
             self.from_floats[var] = {local for arg in varying for local in self.from_floats[arg]}
         return self.bind(out, var)

@@ -69,7 +69,8 @@ def _traced(f: Callable[..., Any], native: bool, pinned: set[Any], args: Any, kw
         changes = watch.undo()
 
     checks = [Fact("no_grad", f"{source.name(mode)}.recording is {mode.recording}"), *arguments.checks]
-    checks += [fact for fact in watch.reach.facts if fact.each_call]
+    in_place = set() if entry is None else set(map(id, watch.captured.only_operands()))
+    checks += [fact for fact in watch.reach.facts if fact.each_call and id(fact.contents_of) not in in_place]
     unwatched = [slot.tensor for key, slot in trace.slots.items() if key not in watch.reach.seen]
     checks += [on_tape(source, "a Tensor", x) for x in unwatched]
     if entry is None:

@@ -20,6 +20,7 @@ from tinygrad_mlp.autograd.errors import TraceError, describe_line
 from tinygrad_mlp.autograd.mode import mode
 from tinygrad_mlp.autograd.tensor import apply
 from tinygrad_mlp.compiler.bytecode import Reads, is_library, is_users, line_that_uses, reads
+from tinygrad_mlp.compiler.captured import Captured
 from tinygrad_mlp.compiler.facts import Fact, holds
 from tinygrad_mlp.compiler.reach import Reach
 from tinygrad_mlp.compiler.source import Source
@@ -38,7 +39,10 @@ _DRAWING = ("numpy.random", "scipy.", "pandas.", "sklearn.")  # may use NumPy's 
 class Watch:
     def __init__(self, source: Source, trace: Trace) -> None:
         self.reach = Reach(source, trace.native)
+        self.captured = Captured(self.reach)
+        trace.find_live = self.captured.find
         self._source, self._trace = source, trace
+        self._followed_codes: set[CodeType] = set()
         self._codes: dict[CodeType, bool] = {}  # those that have run, and whether the user wrote them
         self._methods: dict[CodeType, set[type]] = {}  # with the types that `self` has had
         # Code objects compare by value, so equal functions of two modules differ only in their globals.
@@ -52,10 +56,13 @@ class Watch:
         for label, value in roots:
             self.reach.add(label, value)
         profiler: Any = sys.getprofile()
-        sys.setprofile(self._hook)
+        hook = self._hook
+        self._trace.hook = hook
+        sys.setprofile(hook)
         try:
             yield
         finally:
+            self._trace.hook = None
             sys.setprofile(profiler if callable(profiler) else None)
             if hasattr(profiler, "enable"):
                 profiler.enable()
@@ -71,6 +78,8 @@ class Watch:
             elif event == "call":
                 if (frame.f_code, id(frame.f_globals)) not in self._entered:
                     self._enter(frame)
+                if frame.f_code in self._followed_codes:
+                    self.captured.entered(frame.f_code)
                 if frame.f_code in self._methods:
                     self._enter_method(frame)
             elif event == "c_call":
@@ -97,6 +106,7 @@ class Watch:
         followed = module in _CONTAINERS or not is_library(module, code.co_filename)
         used = reads(code) if followed else Reads()
         self._followed += [used] * followed
+        self._followed_codes.update([code] * followed)
         if self._codes[code]:
             self.reach.add_globals(used, frame.f_globals, frame.f_builtins)
             package = frame.f_globals.get("__package__")

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from tinygrad_mlp.autograd.convert import snapshot
 from tinygrad_mlp.autograd.errors import UnsupportedError, user_line
 from tinygrad_mlp.autograd.mode import switched
 from tinygrad_mlp.autograd.namespace import Tensors
@@ -89,6 +90,9 @@ class Symbols:
 
     def expose(self, x: Tensor) -> Value:
         return np.asarray(x)
+
+    def capture(self, array: Any) -> Value:
+        return snapshot(array)
 
     def adopt(self, value: Value) -> Value:
         return value

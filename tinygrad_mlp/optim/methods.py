@@ -9,12 +9,12 @@ from tinygrad_mlp.autograd.mode import mode
 from tinygrad_mlp.autograd.op import Value
 from tinygrad_mlp.autograd.tensor import Tensor
 from tinygrad_mlp.optim.base import Optimizer, require_range
-from tinygrad_mlp.optim.packs import number, replace, spent, writable
+from tinygrad_mlp.optim.packs import as_float, number, replace, spent, writable
 
 
 def _keep(average: Tensor, value: Value, steps: Value) -> Value:
     """Store a decaying average. Behind a dead unit it would sink into subnormal numbers and stay there."""
-    due = steps % 64 == 0
+    due = steps & 63 == 0
     if mode.trace is not None or due:
         value = (ops.flush.forward if mode.trace is None else ops.flush)(value, due)
     replace(average, value)
@@ -97,11 +97,12 @@ class Adam(Optimizer):
         v += t
         v = _keep(state["square"], v, steps)
         # The corrections are moved onto the two scalars, which saves two passes over the arrays.
-        root = (1 - beta2**steps) ** 0.5
+        power = as_float(steps)
+        root = (1 - beta2**power) ** 0.5
         t = np.sqrt(v, out=spent(t))
         t += self.eps if self.correct_eps else self.eps * root
         t = np.divide(m, t, out=spent(t))
-        t *= lr * root / (1 - beta1**steps)
+        t *= lr * root / (1 - beta1**power)
         return t
 
 

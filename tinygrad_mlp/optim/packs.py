@@ -56,6 +56,11 @@ def descend(params: Sequence[Tensor], moves: Sequence[Value], rate: Value = None
             x._value = w
 
 
+def as_float(count: Value) -> Value:
+    """A Python float or its stand-in, either of which leaves float32 arrays as they are."""
+    return float(count) if mode.trace is None else mode.trace.as_float(count)
+
+
 def number(value: Value, like: Value) -> Value:
     """A float, or its stand-in, in the form that is quickest to combine with the array `like`."""
     return quick.constant(value, (), like.dtype) if mode.trace is None else value
@@ -74,13 +79,13 @@ class Pack:
         self.state = {name: Tensor(np.zeros(shape, members[0].dtype)) for name in names}
 
     def count(self) -> Value:
-        """Count a step, and give its number as a float."""
+        """Count a step, and give its number."""
         if mode.trace is None:
             steps = writes.open_up(self.steps)
             steps[()] = count = int(steps) + 1
-            return float(count)
+            return count
         replace(self.steps, current(self.steps) + 1)
-        return mode.trace.as_float(self.steps)
+        return current(self.steps)
 
     def join(self, values: Sequence[Value]) -> Value:
         return values[0] if len(values) == 1 else np.concatenate(values, axis=None)

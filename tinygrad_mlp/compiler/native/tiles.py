@@ -160,15 +160,19 @@ def _transposer(dtype: np.dtype[Any], side: int) -> Function:
             result.append(result[-1].at(stride))
         return result
 
+    def interleave(_: Index, *rows: Value) -> list[Value]:
+        """Zip each row with the one half the block below. After log₂(side) rounds, rows are columns."""
+        half = side // 2
+        first = [i // 2 + i % 2 * side for i in range(side)]
+        return [
+            x.shuffle(picks, y)
+            for x, y in zip(rows[:half], rows[half:], strict=True)
+            for picks in (first, [i + half for i in first])
+        ]
+
+    # A loop, because LLVM takes longer over shuffles than over anything else.
     rows = [line.load(side) for line in lines(source, source_stride)]
-    # Swap the off-diagonal quarters of ever smaller blocks.
-    block = side // 2
-    while block:
-        upper = [i + (side - block if i & block else 0) for i in range(side)]
-        for i in (i for i in range(side) if not i & block):
-            x, y = rows[i], rows[i + block]
-            rows[i], rows[i + block] = x.shuffle(upper, y), x.shuffle([n + block for n in upper], y)
-        block //= 2
+    rows = function.loop(0, side.bit_length() - 1, interleave, rows)
     for line, row in zip(lines(out, out_stride), rows, strict=True):
         line.store(row)
     return function.finish()
