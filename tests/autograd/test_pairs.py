@@ -56,7 +56,7 @@ def test_the_loss_and_its_gradient_are_those_of_the_two_ops(n, classes, scale, d
         loss = loss_of(z, y, paired)
         (3 * loss).backward()
         assert loss.dtype == z.grad.dtype == dtype
-        found.append(np.append(z.grad, loss.item() / scale))
+        found.append([*z.grad.flat, loss.item() / scale])
     np.testing.assert_allclose(*found, atol=30 * np.finfo(dtype).eps)
 
 

@@ -3,6 +3,7 @@
 Each equals the plain call to rounding, and is the plain call for a Tensor, so the compiler sees that one.
 """
 
+import contextvars
 import functools
 from typing import Any
 
@@ -18,6 +19,15 @@ SMALL_PRODUCT = 4096  # above this, `dot` loses more by clearing its result than
 # A tape is freed all at once, and glibc would hand its pages back, to fault them in again at the next step.
 # Having seen one large block freed, it keeps up to twice that much. The block itself is never touched.
 np.empty(24 << 20, np.uint8)
+
+
+# np.vdot, which never warns, without the look for overrides that takes as long as a small product.
+flat_dot = getattr(np.vdot, "__wrapped__", np.vdot)
+
+# NumPy keeps what `errstate` sets in one context variable. Setting it to a ready value is several times quicker.
+QUIET = contextvars.Context()
+QUIET.run(np.seterr, all="ignore")
+((ERRORS, IGNORED),) = QUIET.items()
 
 
 @functools.lru_cache(maxsize=256)

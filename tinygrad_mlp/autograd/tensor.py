@@ -180,13 +180,16 @@ class Tensor(Exits):
         return node
 
 
-@np.errstate(all="ignore")
 def _accumulate(root: Node, seed: Any, release: bool) -> None:
-    for node, g in walk({root: seed}, namespace.ARRAYS, release=release).items():
-        owner = node.owner and node.owner()
-        if owner is not None:
-            owner._grad = total = g if owner._grad is None else owner._grad + g
-            total.setflags(False)
+    errors = quick.ERRORS.set(quick.IGNORED)
+    try:
+        for node, g in walk({root: seed}, namespace.ARRAYS, release=release).items():
+            owner = node.owner and node.owner()
+            if owner is not None:
+                owner._grad = total = g if owner._grad is None else owner._grad + g
+                total.setflags(False)
+    finally:
+        quick.ERRORS.reset(errors)
 
 
 def wrap(value: Any, node: Node | None = None) -> Tensor:

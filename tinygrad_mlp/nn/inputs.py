@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.convert import as_array
 from tinygrad_mlp.autograd.errors import ShapeError, UnsupportedError
+from tinygrad_mlp.autograd.quick import flat_dot
 from tinygrad_mlp.autograd.tensor import Tensor
 
 Array = NDArray[Any]
@@ -78,7 +79,7 @@ def finite(array: Any, dtype: np.dtype[Any], name: str, first_row: int = 0) -> A
 
 def floats(data: Any, dtype: np.dtype[Any], name: str) -> Any:
     """`data` in `dtype`. Arrays must be finite; a Tensor is a computed value, and passes as it is."""
-    if type(data) is np.ndarray and data.dtype is dtype and math.isfinite(np.vdot(data, data)):
+    if type(data) is np.ndarray and data.dtype is dtype and math.isfinite(flat_dot(data, data)):
         return data
     if not isinstance(data, Tensor):
         return finite(numeric(data, name), dtype, name)

@@ -50,6 +50,8 @@ def descend(params: Sequence[Tensor], moves: Sequence[Value], rate: Value = None
             replace(x, current(x) - move)
         elif move.size > _SMALL and x._value.flags.c_contiguous:
             np.subtract(writes.open_up(x), move, x._value)
+        elif rate is not None and move.strides == x._value.strides != ():
+            x._value = np.subtract(x._value, move, move)
         else:
             w = x._value.copy("K")
             w -= move

@@ -12,7 +12,7 @@ from tinygrad_mlp.autograd.ops.activations import sigmoid_op, softplus
 from tinygrad_mlp.autograd.ops.arithmetic import log_op, multiply
 from tinygrad_mlp.autograd.ops.reductions import Axis, axes_of
 from tinygrad_mlp.autograd.ops.selection import checked, where_op
-from tinygrad_mlp.autograd.quick import largest, small_softmax, total
+from tinygrad_mlp.autograd.quick import flat_dot, largest, small_softmax, total
 from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor, wrap
 
 _ALL_MASKED = "A softmax needs at least one finite score along its axis, and none that is +inf."
@@ -172,7 +172,7 @@ def _bad_label(labels: Any, classes: int) -> ValueError:
     )
 
 
-_INDEX, _UNSIGNED = np.dtype(np.intp), np.dtype(np.uintp)
+_INDEX = np.dtype(np.intp)
 
 
 @functools.cache
@@ -182,9 +182,11 @@ def _identity(size: int, dtype: np.dtype[Any]) -> Any:
 
 def _one_hot(labels: Any, classes: int, dtype: np.dtype[Any]) -> Any:
     if labels.dtype is _INDEX and labels.ndim == 1 and labels.size and classes <= 64:
-        unsigned = labels.view(_UNSIGNED)  # a negative label becomes a huge one
-        if unsigned[unsigned.argmax()] < classes:
-            return _identity(classes, dtype).take(labels, 0)
+        try:
+            if labels.item(labels.argmin()) >= 0:
+                return _identity(classes, dtype).take(labels, 0)
+        except IndexError:
+            pass
     hot = labels[..., None] == np.arange(classes)
     if np.count_nonzero(hot) != labels.size:
         raise _bad_label(labels, classes)
@@ -211,7 +213,7 @@ def _nll_sparing(log_p: Value, target: Value, count: float) -> Value:
 
 
 def _nll(log_p: Any, target: Any, count: float) -> Any:
-    quick = np.vdot(log_p, target)
+    quick = flat_dot(log_p, target)
     return quick / -count if quick == quick else _nll_sparing(log_p, target, count)
 
 

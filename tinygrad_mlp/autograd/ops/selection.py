@@ -8,6 +8,7 @@ import numpy as np
 from tinygrad_mlp.autograd.errors import UnsupportedError
 from tinygrad_mlp.autograd.op import Op, Value
 from tinygrad_mlp.autograd.ops.table import implements
+from tinygrad_mlp.autograd.quick import flat_dot
 from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
 
 _BITS: dict[Any, Any] = {np.dtype(np.float32): np.dtype(np.int32), np.dtype(np.float64): np.dtype(np.int64)}
@@ -16,7 +17,7 @@ _BITS: dict[Any, Any] = {np.dtype(np.float32): np.dtype(np.int32), np.dtype(np.f
 def has_nan(x: Any) -> bool:
     """Whether any entry is NaN, in one quick pass: a sum of squares is NaN for no other reason."""
     flat = x.ravel("K")
-    total = np.vdot(flat, flat)
+    total = flat_dot(flat, flat)
     return bool(total != total)
 
 
