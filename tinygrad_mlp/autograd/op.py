@@ -1,6 +1,6 @@
 """An op is one record. The backward walk, the compiler, the checker and the printer all read it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -32,11 +32,11 @@ class EachInput:
 
 
 @dataclass(frozen=True)
-class Pair:
-    """What the record of two ops in a row can do. See `ops/pairs.py`."""
+class Fused:
+    """What one record does for a whole run of ops, which saves time in small networks: see `nn/fused.py`."""
 
-    shares: Callable[..., tuple[Value, ...]]  # `(g, node, selected)` gives the gradients of all the inputs
-    split: Callable[..., None]  # `(node)` turns it into the two ordinary records
+    shares: Callable[..., Sequence[Value]]  # `(g, node, selected)` gives the gradients of all the inputs
+    split: Callable[..., None]  # `(node)` turns it into ordinary records
 
 
 @dataclass(eq=False, repr=False)
@@ -64,14 +64,14 @@ class Op:
     add_into: Callable[..., None] | None = None  # adds the first rule's result to an array, in place
     composite: bool = False  # `forward` also runs on Tensors, so the compiler can see into it
     expand: Callable[..., Any] | None = None  # the same in simpler ops, where `forward` is for arrays only
-    pair: Pair | None = None  # in place of rules, where it stands for two ops
+    fused: Fused | None = None  # in place of rules, where it stands for several ops
     explain: Callable[..., str] | None = None  # words for inputs whose shapes `forward` refused
     hint: str = ""  # the usual fix when it yields a NaN or an infinity
     doc: str = ""
 
     def __post_init__(self) -> None:
         self.__doc__ = self.doc or f"`np.{self.name}`, recorded on the tape."
-        if self.kind != "opaque" and self.pair is None:
+        if self.kind != "opaque" and self.fused is None:
             REGISTRY.append(self)
 
     if TYPE_CHECKING:  # set below

@@ -13,6 +13,9 @@ import numpy as np
 _LONGEST_SUM = 1024
 _BLAS = {np.dtype(np.float32), np.dtype(np.float64)}
 _SHORT_ROW = 16
+_ROW_ADDERS: dict[Any, Any] = {
+    (t, (n,), (1,)): np.ones((n, n), t) for t in _BLAS for n in range(1, _SHORT_ROW + 1)
+}
 _MODERATE = 40.0  # exp(-2 · 40) / 16 is still a normal float32
 SMALL_PRODUCT = 4096  # above this, `dot` loses more by clearing its result than it saves in the call
 
@@ -24,7 +27,7 @@ np.empty(24 << 20, np.uint8)
 # np.vdot, which never warns, without the look for overrides that takes as long as a small product.
 flat_dot = getattr(np.vdot, "__wrapped__", np.vdot)
 
-# NumPy keeps what `errstate` sets in one context variable. Setting it to a ready value is several times quicker.
+# NumPy keeps what `errstate` sets in one context variable. Giving it a ready value is much quicker.
 QUIET = contextvars.Context()
 QUIET.run(np.seterr, all="ignore")
 ((ERRORS, IGNORED),) = QUIET.items()
@@ -53,10 +56,7 @@ def total(x: Any, axis: tuple[int, ...], keepdims: Any) -> Any:
 
 def row_adder(z: Any, axis: tuple[int, ...]) -> Any:
     """For a matrix with short rows, the one whose product with it holds each row's total in every column."""
-    shape = z.shape
-    if axis == (1,) and len(shape) == 2 and 0 < shape[1] <= _SHORT_ROW and shape[0] and z.dtype in _BLAS:
-        return constant(1, (shape[1], shape[1]), z.dtype)
-    return None
+    return _ROW_ADDERS.get((z.dtype, z.shape[1:], axis)) if z.size else None
 
 
 def is_moderate(z: Any) -> Any:

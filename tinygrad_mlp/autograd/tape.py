@@ -13,7 +13,7 @@ from tinygrad_mlp.autograd.mode import mode
 if TYPE_CHECKING:
     from tinygrad_mlp.autograd.op import Op, Rules, Shape, Value
 
-tick = itertools.count(step=2).__next__  # with room for the record that a split puts in front
+tick = itertools.count().__next__
 
 
 class Node:
@@ -40,7 +40,7 @@ class Node:
         self.out = None if op is None else out
         self.shape: Shape = out.shape
         self.dtype = out.dtype
-        self.seq = tick()
+        self.seq: float = tick()
         self.name: str | None = None
         self.owner: Any = None  # a weak reference to the Tensor whose `.grad` this node fills
         self.line: str | None = None  # the user's line, known under `detect_anomaly`
@@ -50,14 +50,14 @@ class Node:
         return self.inputs is None
 
 
-def ancestors(roots: Iterable[Node], since: int = -1) -> list[Node]:
+def ancestors(roots: Iterable[Node], since: float = -1) -> list[Node]:
     """The roots and the nodes behind them, in execution order, leaving out those older than `since`."""
     found = {root for root in roots if root.seq > since}
     stack = list(found)
     while stack:
         node = stack.pop()
-        if node.op is not None and node.op.pair is not None:
-            node.op.pair.split(node)
+        if node.op is not None and node.op.fused is not None:
+            node.op.fused.split(node)
         for parent in node.parents:
             if parent is not None and parent not in found and parent.seq > since:
                 found.add(parent)
@@ -81,7 +81,7 @@ def walk(
     `release` lets saved values go as it passes them, and `replace` gives some records other rules.
     """
     pending = dict(seeds)
-    heap: list[tuple[int, Node]] = []  # the records in `pending`; its leaves only collect
+    heap: list[tuple[float, Node]] = []  # the records in `pending`; its leaves only collect
     # Behind a selection a zero gradient means "not used" and must stay 0, even against an infinite slope.
     selected: set[Node | None] = set()
     for node in pending:
@@ -93,7 +93,7 @@ def walk(
     anomaly, records = mode.anomaly, xp.records
     in_place = not (records or replace or anomaly)
     if anomaly:
-        ancestors(seeds)  # splits the pairs, so that the very op is named
+        ancestors(seeds)  # splits fused records, so that the very op is named
     grads = {}
     while heap:
         node = heappop(heap)[1]
@@ -109,7 +109,7 @@ def walk(
         masked = node in selected
         if masked or op.selects:
             selected.update(node.parents)
-        shares = op.pair and op.pair.shares(g, node, masked)
+        shares = op.fused and op.fused.shares(g, node, masked)
         if not shares:
             out, inputs = xp.saved(node) if records else (node.out, node.inputs)
             rules = (
@@ -156,7 +156,7 @@ def walk(
                 check_gradient(node, position, share)
         if release:
             node.inputs = node.out = None
-    return grads | pending
+    return grads | pending if grads else pending
 
 
 def _sum_to(xp: Any, g: "Value", shape: "Shape") -> "Value":

@@ -154,7 +154,7 @@ def _enclosed(roots: list[Node], inputs: list[Node], since: int) -> set[Any] | N
         node = stack.pop()
         if node not in found:
             op = node.op
-            if node.seq < since or op is None or op is ops.copy_op or op.pair:  # another tape may start here
+            if node.seq < since or op is None or op is ops.copy_op or op.fused:  # another tape may start here
                 return None
             found.add(node)
             stack += node.parents

@@ -119,7 +119,7 @@ class Backward:
 
         position = {name: i for i, name in enumerate(self.run.named)}
 
-        def place(claim: Claim) -> tuple[int, bool, int]:
+        def place(claim: Claim) -> tuple[float, bool, int]:
             node = self.node_of[claim.name]
             if node.op is not None:
                 return -node.seq, False, -position[claim.name]

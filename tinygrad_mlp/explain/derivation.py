@@ -96,7 +96,7 @@ def _quantities(traced: Traced, named: Mapping[Node, list[tuple[str, str | None]
 def _reading_order(traced: Traced) -> list[Node]:
     """The records, with each argument in the layer that first uses it. Backward, dW then precedes db."""
     layer = 0
-    place: dict[Node, tuple[int, int]] = {}
+    place: dict[Node, tuple[int, float]] = {}
     for node in traced.values:
         for parent in filter(None, node.parents):
             place.setdefault(parent, (layer, -parent.seq))

@@ -13,6 +13,7 @@ from tinygrad_mlp.autograd.custom import custom_op
 from tinygrad_mlp.autograd.errors import ShapeError
 from tinygrad_mlp.autograd.random import RandomStream
 from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor
+from tinygrad_mlp.nn import fused
 from tinygrad_mlp.nn.activations import Activation, label, resolve
 from tinygrad_mlp.nn.inputs import finite, floats, is_sparse
 from tinygrad_mlp.nn.module import Module, count, float_dtype
@@ -58,7 +59,7 @@ class Linear(Module):
                 x = _fitting(finite(x.tocsr(copy=True), weight.dtype, "X"), weight)
                 return self._shifted(_sparse_product(x, weight))
             x = floats(x, weight.dtype, "X")
-        z = ops.affine(x, weight, self.bias)
+        z = fused.dense(x, (self,))
         if z is not None:
             return z
         if _fitting(x, weight).dtype != weight.dtype:

@@ -12,6 +12,7 @@ import numpy as np
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.errors import ShapeError
 from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
+from tinygrad_mlp.nn import fused
 from tinygrad_mlp.nn.inputs import binary, counts, floats, numeric, weights_of
 
 
@@ -42,7 +43,7 @@ def cross_entropy(
     """
     announce("softmax", scores, y)
     plain = sample_weight is None and class_weight is None and not label_smoothing
-    if plain and (loss := ops.mean_cross_entropy(scores, y)) is not None:
+    if plain and (loss := fused.cross_entropy(scores, y)) is not None:
         return loss
     z = _outputs(scores)
     target = hard = _distribution(z, y)

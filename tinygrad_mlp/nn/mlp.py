@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd.mode import mode
 from tinygrad_mlp.autograd.tensor import Tensor
-from tinygrad_mlp.nn import losses
+from tinygrad_mlp.nn import fused, losses
 from tinygrad_mlp.nn.activations import RECTIFIERS, Activation, identity, label, name_of, resolve
 from tinygrad_mlp.nn.inference import infer
-from tinygrad_mlp.nn.inputs import Array, encode, text_labels
+from tinygrad_mlp.nn.inputs import Array, encode, floats, text_labels
 from tinygrad_mlp.nn.layers import Dropout, Linear
 from tinygrad_mlp.nn.module import Module, count
 
@@ -22,6 +23,8 @@ _LOSSES = {
     "linear": losses.mse,
     "poisson": losses.poisson,
 }
+_LINEAR = Linear.forward
+_ONE_OP = {id(ops.sigmoid): ops.sigmoid_op} | {id(op): op for op in (ops.tanh, ops.relu, ops.softplus)}
 REGRESSION = ("linear", "poisson")
 UNKNOWN = "unknown"  # the head after a loss and targets that fit more than one
 
@@ -112,25 +115,34 @@ class MLP(Module):
 
     def layer_outputs(self, X: Any) -> Iterator[tuple[Tensor, Tensor]]:
         """`(Z, A)` of each layer, before dropout. The last `A` is its `Z` itself, unless squashed."""
-        hidden: list[tuple[Tensor, Tensor]] = []
-        Z = self._last_layer(X, hidden)
-        yield from hidden
+        A = X
+        for layer in self.layers[:-1]:
+            Z = layer(A)
+            A = self.activation(Z)
+            yield Z, A
+            if self.dropout is not None:
+                A = self.dropout(A)
+        Z = self.layers[-1](A)
         yield Z, ops.sigmoid(Z) if self.squash else Z
 
     def forward(self, X: Any) -> Tensor:
-        Z = self._last_layer(X, None)
-        return ops.sigmoid(Z) if self.squash else Z
+        scores = self._in_one_record(X) if mode.trace is None else None
+        if scores is None:
+            for _, A in self.layer_outputs(X):
+                scores = A
+        return scores  # type: ignore[return-value]
 
-    def _last_layer(self, A: Any, hidden: list[tuple[Tensor, Tensor]] | None) -> Tensor:
-        *inner, last = self.layers
-        for layer in inner:
-            Z = layer.forward(A) if type(layer) is Linear else layer(A)  # the same, with one call less
-            A = self.activation(Z)
-            if hidden is not None:
-                hidden.append((Z, A))
-            if self.dropout is not None:
-                A = self.dropout(A)
-        return last.forward(A) if type(last) is Linear else last(A)
+    def _in_one_record(self, X: Any) -> Tensor | None:
+        """The same scores sooner, if every part of the model is as it was built."""
+        layers, op = self.layers, _ONE_OP.get(id(self.activation))
+        if op is None or type(self) is not MLP or self.dropout is not None or self.squash:
+            return None
+        for layer in layers:
+            if type(layer) is not Linear or "forward" in layer.__dict__ or Linear.forward is not _LINEAR:
+                return None
+        if type(X) is np.ndarray:
+            return fused.dense(floats(X, layers[0].weight.dtype, "X"), layers, op)
+        return fused.dense(X, layers, op) if type(X) is Tensor else None
 
     def head_loss(self, scores: Tensor, y: Any, *, sample_weight: Any = None) -> Tensor:
         """The head's loss on scores that the model gave."""

@@ -89,7 +89,6 @@ from tinygrad_mlp.autograd.ops.logic import (
     right_shift,
     zeros_like,
 )
-from tinygrad_mlp.autograd.ops.pairs import affine, mean_cross_entropy
 from tinygrad_mlp.autograd.ops.probability import (
     log,
     log_sigmoid,
@@ -204,7 +203,6 @@ __all__ = [
     "absolute",
     "add",
     "added_at",
-    "affine",
     "arccos",
     "arccosh",
     "arcsin",
@@ -281,7 +279,6 @@ __all__ = [
     "max_op",
     "maximum",
     "mean",
-    "mean_cross_entropy",
     "mean_op",
     "min",
     "min_op",

@@ -89,8 +89,8 @@ class Scene:
         return found
 
     @cached_property
-    def _by_shape(self) -> dict[Shape, dict[str, list[tuple[int, Any]]]]:
-        table: dict[Shape, dict[str, list[tuple[int, Any]]]] = defaultdict(lambda: defaultdict(list))
+    def _by_shape(self) -> dict[Shape, dict[str, list[tuple[float, Any]]]]:
+        table: dict[Shape, dict[str, list[tuple[float, Any]]]] = defaultdict(lambda: defaultdict(list))
         for node in self.backward.nodes:
             for x, parent in zip(inputs_of(node), node.parents, strict=True):
                 if parent is None and np.ndim(x):
