@@ -36,11 +36,25 @@ def test_zero_times_nan_stays_nan_in_the_smallest_products(shapes):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("largest", [1, 39.9, 40.1, 500])
-def test_the_softmax_is_accurate_on_both_sides_of_its_shortcut(dtype, largest):
-    z = np.array([[largest, -largest, *[largest] * 14], [-largest] * 16, np.linspace(-largest, 0, 16)], dtype)
+@pytest.mark.parametrize("n", [16, 17, 1024])
+def test_the_softmax_is_accurate_on_both_sides_of_its_shortcut(dtype, largest, n):
+    z = np.array([[-largest, *[largest] * (n - 1)], [-largest] * n, np.linspace(-largest, 0, n)], dtype)
     assert (quick.small_softmax(z, (1,)) is None) == (largest > 40)
     with mpmath.workdps(50):
-        exact = [[x - mpmath.log(sum(map(mpmath.exp, row))) for x in row] for row in z.tolist()]
+        exact = [np.array(row) - mpmath.log(sum(map(mpmath.exp, row))) for row in z.tolist()]
     exact, eps = np.array(exact, float), np.finfo(dtype).eps
-    np.testing.assert_allclose(tm.log_softmax(z).numpy(), exact, rtol=4 * eps, atol=4 * eps)
-    np.testing.assert_allclose(tm.softmax(z).numpy(), np.exp(exact), rtol=100 * eps, atol=1e-37)
+    summing = n / 4 * eps  # what n additions in a row can lose
+    np.testing.assert_allclose(tm.log_softmax(z).numpy(), exact, rtol=4 * eps, atol=summing)
+    np.testing.assert_allclose(tm.softmax(z).numpy(), np.exp(exact), rtol=100 * eps + summing, atol=1e-37)
+
+
+@pytest.mark.parametrize(
+    "rows, depth, columns", [(1, 300, 200), (200, 1, 300), (8, 500, 300), (49, 200, 200)]
+)
+def test_products_of_awkward_shapes(rows, depth, columns):
+    rng = np.random.default_rng(0)
+    x, w = rng.integers(-9, 9, (rows, depth)), rng.integers(-9, 9, (columns, depth))
+    for product in quick.product, tm.jit(lambda x, w, _: x @ w.T, backend="numpy"):
+        found = product(x.astype(float), w.astype(float), True)
+        assert found.flags.c_contiguous
+        np.testing.assert_array_equal(found, x @ w.T)

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+import scipy.special
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -261,3 +262,19 @@ def test_a_tensor_is_overwritten_only_after_its_last_reader(jit):
 
     assert_same(step(x).numpy(), old @ np.tanh(x @ x))
     assert_same(w.numpy(), np.tanh(x @ x))
+
+
+@pytest.mark.parametrize("rows, classes", [(1, 2), (40, 3), (3, 16), (40, 17), (5, 300), (2, 1100)])
+@pytest.mark.parametrize("scale", [1, 100])
+def test_a_cross_entropy_and_its_gradient(jit, rows, classes, scale):
+    rng = np.random.default_rng(0)
+    z, y = rng.normal(size=(rows, classes)), rng.integers(classes, size=rows)
+    f = jit(tm.value_and_grad(lambda z, y: tm.nn.cross_entropy(z * 1.5, y)))
+    f(z, y)
+    log_p = scipy.special.log_softmax(z * scale * 1.5, axis=1)
+    loss, gradient = f(z * scale, y)
+    np.testing.assert_allclose(loss, -log_p[np.arange(rows), y].mean(), rtol=1e-12, atol=1e-15)
+    np.testing.assert_allclose(gradient, 1.5 * (np.exp(log_p) - np.eye(classes)[y]) / rows, atol=1e-13)
+    for bad in -1, classes:
+        with pytest.raises(ValueError, match=f"Label {bad} in row 0"):
+            f(z, np.full(rows, bad))

@@ -13,10 +13,8 @@ import numpy as np
 _LONGEST_SUM = 1024
 _BLAS = {np.dtype(np.float32), np.dtype(np.float64)}
 _SHORT_ROW = 16
-_ROW_ADDERS: dict[Any, Any] = {
-    (t, (n,), (1,)): np.ones((n, n), t) for t in _BLAS for n in range(1, _SHORT_ROW + 1)
-}
-_MODERATE = 40.0  # exp(-2 · 40) / 16 is still a normal float32
+MOST_UNIT_ROWS = 256
+_MODERATE = 40.0  # exp(-2 · 40) / _LONGEST_SUM is still a normal float32
 SMALL_PRODUCT = 4096  # above this, `dot` loses more by clearing its result than it saves in the call
 
 # A tape is freed all at once, and glibc would hand its pages back, to fault them in again at the next step.
@@ -41,6 +39,12 @@ def constant(value: float, shape: Any, dtype: np.dtype[Any]) -> Any:
     return array
 
 
+@functools.lru_cache(maxsize=16)
+def unit_rows(size: int, dtype: np.dtype[Any]) -> Any:
+    """Picking these by label is the quickest way to one-hot rows."""
+    return np.eye(size, dtype=dtype)
+
+
 def column_sums(x: Any) -> Any:
     n = len(x)
     return constant(1, n, x.dtype).dot(x) if n <= _LONGEST_SUM else np.add.reduce(x)
@@ -54,9 +58,12 @@ def total(x: Any, axis: tuple[int, ...], keepdims: Any) -> Any:
     return np.add.reduce(x, axis=axis, keepdims=keepdims)
 
 
-def row_adder(z: Any, axis: tuple[int, ...]) -> Any:
-    """For a matrix with short rows, the one whose product with it holds each row's total in every column."""
-    return _ROW_ADDERS.get((z.dtype, z.shape[1:], axis)) if z.size else None
+@functools.lru_cache(maxsize=256)
+def row_adder(shape: tuple[int, ...], dtype: np.dtype[Any], axis: tuple[int, ...]) -> Any:
+    """What to multiply such a matrix by for its rows' totals: in every column if they are few. Or None."""
+    if axis != (1,) or len(shape) != 2 or 0 in shape or shape[1] > _LONGEST_SUM or dtype not in _BLAS:
+        return None
+    return constant(1, (shape[1], shape[1] if shape[1] <= _SHORT_ROW else 1), dtype)
 
 
 def is_moderate(z: Any) -> Any:
@@ -65,8 +72,12 @@ def is_moderate(z: Any) -> Any:
 
 
 def small_softmax(z: Any, axis: tuple[int, ...]) -> Any:
-    """The softmax of short rows of moderate scores, without a broadcast; for any others, None."""
-    if type(z) is not np.ndarray or (adder := row_adder(z, axis)) is None or not is_moderate(z):
+    """The softmax along the rows of a matrix of moderate scores; for any others, None."""
+    if (
+        type(z) is not np.ndarray
+        or (adder := row_adder(z.shape, z.dtype, axis)) is None
+        or not is_moderate(z)
+    ):
         return None
     e = np.exp(z)
     return e / e.dot(adder)
@@ -89,10 +100,17 @@ def positive_part(x: Any) -> Any:
 def product(a: Any, b: Any, transposed: bool = False) -> Any:
     if transposed:
         b = b.mT
-    # An operand of one entry is left to matmul, as `dot` takes a lone 0 times NaN as 0.
-    if 1 < a.size < SMALL_PRODUCT > b.size > 1 and a.ndim < 3 > b.ndim:
-        return a.dot(b)
+    if a.ndim < 3 > b.ndim and a.size > 1 < b.size:  # `dot` takes a lone 0 times NaN as 0
+        if a.size + b.size < SMALL_PRODUCT or len(b) == 1:  # matmul has no BLAS for an outer product
+            return a.dot(b)
+        if a.ndim == 2 == b.ndim and b.flags.f_contiguous and is_quicker_turned(len(a), *b.shape):
+            return np.matmul(b.T, a.T).T.copy()
     return np.matmul(a, b)
+
+
+def is_quicker_turned(rows: int, depth: int, columns: int) -> bool:
+    """Whether `x @ w.T` is best done as `(w @ x.T).T`: for a few rows, OpenBLAS packs `w.T` too slowly."""
+    return 1 < rows <= min(48, columns // 4) and rows * depth * columns > 1e6
 
 
 def broadcast_copy(x: Any, shape: tuple[int, ...]) -> Any:

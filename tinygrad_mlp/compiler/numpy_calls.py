@@ -91,7 +91,7 @@ class Calls:
         for position, arg in enumerate(args):
             full = arg.stretched(out.shape).core()
             scalar = not any(full.strides)
-            if scalar and extreme and arg.number is not None and out.size <= _SPREAD and out.dense:
+            if scalar and extreme and arg.number is not None and out.size <= 4 * _SPREAD and out.dense:
                 spread = self._spare(out, arg.dtype, repr(arg.number))
                 spread.buffer.array[:] = arg.number  # type: ignore[index]
                 full = spread.core()
@@ -134,9 +134,11 @@ class Calls:
         (z,), out = task.args, task.out
         if z.strides != out.strides:
             return None
-        adder = self._source.name(quick.row_adder(z, task.params["axis"]))
-        totals = self._spare(out, out.dtype, 0)
-        if out.strides[1] == 1:
+        ones = quick.row_adder(z.shape, z.dtype, task.params["axis"])
+        adder, totals = self._source.name(ones), self._spare(out, out.dtype, "totals")
+        if ones.shape[1] < len(ones):
+            totals = whole(totals.buffer, (z.shape[0], 1))
+        if totals.strides[1] == 1:
             adding = f"{self.array(out)}.dot({adder}, {self.array(totals)})"
         else:
             adding = f"{adder}.dot({self.array(out.T)}, {self.array(totals.T)})"
@@ -150,9 +152,9 @@ class Calls:
 
     def _one_hot(self, task: Task) -> list[str] | None:
         (labels,), classes = task.args, task.params["classes"]
-        if labels.dtype != np.intp or len(labels.shape) != 1 or classes > 64:
+        if labels.dtype != np.intp or len(labels.shape) != 1 or classes > quick.MOST_UNIT_ROWS:
             return None
-        y, rows = self.array(labels), self._source.name(np.eye(classes, dtype=task.out.dtype))
+        y, rows = self.array(labels), self._source.name(quick.unit_rows(classes, task.out.dtype))
         return [
             f"if {y}.item({y}.argmin()) < 0: return True",
             f"{self.array(task.out)}[...] = {rows}.take({y}, 0)",
@@ -202,7 +204,10 @@ class Calls:
             a, b, out = b.T, a.T, out.T
         # The method is the quickest to call, but clears its output first and copies strided operands.
         # It also takes a lone 0 times NaN as 0, so an operand of one entry goes to matmul.
-        if len(out.shape) == 2 and out.size < 16384 and out.dtype.kind == "f" and min(a.size, b.size) > 1:
+        matrices = len(out.shape) == 2 and out.dtype.kind == "f" and min(a.size, b.size) > 1
+        if matrices and b.strides[0] == 1 and quick.is_quicker_turned(a.shape[0], a.shape[1], b.shape[1]):
+            return f"{self.array(out.T)}[...] = {self.array(b.T)} @ {self.array(a.T)}"
+        if matrices and (out.size < 16384 or a.shape[1] == 1):
             return f"{self.array(a)}.dot({self.array(b)}, {self.array(out)})"
         return self._source.name(np.matmul) + f"({self.array(a)}, {self.array(b)}, {self.array(out)})"
 

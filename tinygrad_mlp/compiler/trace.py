@@ -135,7 +135,11 @@ class Trace:
     def _record(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], out: Any) -> Any:
         args = [self.var(value) for value in values]
         parts = op.expand if op.expand and self.native else op.forward if op.composite else None
-        if not self.native and op in _SOFTMAXES and quick.row_adder(out, params["axis"]) is not None:
+        if (
+            not self.native
+            and op in _SOFTMAXES
+            and quick.row_adder(out.shape, out.dtype, params["axis"]) is not None
+        ):
             parts = None  # the NumPy back end has quicker calls for the whole
         if op.kind != "opaque" and (not out.size or all(arg.constant is not None for arg in args)):
             var = self.builder.constant(out)

@@ -12,7 +12,7 @@ from tinygrad_mlp.autograd.ops.activations import sigmoid_op, softplus
 from tinygrad_mlp.autograd.ops.arithmetic import log_op, multiply
 from tinygrad_mlp.autograd.ops.reductions import Axis, axes_of
 from tinygrad_mlp.autograd.ops.selection import checked, where_op
-from tinygrad_mlp.autograd.quick import flat_dot, largest, small_softmax, total
+from tinygrad_mlp.autograd.quick import MOST_UNIT_ROWS, flat_dot, largest, small_softmax, total, unit_rows
 from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor, wrap
 
 _ALL_MASKED = "A softmax needs at least one finite score along its axis, and none that is +inf."
@@ -175,16 +175,11 @@ def _bad_label(labels: Any, classes: int) -> ValueError:
 _INDEX = np.dtype(np.intp)
 
 
-@functools.cache
-def _identity(size: int, dtype: np.dtype[Any]) -> Any:
-    return np.eye(size, dtype=dtype)
-
-
 def _one_hot(labels: Any, classes: int, dtype: np.dtype[Any]) -> Any:
-    if labels.dtype is _INDEX and labels.ndim == 1 and labels.size and classes <= 64:
+    if labels.dtype is _INDEX and labels.ndim == 1 and labels.size and classes <= MOST_UNIT_ROWS:
         try:
             if labels.item(labels.argmin()) >= 0:
-                return _identity(classes, dtype).take(labels, 0)
+                return unit_rows(classes, dtype).take(labels, 0)
         except IndexError:
             pass
     hot = labels[..., None] == np.arange(classes)
