@@ -58,3 +58,13 @@ def test_products_of_awkward_shapes(rows, depth, columns):
         found = product(x.astype(float), w.astype(float), True)
         assert found.flags.c_contiguous
         np.testing.assert_array_equal(found, x @ w.T)
+
+
+def test_a_backward_pass_is_quiet_and_leaves_the_error_settings_alone():
+    x = tm.Tensor([0.0], True)
+    with np.errstate(all="raise"):
+        np.sqrt(x).backward()
+        gradient = tm.jit(tm.grad(lambda x: np.sqrt(x).sum()), backend="numpy")(np.zeros(1))
+        assert set(np.geterr().values()) == {"raise"}
+    assert x.grad[0] == gradient[0] == np.inf
+    assert np.geterr()["divide"] == "warn"

@@ -476,3 +476,30 @@ def test_any_entry_of_a_large_captured_array(jit, order):
         assert f(X)[0] == f(X)[0] == changes
         c[position] = 1
     assert (f(X)[0], f.traces) == (3, 4)
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_hand_written_updates_of_many_parameters(jit, every):
+    """Small gradients share an array and are scaled together; long chains of updates run in place."""
+    shapes = [(3,), (2, 5), (), (300, 300), (7,), (4, 4)]
+
+    def run(wrap):
+        rng = np.random.default_rng(0)
+        params = [tm.Tensor(rng.normal(size=s), True, "fd"[i == 4]) for i, s in enumerate(shapes)]
+        means = [tm.Tensor(np.zeros_like(p.data)) for p in params]
+
+        def step(x, rate, clears):
+            for p in params if clears else ():
+                p.grad = None
+            sum(np.sin(p * x).sum() for p in params).backward()
+            for p, mean in zip(params, means, strict=True):
+                mean.data = (mean.data * 0.5 + p.grad * 0.25) * 0.9 - p.data * 0.01
+                p.data -= rate * p.grad + mean.data * 0.1
+
+        step = wrap(step)
+        for i in range(5):
+            step(0.5 + i / 8, 0.1 / (i + 1), i % every == 0)
+        return [a for p, mean in zip(params, means, strict=True) for a in (p.data, p.grad, mean.data)]
+
+    for found, expected in zip(run(jit), run(lambda f: f), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)

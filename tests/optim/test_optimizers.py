@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import numpy as np
@@ -93,3 +94,29 @@ def test_schedules():
     assert [optim.warmup(2, optim.cosine(2, 0.2))(e) for e in range(6)] == pytest.approx(
         [0.5, 1, 1, 0.6, 0.2, 0.2]
     )
+
+
+@pytest.mark.parametrize("shape", [(), (3, 4), (80, 80)])
+@pytest.mark.parametrize("method", [tm.optim.SGD, tm.optim.Adam, tm.optim.AdamW])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_step_changes_nothing_that_was_taken_from_a_parameter_before(shape, method, compiled):
+    w, x = tm.Tensor(np.ones(shape), True), tm.Tensor(2.0, True)
+    optimizer = method([w], lr=0.1)
+
+    def step():
+        optimizer.zero_grad()
+        (w * w).sum().backward()
+        optimizer.step()
+
+    step = tm.jit(step) if compiled else step
+    for _ in range(3):
+        step()
+        before, state = w.numpy(), optimizer.state_dict()
+        saved = copy.deepcopy(state)
+        detached, recorded = w.detach(), (w * x).sum()
+        step()
+        x.grad = None
+        recorded.backward()
+        np.testing.assert_array_equal(detached.numpy(), before)
+        np.testing.assert_allclose(x.grad, before.sum())
+        np.testing.assert_equal(state, saved)

@@ -109,44 +109,44 @@ def walk(
         masked = node in selected
         if masked or op.selects:
             selected.update(node.parents)
-        shares = op.fused and op.fused.shares(g, node, masked)
-        if not shares:
-            out, inputs = xp.saved(node) if records else (node.out, node.inputs)
-            rules = (
-                replace[node] if replace and node in replace else (masked and op.selected_rules) or op.rules
-            )
-            params, reduces = node.params, op.kind == "reduce"
-            if reduces and node.shape and not params["keepdims"]:
-                kept = tuple(1 if i in params["axis"] else n for i, n in enumerate(inputs[0].shape))
-                g, out = xp.reshape(g, shape=kept), xp.reshape(out, shape=kept)
-            arguments = (xp, g, out, *inputs)
+        if op.fused is not None:  # it gives all its shares at once, ready to add
+            for parent, share in zip(node.parents, op.fused.shares(g, node, masked)):  # noqa: B905
+                if parent in pending:
+                    pending[parent] = pending[parent] + share
+                elif parent is not None:
+                    pending[parent] = share
+                    if parent.op is not None:
+                        heappush(heap, (-parent.seq, parent))
+            if release:
+                node.inputs = node.out = None
+            continue
 
+        out, inputs = xp.saved(node) if records else (node.out, node.inputs)
+        rules = replace[node] if replace and node in replace else (masked and op.selected_rules) or op.rules
+        params, reduces = node.params, op.kind == "reduce"
+        if reduces and node.shape and not params["keepdims"]:
+            kept = tuple(1 if i in params["axis"] else n for i, n in enumerate(inputs[0].shape))
+            g, out = xp.reshape(g, shape=kept), xp.reshape(out, shape=kept)
+        arguments = (xp, g, out, *inputs)
         for position, parent in enumerate(node.parents):
             if parent is None or (within is not None and parent not in within):
                 continue
-            if shares:
-                share = shares[position]
-            else:
-                # Indexing in a loop would otherwise make a whole array of zeros for each element.
-                if op.add_into is not None and in_place and parent.shape:
-                    if parent in private:
-                        op.add_into(pending[parent], g, *inputs[1:], **params)
-                        continue
-                    private.add(parent)
-                share = rules[position](*arguments, **params) if params else rules[position](*arguments)
-                if share is None:
+            # Indexing in a loop would otherwise make a whole array of zeros for each element.
+            if op.add_into is not None and in_place and parent.shape:
+                if parent in private:
+                    op.add_into(pending[parent], g, *inputs[1:], **params)
                     continue
-                if (
-                    masked
-                    and not (op.keeps_zeros or op.selected_rules)
-                    and (reduces or share.shape == g.shape)
-                ):
-                    share = xp.keep_zero(g, share)
-                shape = parent.shape
-                if share.shape != shape:
-                    share = xp.broadcast_to(share, shape=shape) if reduces else _sum_to(xp, share, shape)
-                if share.dtype is not parent.dtype:
-                    share = xp.astype(share, dtype=parent.dtype)
+                private.add(parent)
+            share = rules[position](*arguments, **params) if params else rules[position](*arguments)
+            if share is None:
+                continue
+            if masked and not (op.keeps_zeros or op.selected_rules) and (reduces or share.shape == g.shape):
+                share = xp.keep_zero(g, share)
+            shape = parent.shape
+            if share.shape != shape:
+                share = xp.broadcast_to(share, shape=shape) if reduces else _sum_to(xp, share, shape)
+            if share.dtype is not parent.dtype:
+                share = xp.astype(share, dtype=parent.dtype)
             if parent in pending:
                 share = pending[parent] + share
             elif parent.op is not None:

@@ -1,6 +1,5 @@
 """From a traced program to a function that runs it: native kernels, and NumPy between them."""
 
-import contextvars
 import functools
 import itertools
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.autograd.quick import QUIET
 from tinygrad_mlp.compiler import memory
 from tinygrad_mlp.compiler.blocks import count_uses, in_blocks
 from tinygrad_mlp.compiler.lower import lower
@@ -61,6 +61,4 @@ def _driver(program: Program, steps: list[Step], parts: list[list[Step] | Run]) 
     if any(value.op and value.op.kind == "opaque" for value in program.values):
         return np.errstate(all="ignore")(run)
     # With none of the user's code to see it, a context that stays quiet is quicker. Calls take turns in it.
-    quiet = contextvars.Context()
-    quiet.run(np.seterr, all="ignore")
-    return functools.partial(quiet.run, run)
+    return functools.partial(QUIET.copy().run, run)
