@@ -1,6 +1,7 @@
 """A large captured array is read in place only where that is the same as running the function again."""
 
 import dataclasses
+import operator
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ class Problem:
 
 
 def read_in_place(A):
-    problem, scale = Problem(A), 0.5
+    scale = 0.5
 
     def product(v):
         return A @ v
@@ -32,12 +33,12 @@ def read_in_place(A):
         "measured": lambda x: np.sum(np.tanh(A @ (x[::-1] * scale + 1))) / len(A) / A.shape[1],
         "elementwise": lambda x: np.sum(np.tanh(A * x - A / (x + 9))),
         "in a helper": lambda x: np.sum(np.tanh(product(product(x)))),
-        "an attribute": problem.loss,
     }
 
 
 def looked_at(A):
     problem, both, other_name, view = Problem(A), [A], A, A[0]
+    get, fetch = operator.attrgetter("A"), getattr
 
     def product(v):
         return A @ v
@@ -74,6 +75,8 @@ def looked_at(A):
         "an attribute": lambda x: np.sum(np.tanh(A @ x)) * problem.A[0, 0],
         "getattr": lambda x: problem.loss(x) * vars(problem)["A"][0, 0],
         "a condition": lambda x: np.sum(np.tanh(A @ x)) * (2 if (A * tm.Tensor(1.0)).sum() > 0 else 3),
+        "attrgetter": lambda x: problem.loss(x) * get(problem)[0, 0],
+        "an alias of getattr": lambda x: problem.loss(x) * fetch(problem, "A")[0, 0],
         "a loop": in_a_loop,
         "a default": by_default,
         "assigned": assigned,
@@ -131,3 +134,9 @@ def test_an_array_that_the_step_writes_through_a_tensor(jit):
         return [float(step(np.array(1.0))) for _ in range(3)]
 
     assert run(jit) == run(lambda f: f)
+
+
+def test_python_may_look_at_its_product_with_a_float_argument(jit):
+    A = np.ones((N, N))
+    f = jit(lambda x, s: x * float((A * s).max()))
+    assert [f(np.ones(1), s)[0] for s in (2.0, 3.0)] == [2, 3]

@@ -278,3 +278,16 @@ def test_a_cross_entropy_and_its_gradient(jit, rows, classes, scale):
     for bad in -1, classes:
         with pytest.raises(ValueError, match=f"Label {bad} in row 0"):
             f(z, np.full(rows, bad))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("classes", [3, 9, 13, 16, 21])
+def test_equal_scores_get_equal_probabilities(jit, dtype, classes):
+    def both(z):
+        return tm.softmax(z), np.exp(tm.log_softmax(z)), tm.log_softmax(z)
+
+    z = np.random.default_rng(0).normal(size=(50, classes)).astype(dtype)
+    z[:, -1] = z[:, 0]
+    for found, expected in zip((*both(z), *jit(both)(z)), both(z) * 2, strict=True):
+        np.testing.assert_array_equal(found.numpy()[:, 0], found.numpy()[:, -1])
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), rtol=1e-5)

@@ -503,3 +503,34 @@ def test_hand_written_updates_of_many_parameters(jit, every):
 
     for found, expected in zip(run(jit), run(lambda f: f), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [3, 5000])
+def test_a_gradient_that_is_scaled_twice(jit, size):
+    w = tm.Tensor(np.ones(size), True)
+
+    @jit
+    def step(lr):
+        w.grad = None
+        (w * w).sum().backward()
+        length = np.sum((lr * w.grad) ** 2)
+        w.data -= w.grad * lr
+        return length
+
+    np.testing.assert_allclose(step(0.1), 0.04 * size)
+    np.testing.assert_allclose(w.data, 0.8)
+
+
+def test_backward_on_a_result_from_outside_runs_eagerly(jit):
+    layer = tm.nn.Linear(2, 1)
+    loss = layer(np.array([[2.0, 3.0]])).sum()
+    jit(lambda: loss.backward())()
+    assert layer.weight.grad.tolist() == [[2, 3]]
+
+
+def test_a_custom_op_is_not_taken_for_the_op_of_its_name(jit):
+    def divide(a, b):
+        return a / (b + 1)
+
+    ratio, seven = tm.custom_op(divide, lambda *_: None), tm.custom_op(lambda: np.array(7.0), lambda *_: ())
+    assert jit(lambda a, b: ratio(a, b) + seven())(np.array(3.0), np.array(5.0)).item() == 7.5

@@ -157,9 +157,15 @@ def test_a_whole_network_is_its_layers(sizes, activation, frozen, reading, overf
         np.testing.assert_allclose(whole, apart, rtol=1e-10, atol=1e-12)
 
 
-@pytest.mark.parametrize("where", ["instance", "class"])
-def test_a_replaced_forward_is_called(monkeypatch, where):
-    model = tm.MLP([3, 4, 2], seed=0)
-    holder = model.layers[1] if where == "instance" else tm.nn.Linear
-    monkeypatch.setattr(holder, "forward", lambda *args: tm.Tensor([[7.0]]))
+@pytest.mark.parametrize("which", range(5))
+def test_a_replaced_method_is_called(monkeypatch, which):
+    model, seven = tm.MLP([3, 4, 2], seed=0), tm.Tensor([[7.0]])
+    holder, name, result = [
+        (model.layers[1], "forward", seven),
+        (tm.nn.Linear, "forward", seven),
+        (tm.nn.Linear, "__call__", seven),
+        (model, "layer_outputs", [(seven, seven)]),
+        (tm.MLP, "layer_outputs", [(seven, seven)]),
+    ][which]
+    monkeypatch.setattr(holder, name, lambda *args: result)
     assert model(np.ones((1, 3), np.float32)).item() == 7

@@ -59,11 +59,11 @@ def total(x: Any, axis: tuple[int, ...], keepdims: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def row_adder(shape: tuple[int, ...], dtype: np.dtype[Any], axis: tuple[int, ...]) -> Any:
-    """What to multiply such a matrix by for its rows' totals: in every column if they are few. Or None."""
+def row_adder(shape: tuple[int, ...], dtype: np.dtype[Any], axis: tuple[int, ...], spread: bool) -> Any:
+    """What to multiply such a matrix by for its rows' totals, or None if that is no good way to get them."""
     if axis != (1,) or len(shape) != 2 or 0 in shape or shape[1] > _LONGEST_SUM or dtype not in _BLAS:
         return None
-    return constant(1, (shape[1], shape[1] if shape[1] <= _SHORT_ROW else 1), dtype)
+    return constant(1, (shape[1], shape[1] if spread and shape[1] <= _SHORT_ROW else 1), dtype)
 
 
 def is_moderate(z: Any) -> Any:
@@ -71,13 +71,13 @@ def is_moderate(z: Any) -> Any:
     return z.item(z.argmin()) > -_MODERATE and z.item(z.argmax()) < _MODERATE
 
 
-def small_softmax(z: Any, axis: tuple[int, ...]) -> Any:
-    """The softmax along the rows of a matrix of moderate scores; for any others, None."""
-    if (
-        type(z) is not np.ndarray
-        or (adder := row_adder(z.shape, z.dtype, axis)) is None
-        or not is_moderate(z)
-    ):
+def small_softmax(z: Any, axis: tuple[int, ...], spread: bool = False) -> Any:
+    """The softmax along the rows of a matrix of moderate scores; for any others, None.
+
+    `spread` saves a broadcast by adding up a short row for each column. Equal scores may then round apart.
+    """
+    adder = row_adder(z.shape, z.dtype, axis, spread) if type(z) is np.ndarray else None
+    if adder is None or not is_moderate(z):
         return None
     e = np.exp(z)
     return e / e.dot(adder)
@@ -100,10 +100,10 @@ def positive_part(x: Any) -> Any:
 def product(a: Any, b: Any, transposed: bool = False) -> Any:
     if transposed:
         b = b.mT
-    if a.ndim < 3 > b.ndim and a.size > 1 < b.size:  # `dot` takes a lone 0 times NaN as 0
+    if a.ndim == 2 == b.ndim and a.size > 1 < b.size:  # `dot` takes a lone 0 times NaN as 0
         if a.size + b.size < SMALL_PRODUCT or len(b) == 1:  # matmul has no BLAS for an outer product
             return a.dot(b)
-        if a.ndim == 2 == b.ndim and b.flags.f_contiguous and is_quicker_turned(len(a), *b.shape):
+        if b.flags.f_contiguous and is_quicker_turned(len(a), *b.shape):
             return np.matmul(b.T, a.T).T.copy()
     return np.matmul(a, b)
 

@@ -92,8 +92,6 @@ def walk(
     private: set[Node] = set()  # whose pending gradient nothing else refers to
     anomaly, records = mode.anomaly, xp.records
     in_place = not (records or replace or anomaly)
-    if anomaly:
-        ancestors(seeds)  # splits fused records, so that the very op is named
     grads = {}
     while heap:
         node = heappop(heap)[1]
@@ -107,9 +105,12 @@ def walk(
                 "twice, call the first backward(retain_graph=True), or add the losses and call it once."
             )
         masked = node in selected
-        if masked or op.selects:
-            selected.update(node.parents)
-        if op.fused is not None:  # it gives all its shares at once, ready to add
+        if op.fused is not None and not in_place:
+            op.fused.split(node)
+            op = node.op
+        elif op.fused is not None:  # it gives all its shares at once, ready to add
+            if masked or op.selects:
+                selected.update(node.parents)
             for parent, share in zip(node.parents, op.fused.shares(g, node, masked)):  # noqa: B905
                 if parent in pending:
                     pending[parent] = pending[parent] + share
@@ -147,6 +148,8 @@ def walk(
                 share = xp.broadcast_to(share, shape=shape) if reduces else _sum_to(xp, share, shape)
             if share.dtype is not parent.dtype:
                 share = xp.astype(share, dtype=parent.dtype)
+            if masked or op.selects:
+                selected.add(parent)
             if parent in pending:
                 share = pending[parent] + share
             elif parent.op is not None:

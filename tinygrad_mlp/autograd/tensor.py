@@ -161,6 +161,7 @@ class Tensor(Exits):
         if grad is not None and np.shape(grad) != node.shape:
             raise ShapeError(f"grad has shape {np.shape(grad)}, but the Tensor has shape {node.shape}.")
         if mode.trace is not None:
+            self._read()  # a result from outside makes the call run eagerly, with its tape untouched
             mode.trace.backward(node, grad, retain_graph)
             return
         seed = quick.constant(1, node.shape, node.dtype) if grad is None else np.array(grad, node.dtype)

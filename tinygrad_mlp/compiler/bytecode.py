@@ -14,7 +14,7 @@ from tinygrad_mlp.autograd.errors import describe_line
 _LIBRARIES = ("numpy", "scipy", "pandas", "sklearn", "tinygrad_mlp.autograd", "tinygrad_mlp.compiler")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _MEASURES = {"shape", "size", "ndim", "dtype"}
-_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
+_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF")
 _PUSHES = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
 _OPERATORS = {"@", "*", "/", "+", "-"}
 _ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
@@ -91,7 +91,7 @@ def _only_measured(before: dis.Instruction, after: dis.Instruction) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def consumers(code: CodeType, name: str) -> list[int | None]:
-    """For each use of a global, closure variable or attribute, the offset of the operator that takes it.
+    """For each use of a global or closure variable, the offset of the operator that takes it.
 
     The operand may be its `.T`. Any other use of its contents gives None, as does a use inside a loop.
     """
@@ -105,7 +105,7 @@ def consumers(code: CodeType, name: str) -> list[int | None]:
             continue
         if step.opname not in _LOADS or any(step.offset in loop for loop in loops):
             found.append(None)
-        elif step.opname == "LOAD_ATTR" or not _only_measured(steps[i - 1], steps[i + 1]):
+        elif not _only_measured(steps[i - 1], steps[i + 1]):
             transposed = steps[i + 1].opname == "LOAD_ATTR" and steps[i + 1].argval == "T"
             found.append(_operator_after(steps[i + 1 + transposed :]))
     return found

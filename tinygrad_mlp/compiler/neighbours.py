@@ -48,7 +48,8 @@ def scale_together(tasks: list[Task], fixed: Mapping[int, NDArray[Any]]) -> list
             continue
         if x == whole(x.buffer, array.shape) and out == whole(out.buffer, array.shape):
             group = groups[id(array.base), factor]
-            if not group or written.get(x.buffer, -1) < group[0][0]:  # it is ready when the first one is
+            ready = not group or written.get(x.buffer, -1) < group[0][0]  # by the time the first one is
+            if ready and not any(array is other for _, other in group):  # each result needs its own place
                 group.append((index, array))
 
     joined: list[Task | None] = list(tasks)

@@ -27,6 +27,7 @@ class Calls:
         self._shapes = shapes
         self._names: dict[Place, str] = {}
         self._finite: set[Buffer] = set()  # values that an earlier line has checked
+        self._exponentials: dict[Place, Place] = {}
         self._spares: dict[Any, Buffer] = {}
 
     def array(self, place: Place) -> str:
@@ -63,7 +64,10 @@ class Calls:
         return self._lines(task)
 
     def _lines(self, task: Task) -> list[str]:
-        special = getattr(self, f"_{task.op.name}", None) if task.op.kind != "opaque" else None
+        if task.op.kind == "opaque":  # its name and its keywords are the user's
+            args = [*map(self.array, task.args), f"**{self._source.name(task.params)}"]
+            return [f"{self.array(task.out)}[...] = {self._source.name(task.op.forward)}({', '.join(args)})"]
+        special = getattr(self, f"_{task.op.name}", None)
         found: list[str] | None = special(task) if special else None
         if found is not None:
             return found
@@ -78,8 +82,6 @@ class Calls:
 
     def _forward(self, task: Task) -> str:
         params = "".join(f", {key}={self._source.name(value)}" for key, value in task.params.items())
-        if task.op.kind == "opaque":  # the keywords are the user's
-            params = f", **{self._source.name(task.params)}"
         args = ", ".join(map(self.array, task.args))
         return f"{self.array(task.out)}[...] = {self._source.name(task.op.forward)}({args}{params})"
 
@@ -129,26 +131,35 @@ class Calls:
         flats = [self.array(x.flat()) for x in places]
         return f"{self._source.name(math.isfinite)}({' + '.join(f'{x}.dot({x})' for x in flats)})"
 
-    def _softmax(self, task: Task, then: Any = None) -> list[str] | None:
-        """`quick.small_softmax`, into planned memory."""
-        (z,), out = task.args, task.out
-        if z.strides != out.strides:
-            return None
-        ones = quick.row_adder(z.shape, z.dtype, task.params["axis"])
-        adder, totals = self._source.name(ones), self._spare(out, out.dtype, "totals")
-        if ones.shape[1] < len(ones):
-            totals = whole(totals.buffer, (z.shape[0], 1))
-        if totals.strides[1] == 1:
-            adding = f"{self.array(out)}.dot({adder}, {self.array(totals)})"
-        else:
-            adding = f"{adder}.dot({self.array(out.T)}, {self.array(totals.T)})"
-        lines = [*self._ufunc(np.exp, [z], out), adding, *self._ufunc(np.divide, [out, totals], out)]
-        lines += self._ufunc(then, [out], out) if then else []
-        moderate = f"{self._source.name(quick.is_moderate)}({self.array(z.flat())})"
-        return [f"if {moderate}:", *indented(lines), f"else: {self._forward(task)}"]
+    def _softmax(self, task: Task) -> list[str] | None:
+        return self._if_moderate(task, task.out, [], [])
 
     def _log_softmax(self, task: Task) -> list[str] | None:
-        return self._softmax(task, np.log)
+        """The probabilities are kept, as the backward pass will ask for the `exp` of this."""
+        out = task.out
+        p = out._replace(buffer=Buffer(out.size, out.dtype, array=aligned((out.size,), out.dtype)), offset=0)
+        lines = self._if_moderate(task, p, self._ufunc(np.log, [p], out), self._ufunc(np.exp, [out], p))
+        if lines is not None:
+            self._exponentials[out] = p
+        return lines
+
+    def _exp(self, task: Task) -> list[str] | None:
+        p, buffer = self._exponentials.pop(task.args[0], None), task.out.buffer
+        if p is None or task.out != p._replace(buffer=buffer) or not buffer.home.temporary:
+            return None
+        buffer.alias = p.buffer
+        return []
+
+    def _if_moderate(self, task: Task, p: Place, then: list[str], otherwise: list[str]) -> list[str] | None:
+        """`quick.small_softmax` into `p`, where it applies; else the op's forward."""
+        (z,), name = task.args, self._source.name
+        if z.strides != p.strides:
+            return None
+        totals = whole(self._spare(p, p.dtype, "totals").buffer, (z.shape[0], 1))
+        adding = f"{self.array(p)}.dot({name(np.ones(z.shape[1], z.dtype))}, {self.array(totals.flat())})"
+        lines = [*self._ufunc(np.exp, [z], p), adding, *self._ufunc(np.divide, [p, totals], p), *then]
+        moderate = f"{name(quick.is_moderate)}({self.array(z.flat())})"
+        return [f"if {moderate}:", *indented(lines), "else:", *indented([self._forward(task), *otherwise])]
 
     def _one_hot(self, task: Task) -> list[str] | None:
         (labels,), classes = task.args, task.params["classes"]

@@ -65,9 +65,10 @@ def transpose_products(program: Program) -> None:
 
 def check_values_directly(program: Program) -> None:
     """A check that all values are finite reads them, as NumPy can do that quicker than it makes a mask."""
+    isfinite = named("isfinite")
     for value in program.values:
-        ok = value.args[-1]
-        if value.op is ops.checked and ok.op is named("isfinite") and ok.args[0].dtype.char in "fd":
+        ok = value.args[1] if value.op is ops.checked else None
+        if ok is not None and ok.op is isfinite and ok.args[0].dtype.char in "fd":
             value.args, value.params = (value.args[0], ok.args[0]), {**value.params, "finite": True}
 
 

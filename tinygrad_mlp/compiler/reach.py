@@ -104,7 +104,7 @@ class Reach:
     def add_globals(self, used: Reads, scope: dict[str, Any], builtins: dict[str, Any]) -> None:
         for name in used.globals:
             if name in scope or name not in builtins:
-                self._entry(name, scope, name, name in used.contents)
+                self._entry(name, scope, name, name in used.contents, is_variable=True)
         self._drain()
 
     def running(self, code: CodeType) -> None:
@@ -238,11 +238,11 @@ class Reach:
                 continue
             if self._first(cell, variable) and variable != "__class__":
                 self.facts.append(facts.cell(self._source, variable, cell))
-            self._follow(variable, variable, value, inner or variable in reads(code).contents)
+            self._follow(variable, value, inner or variable in reads(code).contents, is_variable=True)
 
-    def _follow(self, label: str, name: str, value: Any, contents: bool) -> None:
-        if contents and type(value) is np.ndarray:
-            self.named.setdefault(id(value), (value, set()))[1].add(name)
+    def _follow(self, label: str, value: Any, contents: bool, is_variable: bool) -> None:
+        if contents and is_variable and type(value) is np.ndarray:  # any library code may read an attribute
+            self.named.setdefault(id(value), (value, set()))[1].add(label)
             self._unnamed[id(value)] -= 1  # it is counted again as it leaves the queue
         if contents or not isinstance(value, np.ndarray):
             self._queue.append((label, value))
@@ -256,10 +256,12 @@ class Reach:
         self._noted.add((id(holder), name))
         return not noted
 
-    def _entry(self, label: str, mapping: dict[str, Any], name: str, contents: bool = True) -> None:
+    def _entry(
+        self, label: str, mapping: dict[str, Any], name: str, contents: bool = True, is_variable: bool = False
+    ) -> None:
         if self._first(mapping, name):
             self.facts.append(facts.entry(self._source, label, mapping, name))
-        self._follow(label, name, mapping.get(name), contents)
+        self._follow(label, mapping.get(name), contents, is_variable)
 
     def _hold(self, label: str, holder: Any) -> None:
         self._holders.append((label, holder))

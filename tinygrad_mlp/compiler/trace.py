@@ -138,7 +138,7 @@ class Trace:
         if (
             not self.native
             and op in _SOFTMAXES
-            and quick.row_adder(out.shape, out.dtype, params["axis"]) is not None
+            and quick.row_adder(out.shape, out.dtype, params["axis"], False) is not None
         ):
             parts = None  # the NumPy back end has quicker calls for the whole
         if op.kind != "opaque" and (not out.size or all(arg.constant is not None for arg in args)):
@@ -175,6 +175,8 @@ class Trace:
             return
         if var in self.from_floats:
             self.restart(lambda: self._pinned.update(self.from_floats[var]))
+        if self._live:  # the value may come from nothing but those arrays and float arguments
+            self.restart(lambda: self._pinned.add(_CONSTANTS))
         advice = _INTO_ARRAYS if "NumPy array" in use else _LOOKING
         error = TraceError(
             f"{use} needs values that change from call to call, so jit cannot compile it.\n"

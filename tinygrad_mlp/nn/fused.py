@@ -135,9 +135,8 @@ def dense(x: Any, layers: Iterable[Any], activation: Op | None = None) -> Tensor
 
 def _cross_entropy_shares(g: Value, node: Any, selected: bool) -> tuple[Value, None]:
     """`(P - Y) / n`, as each row of the target sums to 1."""
-    _, target, log_p = node.inputs
-    share = np.exp(log_p)
-    share -= target
+    _, target, p = node.inputs
+    share = p - target
     share *= g / len(share)
     return ARRAYS.keep_zero(g, share) if selected else share, None
 
@@ -165,6 +164,11 @@ def cross_entropy(scores: Any, labels: Any) -> Tensor | None:
     if labels.shape != (n,) or classes < 2 or not n:
         return None
     target = ops.one_hot.forward(labels, classes, z.dtype)
-    log_p = ops.log_softmax_op.forward(z, _LAST_AXIS)
+    p = quick.small_softmax(z, _LAST_AXIS, True)
+    if p is None:
+        log_p = ops.log_softmax_op.forward(z, _LAST_AXIS)
+        p = ops.exp.forward(log_p)
+    else:
+        log_p = np.log(p)
     out = ops.nll.forward(log_p, target, n)
-    return wrap(out, Node(_CROSS_ENTROPY, (z, target, log_p), {}, (scores._node, None), out))
+    return wrap(out, Node(_CROSS_ENTROPY, (z, target, p), {}, (scores._node, None), out))

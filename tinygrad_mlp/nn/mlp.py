@@ -23,7 +23,6 @@ _LOSSES = {
     "linear": losses.mse,
     "poisson": losses.poisson,
 }
-_LINEAR = Linear.forward
 _ONE_OP = {id(ops.sigmoid): ops.sigmoid_op} | {id(op): op for op in (ops.tanh, ops.relu, ops.softplus)}
 REGRESSION = ("linear", "poisson")
 UNKNOWN = "unknown"  # the head after a loss and targets that fit more than one
@@ -137,8 +136,14 @@ class MLP(Module):
         layers, op = self.layers, _ONE_OP.get(id(self.activation))
         if op is None or type(self) is not MLP or self.dropout is not None or self.squash:
             return None
+        if (
+            MLP.layer_outputs,
+            Linear.__call__,
+            Linear.forward,
+        ) != _SKIPPED or "layer_outputs" in self.__dict__:
+            return None
         for layer in layers:
-            if type(layer) is not Linear or "forward" in layer.__dict__ or Linear.forward is not _LINEAR:
+            if type(layer) is not Linear or "forward" in layer.__dict__:
                 return None
         if type(X) is np.ndarray:
             return fused.dense(floats(X, layers[0].weight.dtype, "X"), layers, op)
@@ -187,3 +192,6 @@ class MLP(Module):
             "dropout": 0.0 if self.dropout is None else self.dropout.p,
             "dtype": self.dtype.name,
         }
+
+
+_SKIPPED = MLP.layer_outputs, Linear.__call__, Linear.forward  # by `_in_one_record`, unless they are replaced
