@@ -30,6 +30,8 @@ def test_defaults_are_numpys(theirs):
     except ValueError:
         pytest.skip("this version of NumPy does not give the signature")
     for name, parameter in inspect.signature(ops.FUNCTIONS[theirs]).parameters.items():
+        if name == "shape" and "newshape" in expected:  # its None only leaves room for the old keyword
+            continue
         if name in expected and expected[name].default not in (np._NoValue, parameter.empty):
             assert parameter.default == expected[name].default, name
 

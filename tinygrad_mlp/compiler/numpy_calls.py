@@ -11,6 +11,7 @@ from tinygrad_mlp.compiler.memory import aligned
 from tinygrad_mlp.compiler.passes import can_fail
 from tinygrad_mlp.compiler.places import Buffer, Place, Task, whole
 from tinygrad_mlp.compiler.source import Source, indented
+from tinygrad_mlp.compiler.views import Views
 
 # A product with ones adds in sequence, which is quicker than np.sum but loses digits on long axes.
 _SUM_BY_PRODUCT = 2048
@@ -18,45 +19,13 @@ _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "powe
 _SPREAD = 1 << 15  # entries up to which writing a broadcast out costs less than NumPy's looping over it
 
 
-class Calls:
-    """Writes lines. Views of planned memory are made once; those of a call's arrays go in `prelude`."""
+class Calls(Views):
+    """Writes lines. A method named after an op gives a quicker spelling, or None if that does not fit."""
 
     def __init__(self, source: Source, shapes: list[tuple[int, ...]]) -> None:
-        self.prelude: list[str] = []
-        self._source = source
-        self._shapes = shapes
-        self._names: dict[Place, str] = {}
+        super().__init__(source, shapes)
         self._finite: set[Buffer] = set()  # values that an earlier line has checked
         self._exponentials: dict[Place, Place] = {}
-        self._spares: dict[Any, Buffer] = {}
-
-    def array(self, place: Place) -> str:
-        place = place._replace(buffer=place.buffer.home)
-        if place not in self._names:
-            memory = place.buffer.array
-            self._names[place] = (
-                self._view(place) if memory is None else self._source.name(place.over(memory))
-            )
-        return self._names[place]
-
-    def _view(self, place: Place) -> str:
-        assert place.buffer.position is not None
-        given, full = f"x{place.buffer.position}", whole(place.buffer, self._shapes[place.buffer.position])
-        if place.shape == full.shape and place.core() == full.core():
-            return given
-        if place == full.T:
-            view = f"{given}.T"
-        elif place == full.flat():
-            view = f"{given}.ravel()"
-        elif place.size == full.size and place.core() == whole(place.buffer, place.shape).core():
-            view = f"{given}.reshape({place.shape})"
-        elif place.strides == (1,):
-            flat = self.array(full.flat())
-            view = f"{flat}[{place.offset}:{place.offset + place.size}]"
-        else:
-            view = f"{self._source.name(place.over)}({given})"
-        self.prelude.append(f"v{len(self.prelude)} = {view}")
-        return f"v{len(self.prelude) - 1}"
 
     def lines(self, task: Task) -> list[str]:
         if can_fail(task.op, len(task.args)):  # eager code will raise it again, where the user can catch it
@@ -72,9 +41,7 @@ class Calls:
         if found is not None:
             return found
         if task.op.name in _OPERATORS and all(not x.shape and x.dtype.kind == "f" for x in task.args):
-            operands = (
-                f"{self.array(x)}[()]" for x in task.args
-            )  # NumPy's scalars are quicker than its arrays
+            operands = (f"{self.array(x)}[()]" for x in task.args)  # scalars are quicker than arrays
             return [f"{self.array(task.out)}[()] = {_OPERATORS[task.op.name].join(operands)}"]
         if isinstance(task.op.forward, np.ufunc):
             return self._ufunc(task.op.forward, task.args, task.out)
@@ -108,13 +75,6 @@ class Calls:
         result = self.array(out.core() if names else out)
         operands = ", ".join(names or map(self.array, args))
         return [*lines, f"{self._source.name(ufunc)}({operands}, {'out=' * extreme}{result})"]
-
-    def _spare(self, like: Place, dtype: np.dtype[Any], slot: int | str) -> Place:
-        """Room laid out as `like`, shared by every line that asks for the same `slot`."""
-        key = like.size, dtype, slot
-        if key not in self._spares:
-            self._spares[key] = Buffer(like.size, dtype, array=aligned((like.size,), dtype))
-        return like._replace(buffer=self._spares[key], offset=0)
 
     def _checked(self, task: Task) -> list[str]:
         x = task.args[1]

@@ -136,11 +136,8 @@ class MLP(Module):
         layers, op = self.layers, _ONE_OP.get(id(self.activation))
         if op is None or type(self) is not MLP or self.dropout is not None or self.squash:
             return None
-        if (
-            MLP.layer_outputs,
-            Linear.__call__,
-            Linear.forward,
-        ) != _SKIPPED or "layer_outputs" in self.__dict__:
+        methods = MLP.layer_outputs, Linear.__call__, Linear.forward
+        if methods != _SKIPPED or "layer_outputs" in self.__dict__:
             return None
         for layer in layers:
             if type(layer) is not Linear or "forward" in layer.__dict__:

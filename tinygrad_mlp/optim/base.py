@@ -24,6 +24,7 @@ class Optimizer:
     """
 
     _decoupled = False
+    _dtype: np.dtype[Any] | None = None  # of the parameters, if they have but one
 
     def __init__(
         self,
@@ -40,7 +41,8 @@ class Optimizer:
             raise ValueError("An optimiser needs at least one parameter, each a Tensor that no op produced.")
         require_range(weight_decay=weight_decay, clip_norm=clip_norm or 0)
         self.params = tuple({id(p): p for p in given}.values())  # a shared parameter moves once
-        self._dtype = given[0].dtype if len({p.dtype for p in given}) == 1 else None
+        if len({p.dtype for p in given}) == 1:
+            self._dtype = given[0].dtype
         self.weight_decay = float(weight_decay)
         self.clip_norm = None if clip_norm is None else float(clip_norm)
         self._lr = Tensor(0.0)  # a Tensor, so that compiled steps read it afresh
@@ -101,10 +103,11 @@ class Optimizer:
             self._repack(self.state_dict(), absent)
         shrinks = self.weight_decay and self._decoupled
         for pack in self._packs:
-            if absent[pack.positions[0]]:
+            positions = pack.positions
+            if absent[positions[0]]:
                 continue
-            joined = self._move(pack.join([grads[i] for i in pack.positions]), lr, pack.count(), pack.state)
-            members = [self.params[i] for i in pack.positions]
+            joined = self._move(pack.join([grads[i] for i in positions]), lr, pack.count(), pack.state)
+            members = [self.params[i] for i in positions]
             for p in members if shrinks else ():
                 replace(p, current(p) * (1 - lr * self.weight_decay))
             descend(members, pack.split(joined))  # while the moves are still in the cache

@@ -74,11 +74,14 @@ class Pack:
     def __init__(self, params: Sequence[Tensor], positions: Sequence[int], names: Sequence[str]) -> None:
         members = [params[i] for i in positions]
         ends = itertools.pairwise(itertools.accumulate((p.size for p in members), initial=0))
-        self.positions = tuple(positions)
-        self.places = tuple((slice(*span), p.shape) for p, span in zip(members, ends, strict=True))
+        self.places = tuple((i, a, b, p.shape) for i, p, (a, b) in zip(positions, members, ends, strict=True))
         shape = members[0].shape if len(members) == 1 else sum(p.size for p in members)
         self.steps = Tensor(np.int64(0))
         self.state = {name: Tensor(np.zeros(shape, members[0].dtype)) for name in names}
+
+    @property
+    def positions(self) -> list[int]:
+        return [place[0] for place in self.places]
 
     def count(self) -> Value:
         """Count a step, and give its number."""
@@ -95,7 +98,7 @@ class Pack:
     def split(self, joined: Value) -> list[Value]:
         if len(self.places) == 1:
             return [joined]
-        return [joined[span].reshape(shape) for span, shape in self.places]
+        return [joined[a:b].reshape(shape) for _, a, b, shape in self.places]
 
     def export(self) -> dict[str, Any]:
         state = {f"{i}.steps": self.steps.numpy() for i in self.positions}
