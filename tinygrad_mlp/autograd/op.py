@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 # An ndarray in the quick backward pass, a Tensor in one that records. Rules cannot tell which.
 Value = Any
@@ -21,18 +21,17 @@ class Rules(Protocol):
     def __getitem__(self, position: int, /) -> Rule: ...
 
 
-@dataclass(frozen=True)
 class EachInput:
     """The rules of an op with any number of inputs: `rule(position, xp, g, out, *inputs)`."""
 
-    rule: Rule
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
 
     def __getitem__(self, position: int) -> Rule:
         return lambda *args, **params: self.rule(position, *args, **params)
 
 
-@dataclass(frozen=True)
-class Fused:
+class Fused(NamedTuple):
     """What one record does for a whole run of ops, which saves time in small networks: see `nn/fused.py`."""
 
     shares: Callable[..., Sequence[Value]]  # `(g, node, selected)` gives the gradients of all the inputs

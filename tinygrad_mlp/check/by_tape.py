@@ -86,7 +86,8 @@ class ByTape:
                 slack[name] += 2 * effect if effect <= rounding.HARMLESS_ERROR * rounding.largest(auto) else 0
 
     def _choose_slopes(self) -> None:
-        usual = min(self.kinks.usual(), key=self._use)
+        choices = self.kinks.usual()
+        usual = min(choices, key=self._use) if self.kinks.count else next(choices)
         if not self._use(usual) or not self.kinks.count:
             return
         reach = self.kinks.reach()

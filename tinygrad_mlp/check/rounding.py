@@ -26,7 +26,7 @@ HARMLESS_GUARD, HARMLESS_ERROR = 1e-6, 1e-4
 def largest(x: Any) -> float:
     """The largest finite magnitude."""
     sizes = np.abs(x)
-    top = float(sizes.max(initial=0.0))
+    top = float(sizes.item(sizes.argmax())) if sizes.size else 0.0  # quicker than max
     return top if top < np.inf else float(sizes.max(initial=0.0, where=np.isfinite(sizes)))
 
 
@@ -51,10 +51,11 @@ def _shaker(backward: Backward, size: float) -> Share:
     stock, starts = 1 + size * np.random.default_rng(0).standard_normal(room), random.Random(0)
 
     def shake(x: Any) -> Array:
-        start, count = starts.randrange(_STARTS), np.size(x)
+        x = np.asarray(x)
+        start, count = starts.randrange(_STARTS), x.size
         # Before its broadcasting is undone, a share can be larger than any record.
         factors = stock[start : start + count] if start + count <= room else np.resize(stock[start:], count)
-        return np.asarray(x * factors.reshape(np.shape(x)))
+        return np.asarray(x * factors.reshape(x.shape))
 
     return shake
 

@@ -48,7 +48,10 @@ class Reference:
     def _distance(self, claim: Claim, factor: int) -> Array:
         """Entry by entry; NaN where the reference has no finite answer to hold the claim to."""
         auto, hand = self.auto[claim.name], claim.hand.astype(np.float64) / factor
-        distance = np.where(np.isnan(hand), np.inf, np.abs(hand - auto))
+        distance = np.abs(hand - auto)
+        if np.isfinite(distance).all():
+            return np.asarray(distance)
+        distance = np.where(np.isnan(hand), np.inf, distance)
         return np.where(hand == auto, 0, np.where(np.isfinite(auto), distance, np.nan))
 
     def judge(self, claim: Claim) -> Row:

@@ -1,7 +1,6 @@
 """The matrix product, and every other product spelled with it."""
 
 import math
-import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -225,7 +224,7 @@ def _einsum_terms(arguments: Sequence[Any]) -> tuple[list[tuple[Tensor, list[Any
         specs, operands = inputs.split(","), arguments[1:]
     else:
         lists = [*arguments[1::2], *arguments[len(arguments) // 2 * 2 :]]
-        letters = string.ascii_uppercase + string.ascii_lowercase
+        letters = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"  # `string` is slow to import
         specs = ["".join("…" if i is ... else letters[i] for i in labels) for labels in lists]
         operands, arrow = arguments[0 : len(arguments) // 2 * 2 : 2], "->" * (len(arguments) % 2)
         wanted = specs.pop() if arrow else ""
