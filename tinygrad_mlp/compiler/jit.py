@@ -62,7 +62,9 @@ class Jitted:
                 and not mode.differentiating
                 and not mode.anomaly
             ):
-                result = self._find(args, kwargs, left)
+                result = self._variants[0].call(args, kwargs, left) if self._variants else MISS
+                if result is MISS:
+                    result = self._find(args, kwargs, left)
                 if result is not MISS and result is not EAGER:
                     return result
             result = self(*args, **kwargs)

@@ -13,6 +13,7 @@ from sklearn.model_selection import train_test_split
 from threadpoolctl import threadpool_limits
 
 from tinygrad_mlp import optim
+from tinygrad_mlp.compiler import blas
 from tinygrad_mlp.nn.inference import infer
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.nn.table import Table
@@ -160,7 +161,8 @@ class Stochastic:
             gain, e.best_loss_ = e.best_loss_ - e.loss_, min(e.best_loss_, e.loss_)
             return float(gain)
         X, rows, y, weights = held_out
-        score = e._validation_score(_scores(e.model_, X, rows), y, weights)
+        with blas.asleep(2 * len(rows) * sum(x.size for x in self._optimizer.params), e.backend):
+            score = e._validation_score(_scores(e.model_, X, rows), y, weights)
         e.validation_scores_.append(score)
         _say(e, f"Validation score: {score:f}")
         gain = score - e.best_validation_score_

@@ -10,6 +10,7 @@ import numpy as np
 from tinygrad_mlp.autograd.mode import no_grad, switched
 from tinygrad_mlp.autograd.random import RandomStream
 from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.compiler import blas
 from tinygrad_mlp.nn import MLP, Module
 from tinygrad_mlp.nn.module import count, labels_of
 from tinygrad_mlp.nn.table import Table, as_input
@@ -32,6 +33,7 @@ from tinygrad_mlp.training.progress import Progress
 from tinygrad_mlp.training.trial import tape_of
 from tinygrad_mlp.training.weights import Keeper
 
+_TRIAL_ROWS = 11  # the most that the model is tried out on
 _USUAL_METRIC = {
     "softmax": ["accuracy"],
     "sigmoid": ["accuracy"],
@@ -96,18 +98,20 @@ def fit(
     dtype = parameters[0].dtype
     table = features(X, dtype, takes_sparse=type(model) is MLP)
     backend = "eager" if table.sparse else backend  # sparse products are SciPy's, and do not compile
+    row_flops = 2 * sum(x.size for x in parameters)  # of the forward pass
     set_training = _mode_switch(model)
     streams = list(model.find(RandomStream).values())
     undo = _undoing(model, streams, set_training)
     set_training(False)  # trying the model out must not move its statistics
     try:
-        outputs = _output_shape(model, table) if loss is not None or _maps_features(model) else None
-        task = Task(head_of(model, loss), outputs, dtype, labels_of(model), class_weight)
-        training, held_out = task.split(task.examples(table, y, sample_weight), validation)
-        row_shape = pairing_shape(model, loss, training)
-        objective = objective_of(model, loss, row_shape)
-        idle = _idle_parameters(model, optimizer, objective, training, batch_size)
-        head = head_for(model, loss, objective, training, y) if isinstance(model, MLP) else None
+        with blas.asleep(row_flops * _TRIAL_ROWS, backend):
+            outputs = _output_shape(model, table) if loss is not None or _maps_features(model) else None
+            task = Task(head_of(model, loss), outputs, dtype, labels_of(model), class_weight)
+            training, held_out = task.split(task.examples(table, y, sample_weight), validation)
+            row_shape = pairing_shape(model, loss, training)
+            objective = objective_of(model, loss, row_shape)
+            idle = _idle_parameters(model, optimizer, objective, training, batch_size)
+            head = head_for(model, loss, objective, training, y) if isinstance(model, MLP) else None
     finally:
         undo()
     training_metrics = resolve_metrics(() if metrics is None else metrics, task.head or head)
@@ -129,6 +133,7 @@ def fit(
     may_pad = backend != "eager" and table.dtype == dtype and ignores_weightless_rows(model, loss)
     feed = Feed(training, batch_size, may_pad)
     bar = Progress(progress, epochs, len(training.rows), history)
+    scored = len(training.rows) * bool(training_metrics) + (0 if held_out is None else 2 * len(held_out.rows))
     refused = False
     try:
         for epoch in range(epochs):
@@ -141,8 +146,8 @@ def fit(
             optimizer.epoch += 1
             history.loss.append(value)
             set_training(False)
-            if held_out is not None or training_metrics:
-                with no_grad():
+            if scored:
+                with no_grad(), blas.asleep(row_flops * scored, backend):
                     record(history.metrics, training_metrics, model, training)
                     if held_out is not None:
                         history.val_loss.append(mean_loss(loop.objective, held_out))

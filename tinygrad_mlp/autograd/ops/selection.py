@@ -108,14 +108,14 @@ absolute = Op(
 )
 
 
-def _nearly_subnormal(x: Value) -> Value:
-    return abs(x) < np.finfo(x.dtype).tiny * 2**24
+def _nearly_subnormal(x: Value, due: Value = True) -> Value:
+    return abs(x) < np.finfo(x.dtype).tiny * 2**24 * due
 
 
 flush = Op(
     "flush",
     lambda x, due: _gate(~_nearly_subnormal(x), x) if due else x,
-    expand=lambda x, due: np.where(due & _nearly_subnormal(x), 0, x),
+    expand=lambda x, due: np.where(_nearly_subnormal(x, due), 0, x),
     doc="`x`, with nearly subnormal entries set to 0 if the scalar `due` is true. Subnormals are slow.",
 )
 

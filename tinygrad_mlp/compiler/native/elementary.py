@@ -71,11 +71,17 @@ def expm1(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    n, rest = _reduced(x.intrinsic("fabs").at_most(20) * 2)
-    scale = _two_to(n, x.dtype)
-    grown = rest.fma(scale, scale - 1)  # exp(2|x|) - 1
-    size: Value = grown / (grown + 2)
-    return size.intrinsic("copysign", x)
+    form, size = _FORMATS[x.dtype], x.intrinsic("fabs").at_most(20)
+    # As in `_reduced`, for 2|x| and with everything halved. The error of ln 2 in one part grows with n,
+    # but far more slowly than tanh flattens. The low bits of `shifted` are the exponent of 2ⁿ.
+    rounder = 1.5 * 2.0**form.mantissa + form.bias
+    shifted = size.fma(2 / math.log(2), rounder)
+    r = (shifted - rounder).fma(-math.log(2) / 2, size)
+    series = _polynomial(r, [2 ** (k - 1) / math.factorial(k) for k in range(2, form.exp_terms + 1)])
+    scale = (shifted.bits_as(form.integer) << form.mantissa).bits_as(x.dtype)
+    grown = series.fma(r * r, r).fma(scale, scale.fma(0.5, -0.5))  # (exp(2|x|) - 1) / 2
+    result: Value = grown / (grown + 1)
+    return result.intrinsic("copysign", x)
 
 
 def log(x: Value) -> Value:

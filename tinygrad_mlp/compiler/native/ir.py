@@ -219,6 +219,11 @@ class Pointer:
         else:
             self.function.emit(f"store {value.cast(self._stored)}, {self}, align 1")
 
+    def prefetch(self, writing: bool) -> None:
+        """Start to bring this cache line here. Any address is allowed."""
+        hints = [self.function.constant(n, I32) for n in (writing, 3, 1)]  # into the first cache; data
+        self.function.call("llvm.prefetch.p0", [self, *hints], None)
+
     def follow(self, dtype: np.dtype[Any] = I64) -> "Pointer":
         """The pointer that is stored here."""
         return Pointer(self.function, self.function.assign(f"load ptr, {self}"), dtype)

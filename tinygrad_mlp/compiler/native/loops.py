@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.compiler.native.body import Body, Kernel, cost, is_repeatable, spread
+from tinygrad_mlp.compiler.native.body import Body, Kernel, cost, is_repeatable, spread, waits
 from tinygrad_mlp.compiler.native.elementwise import form_of, identity_of
 from tinygrad_mlp.compiler.native.ir import F32, F64, Index, Pointer, Value
 from tinygrad_mlp.compiler.native.machine import Target
@@ -138,6 +138,8 @@ def write_loop(kernel: Kernel, step: Step, target: Target) -> None:
     lanes = lanes_for(target, step.tasks)
     # A light reduction waits on its own last addition, so several vectors go side by side.
     light = bool(reductions) and cost(step.tasks) < 12 and math.prod(step.shape) >= 256 * lanes
+    if waits(step.body) and math.prod(step.shape) >= 32 * lanes:
+        lanes *= 2
     nest = Nest(kernel, merged(axes), lanes, is_repeatable(body, after), 4 if light else 1)
 
     def point(addresses: Addresses, lanes: int) -> None:

@@ -1,21 +1,22 @@
 """Kernels for matrix products: loops over tiles, with the ops that follow the product run on each tile."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.compiler.memory import CACHE_LINE
 from tinygrad_mlp.compiler.native import tiles, tiling
-from tinygrad_mlp.compiler.native.body import Body, Kernel, ceil_div, cost, is_repeatable, spread
+from tinygrad_mlp.compiler.native.body import Body, Kernel, ceil_div, cost, is_repeatable, spread, waits
 from tinygrad_mlp.compiler.native.ir import Index, Pointer
 from tinygrad_mlp.compiler.native.loops import overlapped
 from tinygrad_mlp.compiler.native.machine import Target
 from tinygrad_mlp.compiler.places import Task
 from tinygrad_mlp.compiler.schedule import Step
 
-_CYCLES_PER_CHUNK = 6000  # less than this is not worth moving to another core's cache
-_MOST_CHUNKS = 16
+_FAR_BYTES = 256 << 10  # results this large are not in a core's own cache when their turn comes
 
-
-def _chunks(cycles: float) -> int:
-    """A power of two, which splits evenly over the usual numbers of cores."""
-    return 1 << max(int(min(cycles / _CYCLES_PER_CHUNK, _MOST_CHUNKS)).bit_length() - 1, 0)
+Span = tuple[Index, Index]
 
 
 def write_dot(kernel: Kernel, task: Task, target: Target) -> None:
@@ -39,11 +40,15 @@ def write_dot(kernel: Kernel, task: Task, target: Target) -> None:
         function.loop(0, n, columns, step=plan.columns)
 
     # Where two chunks overlap, both write the same numbers.
-    function.loop(*kernel.share(m, _chunks(plan.cycles), plan.rows), rows, step=plan.rows)
+    function.loop(*kernel.share(m, tiling.chunks_for(plan.cycles), plan.rows), rows, step=plan.rows)
+
+
+def write_outer(kernel: Kernel, step: Step, target: Target) -> None:
+    _Outer(kernel, step, target).write()
 
 
 class _Outer:
-    """For each panel of B's columns: pack it if need be, then go down A's rows a tile at a time."""
+    """For each block of the result: pack its panels of B's columns if need be, then go tile by tile."""
 
     def __init__(self, kernel: Kernel, step: Step, target: Target) -> None:
         task = step.head
@@ -56,91 +61,110 @@ class _Outer:
             p: p._replace(shape=task.out.shape, strides=spread(p.strides, present))
             for p in self.body.pointers
         }
-        self.plan = tiling.best_outer(task, list(full.values()), target)
-        self.strides = {p: (x.T if self.plan.flipped else x).strides for p, x in full.items()}
-        _, self.a, self.b = tiling.orientations(task)[self.plan.flipped]
+        self.plan = plan = tiling.best_outer(task, list(full.values()), target)
+        self.strides = {p: (x.T if plan.flipped else x).strides for p, x in full.items()}
+        _, self.a, self.b = tiling.orientations(task)[plan.flipped]
         self.sparing = task.op is ops.sparing_matmul
-        self.cores = target.cores
         self.lanes = target.lanes(self.a.dtype)
-        self.tile = self.kernel.function.local(self.plan.rows * self.plan.columns, self.a.dtype)
+        paired = waits(step.body) and plan.columns % (2 * self.lanes) == 0
+        self.width = self.lanes * (2 if paired else 1)  # of the vectors that the fused ops run on
+        cycles = plan.cycles + self.a.shape[0] * ceil_div(self.b.shape[1], self.lanes) * cost(step.body) / 2
+        in_place = not is_repeatable(self.body)
+        self.blocks = tiling.blocks(plan._replace(cycles=cycles), self.a, self.b, in_place, target.cores)
+        self.tile = self.kernel.function.local(plan.rows * plan.columns, self.a.dtype)
         self.left, self.right = self.kernel.pointer(self.a), self.kernel.pointer(self.b)
 
     def write(self) -> None:
-        kernel, plan = self.kernel, self.plan
-        m, n = self.a.shape[0], self.b.shape[1]
-        wanted = _chunks(plan.cycles + m * ceil_div(n, self.lanes) * cost(self.body.tasks) / 2)
-        panels, tile_rows = ceil_div(n, plan.columns), ceil_div(m, plan.rows)
-        # Threads divide the longer side, so that the operand they all read is the smaller one. The unit of
-        # work is a band of rows in one panel; each packs its own panel, so bands are kept few.
-        by_rows = m >= n or panels < min(wanted, self.cores)
-        most = self.cores if by_rows or not plan.packed else 1
-        band = ceil_div(tile_rows, min(wanted, most, tile_rows)) * plan.rows
-        bands = ceil_div(m, band)
+        blocks, m, n = self.blocks, self.a.shape[0], self.b.shape[1]
+        down, across = ceil_div(m, blocks.rows), ceil_div(n, blocks.columns)
 
-        def unit(u: Index) -> None:
-            if bands == 1:
-                self._panel(u * plan.columns, 0, m)
-                return
-            u = kernel.function.index(u)
-            which, panel = (u / panels, u % panels) if by_rows else (u % bands, u / bands)
-            self._panel(panel * plan.columns, which * band, (which * band + band).at_most(m))
+        def block(u: Any) -> None:
+            if down == 1 or across == 1:
+                i = j = u
+            else:
+                i, j = (u / across, u % across) if blocks.by_rows else (u % down, u / down)
+            self._block(_span(i, blocks.rows, m), _span(j, blocks.columns, n))
 
-        kernel.function.loop(*kernel.share(panels * bands, panels * bands if wanted > 1 else 1), unit)
+        count = down * across
+        self.kernel.function.loop(*self.kernel.share(count, count if blocks.shared else 1), block)
 
-    def _panel(self, j: Index, top: Index, bottom: Index) -> None:
+    def _block(self, rows: Span, columns: Span) -> None:
         function, plan, a, b = self.kernel.function, self.plan, self.a, self.b
         (m, k), n = a.shape, b.shape[1]
-        first_column = overlapped(j, n, plan.columns)
-        panel, stride = self.right.at(first_column, b.strides[1]), b.strides[0]
-        if plan.packed:
-            packed = self.kernel.scratch(k * plan.columns, b.dtype)
-            function.call(tiles.packer(b.dtype, (k, plan.columns), b.strides, self.lanes), [panel, packed])
-            panel, stride = packed, plan.columns
-        multiply = tiles.outer_tile(
-            a.dtype, (plan.rows, k, plan.columns), a.strides, stride, self.lanes, self.sparing
-        )
+        packed = self.kernel.scratch(k * self.blocks.columns * plan.packed, b.dtype).at(columns[0], -k)
+        shape, stride = (plan.rows, k, plan.columns), plan.columns if plan.packed else b.strides[0]
+        multiply = tiles.outer_tile(a.dtype, shape, a.strides, stride, self.lanes, self.sparing)
 
-        def one_tile(i: Index) -> None:
-            first_row = overlapped(i, m, plan.rows)
+        def each_panel(visit: Callable[[Index], None]) -> None:
+            if self.blocks.columns == plan.columns:
+                visit(columns[0])
+            else:
+                function.loop(*columns, visit, step=plan.columns)
+
+        def pack(j: Index) -> None:
+            source = self.right.at(overlapped(j, n, plan.columns), b.strides[1])
+            packer = tiles.packer(b.dtype, (k, plan.columns), b.strides, self.lanes)
+            function.call(packer, [source, packed.at(j, k)])
+
+        def one_tile(i: Index, j: Index) -> None:
+            first_row, first_column = overlapped(i, m, plan.rows), overlapped(j, n, plan.columns)
+            bottom = first_row + plan.rows
+            if m * n * a.dtype.itemsize >= _FAR_BYTES:
+                function.loop(first_row, bottom, lambda row: self._prefetch(row, first_column))
+            panel = packed.at(j, k) if plan.packed else self.right.at(first_column, b.strides[1])
             function.call(multiply, [self.left.at(first_row, a.strides[0]), panel, self.tile])
             # An overlapping tile finishes only its new entries, since what follows may update in place.
             origin = self.tile.at(first_row, -plan.columns).at(first_column, -1)
-            function.loop(i, first_row + plan.rows, lambda row: self._finish(origin, row, j, first_column))
+            function.loop(i, bottom, lambda row: self._finish(origin, row, j, first_column))
 
-        function.loop(top, bottom, one_tile, step=plan.rows)
+        if plan.packed:
+            each_panel(pack)
+        function.loop(*rows, lambda i: each_panel(functools.partial(one_tile, i)), step=plan.rows)
+
+    def _prefetch(self, row: Index, column: Index) -> None:
+        """Fetch what the fused ops need of one row of a tile, while the tile is multiplied."""
+        for place, pointer in self.body.pointers.items():
+            down, across = self.strides[place]
+            if down and across == 1:
+                start = pointer.at(row, down).at(column)
+                for j in range(self.plan.columns - 1, -1, -CACHE_LINE // place.dtype.itemsize):
+                    start.at(j).prefetch(writing=place in self.body.stores)
 
     def _finish(self, origin: Pointer, row: Index, start: Index, first_column: Index) -> None:
         """Run the fused ops on one row of the tile, from column `start`."""
-        function, columns, n = self.kernel.function, self.plan.columns, self.b.shape[1]
+        function, columns, n, width = self.kernel.function, self.plan.columns, self.b.shape[1], self.width
         products = origin.at(row, columns)
         rows = {
             place: pointer.at(row, self.strides[place][0]) for place, pointer in self.body.pointers.items()
         }
 
-        def point(j: Index, lanes: int) -> None:
+        def point(j: Index, lanes: int = width) -> None:
             at = {
                 place: (p.at(j, self.strides[place][1]), self.strides[place][1]) for place, p in rows.items()
             }
             self.body.run(at, lanes, {self.product: products.at(j).load(lanes)})
 
-        stop, tail = first_column + columns, n % self.lanes
-        if n > self.lanes and is_repeatable(self.body):
+        stop, tail = first_column + columns, n % width
+        if columns >= width and (is_repeatable(self.body) or n % columns == 0 == tail):
             function.loop(
-                start, stop, lambda j: point(overlapped(j, n, self.lanes), self.lanes), step=self.lanes
+                0, columns, lambda j: point(first_column + overlapped(j, columns, width)), step=width
             )
-            return
-        if isinstance(start, int) and isinstance(stop, int):
-            function.loop(start, stop - tail, lambda j: point(j, self.lanes), step=self.lanes)
+        elif columns == n:
+            function.loop(0, n - tail, point, step=width)
             if tail:
                 point(n - tail, tail)
-            return
-        whole_vectors = function.index(stop).at_most(n - tail)
-        with function.when(whole_vectors > start):
-            function.loop(start, whole_vectors, lambda j: point(j, self.lanes), step=self.lanes)
-        if tail:
-            with function.when(function.index(start) > n - tail - columns):
-                point(n - tail, tail)
+        else:
+            whole_vectors = function.index(stop).at_most(n - tail)
+            with function.when(whole_vectors > start):
+                function.loop(start, whole_vectors, point, step=width)
+            if tail:
+                with function.when(function.index(start) > n - tail - columns):
+                    point(n - tail, tail)
 
 
-def write_outer(kernel: Kernel, step: Step, target: Target) -> None:
-    _Outer(kernel, step, target).write()
+def _span(number: Any, size: int, total: int) -> Span:
+    """Where part `number` starts and stops, among the parts of this size."""
+    if size >= total:
+        return 0, total
+    start = number * size
+    return start, (start + size).at_most(total)

@@ -14,7 +14,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
-from tinygrad_mlp.autograd.errors import require
+from tinygrad_mlp.compiler import blas
 from tinygrad_mlp.compiler.memory import aligned
 from tinygrad_mlp.compiler.native import cpython, machine
 from tinygrad_mlp.compiler.native.ir import I32, I64, Function, Index, Value
@@ -143,8 +143,7 @@ class Pool:
         self._worker, self.dispatcher = machine.load([_worker(), _dispatcher()]).values()
         self._words = aligned((_SEATS + machine.MOST_THREADS * _SEAT,), I64)
         self.address = address(self._words)
-        found = require("threadpoolctl", "fast").ThreadpoolController().select(user_api="blas")
-        self._blas = [library.get_num_threads for library in found.lib_controllers]
+        self._blas = [library.get_num_threads for library in blas.controller().lib_controllers]
         cores = machine.host().cores
         asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
         self.most = max(1, min(cores, int(asked) if asked.isdigit() else cores))

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd.op import Shape
-from tinygrad_mlp.compiler.native.ir import Function, Index, Pointer, Value
+from tinygrad_mlp.compiler.native.ir import Function, Index, Value
 from tinygrad_mlp.compiler.native.loops import overlapped, runs
 
 _CACHED = 256
+_PIECE_BYTES = 16  # wider vectors are made of such pieces, and shuffles within them are the quick ones
 
 
 @functools.lru_cache(_CACHED)
@@ -120,7 +121,8 @@ def packer(dtype: np.dtype[Any], shape: Shape, strides: Shape, lanes: int) -> Fu
     depth, columns = shape
     function = Function(dtype, dtype)
     source, out = function.args
-    side = 1 << (min(lanes, depth, columns).bit_length() - 1)
+    width = 1 << (min(lanes, columns).bit_length() - 1)
+    height = 1 << (min(_PIECE_BYTES // dtype.itemsize, depth, width).bit_length() - 1)
 
     def copy_row(k: Index) -> None:
         width = min(lanes, columns) if strides[1] == 1 else 1
@@ -132,47 +134,48 @@ def packer(dtype: np.dtype[Any], shape: Shape, strides: Shape, lanes: int) -> Fu
         function.loop(0, columns, copy, step=width)
 
     def transpose_strip(j: Index) -> None:
-        def transpose(k: Index) -> None:
-            top, left = overlapped(k, depth, side), overlapped(j, columns, side)
-            corner = source.at(top).at(left, strides[1])
-            function.call(
-                _transposer(dtype, side), [corner, strides[1], out.at(top, columns).at(left), columns]
-            )
+        left = overlapped(j, columns, width)
+        function.call(
+            _transposer(dtype, height, width),
+            [source.at(left, strides[1]), strides[1], out.at(left), columns, depth],
+        )
 
-        function.loop(0, depth, transpose, step=side)
-
-    if strides[0] == 1 and strides[1] != 1 and side > 1:
-        function.loop(0, columns, transpose_strip, step=side)
+    if strides[0] == 1 and strides[1] != 1 and height > 1:
+        function.loop(0, columns, transpose_strip, step=width)
     else:
         function.loop(0, depth, copy_row)
     return function.finish()
 
 
 @functools.cache
-def _transposer(dtype: np.dtype[Any], side: int) -> Function:
-    """`(source, stride, out, stride)`: transpose a square block in registers."""
-    function = Function(dtype, None, dtype, None)
-    source, source_stride, out, out_stride = function.args
+def _transposer(dtype: np.dtype[Any], height: int, width: int) -> Function:
+    """`(source, stride, out, stride, length)`: `width` rows become columns, `height` entries at a time.
 
-    def lines(pointer: Pointer, stride: Value) -> list[Pointer]:
-        result = [pointer]
-        while len(result) < side:
-            result.append(result[-1].at(stride))
-        return result
+    Vectors are put together from short pieces as they are loaded, so that no shuffle crosses between pieces.
+    """
+    function = Function(dtype, None, dtype, None, None)
+    source, source_stride, out, out_stride, length = function.args
+    lines = [source.at(source_stride * i) for i in range(width)]
+    zipped = [i - i % height + i % height // 2 + i % 2 * width for i in range(width)]
 
-    def interleave(_: Index, *rows: Value) -> list[Value]:
-        """Zip each row with the one half the block below. After log₂(side) rounds, rows are columns."""
-        half = side // 2
-        first = [i // 2 + i % 2 * side for i in range(side)]
-        return [
-            x.shuffle(picks, y)
-            for x, y in zip(rows[:half], rows[half:], strict=True)
-            for picks in (first, [i + half for i in first])
-        ]
+    def block(k: Value) -> None:
+        k = k.at_most(length - height)
+        rows = [_joined([line.at(k).load(height) for line in lines[i::height]]) for i in range(height)]
+        # Zip each row with the one half the block below. After log₂(height) rounds, rows are columns.
+        for _ in range(height.bit_length() - 1):
+            pairs = zip(rows[: height // 2], rows[height // 2 :], strict=True)
+            rows = [x.shuffle([i + skip for i in zipped], y) for x, y in pairs for skip in (0, height // 2)]
+        line = out.at(k * out_stride)
+        for row in rows:
+            line.store(row)
+            line = line.at(out_stride)
 
-    # A loop, because LLVM takes longer over shuffles than over anything else.
-    rows = [line.load(side) for line in lines(source, source_stride)]
-    rows = function.loop(0, side.bit_length() - 1, interleave, rows)
-    for line, row in zip(lines(out, out_stride), rows, strict=True):
-        line.store(row)
+    function.loop(0, length, block, step=height)
     return function.finish()
+
+
+def _joined(pieces: Sequence[Value]) -> Value:
+    if len(pieces) == 1:
+        return pieces[0]
+    left, right = _joined(pieces[: len(pieces) // 2]), _joined(pieces[len(pieces) // 2 :])
+    return left.shuffle(range(2 * left.lanes), right)

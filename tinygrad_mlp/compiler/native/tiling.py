@@ -16,7 +16,9 @@ from tinygrad_mlp.compiler.places import Place, Task
 # Past these, BLAS wins: it also splits the inner axis to fit the caches.
 _BLAS_FLOPS = 2e9
 _BLAS_DEPTH = 4096
-_L1_BYTES = 32 << 10
+_PANEL_BYTES = 16 << 10  # half of the first cache
+_CYCLES_PER_CHUNK = 6000  # less than this is not worth moving to another core's cache
+_MOST_CHUNKS = 16
 
 
 class Tiling(NamedTuple):
@@ -25,6 +27,15 @@ class Tiling(NamedTuple):
     rows: int
     columns: int
     packed: bool
+
+
+class Blocks(NamedTuple):
+    """The units of work of an outer product, each some whole tiles."""
+
+    rows: int
+    columns: int
+    by_rows: bool  # the order in which they are numbered, and so how threads divide them
+    shared: bool  # whether threads are worth it
 
 
 def suits_blas(task: Task) -> bool:
@@ -45,7 +56,7 @@ def best_outer(task: Task, touched: Sequence[Place], target: Target) -> Tiling:
         cycles, rows, columns = _best_tile(m, k, n, lanes, target.registers)
         contiguous = b.strides[1] == 1 or n == 1
         # Rows far apart are worth packing when they are reused and do not stay in the first cache.
-        crowded = m > 4 * rows and columns < n and k * abs(b.strides[0]) * b.dtype.itemsize > _L1_BYTES
+        crowded = m > 4 * rows and columns < n and k * abs(b.strides[0]) * b.dtype.itemsize > _PANEL_BYTES
         packing = 1 / lanes if contiguous else 4 / min(lanes, k, n) if b.strides[0] == 1 else 1.5
         packed = crowded or not contiguous
         scattered = sum(place.strides[0 if flipped else 1] not in (0, 1) for place in touched) if n > 1 else 0
@@ -62,11 +73,32 @@ def _best_tile(m: int, k: int, n: int, lanes: int, registers: int) -> tuple[floa
         for rows in range(max(1, most // 2), most + 1):
             columns = min(n, vectors * lanes)
             # Two multiply-adds and two loads a cycle, and four cycles before a sum can be added to again.
-            step = max(rows * vectors / 2, 4) + (rows + 2 * vectors) / 8
+            step = max(rows * vectors / 2, (rows + vectors) / 2, 4) + (rows + 2 * vectors) / 8
             options.append(
                 (ceil_div(m, rows) * ceil_div(n, columns) * (k * step + rows * vectors + 10), rows, columns)
             )
     return min(options)
+
+
+def chunks_for(cycles: float) -> int:
+    """A power of two, which splits evenly over the usual numbers of cores."""
+    return 1 << max(int(min(cycles / _CYCLES_PER_CHUNK, _MOST_CHUNKS)).bit_length() - 1, 0)
+
+
+def blocks(plan: Tiling, a: Place, b: Place, in_place: bool, cores: int) -> Blocks:
+    (m, k), n, wanted = a.shape, b.shape[1], chunks_for(plan.cycles)
+    tile_rows, panels = ceil_div(m, plan.rows), ceil_div(n, plan.columns)
+    # Threads divide the longer side, so that the operand they all read is the smaller one. A weight that is
+    # updated in place is divided as it lies in memory, which gives each the part that it reads going forward.
+    by_rows = not plan.flipped if in_place else m >= n
+    by_rows = (by_rows and tile_rows >= 2 * cores) or panels < min(wanted, cores)
+    # As many panels as stay in the first cache together.
+    fitting = min(_PANEL_BYTES // (k * plan.columns * b.dtype.itemsize), panels // (1 if by_rows else wanted))
+    across = ceil_div(panels, max(fitting, 1))
+    # Each block packs its own panels, so those that pack are kept tall.
+    down = (cores if by_rows else 1) if plan.packed else wanted if across == 1 else cores
+    rows = ceil_div(tile_rows, min(wanted, down, tile_rows)) * plan.rows
+    return Blocks(rows, ceil_div(panels, across) * plan.columns, by_rows, wanted > 1)
 
 
 def best_dot(task: Task, target: Target) -> Tiling | None:
