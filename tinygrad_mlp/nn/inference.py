@@ -15,6 +15,7 @@ from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.table import Table, as_input, stored
 
 _BLOCK_ROWS = 512  # few enough for a block's activations to stay in the cache
+_COMPILED_BLOCK_ROWS = 2048  # enough for threads to share every op
 _COMPILED_FROM_ROWS = 50_000
 
 
@@ -46,7 +47,8 @@ def _compiled(model: Module, head: Activation) -> Any:
 
 
 def _by_blocks(function: Callable[[Any], Tensor], table: Table, same_size: bool) -> Array:
-    size, parts = table.block_rows if table.sparse else min(_BLOCK_ROWS, table.block_rows), []
+    most = _COMPILED_BLOCK_ROWS if same_size else _BLOCK_ROWS
+    size, parts = table.block_rows if table.sparse else min(most, table.block_rows), []
     for block in table.blocks(size):
         rows = block.shape[0]
         filled = np.resize(block, (size, *block.shape[1:])) if same_size and rows < size else block

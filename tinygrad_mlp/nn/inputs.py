@@ -52,11 +52,11 @@ def _why_not_numeric(data: Any, name: str) -> str:
     return f"{name} is not a table of real numbers. Convert it with np.array({name}.tolist(), float)."
 
 
-def _total(values: Array) -> Any:
+def is_finite(values: Array) -> bool:
     """A sum is the quickest pass that notices NaN and infinity. It may also just overflow."""
-    if values.size <= _ONE_BLAS_THREAD:
-        return np.vdot(values, values)
-    return np.einsum(values, list(range(values.ndim)), [])
+    small = values.size <= _ONE_BLAS_THREAD
+    total = flat_dot(values, values) if small else np.einsum(values, list(range(values.ndim)), [])
+    return math.isfinite(total) or bool(np.isfinite(values).all())
 
 
 def finite(array: Any, dtype: np.dtype[Any], name: str, first_row: int = 0) -> Any:
@@ -66,7 +66,7 @@ def finite(array: Any, dtype: np.dtype[Any], name: str, first_row: int = 0) -> A
         with np.errstate(over="ignore"):
             cast = array.astype(dtype, order="C") if dense else array.astype(dtype)
     values = cast if dense else cast.data
-    if array.dtype.kind == "f" and not math.isfinite(_total(values)):
+    if array.dtype.kind == "f" and not is_finite(values):
         for index in np.argwhere(~np.isfinite(values))[:1]:
             index = tuple(index) if dense else tuple(axis[index[0]] for axis in cast.tocoo().coords)
             value = array[index]

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.mode import no_grad, switched
+from tinygrad_mlp.autograd.mode import mode, no_grad
+from tinygrad_mlp.autograd.quick import ERRORS, IGNORED
 from tinygrad_mlp.autograd.random import RandomStream
 from tinygrad_mlp.autograd.tensor import Tensor
 from tinygrad_mlp.compiler import blas
@@ -300,14 +301,17 @@ def _train_epoch(
     order = feed.examples.rows
     if shuffle:
         order = np.random.default_rng([optimizer.seed or 0, optimizer.epoch]).permutation(order)
-    with np.errstate(all="ignore"), switched(recording=True):
-        if schedule is None:
-            return loop.epoch(feed, order, bar.advance)
-        lr = optimizer.lr
-        try:
+    # Set by hand, as two `with` blocks would take as long as twenty steps of a small network.
+    lr, recording, errors = optimizer.lr, mode.recording, ERRORS.set(IGNORED)
+    try:
+        mode.recording = True
+        if schedule is not None:
             optimizer.lr = lr * schedule(optimizer.epoch)
-            return loop.epoch(feed, order, bar.advance)
-        finally:
+        return loop.epoch(feed, order, bar.advance)
+    finally:
+        ERRORS.reset(errors)
+        mode.recording = recording
+        if schedule is not None:
             optimizer.lr = lr
 
 

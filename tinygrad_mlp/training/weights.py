@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tinygrad_mlp.autograd.tensor import Tensor
-from tinygrad_mlp.nn.inputs import Array
+from tinygrad_mlp.nn.inputs import Array, is_finite
 from tinygrad_mlp.nn.module import Module, count
 from tinygrad_mlp.nn.slots import Slot, buffers_of, put
 from tinygrad_mlp.training.history import History
@@ -38,7 +38,7 @@ class Keeper:
         self._best: _Snapshot | None = None
         self._has_buffers = True  # or may get some in the first epoch
         self._last = self._snapshot()
-        if not np.isfinite(self._last.weights).all():
+        if not is_finite(self._last.weights):
             raise ValueError(
                 "The model's weights hold NaN or infinity before training. Start from a new model."
             )
@@ -49,7 +49,7 @@ class Keeper:
 
     def keep_if_finite(self) -> bool:
         now = self._snapshot()
-        if not np.isfinite(now.weights).all():
+        if not is_finite(now.weights):
             return False
         self._last, self._has_buffers = now, bool(now.buffers)
         return True

@@ -38,50 +38,47 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return horner(square, coefficients[1::2]).fma(x, horner(square, coefficients[::2]))
 
 
-def _reduced(x: Value) -> tuple[Value, Value]:
-    """With x = n ln 2 + r and |r| ≤ ln 2 / 2: the integer n, and exp(r) - 1 from its Taylor series."""
+def _reduced(x: Value, offset: int, rate: int = 1, flattens: bool = False) -> tuple[Value, Value]:
+    """With rate x = n ln 2 + r and |r| ≤ ln 2 / 2: an integer that ends in the bits of n + offset, and
+    (exp(r) - 1) / rate from its Taylor series."""
     form = _FORMATS[x.dtype]
-    rounder = x.like(1.5 * 2.0**form.mantissa)  # adding it leaves the nearest integer in the low bits
-    shifted = x.fma(1 / math.log(2), rounder)
+    rounder = 1.5 * 2.0**form.mantissa + offset  # adding it leaves the nearest integer in the low bits
+    shifted = x.fma(rate / math.log(2), rounder)
     n = shifted - rounder
-    r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
-    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, form.exp_terms + 1)])
-    return shifted.bits_as(form.integer) - rounder.bits_as(form.integer), series.fma(r * r, r)
+    # The error of ln 2 in one part grows with n, which does not show in a function that flattens out.
+    r = n.fma(-math.log(2) / rate, x) if flattens else n.fma(-_LN2_LOW / rate, n.fma(-_LN2_HIGH / rate, x))
+    series = _polynomial(r, [rate ** (k - 1) / math.factorial(k) for k in range(2, form.exp_terms + 1)])
+    return shifted.bits_as(form.integer), series.fma(r * r, r)
 
 
-def _two_to(n: Value, dtype: np.dtype[Any]) -> Value:
-    form = _FORMATS[dtype]
-    power: Value = (n + form.bias) << form.mantissa
+def _with_exponent(bits: Value, dtype: np.dtype[Any]) -> Value:
+    """2ⁿ, from an integer that ends in the bits of n + bias."""
+    power: Value = bits << _FORMATS[dtype].mantissa
     return power.bits_as(dtype)
 
 
 def exp(x: Value) -> Value:
-    low, high = _FORMATS[x.dtype].exp_range
-    n, rest = _reduced(x.at_least(low).at_most(high))
+    form = _FORMATS[x.dtype]
+    bits, rest = _reduced(x.at_least(form.exp_range[0]).at_most(form.exp_range[1]), 2 * form.bias)
     # 2ⁿ in two factors, as it may not fit in one where the result is subnormal or nearly overflows.
-    half = n >> 1
-    first = _two_to(half, x.dtype)
-    return rest.fma(first, first) * _two_to(n - half, x.dtype)
+    half = bits >> 1
+    first = _with_exponent(half, x.dtype)
+    return rest.fma(first, first) * _with_exponent(bits - half, x.dtype)
 
 
 def expm1(x: Value) -> Value:
-    n, rest = _reduced(x.at_least(-40).at_most(_FORMATS[x.dtype].exp_range[1]))
-    half = _two_to(n - 1, x.dtype)
-    return x.test("==", 0).select(x, n.test("==", 0).select(rest, rest.fma(half, half - 0.5) * 2))
+    form = _FORMATS[x.dtype]
+    bits, rest = _reduced(x.at_least(-40).at_most(form.exp_range[1]), form.bias - 1)
+    half = _with_exponent(bits, x.dtype)
+    return x.test("==", 0).select(x, half.test("==", 0.5).select(rest, rest.fma(half, half - 0.5) * 2))
 
 
 def tanh(x: Value) -> Value:
-    form, size = _FORMATS[x.dtype], x.intrinsic("fabs").at_most(20)
-    # As in `_reduced`, for 2|x| and with everything halved. The error of ln 2 in one part grows with n,
-    # but far more slowly than tanh flattens. The low bits of `shifted` are the exponent of 2ⁿ.
-    rounder = 1.5 * 2.0**form.mantissa + form.bias
-    shifted = size.fma(2 / math.log(2), rounder)
-    r = (shifted - rounder).fma(-math.log(2) / 2, size)
-    series = _polynomial(r, [2 ** (k - 1) / math.factorial(k) for k in range(2, form.exp_terms + 1)])
-    scale = (shifted.bits_as(form.integer) << form.mantissa).bits_as(x.dtype)
-    grown = series.fma(r * r, r).fma(scale, scale.fma(0.5, -0.5))  # (exp(2|x|) - 1) / 2
-    result: Value = grown / (grown + 1)
-    return result.intrinsic("copysign", x)
+    bits, rest = _reduced(x.intrinsic("fabs").at_most(20), _FORMATS[x.dtype].bias, rate=2, flattens=True)
+    scale = _with_exponent(bits, x.dtype)
+    grown = rest.fma(scale, scale.fma(0.5, -0.5))  # (exp(2|x|) - 1) / 2
+    size: Value = grown / (grown + 1)
+    return size.intrinsic("copysign", x)
 
 
 def log(x: Value) -> Value:

@@ -5,6 +5,7 @@ from tinygrad_mlp.compiler.native.body import Kernel
 from tinygrad_mlp.compiler.native.ir import I64
 from tinygrad_mlp.compiler.native.loops import Addresses, Axis, Nest, merged
 from tinygrad_mlp.compiler.native.machine import Target
+from tinygrad_mlp.compiler.native.tiling import chunks_for
 from tinygrad_mlp.compiler.places import Place, Task
 
 
@@ -50,7 +51,7 @@ def write_indexed(kernel: Kernel, task: Task, target: Target) -> None:
 
     pointers = {place: kernel.pointer(place) for place in (starts, *indices)}
     # Rows that are added to may repeat, so only reading is shared between threads.
-    chunks = min(picked.size * whole.dtype.itemsize >> 16, 8) if gathers else 1
+    chunks = chunks_for(picked.size * whole.dtype.itemsize / 12) if gathers else 1
     nest.over(_axes(starts, *indices), pointers, one_row, chunks=chunks)
 
 

@@ -11,11 +11,11 @@ from tinygrad_mlp.compiler.native.body import Body, Kernel, cost, is_repeatable,
 from tinygrad_mlp.compiler.native.elementwise import form_of, identity_of
 from tinygrad_mlp.compiler.native.ir import F32, F64, Index, Pointer, Value
 from tinygrad_mlp.compiler.native.machine import Target
+from tinygrad_mlp.compiler.native.tiling import chunks_for
 from tinygrad_mlp.compiler.places import Place, Task
 from tinygrad_mlp.compiler.schedule import Step
 
-_WORK_PER_CHUNK = 6000  # vector instructions: a microsecond or so, about the cost of handing a chunk over
-_MOST_CHUNKS = 16
+_NARROW, _TALL = 16, 512
 # Longer float32 sums than this, for each lane, are added in float64. NumPy keeps them accurate by pairing.
 _LONG_SUM = 512
 
@@ -74,7 +74,7 @@ def overlapped(start: Index, total: int, size: int) -> Index:
 
 
 class Nest:
-    """Loops over `axes`: the kept ones outside, the reduced ones inside, `vector` innermost of its kind.
+    """Loops over `axes`: the kept ones outside, the reduced ones inside, `vector` usually last of its kind.
 
     Where doing a point twice is harmless (`repeatable`), the last vector overlaps the one before. Otherwise
     the loop's body is written a second time, for the few entries that are left.
@@ -88,6 +88,10 @@ class Nest:
         ordered = sorted(axes, key=lambda axis: axis is self.vector)
         self.kept = [axis for axis in ordered if not axis.reduced]
         self.reduced = [axis for axis in ordered if axis.reduced]
+        # A tall, narrow array goes by rows, so that each thread stays with the rows that it has made.
+        others = math.prod(axis.size for axis in self.kept[:-1])
+        if self.kept and self.kept[-1] is self.vector and others < _NARROW and self.vector.size >= _TALL:
+            self.kept.insert(0, self.kept.pop())
         size = self.vector.size if self.vector else 1
         self.widths = [lanes * unroll, lanes] if size >= lanes * unroll else [lanes]
 
@@ -137,7 +141,8 @@ def write_loop(kernel: Kernel, step: Step, target: Target) -> None:
     axes = [Axis(n, {p: s[i] for p, s in strides.items()}, not kept[i]) for i, n in enumerate(step.shape)]
     lanes = lanes_for(target, step.tasks)
     # A light reduction waits on its own last addition, so several vectors go side by side.
-    light = bool(reductions) and cost(step.tasks) < 12 and math.prod(step.shape) >= 256 * lanes
+    light = bool(reductions) and cost(step.tasks) < 12 and math.prod(step.shape) >= 128 * lanes
+    work = math.prod(step.shape) * (cost(step.body) + 2 * len(body.pointers)) // lanes
     if waits(step.body) and math.prod(step.shape) >= 32 * lanes:
         lanes *= 2
     nest = Nest(kernel, merged(axes), lanes, is_repeatable(body, after), 4 if light else 1)
@@ -148,10 +153,7 @@ def write_loop(kernel: Kernel, step: Step, target: Target) -> None:
         else:
             body.run(nest.strided(addresses), lanes)
 
-    work = math.prod(step.shape) * (cost(step.body) + 2 * len(body.pointers)) // lanes
-    nest.over(
-        nest.kept, body.pointers | after.pointers, point, chunks=min(work // _WORK_PER_CHUNK, _MOST_CHUNKS)
-    )
+    nest.over(nest.kept, body.pointers | after.pointers, point, chunks=chunks_for(work))
 
 
 def _reduce(

@@ -19,7 +19,7 @@ class Paced:
 
     def __init__(self, run: Callable[..., Any], threads: NDArray[Any], allowed: Callable[[], int]) -> None:
         self._run, self._threads, self._allowed = run, threads, allowed
-        self._together = True
+        self._together, self._in_doubt = True, False
         self._stay = _SHORTEST_STAY
         # Each round: stay, time the usual way, warm up the other way, time it.
         self._phase, self._left = 0, 32
@@ -42,9 +42,11 @@ class Paced:
     def _advance(self) -> None:
         self._phase = (self._phase + 1) % 4
         if self._phase == 0:
-            switch = self._seconds[3] < 0.97 * self._seconds[1]
-            self._together ^= switch
-            clear = self._seconds[3] > 1.3 * self._seconds[1]  # so another trial soon would only cost
-            self._stay = _SHORTEST_STAY if switch else min((8 if clear else 2) * self._stay, _LONGEST_STAY)
-            self._seconds = [0.0] * 4
-        self._left = (self._stay, _TRIAL, _WARM_UP, _TRIAL)[self._phase]
+            ratio, self._seconds = self._seconds[3] / max(self._seconds[1], 1e-12), [0.0] * 4
+            if ratio < 0.97 and self._in_doubt:
+                self._together, self._stay = not self._together, _SHORTEST_STAY
+            elif ratio >= 0.97:  # after a clear result, another trial soon would only cost
+                self._stay = min((8 if ratio > 1.3 else 2) * self._stay, _LONGEST_STAY)
+            # One interruption can decide a trial, so the other way has to win twice in a row.
+            self._in_doubt = ratio < 0.97 and not self._in_doubt
+        self._left = (_TRIAL if self._in_doubt else self._stay, _TRIAL, _WARM_UP, _TRIAL)[self._phase]
