@@ -48,10 +48,11 @@ def descend(params: Sequence[Tensor], moves: Sequence[Value], rate: Value = None
             move = move * rate
         if not eager or x._link is not None:
             replace(x, current(x) - move)
+        elif (rate is not None or move.size > _SMALL) and move.strides == x._value.strides != ():
+            # The move is an array of its own, and unlike the weight it is in no other core's cache.
+            x._value = np.subtract(x._value, move, move)
         elif move.size > _SMALL and x._value.flags.c_contiguous:
             np.subtract(writes.open_up(x), move, x._value)
-        elif rate is not None and move.strides == x._value.strides != ():
-            x._value = np.subtract(x._value, move, move)
         else:
             w = x._value.copy("K")
             w -= move
