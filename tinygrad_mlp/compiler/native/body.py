@@ -102,7 +102,9 @@ class Body:
             {place: self._function.constant(x, place.dtype, lanes) for place, x in self._fixed.items()}
         )
         values.update({place: x.splat(lanes) for place, x in self._scalars.items()})
-        values.update({place: at[place][0].load(lanes, at[place][1]) for place in self.loads})
+        values.update(
+            {place: at[place][0].load(lanes, at[place][1]) for place in self.loads if place not in values}
+        )
         reduced = {}
         for task, operands in zip(self.tasks, self._operands, strict=True):
             if task.op.kind == "reduce":

@@ -1,5 +1,6 @@
 """exp, log, tanh and their kin on vectors, within 4 ulp, with NaN, infinities and subnormals right."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ class _Format(NamedTuple):
     log_terms: int
 
 
-_FORMATS = {F32: _Format(I32, 23, 127, (-104, 89), 7, 4), F64: _Format(I64, 52, 1023, (-746, 710), 13, 10)}
+_FORMATS = {F32: _Format(I32, 23, 127, (-104, 89), 5, 4), F64: _Format(I64, 52, 1023, (-746, 710), 10, 10)}
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -38,16 +39,30 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return horner(square, coefficients[1::2]).fma(x, horner(square, coefficients[::2]))
 
 
+@functools.cache
+def _exp_series(terms: int) -> list[float]:
+    """(exp(r) - 1 - r) / r² for |r| ≤ ln 2 / 2. Each Taylor term past `terms` is folded into the lower ones,
+    by taking away the multiple of a Chebyshev polynomial that cancels it."""
+    reach, size = math.log(2) / 2, terms + 2
+    series = np.array([1 / math.factorial(k + 2) for k in range(size)])
+    chebyshev = [np.eye(size)[0], np.eye(size)[1] / reach]
+    while len(chebyshev) < size:
+        chebyshev.append(np.roll(chebyshev[-1], 1) * 2 / reach - chebyshev[-2])
+    for k in range(terms, size):
+        series -= series[k] / chebyshev[k][k] * chebyshev[k]
+    return series[:terms].tolist()  # type: ignore[no-any-return]
+
+
 def _reduced(x: Value, offset: int, rate: int = 1, flattens: bool = False) -> tuple[Value, Value]:
     """With rate x = n ln 2 + r and |r| ≤ ln 2 / 2: an integer that ends in the bits of n + offset, and
-    (exp(r) - 1) / rate from its Taylor series."""
+    (exp(r) - 1) / rate."""
     form = _FORMATS[x.dtype]
     rounder = 1.5 * 2.0**form.mantissa + offset  # adding it leaves the nearest integer in the low bits
     shifted = x.fma(rate / math.log(2), rounder)
     n = shifted - rounder
     # The error of ln 2 in one part grows with n, which does not show in a function that flattens out.
     r = n.fma(-math.log(2) / rate, x) if flattens else n.fma(-_LN2_LOW / rate, n.fma(-_LN2_HIGH / rate, x))
-    series = _polynomial(r, [rate ** (k - 1) / math.factorial(k) for k in range(2, form.exp_terms + 1)])
+    series = _polynomial(r, [c * rate ** (k + 1) for k, c in enumerate(_exp_series(form.exp_terms))])
     return shifted.bits_as(form.integer), series.fma(r * r, r)
 
 

@@ -153,7 +153,19 @@ def write_loop(kernel: Kernel, step: Step, target: Target) -> None:
         else:
             body.run(nest.strided(addresses), lanes)
 
-    nest.over(nest.kept, body.pointers | after.pointers, point, chunks=chunks_for(work))
+    def row(addresses: Addresses, _: int) -> None:
+        """What is the same all along a row is read once."""
+        along = nest.kept[-1]
+        same = {place: addresses[place].load() for place in body.loads if not along.strides[place]}
+        nest.over(
+            [along],
+            addresses,
+            lambda at, n: body.run(nest.strided(at), n, {p: x.splat(n) for p, x in same.items()}),
+        )
+
+    by_rows = not reductions and len(nest.kept) > 1 and nest.kept[-1] is nest.vector
+    outer, visit = (nest.kept[:-1], row) if by_rows else (nest.kept, point)
+    nest.over(outer, body.pointers | after.pointers, visit, chunks=chunks_for(work))
 
 
 def _reduce(

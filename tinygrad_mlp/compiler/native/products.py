@@ -11,7 +11,7 @@ from tinygrad_mlp.compiler.native.body import Body, Kernel, ceil_div, cost, is_r
 from tinygrad_mlp.compiler.native.ir import Index, Pointer
 from tinygrad_mlp.compiler.native.loops import overlapped
 from tinygrad_mlp.compiler.native.machine import Target
-from tinygrad_mlp.compiler.places import Task
+from tinygrad_mlp.compiler.places import Place, Task
 from tinygrad_mlp.compiler.schedule import Step
 
 _FAR_BYTES = 256 << 10  # results this large are not in a core's own cache when their turn comes
@@ -93,7 +93,9 @@ class _Outer:
         (m, k), n = a.shape, b.shape[1]
         packed = self.kernel.scratch(k * self.blocks.columns * plan.packed, b.dtype).at(columns[0], -k)
         shape, stride = (plan.rows, k, plan.columns), plan.columns if plan.packed else b.strides[0]
-        multiply = tiles.outer_tile(a.dtype, shape, a.strides, stride, self.lanes, self.sparing)
+        direct = self._only_stored_in()
+        apart = plan.columns if direct is None else self.strides[direct][0]
+        multiply = tiles.outer_tile(a.dtype, shape, a.strides, stride, apart, self.lanes, self.sparing)
 
         def each_panel(visit: Callable[[Index], None]) -> None:
             if self.blocks.columns == plan.columns:
@@ -112,14 +114,28 @@ class _Outer:
             if m * n * a.dtype.itemsize >= _FAR_BYTES:
                 function.loop(first_row, bottom, lambda row: self._prefetch(row, first_column))
             panel = packed.at(j, k) if plan.packed else self.right.at(first_column, b.strides[1])
-            function.call(multiply, [self.left.at(first_row, a.strides[0]), panel, self.tile])
-            # An overlapping tile finishes only its new entries, since what follows may update in place.
-            origin = self.tile.at(first_row, -plan.columns).at(first_column, -1)
-            function.loop(i, bottom, lambda row: self._finish(origin, row, j, first_column))
+            tile = (
+                self.tile
+                if direct is None
+                else self.body.pointers[direct].at(first_row, apart).at(first_column)
+            )
+            function.call(multiply, [self.left.at(first_row, a.strides[0]), panel, tile])
+            if direct is None:
+                # An overlapping tile finishes only its new entries, since what follows may update in place.
+                origin = tile.at(first_row, -apart).at(first_column, -1)
+                function.loop(i, bottom, lambda row: self._finish(origin, row, j, first_column))
 
         if plan.packed:
             each_panel(pack)
         function.loop(*rows, lambda i: each_panel(functools.partial(one_tile, i)), step=plan.rows)
+
+    def _only_stored_in(self) -> Place | None:
+        """Where the product goes, if that is all that happens to it and tiles can go there as they are."""
+        body = self.body
+        if body.loads or len(body.stores) != 1 or self.strides[body.stores[0]][1] != 1:
+            return None
+        copied = all(task.op is ops.copy_op and task.operands() == [self.product] for task in body.tasks)
+        return body.stores[0] if copied else None
 
     def _prefetch(self, row: Index, column: Index) -> None:
         """Fetch what the fused ops need of one row of a tile, while the tile is multiplied."""

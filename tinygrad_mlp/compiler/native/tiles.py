@@ -17,9 +17,9 @@ _PIECE_BYTES = 16  # wider vectors are made of such pieces, and shuffles within 
 
 @functools.lru_cache(_CACHED)
 def outer_tile(
-    dtype: np.dtype[Any], shape: Shape, a_strides: Shape, b_stride: int, lanes: int, sparing: bool
+    dtype: np.dtype[Any], shape: Shape, a_strides: Shape, b_stride: int, out: int, lanes: int, sparing: bool
 ) -> Function:
-    """`(a, b, tile)`: the contiguous tile becomes `a @ b`. `shape` is (rows, depth, columns)."""
+    """`(a, b, tile)`: the tile, with rows `out` apart, becomes `a @ b`. `shape` is (rows, depth, columns)."""
     rows, depth, columns = shape
     function = Function(dtype, dtype, dtype)
     a, b, tile = function.args
@@ -38,9 +38,9 @@ def outer_tile(
 
     totals = function.loop(0, depth, step, [function.constant(0, dtype, width)] * (rows * len(starts)))
     for n, total in enumerate(totals):
-        tile.at(n // len(starts) * columns + starts[n % len(starts)]).store(total)
+        tile.at(n // len(starts) * out + starts[n % len(starts)]).store(total)
     if sparing:
-        _mend(function, totals, shape, [*a_strides, b_stride, 1, columns, 1])
+        _mend(function, totals, shape, [*a_strides, b_stride, 1, out, 1])
     return function.finish()
 
 
