@@ -63,11 +63,6 @@ def cost(tasks: Sequence[Task]) -> int:
     )
 
 
-def waits(tasks: Sequence[Task]) -> bool:
-    """Whether each point is a long chain of instructions, so that two vectors side by side run quicker."""
-    return any(task.op.name in COSTLY or task.op.name == "sqrt" for task in tasks)
-
-
 class Body:
     """Tasks of one shape. Values pass between them in registers; `loads` and `stores` touch memory."""
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.compiler.native.body import Body, Kernel, cost, is_repeatable, spread, waits
-from tinygrad_mlp.compiler.native.elementwise import form_of, identity_of
+from tinygrad_mlp.compiler.native.body import Body, Kernel, cost, is_repeatable, spread
+from tinygrad_mlp.compiler.native.elementwise import COSTLY, form_of, identity_of
 from tinygrad_mlp.compiler.native.ir import F32, F64, Index, Pointer, Value
 from tinygrad_mlp.compiler.native.machine import Target
 from tinygrad_mlp.compiler.native.tiling import chunks_for
@@ -140,10 +140,11 @@ def write_loop(kernel: Kernel, step: Step, target: Target) -> None:
     strides.update({place: spread(place.strides, kept) for place in after.pointers})
     axes = [Axis(n, {p: s[i] for p, s in strides.items()}, not kept[i]) for i, n in enumerate(step.shape)]
     lanes = lanes_for(target, step.tasks)
+    work = math.prod(step.shape) * (cost(step.body) + 2 * len(body.pointers)) // lanes
     # A light reduction waits on its own last addition, so several vectors go side by side.
     light = bool(reductions) and cost(step.tasks) < 12 and math.prod(step.shape) >= 128 * lanes
-    work = math.prod(step.shape) * (cost(step.body) + 2 * len(body.pointers)) // lanes
-    if waits(step.body) and math.prod(step.shape) >= 32 * lanes:
+    # So does a long chain of instructions, such as exp's.
+    if any(task.op.name in COSTLY for task in step.body) and math.prod(step.shape) >= 32 * lanes:
         lanes *= 2
     nest = Nest(kernel, merged(axes), lanes, is_repeatable(body, after), 4 if light else 1)
 

@@ -7,13 +7,14 @@ from typing import Any
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.compiler.memory import CACHE_LINE
 from tinygrad_mlp.compiler.native import tiles, tiling
-from tinygrad_mlp.compiler.native.body import Body, Kernel, ceil_div, cost, is_repeatable, spread, waits
+from tinygrad_mlp.compiler.native.body import Body, Kernel, ceil_div, cost, is_repeatable, spread
 from tinygrad_mlp.compiler.native.ir import Index, Pointer
 from tinygrad_mlp.compiler.native.loops import overlapped
 from tinygrad_mlp.compiler.native.machine import Target
 from tinygrad_mlp.compiler.places import Place, Task
 from tinygrad_mlp.compiler.schedule import Step
 
+_NEAR_BYTES = 8 << 10  # a small part of the first cache
 _FAR_BYTES = 256 << 10  # results this large are not in a core's own cache when their turn comes
 
 Span = tuple[Index, Index]
@@ -66,12 +67,15 @@ class _Outer:
         _, self.a, self.b = tiling.orientations(task)[plan.flipped]
         self.sparing = task.op is ops.sparing_matmul
         self.lanes = target.lanes(self.a.dtype)
-        paired = waits(step.body) and plan.columns % (2 * self.lanes) == 0
-        self.width = self.lanes * (2 if paired else 1)  # of the vectors that the fused ops run on
-        cycles = plan.cycles + self.a.shape[0] * ceil_div(self.b.shape[1], self.lanes) * cost(step.body) / 2
+        m, n = self.a.shape[0], self.b.shape[1]
+        cycles = plan.cycles + m * ceil_div(n, self.lanes) * cost(step.body) / 2
         in_place = not is_repeatable(self.body)
         self.blocks = tiling.blocks(plan._replace(cycles=cycles), self.a, self.b, in_place, target.cores)
-        self.tile = self.kernel.function.local(plan.rows * plan.columns, self.a.dtype)
+        self.bytes = m * n * self.a.dtype.itemsize
+        # The fused ops run on each tile in turn, or on a small result at once, which keeps their loop busier.
+        self.at_once = self.bytes <= _NEAR_BYTES and self.blocks.rows >= m and self.blocks.columns >= n
+        self.held = (m, n) if self.at_once else (plan.rows, plan.columns)
+        self.products = self.kernel.function.local(self.held[0] * self.held[1], self.a.dtype)
         self.left, self.right = self.kernel.pointer(self.a), self.kernel.pointer(self.b)
 
     def write(self) -> None:
@@ -94,7 +98,7 @@ class _Outer:
         packed = self.kernel.scratch(k * self.blocks.columns * plan.packed, b.dtype).at(columns[0], -k)
         shape, stride = (plan.rows, k, plan.columns), plan.columns if plan.packed else b.strides[0]
         direct = self._only_stored_in()
-        apart = plan.columns if direct is None else self.strides[direct][0]
+        apart = self.held[1] if direct is None else self.strides[direct][0]
         multiply = tiles.outer_tile(a.dtype, shape, a.strides, stride, apart, self.lanes, self.sparing)
 
         def each_panel(visit: Callable[[Index], None]) -> None:
@@ -111,23 +115,23 @@ class _Outer:
         def one_tile(i: Index, j: Index) -> None:
             first_row, first_column = overlapped(i, m, plan.rows), overlapped(j, n, plan.columns)
             bottom = first_row + plan.rows
-            if m * n * a.dtype.itemsize >= _FAR_BYTES:
+            if self.bytes >= _FAR_BYTES:
                 function.loop(first_row, bottom, lambda row: self._prefetch(row, first_column))
             panel = packed.at(j, k) if plan.packed else self.right.at(first_column, b.strides[1])
-            tile = (
-                self.tile
-                if direct is None
-                else self.body.pointers[direct].at(first_row, apart).at(first_column)
-            )
+            origin = self.products if direct is None else self.body.pointers[direct]
+            in_turn = direct is None and not self.at_once
+            tile = origin if in_turn else origin.at(first_row, apart).at(first_column)
             function.call(multiply, [self.left.at(first_row, a.strides[0]), panel, tile])
-            if direct is None:
+            if in_turn:
                 # An overlapping tile finishes only its new entries, since what follows may update in place.
-                origin = tile.at(first_row, -apart).at(first_column, -1)
-                function.loop(i, bottom, lambda row: self._finish(origin, row, j, first_column))
+                corner = tile.at(first_row, -apart).at(first_column, -1)
+                function.loop(i, bottom, lambda row: self._finish(corner, row, j, first_column))
 
         if plan.packed:
             each_panel(pack)
         function.loop(*rows, lambda i: each_panel(functools.partial(one_tile, i)), step=plan.rows)
+        if direct is None and self.at_once:
+            function.loop(0, m, lambda row: self._finish(self.products, row, 0, 0))
 
     def _only_stored_in(self) -> Place | None:
         """Where the product goes, if that is all that happens to it and tiles can go there as they are."""
@@ -147,8 +151,8 @@ class _Outer:
                     start.at(j).prefetch(writing=place in self.body.stores)
 
     def _finish(self, origin: Pointer, row: Index, start: Index, first_column: Index) -> None:
-        """Run the fused ops on one row of the tile, from column `start`."""
-        function, columns, n, width = self.kernel.function, self.plan.columns, self.b.shape[1], self.width
+        """Run the fused ops on one row of the held products, from column `start`."""
+        function, columns, n, width = self.kernel.function, self.held[1], self.b.shape[1], self.lanes
         products = origin.at(row, columns)
         rows = {
             place: pointer.at(row, self.strides[place][0]) for place, pointer in self.body.pointers.items()
