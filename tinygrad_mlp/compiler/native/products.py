@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.compiler.memory import CACHE_LINE
 from tinygrad_mlp.compiler.native import tiles, tiling
 from tinygrad_mlp.compiler.native.body import Body, Kernel, ceil_div, cost, is_repeatable, spread
 from tinygrad_mlp.compiler.native.ir import Index, Pointer
@@ -114,9 +113,8 @@ class _Outer:
 
         def one_tile(i: Index, j: Index) -> None:
             first_row, first_column = overlapped(i, m, plan.rows), overlapped(j, n, plan.columns)
-            bottom = first_row + plan.rows
             if self.bytes >= _FAR_BYTES:
-                function.loop(first_row, bottom, lambda row: self._prefetch(row, first_column))
+                self._prefetch(first_row, first_column)
             panel = packed.at(j, k) if plan.packed else self.right.at(first_column, b.strides[1])
             origin = self.products if direct is None else self.body.pointers[direct]
             in_turn = direct is None and not self.at_once
@@ -125,7 +123,9 @@ class _Outer:
             if in_turn:
                 # An overlapping tile finishes only its new entries, since what follows may update in place.
                 corner = tile.at(first_row, -apart).at(first_column, -1)
-                function.loop(i, bottom, lambda row: self._finish(corner, row, j, first_column))
+                function.loop(
+                    i, first_row + plan.rows, lambda row: self._finish(corner, row, j, first_column)
+                )
 
         if plan.packed:
             each_panel(pack)
@@ -142,13 +142,14 @@ class _Outer:
         return body.stores[0] if copied else None
 
     def _prefetch(self, row: Index, column: Index) -> None:
-        """Fetch what the fused ops need of one row of a tile, while the tile is multiplied."""
+        """Fetch what the fused ops need of a tile, while it is multiplied."""
         for place, pointer in self.body.pointers.items():
             down, across = self.strides[place]
             if down and across == 1:
-                start = pointer.at(row, down).at(column)
-                for j in range(self.plan.columns - 1, -1, -CACHE_LINE // place.dtype.itemsize):
-                    start.at(j).prefetch(writing=place in self.body.stores)
+                fetch = tiles.prefetcher(
+                    place.dtype, self.plan.rows, self.plan.columns, place in self.body.stores
+                )
+                self.kernel.function.call(fetch, [pointer.at(row, down).at(column), down])
 
     def _finish(self, origin: Pointer, row: Index, start: Index, first_column: Index) -> None:
         """Run the fused ops on one row of the held products, from column `start`."""

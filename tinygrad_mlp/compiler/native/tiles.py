@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd.op import Shape
+from tinygrad_mlp.compiler.memory import CACHE_LINE
 from tinygrad_mlp.compiler.native.ir import Function, Index, Value
 from tinygrad_mlp.compiler.native.loops import overlapped, runs
 
@@ -112,6 +113,18 @@ def _sparing_tile(dtype: np.dtype[Any]) -> Function:
         )
 
     function.loop(0, rows * columns, entry)
+    return function.finish()
+
+
+@functools.lru_cache(_CACHED)
+def prefetcher(dtype: np.dtype[Any], rows: int, columns: int, writing: bool) -> Function:
+    """`(tile, stride)`: start to bring a tile into the cache. Its first line came with the tile before."""
+    function = Function(dtype, None)
+    row, stride = function.args
+    for _ in range(rows):
+        for j in range(columns - 1, -1, -CACHE_LINE // dtype.itemsize):
+            row.at(j).prefetch(writing)
+        row = row.at(stride)
     return function.finish()
 
 
