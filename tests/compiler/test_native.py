@@ -9,8 +9,10 @@ import llvmlite.binding as llvm
 import mpmath
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 import tinygrad_mlp as tm
+from tinygrad_mlp.compiler import blas
 from tinygrad_mlp.compiler.native import machine, pacing, threads
 
 FUNCTIONS = ["exp", "log", "tanh", "expm1", "log1p"]
@@ -140,6 +142,39 @@ def test_pacing_settles_on_the_quicker_number_of_threads(monkeypatch, quicker):
     pacing.Paced(run, setting, lambda: 4)((), 10_000)
     assert sum(steps.values()) == 10_000
     assert steps[quicker] > 9800
+
+
+def test_one_interruption_does_not_turn_the_threads_off(monkeypatch):
+    setting, steps, clock = np.zeros(1, int), {1: 0, 4: 0}, [0.0]
+
+    def run(arrays, repeats):
+        steps[setting[0]] += repeats
+        interrupted = setting[0] == 4 and steps[4] == 34  # in the first trial
+        clock[0] += repeats * (1 if setting[0] == 4 else 2) + 100 * interrupted
+
+    monkeypatch.setattr(pacing, "perf_counter", lambda: clock[0])
+    paced = pacing.Paced(run, setting, lambda: 4)
+    for _ in range(200):
+        paced((), 1)
+    assert steps[1] == 12  # two trials
+
+
+@pytest.mark.parametrize(("backend", "while_scoring"), [("native", 1), ("numpy", 2)])
+def test_fit_scores_on_one_blas_thread_and_gives_the_others_back(backend, while_scoring):
+    X, y, seen = np.ones((40, 200)), np.arange(40) % 2, []
+
+    def blas_threads():
+        return max(found["num_threads"] for found in blas.controller().info())
+
+    def metric(outputs, y):
+        seen.append(blas_threads())
+        return 1 / (3 - len(seen))
+
+    with threadpool_limits(2):
+        with pytest.raises(ZeroDivisionError):
+            settings = {"metrics": [metric], "callback": lambda *_: seen.append(blas_threads())}
+            tm.fit(tm.MLP([200, 100, 2]), X, y, epochs=2, backend=backend, **settings)
+        assert [*seen, blas_threads()] == [while_scoring, 2, while_scoring, 2]
 
 
 @pytest.mark.parametrize("activation", tm.nn.ACTIVATIONS)

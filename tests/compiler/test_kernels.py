@@ -1,0 +1,90 @@
+"""Native products and loops against NumPy, on shapes at the edges of tiles and blocks, for several machines."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
+
+import tinygrad_mlp as tm
+from tinygrad_mlp.compiler.native import machine
+
+HOST = machine.host()
+# LLVM splits vectors that are wider than the host's, so each machine's tiling runs anywhere.
+MACHINES = [(16, 32, 8), (32, 16, 2), (64, 32, 3)]
+sides = st.integers(1, 40) | st.sampled_from([48, 64, 65, 100, 129, 257, 300, 513])
+dtypes = st.sampled_from("fd")
+few = settings(
+    max_examples=max(settings().max_examples // 8, 6),
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+
+
+@pytest.fixture(autouse=True, params=MACHINES, ids=str)
+def target(request, monkeypatch):
+    vector_bytes, registers, cores = request.param
+    changed = dataclasses.replace(HOST, vector_bytes=vector_bytes, registers=registers, cores=cores)
+    monkeypatch.setattr(machine, "host", lambda: changed)
+
+
+def whole_numbers(dtype, *shapes):
+    """Their sums are exact in any order, so results must be equal."""
+    rng = np.random.default_rng(0)
+    return [rng.integers(-4, 5, shape).astype(dtype) for shape in shapes]
+
+
+@few
+@given(sides, sides, sides, dtypes, st.booleans(), st.booleans())
+@example(300, 17, 513, "f", True, False)  # prefetched, with a ragged last tile both ways
+@example(33, 9, 37, "f", False, True)  # finished at once
+@example(129, 300, 100, "d", False, True)  # one panel to a block
+def test_products_alone_followed_by_ops_and_in_place(m, k, n, dtype, turn_a, turn_b):
+    shapes = (k, m) if turn_a else (m, k), (n, k) if turn_b else (k, n), n, (m, n)
+    a, b, bias, start = whole_numbers(dtype, *shapes)
+    weight = tm.Tensor(start)
+
+    def product(a, b):
+        return (a.T if turn_a else a) @ (b.T if turn_b else b)
+
+    def update(a, b):
+        weight.data = weight.data * 2 - product(a, b)
+
+    expected = product(a, b)
+    np.testing.assert_array_equal(tm.jit(product, "native")(a, b), expected)
+    layer = tm.jit(lambda a, b, bias: np.maximum(product(a, b) + bias, 0), "native")
+    np.testing.assert_array_equal(layer(a, b, bias), np.maximum(expected + bias, 0))
+    tm.jit(update, "native").repeat(2, a, b)
+    np.testing.assert_array_equal(weight.numpy(), start * 4 - 3 * expected)
+
+
+@few
+@given(sides, sides, sides, dtypes)
+@example(40, 100, 300, "f")
+def test_an_unselected_infinity_leaves_a_products_gradient_finite(m, k, n, dtype):
+    x, w = whole_numbers(dtype, (m, k), (k, n))
+    chosen = np.arange(m)[:, None] < m - 1
+    expected = np.broadcast_to(x[:-1].sum(axis=0)[:, None], w.shape)
+    x[-1] = np.inf
+    slope = tm.jit(tm.grad(lambda w, x, chosen: np.sum(np.where(chosen, x @ w, 0))), "native")
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(slope(w, x, chosen), expected)
+
+
+@few
+@given(sides | st.integers(510, 5000), sides, dtypes)
+@example(2051, 10, "d")  # tall and narrow, with rows left over
+@example(129, 257, "f")
+def test_loops_with_rows_and_columns_broadcast(m, n, dtype):
+    x, row, column = whole_numbers(dtype, (m, n), n, (m, 1))
+    total = tm.Tensor(x)
+
+    def f(x, row, column):
+        total.data = total.data * column + row
+        e = np.exp(x * column / 8 - row)
+        return e / e.sum(axis=1, keepdims=True), (x * column).sum(axis=0), (x - row).max(axis=1)
+
+    ours = tm.jit(f, "native")(x, row, column)
+    np.testing.assert_array_equal(total.numpy(), x * column + row)
+    for found, expected in zip(ours, f(x, row, column), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=40 * np.finfo(dtype).eps)
