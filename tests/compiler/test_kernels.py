@@ -1,4 +1,4 @@
-"""Native products and loops against NumPy, on shapes at the edges of tiles and blocks, for several machines."""
+"""Native products and loops against NumPy, at the edges of tiles and blocks, for several machines."""
 
 import dataclasses
 

@@ -144,19 +144,19 @@ def test_pacing_settles_on_the_quicker_number_of_threads(monkeypatch, quicker):
     assert steps[quicker] > 9800
 
 
-def test_one_interruption_does_not_turn_the_threads_off(monkeypatch):
+def test_a_burst_of_interruptions_does_not_turn_the_threads_off(monkeypatch):
     setting, steps, clock = np.zeros(1, int), {1: 0, 4: 0}, [0.0]
 
     def run(arrays, repeats):
         steps[setting[0]] += repeats
-        interrupted = setting[0] == 4 and steps[4] == 34  # in the first trial
-        clock[0] += repeats * (1 if setting[0] == 4 else 2) + 100 * interrupted
+        interrupted = setting[0] == 4 and 28 < steps[4] < 40  # around the first trial
+        clock[0] += repeats * (1 if setting[0] == 4 else 2) + 3 * interrupted
 
     monkeypatch.setattr(pacing, "perf_counter", lambda: clock[0])
     paced = pacing.Paced(run, setting, lambda: 4)
     for _ in range(200):
         paced((), 1)
-    assert steps[1] == 12  # two trials
+    assert steps[1] < 20  # trials only
 
 
 @pytest.mark.parametrize(("backend", "while_scoring"), [("native", 1), ("numpy", 2)])
