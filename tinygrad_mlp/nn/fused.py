@@ -3,6 +3,7 @@
 On a small network, keeping a record costs more than the arithmetic. Only a plain `backward()` ever meets a
 fused one: `ancestors` splits it for every other reader, and none is made under `jit`, `grad` or
 `detect_anomaly`. `dense` and `cross_entropy` give None for anything unusual, which then goes op by op.
+While `jit` traces they are not called at all, as it would take the time to read them.
 """
 
 import itertools
@@ -88,7 +89,7 @@ _SELECTING_DENSE = Op("add", np.add, fused=_DENSE.fused, selects=True)
 
 def dense(x: Any, layers: Iterable[Any], activation: Op | None = None) -> Tensor | None:
     """`x @ layer.weight.T + layer.bias` for each layer in turn, with an elementwise op between them."""
-    if mode.trace is not None or mode.anomaly or mode.differentiating:
+    if mode.anomaly or mode.differentiating:
         return None
     recording = mode.recording
     parents: list[Node | None]
@@ -153,7 +154,7 @@ _CROSS_ENTROPY = Op("nll", ops.nll.forward, fused=Fused(_cross_entropy_shares, _
 
 def cross_entropy(scores: Any, labels: Any) -> Tensor | None:
     """The mean loss of recorded (n, classes) scores for n integer labels."""
-    if mode.trace is not None or mode.anomaly or mode.differentiating or not mode.recording:
+    if mode.anomaly or mode.differentiating or not mode.recording:
         return None
     if type(scores) is not Tensor or scores._link is not None or scores._node is None:
         return None

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.custom import custom_op
 from tinygrad_mlp.autograd.errors import ShapeError
+from tinygrad_mlp.autograd.mode import mode
 from tinygrad_mlp.autograd.random import RandomStream
 from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor
 from tinygrad_mlp.nn import fused
@@ -59,7 +60,7 @@ class Linear(Module):
                 x = _fitting(finite(x.tocsr(copy=True), weight.dtype, "X"), weight)
                 return self._shifted(_sparse_product(x, weight))
             x = floats(x, weight.dtype, "X")
-        z = fused.dense(x, (self,))
+        z = fused.dense(x, (self,)) if mode.trace is None else None
         if z is not None:
             return z
         if _fitting(x, weight).dtype != weight.dtype:

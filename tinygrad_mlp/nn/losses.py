@@ -11,6 +11,7 @@ import numpy as np
 
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.errors import ShapeError
+from tinygrad_mlp.autograd.mode import mode
 from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
 from tinygrad_mlp.nn import fused
 from tinygrad_mlp.nn.inputs import binary, counts, floats, numeric, weights_of
@@ -43,7 +44,7 @@ def cross_entropy(
     """
     announce("softmax", scores, y)
     plain = sample_weight is None and class_weight is None and not label_smoothing
-    if plain and (loss := fused.cross_entropy(scores, y)) is not None:
+    if plain and mode.trace is None and (loss := fused.cross_entropy(scores, y)) is not None:
         return loss
     z = _outputs(scores)
     target = hard = _distribution(z, y)

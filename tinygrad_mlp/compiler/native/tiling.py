@@ -75,7 +75,11 @@ def _best_tile(m: int, k: int, n: int, lanes: int, registers: int) -> tuple[floa
             # Two multiply-adds and two loads a cycle, and four cycles before a sum can be added to again.
             step = max(rows * vectors / 2, (rows + vectors) / 2, 4) + (rows + 2 * vectors) / 8
             options.append(
-                (ceil_div(m, rows) * ceil_div(n, columns) * (k * step + rows * (vectors + 1) + 10), rows, columns)
+                (
+                    ceil_div(m, rows) * ceil_div(n, columns) * (k * step + rows * (vectors + 1) + 10),
+                    rows,
+                    columns,
+                )
             )
     return min(options)
 
