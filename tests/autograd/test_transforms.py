@@ -298,3 +298,17 @@ def test_jacobians_of_products_with_many_outputs(left, right, transposed):
 def test_a_tall_jacobian_of_a_custom_op_needs_no_vjp_on_tensors():
     spread = tm.custom_op(lambda x: np.full(50, x), lambda g, out, x: np.asarray(g).sum())
     assert_close(tm.jacobian(spread)(2.0), np.ones(50))
+
+
+def test_a_large_constant_is_read_afresh_at_each_call_and_its_copy_goes_with_it():
+    data, x = [np.ones((400, 400))], np.ones(400)
+    slope = tm.grad(lambda x: np.sum(data[0] @ x))
+    tracemalloc.start()
+    for index in (0, 0), (399, 7), (5, 5):
+        data[0][index] += 1
+        assert (slope(x) == data[0].sum(axis=0)).all()
+        assert (slope(x) == data[0].sum(axis=0)).all()
+    size = data.pop().nbytes
+    left = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert left < size / 4

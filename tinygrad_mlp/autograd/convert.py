@@ -1,6 +1,7 @@
 """Users' data as arrays that the tape can trust."""
 
 import weakref
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,10 @@ from tinygrad_mlp.autograd.mode import mode
 # Below this, copying again is cheaper than finding an earlier copy.
 _SHARED_FROM_BYTES = 1 << 14
 _copies: "weakref.WeakValueDictionary[object, NDArray[Any]]" = weakref.WeakValueDictionary()
+# An optimiser calls `grad` on the same data again and again, and comparing is quicker than copying, most of
+# all where BLAS's threads have the last copy in their caches. So a few copies outlive their tapes.
+_KEPT_BYTES = range(1 << 20, 32 << 20)
+_kept: deque[tuple[Any, NDArray[Any]]] = deque(maxlen=4)
 
 
 def as_array(data: Any) -> NDArray[Any]:
@@ -49,7 +54,8 @@ def same_bytes(a: NDArray[Any], b: NDArray[Any]) -> bool:
     if a.nbytes < _SHARED_FROM_BYTES or a.dtype.kind not in "fiub" or a.itemsize > 8:
         return a.tobytes() == b.tobytes()
     bits = f"u{a.itemsize}"
-    return bool((a.view(bits) == b.view(bits)).all())
+    a, b = a.view(bits), b.view(bits)
+    return bool(a.item(0) == b.item(0) and (a == b).all())
 
 
 def snapshot(array: NDArray[Any]) -> NDArray[Any]:
@@ -61,6 +67,9 @@ def snapshot(array: NDArray[Any]) -> NDArray[Any]:
     if copy is None or not same_bytes(copy, array):
         copy = _copies[key] = array.copy("K")
         copy.flags.writeable = False
+        if mode.differentiating and array.nbytes in _KEPT_BYTES:
+            owner = array.base if isinstance(array.base, np.ndarray) else array
+            _kept.append((weakref.ref(owner, lambda _: _kept.clear()), copy))
     return copy
 
 
