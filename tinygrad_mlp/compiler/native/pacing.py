@@ -24,7 +24,6 @@ class Paced:
         self._stay = _SHORTEST_STAY
         self._phase, self._left = _STAY, self._stay
         self._seconds = [0.0] * 3
-        self._in_doubt = False
 
     def __call__(self, arrays: tuple[Any, ...], repeats: int) -> Any:
         allowed = self._allowed()
@@ -37,20 +36,18 @@ class Paced:
             self._seconds[self._phase] += perf_counter() - start
             repeats, self._left = repeats - steps, self._left - steps
             if not self._left:
-                self._phase = self._judge() if self._phase == _TRIAL else self._phase + 1
+                if self._phase == _TRIAL:
+                    self._judge()
+                self._phase = (self._phase + 1) % 3
                 self._left = (self._stay, _WARM_UP_STEPS, _TRIAL_STEPS)[self._phase]
         return False
 
-    def _judge(self) -> int:
-        """End a trial, and give the next phase."""
+    def _judge(self) -> None:
         usual, other = self._seconds[_STAY] / self._stay, self._seconds[_TRIAL] / _TRIAL_STEPS
-        won, self._seconds[_TRIAL] = other < 0.97 * usual, 0.0
-        self._in_doubt = won and not self._in_doubt
-        if self._in_doubt:  # a few steps can be lucky, so the other way has to win twice in a row
-            return _TRIAL
-        if won:
+        if other < 0.97 * usual:
             self._together, self._stay = not self._together, _SHORTEST_STAY
-        else:  # after a clear result, another trial soon would only cost
-            self._stay = min((8 if other > 1.3 * usual else 2) * self._stay, _LONGEST_STAY)
-        self._seconds[_STAY] = 0.0
-        return _STAY
+        elif other > 1.3 * usual and self._together:  # so clear that another trial soon would only cost
+            self._stay = min(8 * self._stay, _LONGEST_STAY)
+        else:  # threads are tried again sooner, as a passing disturbance may have lost them this trial
+            self._stay = min(2 * self._stay, _LONGEST_STAY)
+        self._seconds = [0.0] * 3

@@ -68,8 +68,9 @@ def best_outer(task: Task, touched: Sequence[Place], target: Target) -> Tiling:
 @functools.cache
 def _best_tile(m: int, k: int, n: int, lanes: int, registers: int) -> tuple[float, int, int]:
     options = []
-    for vectors in range(1, min(ceil_div(n, lanes), registers // 4) + 1):
-        most = min(m, 12, (registers - vectors - 1) // vectors)
+    # A single row uses each vector of B once, so those take no registers.
+    for vectors in range(1, min(ceil_div(n, lanes), 12 if m == 1 else registers // 4) + 1):
+        most = max(1, min(m, 12, (registers - vectors - 1) // vectors))
         for rows in range(max(1, most // 2), most + 1):
             columns = min(n, vectors * lanes)
             # Two multiply-adds and two loads a cycle, and four cycles before a sum can be added to again.
