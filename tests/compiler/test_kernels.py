@@ -38,6 +38,7 @@ def whole_numbers(dtype, *shapes):
 @given(sides, sides, sides, dtypes, st.booleans(), st.booleans())
 @example(300, 17, 513, "f", True, False)  # prefetched, with a ragged last tile both ways
 @example(33, 9, 37, "f", False, True)  # finished at once
+@example(40, 1, 257, "d", True, False)  # a column times a row
 @example(129, 300, 100, "d", False, True)  # one panel to a block
 def test_products_alone_followed_by_ops_and_in_place(m, k, n, dtype, turn_a, turn_b):
     shapes = (k, m) if turn_a else (m, k), (n, k) if turn_b else (k, n), n, (m, n)
@@ -61,6 +62,7 @@ def test_products_alone_followed_by_ops_and_in_place(m, k, n, dtype, turn_a, tur
 @few
 @given(sides, sides, sides, dtypes)
 @example(40, 100, 300, "f")
+@example(1, 9, 21, "d")
 def test_an_unselected_infinity_leaves_a_products_gradient_finite(m, k, n, dtype):
     x, w = whole_numbers(dtype, (m, k), (k, n))
     chosen = np.arange(m)[:, None] < m - 1
@@ -88,3 +90,12 @@ def test_loops_with_rows_and_columns_broadcast(m, n, dtype):
     np.testing.assert_array_equal(total.numpy(), x * column + row)
     for found, expected in zip(ours, f(x, row, column), strict=True):
         np.testing.assert_allclose(found, expected, rtol=40 * np.finfo(dtype).eps)
+
+
+def test_a_column_times_a_row_keeps_nan_and_has_no_negative_zero():
+    column = np.array([[0.0], [-0.0], [-2.0], [np.inf], [np.nan]])
+    with np.errstate(all="ignore"):
+        expected = 0.0 + column * column.T
+        ours = tm.jit(lambda a, b: a @ b, "native")(column, column.T)
+    np.testing.assert_array_equal(ours, expected)
+    assert not np.signbit(ours[ours == 0]).any()

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import numpy as np
+
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.op import Op, named
 from tinygrad_mlp.compiler.padding import split_at_padding
@@ -15,7 +17,8 @@ def optimise(program: Program, fusing: bool) -> None:
     drop_dead_values(program)
     transpose_products(program)
     drop_dead_values(program)
-    (split_at_padding if fusing else check_values_directly)(program)
+    for rewrite in (split_at_padding, multiply_out) if fusing else (check_values_directly,):
+        rewrite(program)
     drop_dead_values(program)
     hoist_scalars(program)
 
@@ -61,6 +64,29 @@ def transpose_products(program: Program) -> None:
         elif value not in moved:
             values.append(value)
     program.values = values
+
+
+def multiply_out(program: Program) -> None:
+    """A column times a row, as in a batch of one, becomes elementwise: one loop is quicker than tiles."""
+    values: list[Var] = []
+    for value in program.values:
+        is_product = value.op in (ops.matmul_op, ops.sparing_matmul) and value.dtype.kind == "f"
+        if is_product and len(value.shape) == 2 and value.args[0].shape[1] == 1:
+            values += _elementwise_product(value)
+        values.append(value)
+    program.values = values
+
+
+def _elementwise_product(out: Var) -> list[Var]:
+    """Makes `out` the last of these ops, and gives those before it."""
+    shape, dtype, zero = out.shape, out.dtype, Var((), out.dtype, constant=np.zeros((), out.dtype))
+    made = [Var(shape, dtype, ops.broadcast_op, (x,), {"shape": shape}) for x in out.args]
+    made.append(Var(shape, dtype, ops.multiply, tuple(made)))
+    for factor in made[:2] if out.op is ops.sparing_matmul else ():  # 0 · inf and 0 · NaN are 0
+        is_zero = Var(shape, np.dtype(bool), named("equal"), (factor, zero))
+        made += [is_zero, Var(shape, dtype, ops.where_op, (is_zero, zero, made[-1]))]
+    out.op, out.args, out.params = ops.add, (made[-1], zero), {}  # a sum starts from 0, so it is never -0
+    return made
 
 
 def check_values_directly(program: Program) -> None:
