@@ -10,7 +10,7 @@ from tinygrad_mlp.compiler.places import Buffer, Place, Task, whole
 from tinygrad_mlp.compiler.program import Program, Var
 
 # A tall matrix with rows shorter than this is kept by columns, so that loops over it run along the batch.
-_SHORT_ROW = 16
+SHORT_ROW = 16
 
 
 def lower(program: Program, native: bool) -> tuple[list[Task], list[Task]]:
@@ -43,7 +43,7 @@ def _constant(array: Any) -> Place:
 
 
 def _is_narrow(shape: Shape) -> bool:
-    return len(shape) == 2 and shape[0] >= 8 and 1 < shape[1] < min(_SHORT_ROW, shape[0])
+    return len(shape) == 2 and shape[0] >= 8 and 1 < shape[1] < min(SHORT_ROW, shape[0])
 
 
 class _Lowering:

@@ -17,8 +17,11 @@ def optimise(program: Program, fusing: bool) -> None:
     drop_dead_values(program)
     transpose_products(program)
     drop_dead_values(program)
-    for rewrite in (split_at_padding, multiply_out) if fusing else (check_values_directly,):
-        rewrite(program)
+    if fusing:
+        split_at_padding(program)
+        multiply_out(program)
+    else:
+        check_values_directly(program)
     drop_dead_values(program)
     hoist_scalars(program)
 

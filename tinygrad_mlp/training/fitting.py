@@ -29,12 +29,11 @@ from tinygrad_mlp.training.objective import (
     objective_of,
     resolve_loss,
 )
-from tinygrad_mlp.training.pairing import pairing_shape
+from tinygrad_mlp.training.pairing import TRIAL_ROWS, pairing_shape
 from tinygrad_mlp.training.progress import Progress
 from tinygrad_mlp.training.trial import tape_of
 from tinygrad_mlp.training.weights import Keeper
 
-_TRIAL_ROWS = 11  # the most that the model is tried out on
 _USUAL_METRIC = {
     "softmax": ["accuracy"],
     "sigmoid": ["accuracy"],
@@ -105,7 +104,7 @@ def fit(
     undo = _undoing(model, streams, set_training)
     set_training(False)  # trying the model out must not move its statistics
     try:
-        with blas.asleep(row_flops * _TRIAL_ROWS, backend):
+        with blas.asleep(row_flops * max(TRIAL_ROWS), backend):
             outputs = _output_shape(model, table) if loss is not None or _maps_features(model) else None
             task = Task(head_of(model, loss), outputs, dtype, labels_of(model), class_weight)
             training, held_out = task.split(task.examples(table, y, sample_weight), validation)

@@ -12,7 +12,7 @@ from tinygrad_mlp.training.objective import Loss, Objective, is_built_in, object
 from tinygrad_mlp.training.trial import same_values, try_twice
 
 # Two sizes, so that another axis of the same length is not taken for the rows.
-_TRIAL_ROWS = (7, 11)
+TRIAL_ROWS = (7, 11)
 
 
 def pairing_shape(model: Module, loss: Loss | None, examples: Examples) -> tuple[int, ...] | None:
@@ -27,7 +27,7 @@ def pairing_shape(model: Module, loss: Loss | None, examples: Examples) -> tuple
         if _crossing(objective_of(model, loss, other), examples, if_it_fails=crossing) is None:
             return other
     raise ShapeError(
-        f"The loss combines each row with every other: on {_TRIAL_ROWS[-1]} rows, {crossing}. "
+        f"The loss combines each row with every other: on {TRIAL_ROWS[-1]} rows, {crossing}. "
         "Give both the same shape, with .ravel() or [:, None]. If you do mean all pairs, "
         "write out both axes: a[:, None] - b[None, :]."
     )
@@ -35,7 +35,7 @@ def pairing_shape(model: Module, loss: Loss | None, examples: Examples) -> tuple
 
 def _crossing(objective: Objective, examples: Examples, if_it_fails: str | None = None) -> str | None:
     """In words, the op by which the loss crosses the rows, if there is one."""
-    for rows in _TRIAL_ROWS:
+    for rows in TRIAL_ROWS:
         nodes, others = (run.nodes for run in try_twice(objective, examples, rows))
         if nodes is None or others is None:
             return if_it_fails

@@ -10,6 +10,8 @@ from tinygrad_mlp.compiler.native.elementwise import COSTLY, form_of
 from tinygrad_mlp.compiler.native.ir import I64, Function, Index, Pointer, Value
 from tinygrad_mlp.compiler.places import Buffer, Place, Task
 
+Span = tuple[Index, Index]
+
 
 class Kernel:
     """`kernel(operands, chunk, scratch)` does one of `chunks` independent parts; 1 means a failed check.
@@ -42,14 +44,19 @@ class Kernel:
         self.scratch_bytes = max(self.scratch_bytes, count * dtype.itemsize)
         return self.function.args[2].to(dtype)  # type: ignore[no-any-return]
 
-    def share(self, total: int, chunks: int, multiple: int = 1) -> tuple[Index, Index]:
+    def share(self, total: int, chunks: int, multiple: int = 1) -> Span:
         """Split `range(total)` into about `chunks` parts, and give this call's."""
         size = ceil_div(ceil_div(total, chunks if self._splits else 1), multiple) * multiple
         self.chunks = ceil_div(total, size) if total else 1
-        if self.chunks == 1:
-            return 0, total
-        start = self.function.args[1] * size
-        return start, (start + size).at_most(total)
+        return span(self.chunk, size, total)
+
+
+def span(number: Any, size: int, total: int) -> Span:
+    """Where part `number` starts and stops, among the parts of this size."""
+    if size >= total:
+        return 0, total
+    start = number * size
+    return start, (start + size).at_most(total)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.compiler.lower import SHORT_ROW
 from tinygrad_mlp.compiler.native.body import Body, Kernel, cost, is_repeatable, spread
 from tinygrad_mlp.compiler.native.elementwise import COSTLY, form_of, identity_of
 from tinygrad_mlp.compiler.native.ir import F32, F64, Index, Pointer, Value
@@ -15,7 +16,7 @@ from tinygrad_mlp.compiler.native.tiling import chunks_for
 from tinygrad_mlp.compiler.places import Place, Task
 from tinygrad_mlp.compiler.schedule import Step
 
-_NARROW, _TALL = 16, 512
+_TALL = 512  # rows
 # Longer float32 sums than this, for each lane, are added in float64. NumPy keeps them accurate by pairing.
 _LONG_SUM = 512
 
@@ -90,7 +91,7 @@ class Nest:
         self.reduced = [axis for axis in ordered if axis.reduced]
         # A tall, narrow array goes by rows, so that each thread stays with the rows that it has made.
         others = math.prod(axis.size for axis in self.kept[:-1])
-        if self.kept and self.kept[-1] is self.vector and others < _NARROW and self.vector.size >= _TALL:
+        if self.kept and self.kept[-1] is self.vector and others < SHORT_ROW and self.vector.size >= _TALL:
             self.kept.insert(0, self.kept.pop())
         size = self.vector.size if self.vector else 1
         self.widths = [lanes * unroll, lanes] if size >= lanes * unroll else [lanes]

@@ -6,7 +6,7 @@ from typing import Any
 
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.compiler.native import tiles, tiling
-from tinygrad_mlp.compiler.native.body import Body, Kernel, ceil_div, cost, is_repeatable, spread
+from tinygrad_mlp.compiler.native.body import Body, Kernel, Span, ceil_div, cost, is_repeatable, span, spread
 from tinygrad_mlp.compiler.native.ir import Index, Pointer
 from tinygrad_mlp.compiler.native.loops import overlapped
 from tinygrad_mlp.compiler.native.machine import Target
@@ -15,8 +15,6 @@ from tinygrad_mlp.compiler.schedule import Step
 
 _NEAR_BYTES = 8 << 10  # a small part of the first cache
 _FAR_BYTES = 256 << 10  # results this large are not in a core's own cache when their turn comes
-
-Span = tuple[Index, Index]
 
 
 def write_dot(kernel: Kernel, task: Task, target: Target) -> None:
@@ -86,7 +84,7 @@ class _Outer:
                 i = j = u
             else:
                 i, j = (u / across, u % across) if blocks.by_rows else (u % down, u / down)
-            self._block(_span(i, blocks.rows, m), _span(j, blocks.columns, n))
+            self._block(span(i, blocks.rows, m), span(j, blocks.columns, n))
 
         count = down * across
         self.kernel.function.loop(*self.kernel.share(count, count if blocks.shared else 1), block)
@@ -181,11 +179,3 @@ class _Outer:
             if tail:
                 with function.when(function.index(start) > n - tail - columns):
                     point(n - tail, tail)
-
-
-def _span(number: Any, size: int, total: int) -> Span:
-    """Where part `number` starts and stops, among the parts of this size."""
-    if size >= total:
-        return 0, total
-    start = number * size
-    return start, (start + size).at_most(total)
