@@ -55,6 +55,7 @@ def test_products_alone_followed_by_ops_and_in_place(m, k, n, dtype, turn_a, tur
     np.testing.assert_array_equal(tm.jit(product, "native")(a, b), expected)
     layer = tm.jit(lambda a, b, bias: np.maximum(product(a, b) + bias, 0), "native")
     np.testing.assert_array_equal(layer(a, b, bias), np.maximum(expected + bias, 0))
+    np.testing.assert_array_equal(tm.jit(lambda a, b: abs(product(a, b)), "native")(a, b), abs(expected))
     tm.jit(update, "native").repeat(2, a, b)
     np.testing.assert_array_equal(weight.numpy(), start * 4 - 3 * expected)
 
@@ -99,3 +100,10 @@ def test_a_column_times_a_row_keeps_nan_and_has_no_negative_zero():
         ours = tm.jit(lambda a, b: a @ b, "native")(column, column.T)
     np.testing.assert_array_equal(ours, expected)
     assert not np.signbit(ours[ours == 0]).any()
+
+
+def test_an_unselected_row_gets_no_gradient_from_an_infinite_weight():
+    x, w, chosen = np.ones((2, 3)), np.array([[2], [np.inf], [-1]]), np.array([[True], [False]])
+    slope = tm.jit(tm.grad(lambda x, w, chosen: np.sum(np.where(chosen, x @ w, 0))), "native")
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(slope(x, w, chosen), [[2, np.inf, -1], [0, 0, 0]])

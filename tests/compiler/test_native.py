@@ -12,6 +12,7 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 import tinygrad_mlp as tm
+from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.compiler import blas
 from tinygrad_mlp.compiler.native import machine, pacing, threads
 
@@ -69,6 +70,15 @@ def test_extremes_pass_nan_on():
 
     for ours, expected in zip(tm.jit(f, "native")(x), f(x), strict=True):
         np.testing.assert_array_equal(ours, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_nearly_subnormal_numbers_are_flushed_only_when_due(dtype):
+    tiny = np.finfo(dtype).tiny
+    x = np.array([tiny, -tiny * 2**23, tiny * 2**24, -1, np.nan], dtype)
+    flush = tm.jit(lambda x, due: ops.flush(x, due).detach(), "native")
+    np.testing.assert_array_equal(flush(x, np.array(False)).numpy(), x)
+    np.testing.assert_array_equal(flush(x, np.array(True)).numpy(), [0, 0, *x[2:]])
 
 
 def test_the_same_program_compiles_for_arm(monkeypatch):

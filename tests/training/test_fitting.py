@@ -411,3 +411,11 @@ def test_the_plot_shows_every_curve(tmp_path):
 def test_bad_settings_are_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         trained(**settings)
+
+
+def test_weights_whose_squares_overflow_are_still_finite():
+    model = tm.MLP([2, 2], seed=0)
+    model.layers[0].weight.data[:, 1] = 1e30
+    history = tm.fit(model, [[1, 0], [-1, 0]], [0, 1], epochs=2, backend="eager")
+    assert np.isfinite(history.loss).all()
+    assert (model.layers[0].weight.data[:, 1] == np.float32(1e30)).all()
