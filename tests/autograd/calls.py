@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as hnp
 
 import tinygrad_mlp as tm
 from tinygrad_mlp.autograd import tree
-from tinygrad_mlp.autograd.op import REALS
+from tinygrad_mlp.autograd.core.op import REALS
 from tinygrad_mlp.testing import strategies
 
 

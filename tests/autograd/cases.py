@@ -9,7 +9,8 @@ import scipy.special
 import tinygrad_mlp as tm
 from tests.autograd.calls import call
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.op import POSITIVE, REALS, REGISTRY, named
+from tinygrad_mlp.autograd.array.dispatch import UFUNCS
+from tinygrad_mlp.autograd.core.op import POSITIVE, REALS, REGISTRY, named
 
 
 def elementwise(function, count=1, domain=REALS):
@@ -223,7 +224,7 @@ def normal_cdf(z):
     return scipy.special.ndtr(z)
 
 
-CASES = {name: ufunc(name) for name in ops.UFUNCS} | {
+CASES = {name: ufunc(name) for name in UFUNCS} | {
     # Ufuncs that want other operands
     "matmul": lambda d: call(d.pick(np.matmul, np.linalg.matmul), *d.signature("(m?,k),(k,n?)->(m?,n?)", 2)),
     "vecdot": lambda d: call(np.vecdot, *d.signature("(k),(k)->()", 2)),

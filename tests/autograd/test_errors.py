@@ -82,7 +82,7 @@ def wrong_vjp(vjp, forward=np.add):
         (lambda x: range(x[0, 0]), TypeError, "one integer"),
         (lambda x: np.linalg.inv(x.T @ x), np.linalg.LinAlgError, "Singular"),
         (lambda x: x.backward(), tm.ShapeError, r"needs a scalar.*\(2, 3\).*\.sum\(\)"),
-        (lambda x: x.backward(np.ones(3)), tm.ShapeError, r"grad has shape \(3,\)"),
+        (lambda x: x.backward(np.ones(3)), tm.ShapeError, r"gradient of shape \(3,\)"),
         (lambda x: x.detach().sum().backward(), tm.TapeError, "requires_grad=True"),
         (lambda x: setattr(x * 2, "requires_grad", False), tm.TapeError, "detach"),
         (lambda x: tm.Tensor([1], True, int), TypeError, "float32 or float64"),

@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 import tinygrad_mlp as tm
 from tests.autograd.calls import assert_close, calls, fewer, finite_jacobian, joined, slope, values
 from tests.autograd.cases import CASES
-from tinygrad_mlp.autograd import ops, tree
-from tinygrad_mlp.autograd.op import REGISTRY
+from tinygrad_mlp.autograd import tree
+from tinygrad_mlp.autograd.array.dispatch import UFUNCS
+from tinygrad_mlp.autograd.core.op import REGISTRY
+from tinygrad_mlp.autograd.ops.table import FUNCTIONS
 
 # `sort` works in place, and the others left out are attributes.
 METHODS = set(dir(tm.Tensor)) & set(dir(np.ndarray)) - {"sort", "shape", "ndim", "size", "real"}
@@ -19,17 +21,17 @@ each_case = pytest.mark.parametrize("name", CASES)
 
 
 def test_everything_has_a_case():
-    names = {op.name for op in REGISTRY} | {f.__name__ for f in ops.FUNCTIONS} | set(ops.UFUNCS)
+    names = {op.name for op in REGISTRY} | {f.__name__ for f in FUNCTIONS} | set(UFUNCS)
     assert names - set(CASES) == set()
 
 
-@pytest.mark.parametrize("theirs", ops.FUNCTIONS, ids=lambda f: f.__name__)
+@pytest.mark.parametrize("theirs", FUNCTIONS, ids=lambda f: f.__name__)
 def test_defaults_are_numpys(theirs):
     try:
         expected = inspect.signature(theirs).parameters
     except ValueError:
         pytest.skip("this version of NumPy does not give the signature")
-    for name, parameter in inspect.signature(ops.FUNCTIONS[theirs]).parameters.items():
+    for name, parameter in inspect.signature(FUNCTIONS[theirs]).parameters.items():
         if name == "shape" and "newshape" in expected:  # its None only leaves room for the old keyword
             continue
         if name in expected and expected[name].default not in (np._NoValue, parameter.empty):

@@ -13,9 +13,8 @@ import pytest
 
 import tinygrad_mlp as tm
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.mode import switched
-from tinygrad_mlp.autograd.namespace import ARRAYS
-from tinygrad_mlp.autograd.tape import ancestors, walk
+from tinygrad_mlp.autograd.array.backward import PLAIN, gradients, replacing
+from tinygrad_mlp.autograd.records import ancestors
 
 
 @pytest.fixture
@@ -165,7 +164,7 @@ def test_the_walk_can_keep_gradients_and_take_other_rules(x):
     loss = hidden.sum()
     nodes = ancestors([loss._node])
     doubled = {loss._node: [lambda xp, g, *_, **params: 2 * g]}
-    grads = walk({loss._node: np.float64(1)}, ARRAYS, keep=set(nodes), replace=doubled)
+    grads = gradients({loss._node: np.float64(1)}, set(nodes), replacing(PLAIN, doubled))
     assert [grads[node].tolist() for node in nodes] == [[4, 8, 12], [2, 2, 2], 1]
     assert not hidden._node.released
 
@@ -204,8 +203,8 @@ def test_leaves_and_ops_can_be_copied(x, clone):
 
 
 def test_indexing_in_a_loop_makes_one_array_of_zeros(x, monkeypatch):
-    scatter = mock.Mock(wraps=ARRAYS.scatter)
-    monkeypatch.setattr(ARRAYS, "scatter", scatter)
+    scatter = mock.Mock(wraps=ops.scatter.forward)
+    monkeypatch.setattr(ops.scatter, "forward", scatter)
     sum(x).backward()
     assert (x.grad.tolist(), scatter.call_count) == ([1, 1, 1], 1)
 
@@ -214,10 +213,3 @@ def test_grad_releases_its_records():
     inside = []
     tm.grad(lambda x: inside.append(x * x) or inside[0])(1.0)
     assert inside[0]._node.released
-
-
-def test_a_watcher_learns_which_tensors_became_numbers(x):
-    total, seen = x.sum(), []
-    with switched(differentiating=True, looked_at=seen):
-        assert float(total) == 6
-    assert seen == [total._node]

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 import tinygrad_mlp as tm
 from tests.autograd.calls import assert_close, finite_jacobian, slope
-from tinygrad_mlp.autograd import batching, ops
+from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd.transforms import batching
 
 STEPS = [
     operator.add,

@@ -18,7 +18,8 @@ import pandas as pd
 import pytest
 
 import tinygrad_mlp as tm
-from tinygrad_mlp.compiler import RetraceWarning, facts
+from tinygrad_mlp.compiler import RetraceWarning
+from tinygrad_mlp.compiler.guards import facts
 
 SCALE = 2.0
 X = np.arange(3.0)

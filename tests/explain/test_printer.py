@@ -5,7 +5,7 @@ import pytest
 
 import tinygrad_mlp as tm
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.op import REGISTRY, named
+from tinygrad_mlp.autograd.core.op import REGISTRY, named
 from tinygrad_mlp.explain.printer import gradient_text
 from tinygrad_mlp.explain.recorded import record
 from tinygrad_mlp.explain.steps import in_steps

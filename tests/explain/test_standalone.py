@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from tinygrad_mlp.autograd.op import named
+from tinygrad_mlp.autograd.core.op import named
 from tinygrad_mlp.explain import standalone
 
 EXTREMES = np.array([-800, -30, -7, -1e-9, 0, 0.3, 5, 30, 800.0])

@@ -1,6 +1,3 @@
-"""The engine. Read `op.py`, `tape.py` and `tensor.py` first; the rest widens them."""
+"""The engine. `core/` is all of the mechanism; `ops/`, `array/` and `transforms/` widen it in turn."""
 
-# Tensor's methods call the ops, and the ops return Tensors. Starting here resolves that circle.
-from tinygrad_mlp.autograd import ops
-
-__all__ = ["ops"]
+from tinygrad_mlp.autograd import array as array  # gives Tensor its operators and methods

@@ -1,22 +1,19 @@
 """Users' data as arrays that the tape can trust."""
 
 import weakref
-from collections import deque
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tinygrad_mlp.autograd.core.errors import TapeError
+from tinygrad_mlp.autograd.core.runner import mode
+from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
 from tinygrad_mlp.autograd.errors import UnsupportedError
-from tinygrad_mlp.autograd.mode import mode
 
 # Below this, copying again is cheaper than finding an earlier copy.
 _SHARED_FROM_BYTES = 1 << 14
 _copies: "weakref.WeakValueDictionary[object, NDArray[Any]]" = weakref.WeakValueDictionary()
-# An optimiser calls `grad` on the same data again and again, and comparing is quicker than copying, most of
-# all where BLAS's threads have the last copy in their caches. So a few copies outlive their tapes.
-_KEPT_BYTES = range(1 << 20, 32 << 20)
-_kept: deque[tuple[Any, NDArray[Any]]] = deque(maxlen=4)
 
 
 def as_array(data: Any) -> NDArray[Any]:
@@ -67,14 +64,22 @@ def snapshot(array: NDArray[Any]) -> NDArray[Any]:
     if copy is None or not same_bytes(copy, array):
         copy = _copies[key] = array.copy("K")
         copy.flags.writeable = False
-        if mode.differentiating and array.nbytes in _KEPT_BYTES:
-            owner = array.base if isinstance(array.base, np.ndarray) else array
-            _kept.append((weakref.ref(owner, lambda _: _kept.clear()), copy))
     return copy
 
 
-def frozen(value: Any) -> Any:
-    """A user's array or number, safe from later writes."""
-    if not isinstance(value, np.ndarray):
-        return value
-    return snapshot(value) if mode.trace is None else mode.trace.capture(value)
+def as_tensor(data: Any) -> Tensor:
+    if isinstance(data, Tensor):
+        return data
+    if type(data) is np.ndarray and data.dtype.char in "fdlq?" and data.dtype.isnative:
+        return wrap(
+            mode.runner.constant(data, True)
+        )  # a large constant that is used again gets the same copy
+    return Tensor(data)
+
+
+def refuse_if_recorded(x: Tensor, use: str, instead: str = "") -> None:
+    if mode.recording and x.requires_grad:
+        raise TapeError(
+            f"{use} would take a recorded Tensor off the tape and lose its gradient. {instead}"
+            "To treat it as a constant, call detach() first."
+        )

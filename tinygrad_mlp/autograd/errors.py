@@ -1,4 +1,4 @@
-"""The library's errors, and the way they find the user's line."""
+"""Errors above the core: their kinds, their words, and the way they find the user's line."""
 
 import importlib
 import linecache
@@ -8,15 +8,13 @@ from types import FrameType, ModuleType
 
 import numpy as np
 
+from tinygrad_mlp.autograd.core.op import Shape
+
 _LIBRARIES = tuple(path + os.sep for path in (os.path.dirname(os.path.dirname(__file__)), *np.__path__))
-
-
-class ShapeError(ValueError):
-    """Shapes that do not fit."""
-
-
-class TapeError(RuntimeError):
-    """A use of the tape that would lose a gradient or give a wrong one."""
+LOG_DOMAIN = (
+    "A logarithm needs positive input. For probabilities use log_softmax; otherwise add a small epsilon."
+)
+ALL_MASKED = "A softmax needs at least one finite score along its axis, and none that is +inf."
 
 
 class UnsupportedError(TypeError):
@@ -29,6 +27,22 @@ class TraceError(RuntimeError):
 
 class AnomalyError(FloatingPointError):
     """The first NaN or infinity under `detect_anomaly`."""
+
+
+def matmul_mismatch(a: Shape, b: Shape, transposed: bool = False) -> str:
+    b = (*b[:-2], b[-1], b[-2]) if transposed else b
+    start = f"matmul cannot multiply {a} by {b}"
+    if not a or not b:
+        return f"{start}: a scalar is no matrix. Use * to scale."
+    rows = b[-2] if len(b) > 1 else b[0]
+    if a[-1] == rows:
+        return f"{start}: the batch axes {a[:-2]} and {b[:-2]} do not broadcast."
+    message = f"{start}: {a[-1]} columns against {rows} rows."
+    if a[-1] == b[-1]:
+        return f"{message}\nThe second operand fits if transposed: x @ w.T"
+    if len(a) > 1 and a[-2] == rows:
+        return f"{message}\nThe first operand fits if transposed: x.T @ w"
+    return f"{message}\nThe last axis of the first operand must match the rows of the second."
 
 
 def describe_line(filename: str, number: int) -> str:

@@ -1,93 +1,72 @@
 """Quicker spellings of NumPy calls that are slow on the arrays of a small network.
 
 Each equals the plain call to rounding, and is the plain call for a Tensor, so the compiler sees that one.
+The choice of a spelling depends on shapes alone: ops ask at each call, and emitted code asks once.
 """
 
-import contextvars
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-# NumPy reduces a matrix row by row, at a fixed cost a row, which BLAS does not have.
+Shape = tuple[int, ...]
+
+# NumPy reduces a matrix row by row, at a fixed cost a row, which BLAS does not have. But BLAS adds in
+# sequence, which loses digits on a long axis.
 _LONGEST_SUM = 1024
 _BLAS = {np.dtype(np.float32), np.dtype(np.float64)}
 _SHORT_ROW = 16
-MOST_UNIT_ROWS = 256
 _MODERATE = 40.0  # exp(-2 · 40) / _LONGEST_SUM is still a normal float32
-SMALL_PRODUCT = 4096  # above this, `dot` loses more by clearing its result than it saves in the call
-
-# A tape is freed all at once, and glibc would hand its pages back, to fault them in again at the next step.
-# Having seen one large block freed, it keeps up to twice that much. The block itself is never touched.
-np.empty(24 << 20, np.uint8)
-
+_SMALL_PRODUCT = 16384  # above this, `dot` loses more by clearing its result than it saves in the call
 
 # np.vdot, which never warns, without the look for overrides that takes as long as a small product.
 flat_dot = getattr(np.vdot, "__wrapped__", np.vdot)
 
-# NumPy keeps what `errstate` sets in one context variable. Giving it a ready value is much quicker.
-QUIET = contextvars.Context()
-QUIET.run(np.seterr, all="ignore")
-((ERRORS, IGNORED),) = QUIET.items()
 
+def keep_freed_pages() -> None:
+    """A tape is freed all at once, and glibc would hand its pages back, to fault them in at the next step.
 
-@functools.lru_cache(maxsize=256)
-def constant(value: float, shape: Any, dtype: np.dtype[Any]) -> Any:
-    """A small, read-only array of one value. With shape (), NumPy takes it quicker than a Python number."""
-    array = np.full(shape, value, dtype)
-    array.flags.writeable = False
-    return array
-
-
-@functools.lru_cache(maxsize=16)
-def unit_rows(size: int, dtype: np.dtype[Any]) -> Any:
-    """Picking these by label is the quickest way to one-hot rows."""
-    return np.eye(size, dtype=dtype)
-
-
-def column_sums(x: Any) -> Any:
-    n = len(x)
-    return constant(1, n, x.dtype).dot(x) if n <= _LONGEST_SUM else np.add.reduce(x)
-
-
-def total(x: Any, axis: tuple[int, ...], keepdims: Any) -> Any:
-    if type(x) is np.ndarray and x.ndim == 2 and len(axis) == 1 and x.dtype in _BLAS:
-        if axis[0]:
-            return column_sums(x.T)[:, None] if keepdims else column_sums(x.T)
-        return column_sums(x)[None] if keepdims else column_sums(x)
-    return np.add.reduce(x, axis=axis, keepdims=keepdims)
-
-
-@functools.lru_cache(maxsize=256)
-def row_adder(shape: tuple[int, ...], dtype: np.dtype[Any], axis: tuple[int, ...], spread: bool) -> Any:
-    """What to multiply such a matrix by for its rows' totals, or None if that is no good way to get them."""
-    if axis != (1,) or len(shape) != 2 or 0 in shape or shape[1] > _LONGEST_SUM or dtype not in _BLAS:
-        return None
-    return constant(1, (shape[1], shape[1] if spread and shape[1] <= _SHORT_ROW else 1), dtype)
-
-
-def is_moderate(z: Any) -> Any:
-    """Whether these scores need no shift by their largest before `exp`."""
-    return z.item(z.argmin()) > -_MODERATE and z.item(z.argmax()) < _MODERATE
-
-
-def small_softmax(z: Any, axis: tuple[int, ...], spread: bool = False) -> Any:
-    """The softmax along the rows of a matrix of moderate scores; for any others, None.
-
-    `spread` saves a broadcast by adding up a short row for each column. Equal scores may then round apart.
+    Having seen one large block freed, it keeps up to twice that much. The block itself is never touched.
     """
-    adder = row_adder(z.shape, z.dtype, axis, spread) if type(z) is np.ndarray else None
-    if adder is None or not is_moderate(z):
+    np.empty(24 << 20, np.uint8)
+
+
+@functools.lru_cache(maxsize=256)
+def adder(shape: Shape, dtype: np.dtype[Any], axis: Shape) -> Any:
+    """The ones to multiply such a matrix by for its sums along `axis`, or None if that is no good way."""
+    if len(shape) != 2 or len(axis) != 1 or 0 in shape or dtype not in _BLAS or shape[axis[0]] > _LONGEST_SUM:
         return None
-    e = np.exp(z)
-    return e / e.dot(adder)
+    return np.ones(shape[axis[0]], dtype)
 
 
-def largest(x: Any, axis: tuple[int, ...], keepdims: Any) -> Any:
+def total(x: Any, axis: Shape, keepdims: Any) -> Any:
+    ones = adder(x.shape, x.dtype, axis) if type(x) is np.ndarray else None
+    if ones is None:
+        return np.add.reduce(x, axis=axis, keepdims=keepdims)
+    if axis[0]:
+        return x.dot(ones)[:, None] if keepdims else x.dot(ones)
+    return ones.dot(x)[None] if keepdims else ones.dot(x)
+
+
+def largest(x: Any, axis: Shape, keepdims: Any) -> Any:
     if type(x) is np.ndarray and axis == (1,) and x.ndim == 2 and x.shape[1] <= _SHORT_ROW < len(x):
         top = np.maximum.reduce(x.T.copy())
         return top[:, None] if keepdims else top
     return np.maximum.reduce(x, axis=axis, keepdims=keepdims)
+
+
+def small_softmax(z: Any, axis: Shape) -> Any:
+    """The softmax along the rows of a matrix of scores too moderate to need a shift; for any others, None."""
+    ones = adder(z.shape, z.dtype, axis) if type(z) is np.ndarray and axis == (1,) else None
+    if ones is None:
+        return None
+    flat = z.ravel("K")
+    if not (flat.item(flat.argmin()) > -_MODERATE and flat.item(flat.argmax()) < _MODERATE):
+        return None
+    e = np.exp(z)
+    e /= e.dot(ones)[:, None]
+    return e
 
 
 def positive_part(x: Any) -> Any:
@@ -97,23 +76,30 @@ def positive_part(x: Any) -> Any:
     return np.maximum(x, 0)
 
 
+@functools.lru_cache(maxsize=256)
+def multiplier(a: Shape, b: Shape, b_by_columns: bool) -> Callable[..., Any]:
+    """The quickest `function(a, b, out=None)` for the product of arrays of these shapes."""
+    if len(a) != 2 or len(b) != 2 or (1, 1) in (a, b):  # `dot` takes a lone 0 times NaN as 0
+        return np.matmul
+    (rows, depth), columns = a, b[1]
+    if b_by_columns and 1 < rows <= min(48, columns // 4) and rows * depth * columns > 1e6:
+        return _turned
+    # matmul has no BLAS for an outer product.
+    return np.ndarray.dot if rows * columns < _SMALL_PRODUCT or depth == 1 else np.matmul
+
+
+def _turned(a: Any, b: Any, out: Any = None) -> Any:
+    """`x @ w.T` as `(w @ x.T).T`: for a few rows, OpenBLAS packs `w.T` too slowly."""
+    return np.positive(np.matmul(b.T, a.T).T, out, order="C")
+
+
 def product(a: Any, b: Any, transposed: bool = False) -> Any:
     if transposed:
         b = b.mT
-    if a.ndim == 2 == b.ndim and a.size > 1 < b.size:  # `dot` takes a lone 0 times NaN as 0
-        if a.size + b.size < SMALL_PRODUCT or len(b) == 1:  # matmul has no BLAS for an outer product
-            return a.dot(b)
-        if b.flags.f_contiguous and is_quicker_turned(len(a), *b.shape):
-            return np.matmul(b.T, a.T).T.copy()
-    return np.matmul(a, b)
+    return multiplier(a.shape, b.shape, b.flags.f_contiguous)(a, b)
 
 
-def is_quicker_turned(rows: int, depth: int, columns: int) -> bool:
-    """Whether `x @ w.T` is best done as `(w @ x.T).T`: for a few rows, OpenBLAS packs `w.T` too slowly."""
-    return 1 < rows <= min(48, columns // 4) and rows * depth * columns > 1e6
-
-
-def broadcast_copy(x: Any, shape: tuple[int, ...]) -> Any:
+def broadcast_copy(x: Any, shape: Shape) -> Any:
     """Filling an array is quicker than np.broadcast_to, and so are the ops that read it."""
     out = np.empty(shape, x.dtype)
     out[...] = x

@@ -9,6 +9,21 @@ Structure = Any
 _CONTAINERS = (dict, list, tuple)
 
 
+def entries(container: Any) -> Iterable[tuple[Any, Any]]:
+    """The items of a dict or of any other collection, each with its key or position."""
+    return container.items() if isinstance(container, dict) else enumerate(container)
+
+
+def paths(structure: Structure, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    """The keys, field names and positions that lead to each leaf."""
+    if structure is None:
+        yield path
+        return
+    kind, keys, parts = structure
+    for key, part in zip(keys or getattr(kind, "_fields", range(len(parts))), parts, strict=True):
+        yield from paths(part, (*path, key))
+
+
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     """The leaves in order, and a hashable description of what holds them."""
     if not isinstance(tree, _CONTAINERS):

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.namespace import ARRAYS
-from tinygrad_mlp.autograd.op import EachInput
-from tinygrad_mlp.autograd.tape import Node, ancestors, walk
+from tinygrad_mlp.autograd.array.backward import ARRAYS, PLAIN, confined, gradients, replacing
+from tinygrad_mlp.autograd.core.op import EachInput
+from tinygrad_mlp.autograd.core.tape import Node
+from tinygrad_mlp.autograd.records import ancestors, descendants
 from tinygrad_mlp.check.claims import Array, Claim, Gradients
-from tinygrad_mlp.explain.recorded import Run, descendants
+from tinygrad_mlp.explain.recorded import Run
 
 Edge = tuple[Node, int]  # a record, and the position of one of its inputs
 Share = Callable[[Array], Any]  # from the gradient of the record to that input's share of it
@@ -74,12 +75,12 @@ class Backward:
         found = {node: np.zeros(self.outputs + node.shape) for node in keep}
         if root is None or (within is not None and root not in within):
             return found
+        step = replacing(PLAIN if within is None else confined(PLAIN, within), replace)
         for index in np.ndindex(self.outputs):
             seed = np.zeros(root.shape, root.dtype)
             seed[index] = 1
-            for node, g in walk({root: seed}, ARRAYS, keep=keep, within=within, replace=replace).items():
-                if node in keep:
-                    found[node][index] = g
+            for node, g in gradients({root: seed}, keep, step).items():
+                found[node][index] = g
         return found
 
     def gradients(self, edits: Edits) -> Gradients:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.errors import TapeError
+from tinygrad_mlp.autograd.core.errors import TapeError
 from tinygrad_mlp.check import rounding
 from tinygrad_mlp.check.backward import Backward, Edits
 from tinygrad_mlp.check.claims import Array, Claim, Gradients, Quantities

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygrad_mlp.autograd.convert import as_array
+from tinygrad_mlp.autograd.core.op import Shape
 from tinygrad_mlp.autograd.errors import UnsupportedError
-from tinygrad_mlp.autograd.op import Shape
 from tinygrad_mlp.explain.recorded import Entry, Path, endings, entries_of, holds_floats, spelled, with_arrays
 
 Array = NDArray[Any]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.tape import Node
+from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.check.backward import Backward, Edge, Edits, Share, inputs_of, op_name, own_rule
 from tinygrad_mlp.check.claims import Array, Gradients
 from tinygrad_mlp.check.rounding import largest

@@ -36,7 +36,9 @@ def compare_mlp(model: nn.MLP, X: Any, y: Any) -> Report:
         y = encode(labels, model.classes)
     twin.loss(X, y)  # refuses bad data in the model's own words
     X = numeric(X, "X").astype(np.float64).reshape(-1, model.sizes[0])
-    Y = _targets(numeric(y, "y"), model, len(X))
+    y = numeric(y, "y")  # the tape gets the labels as training does, and the formulas get one-hot rows
+    Y = _targets(y, model, len(X))
+    y = y.reshape(len(X), -1)
     depth = len(model.layers)
 
     def loss(params: dict[str, Any]) -> Any:
@@ -46,9 +48,9 @@ def compare_mlp(model: nn.MLP, X: Any, y: Any) -> Report:
         for l, (Z, A) in enumerate(twin.layer_outputs(X), 1):
             named |= {f"Z{l}": Z, f"A{l}": A}
         if not model.squash:
-            return twin.head_loss(named.pop(f"A{depth}"), Y), named
+            return twin.head_loss(named.pop(f"A{depth}"), y), named
         P = ops.softmax(A)
-        return nn.likelihood_loss(P, Y), named | {"P": P}
+        return nn.likelihood_loss(P, y), named | {"P": P}
 
     def by_hand(params: Gradients) -> Gradients:
         columns = {name: x.reshape(len(x), -1) for name, x in params.items()}

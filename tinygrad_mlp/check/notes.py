@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tinygrad_mlp.autograd.tape import Node
+from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.check.backward import Backward, inputs_of, is_view, op_name, own_rule
 from tinygrad_mlp.check.by_tape import ByTape
 from tinygrad_mlp.check.claims import Array, Claim, Gradients

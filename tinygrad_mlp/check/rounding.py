@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.tape import Node, ancestors
+from tinygrad_mlp.autograd.core.tape import Node
+from tinygrad_mlp.autograd.records import ancestors, new_record, operands, replay
 from tinygrad_mlp.check.backward import Backward, Edge, Edits, Share, inputs_of, op_name, own_rule
 from tinygrad_mlp.check.claims import Array, Gradients
 from tinygrad_mlp.explain.recorded import Run
-from tinygrad_mlp.explain.steps import new_record, operands
 
 _SAMPLES = 4
 _STARTS = 2048  # places at which the stock of noise may be entered
@@ -66,11 +66,16 @@ class _Shaken:
         # The slope of an ELU, exp(z), is often recovered as `out + 1`.
         sums = [node for node in backward.nodes if op_name(node) == "subtract" and None in node.parents]
         self.offset = {parent for node in sums for parent in node.parents if op_name(parent) == "exp"}
-        self.values: dict[Node, Any] = {}
-        for node in backward.nodes:
-            self.values[node] = node.op.forward(*self._inputs(node), **node.params) if node.op else node.out
+        leaves = {node: node.out for node in backward.nodes if node.op is None}
+        self.values = replay(backward.nodes, leaves, self._forward)
         edges = [edge for edges in backward.consumers.values() for edge in edges]
         self.edits: dict[Edge, Share] = {edge: partial(self._share, edge) for edge in edges}
+
+    def _forward(self, node: Any, values: list[Any]) -> Any:
+        pairs = zip(values, node.parents, strict=True)
+        return node.op.forward(
+            *(x if parent is None else self._shake(x) for x, parent in pairs), **node.params
+        )
 
     def _inputs(self, node: Node) -> list[Any]:
         return [self._shake(self.values[x]) if isinstance(x, Node) else x for x in operands(node)]
@@ -92,15 +97,17 @@ def without_guards(run: Run, limit: float) -> Run | None:
     guards = {node for node in nodes if _is_guard(node, limit)}
     if not guards:
         return None
-    new: dict[Any, Any] = {None: None}
-    for node in nodes:
-        made_from = [new[x] if isinstance(x, Node) else x for x in operands(node)]
+
+    def step(node: Node, made_from: list[Any]) -> Node:
         if node in guards:
-            new[node] = next(x for x in made_from if isinstance(x, Node))
-        else:
-            new[node] = new_record(node.op, *made_from, **node.params) if node.op else node
-            new[node].name = node.name
-    return dataclasses.replace(run, named={name: new[n] for name, n in run.named.items()}, root=new[run.root])
+            return next(x for x in made_from if isinstance(x, Node))
+        record = new_record(node.op, *made_from, **node.params) if node.op else node
+        record.name = node.name
+        return record
+
+    new = replay(nodes, {}, step)
+    named = {name: new[node] for name, node in run.named.items()}
+    return dataclasses.replace(run, named=named, root=run.root and new[run.root])
 
 
 def _is_guard(node: Node, limit: float) -> bool:

@@ -1,86 +1,85 @@
-"""The Python around a compiled program: hand it the arrays of a call, and dress its results."""
+"""The Python around a compiled routine: hand it the arrays of a call, and dress its results."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd import ops, tree, writes
+from tinygrad_mlp.autograd import ops, tree
+from tinygrad_mlp.autograd.array import writes
+from tinygrad_mlp.autograd.core.tape import Node
+from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
 from tinygrad_mlp.autograd.errors import TraceError
-from tinygrad_mlp.autograd.tape import Node
-from tinygrad_mlp.autograd.tensor import Tensor, wrap
-from tinygrad_mlp.compiler.arguments import Arguments, Input, entangled
-from tinygrad_mlp.compiler.facts import ATOMS, Fact, layout
-from tinygrad_mlp.compiler.memory import aligned, is_aligned
-from tinygrad_mlp.compiler.neighbours import side_by_side
-from tinygrad_mlp.compiler.program import Program, Var
+from tinygrad_mlp.autograd.ops.links import Probability, root_of
+from tinygrad_mlp.compiler.emitter.neighbours import side_by_side
+from tinygrad_mlp.compiler.guards.arguments import entangled
+from tinygrad_mlp.compiler.guards.facts import ATOMS, Fact, layout
+from tinygrad_mlp.compiler.guards.watch import Watch
+from tinygrad_mlp.compiler.planning.memory import aligned, is_aligned
+from tinygrad_mlp.compiler.routine import Routine
 from tinygrad_mlp.compiler.source import Source, as_tuple, indented
-from tinygrad_mlp.compiler.standin import StandIn
-from tinygrad_mlp.compiler.trace import RunEagerly, Slot, Trace
-from tinygrad_mlp.compiler.watch import Watch
+from tinygrad_mlp.graph.program import Output, Program, State, Var
 
 MISS = object()  # the call is not one that this entry was made for
-EAGER = object()  # the call must run eagerly
+UNCOMPILED = object()  # the call must run eagerly
 
 
 def _own(tensors: tuple[Tensor, ...], arguments: tuple[Any, ...]) -> bool:
     """Give each Tensor an array that compiled code may write to. False if an argument shares one."""
     for x in tensors:
-        if x._link is None:
-            if writes.is_held(x) or not is_aligned(x._value):
-                array = aligned(x.shape, x.dtype)
-                array[...] = x._value
-                x._value = array
-            x._link, x._log = writes.OWNED, None
-        elif x._link is writes.OPEN:
+        if x._link is writes.OPEN:
             if not writes.is_held(x):
                 x._link = writes.OWNED
             elif entangled((x,), arguments):
                 return False
+        elif x._link is not writes.OWNED:
+            if writes.is_held(x) or not is_aligned(x._value):
+                array = aligned(x.shape, x.dtype)
+                array[...] = x._value
+                x._value = array
+            x._link = writes.OWNED
     return True
 
 
 def _with_logs(probability: Tensor, logs: Any) -> Tensor:
-    probability._log = lambda: wrap(logs)
+    probability._link = Probability(lambda: wrap(logs))
     return probability
 
 
 class Entry:
     """Collects the lines before and after the run, and the program's arrays, from a finished trace."""
 
-    def __init__(
-        self, source: Source, trace: Trace, arguments: Arguments, watch: Watch, returned: Any
-    ) -> None:
-        self.program = Program([], trace.builder.values, [], set())
+    def __init__(self, source: Source, program: Program, locals_: list[str], watch: Watch) -> None:
+        self.routine = Routine([], program.values, [], set())
         self.checks: list[Fact] = []
         self.after: list[str] = []
-        self.repeatable = True  # whether running the program again is the same as calling the function again
-        self._source, self._trace, self._watch = source, trace, watch
+        self.repeatable = True  # whether running the routine again is the same as calling the function again
+        self._source, self._watch = source, watch
         self._before: list[str] = []
         self._arrays: list[str] = []
-        self._objects: dict[int, str] = {}  # how to name, in a result, a Tensor that the caller has already
+        self._names: dict[State, str] = {}  # how to name, in a result, what the caller has already
         self._written: list[str] = []
-        self._given = [x.local for x in arguments.inputs if x.kind in ("array", "tensor")]
-        proxies = {id(x.proxy) for x in arguments.inputs}
-        self._slots = [slot for key, slot in trace.slots.items() if key not in proxies]
-        reached = (*watch.reach.seen.values(), *(slot.tensor for slot in self._slots))
+        self._given: list[str] = []
+        self._tensors = tuple(state.source for state in program.captured)
+        reached = (*watch.reach.seen.values(), *self._tensors)
         self._captured = frozenset(id(x) for x in reached if isinstance(x, Tensor))
-        for x in arguments.inputs:
-            self._argument(x)
+        for state, local in zip(program.arguments, locals_, strict=True):
+            if state is not None:
+                self._argument(state, local)
         for array, memory, var in watch.captured.live.values():
             self._given.append(source.name(array))
             self._array(var, source.name(array) + ".T" * (memory is not array))
             self.checks.append(layout(source, array))
-        graded = [slot.tensor for slot in self._slots if id(slot.tensor) in trace.grads]
-        self._grad_buffers = dict(zip(map(id, graded), side_by_side(graded), strict=True))
-        for slot in self._slots:
-            self._slot(slot)
+        graded = [state for state in program.captured if state.has_grad_after]
+        self._grad_buffers = dict(zip(graded, side_by_side([x.before for x in graded]), strict=True))
+        for state in program.captured:
+            self._state(state)
         self.repeatable = self.repeatable and not self._written
-        self._returned = self._result(returned)
+        self._returned = self._result(program.structure, iter(program.results))
 
     def _array(self, var: Var, expression: str) -> None:
-        self.program.arrays.append(var)
+        self.routine.arrays.append(var)
         self._arrays.append(expression)
 
     def _output(self, value: Var) -> str:
@@ -91,96 +90,84 @@ class Entry:
         target = Var(value.shape, value.dtype)
         self._before.append(f"{local} = {name(np.empty)}({value.shape}, {name(value.dtype)})")
         self._array(target, local)
-        self.program.stores.append((target, value))
-        self.program.fresh.add(target)
+        self.routine.stores.append((target, value))
+        self.routine.fresh.add(target)
         return local
 
-    def _argument(self, x: Input) -> None:
-        name, local = self._source.name, x.local
-        self._objects[id(x.proxy)] = local
-        values = f"{local}._read()" if x.kind == "tensor" else local
-        self._array(x.var, f"{name(np.asarray)}({values}, None, 'C')")
-        final = self._trace.final(x.proxy)
-        if final is not x.var and final.size:
+    def _argument(self, x: State, local: str) -> None:
+        name, is_tensor = self._source.name, isinstance(x.source, Tensor)
+        self._names[x] = local
+        self._given += [local] if is_tensor or isinstance(x.source, np.ndarray) else []
+        self._array(x.before, f"{name(np.asarray)}({local}{'._read()' * is_tensor}, None, 'C')")
+        if x.after is not x.before and x.after.size:
             self._written.append(local)
-            result = self._output(final)
-            self.after.append(
-                f"{local}.data = {result}" if x.kind == "tensor" else f"{local}[...] = {result}"
-            )
-        if x.kind == "tensor":
+            self.after.append(f"{local}{'.data' if is_tensor else '[...]'} = {self._output(x.after)}")
+        if is_tensor:
             captured = name(self._captured)
             self.checks.append(Fact("which Tensor is passed", f"id({local}) not in {captured}"))
-            root = f"getattr({local}._link, 'root', None)"  # if it is a view
-            self._before.append(f"if id({root}) in {captured}: return {name(EAGER)}")
-            slot = self._trace.slots[id(x.proxy)]
-            grad = self._gradient(slot, local)
-            if slot.grad_var is not None:
-                self._array(slot.grad_var, f"{name(np.asarray)}({local}._grad, None, 'C')")
-            if grad is not slot.grad_var or (id(x.proxy) in self._trace.grads and not slot.reads_grad):
-                self.after.append(f"{local}._grad = {grad and self._output(grad)}")
+            self._before.append(f"if id({name(root_of)}({local})) in {captured}: return {name(UNCOMPILED)}")
+            self._tape_state(x, local)
+            if x.grad_before is not None:
+                self._array(x.grad_before, f"{name(np.asarray)}({local}._grad, None, 'C')")
+            if x.grad_after is not x.grad_before or (x.has_grad_after and not x.reads_grad):
+                self.after.append(f"{local}._grad = {x.grad_after and self._output(x.grad_after)}")
                 self._written += [] if local in self._written else [local]
 
-    def _gradient(self, slot: Slot, tensor: str) -> Var | None:
-        """Guard on whether the Tensor came with a gradient, and find the one that it is left with."""
-        x = slot.tensor
-        if not x.is_leaf:
-            raise TraceError(
-                "The function puts a Tensor from outside it on its tape, which a compiled call would not do "
-                f"again.\n  {slot.written_at}\nFor a running total, add loss.detach()."
-            )
-        if x.requires_grad != (slot.before[2] is not None):
+    def _tape_state(self, x: State, tensor: str) -> None:
+        """Freeze or release the Tensor as the function did, and guard on whether it came with a gradient."""
+        if x.requires_grad is not None:
             self.after.append(f"{tensor}.requires_grad = {x.requires_grad}")
             self.repeatable = False
-        if slot.reads_grad:
-            check = f"{tensor}._grad is {'' if slot.grad_var is None else 'not '}None"
-            self.checks.append(Fact(f"whether {x.name or 'a Tensor'} has a gradient", check))
-        grad = self._trace.grads.get(id(x), (x, None))[1]
-        if slot.reads_grad and (grad is None) != (slot.grad_var is None):
-            self.repeatable = False
-        return None if grad is None else self._trace.final(grad)
+        if x.reads_grad:
+            check = f"{tensor}._grad is {'' if x.grad_before is None else 'not '}None"
+            self.checks.append(Fact(f"whether {x.source.name or 'a Tensor'} has a gradient", check))
+            self.repeatable &= (x.grad_after is None) == (x.grad_before is None)
 
-    def _slot(self, slot: Slot) -> None:
-        name, x = self._source.name, slot.tensor
-        tensor = self._objects[id(x)] = name(x)
-        self._array(slot.var, f"{tensor}._value")
-        if self._trace.final(x) is not slot.var:
-            self.program.stores.append((slot.var, self._trace.final(x)))
-        grad = self._gradient(slot, tensor)
-        if grad is None and id(x) in self._trace.grads:
+    def _state(self, x: State) -> None:
+        name, grad = self._source.name, x.grad_after
+        tensor = self._names[x] = name(x.source)
+        self._array(x.before, f"{tensor}._value")
+        if x.after is not x.before:
+            self.routine.stores.append((x.before, x.after))
+        self._tape_state(x, tensor)
+        if grad is None and x.has_grad_after:
             self.after.append(f"{tensor}._grad = None")
-        if grad is None and slot.grad_var is None:
+        if grad is None and x.grad_before is None:
             return
         # The gradient lives in our buffer. It is lent out read-only, and `.grad` copies it on first use.
-        buffer = self.program.fixed[len(self._arrays)] = self._grad_buffers[id(x)]
+        buffer = self.routine.fixed[len(self._arrays)] = self._grad_buffers[x]
         lent = buffer.view()
         lent.flags.writeable = False
-        home = slot.grad_var or Var(x.shape, x.dtype)
+        home = x.grad_before or Var(x.before.shape, x.before.dtype)
         self._array(home, name(buffer))
-        if slot.grad_var is not None:
+        if x.grad_before is not None:
             self._before.append(
                 f"if {tensor}._grad is not {name(lent)}: {name(buffer)}[...] = {tensor}._grad"
             )
         if grad is not None and grad is not home:
-            self.program.stores.append((home, grad))
+            self.routine.stores.append((home, grad))
             self.after.append(f"{tensor}._grad = {name(lent)}")
 
-    def _result(self, value: Any) -> str:
+    def _result(self, structure: tree.Structure, leaves: Iterator[Any]) -> str:
         """An expression for what the function returned."""
+        if structure is None:
+            return self._leaf(next(leaves))
+        name, (kind, keys, parts) = self._source.name, structure
+        items = [self._result(part, leaves) for part in parts]
+        if keys is not None:
+            pairs = (
+                "{" + "".join(f"{name(key)}: {item}, " for key, item in zip(keys, items, strict=True)) + "}"
+            )
+            return pairs if kind is dict else f"{name(kind)}({pairs})"
+        joined = as_tuple(items)
+        return joined if kind is tuple else f"list({joined})" if kind is list else f"{name(kind)}(*{joined})"
+
+    def _leaf(self, value: Any) -> str:
         name = self._source.name
-        if tree.flatten(value)[1] is not None:
-            kind = type(value)
-            if isinstance(value, dict):
-                items = (
-                    "{" + "".join(f"{name(key)}: {self._result(item)}, " for key, item in value.items()) + "}"
-                )
-                return items if kind is dict else f"{name(kind)}({items})"
-            items = as_tuple(map(self._result, value))
-            return items if kind is tuple else f"list({items})" if kind is list else f"{name(kind)}(*{items})"
-        if isinstance(value, Tensor):
-            if id(value) not in self._objects:
-                pending = self._trace.slot(value) is not None
-                self._objects[id(value)] = name(value) if pending else self._tensor(value)
-            return self._objects[id(value)]
+        if isinstance(value, State):
+            return self._names[value]
+        if isinstance(value, Output):
+            return self._computed(value)
         if isinstance(value, (*ATOMS, np.dtype)) or id(value) in self._watch.reach.seen:
             return name(value)
         if isinstance(value, np.ndarray):
@@ -191,45 +178,35 @@ class Entry:
             "Return Tensors, arrays and numbers, in tuples, lists or dicts."
         )
 
-    def _tensor(self, x: Tensor) -> str:
-        name = self._source.name
-        value, node = x._read(), x._node
-        # The caller may yet call backward() on it, unless this is a step that has done its own.
-        if node is not None and (id(x) in self._trace.grads or not self._trace.released):
-            raise RunEagerly
-        local = self._output(self._trace.var(value))
-        if type(value) is float:
-            return f"float({local})"
-        array = (
-            local if isinstance(value, np.ndarray) and (value.ndim or value.dtype != bool) else f"{local}[()]"
-        )
-        if type(x) is StandIn:
-            return array
-        spent = None
-        if node is not None:
-            spent = Node(node.op, None, {}, (), value)
-            spent.out = None
-        tensor = f"{name(wrap)}({array}, {name(spent)})"
-        if x._log is None:
-            return tensor
-        return f"{name(_with_logs)}({tensor}, {self._output(self._trace.final(x._log()))})"
+    def _computed(self, x: Output) -> str:
+        name, local = self._source.name, self._output(x.var)
+        value = local if x.plain is np.ndarray else f"float({local})" if x.plain is float else f"{local}[()]"
+        if not x.is_tensor:
+            return value
+        spent = Node(x.made_by, (), {}, (), x.var) if x.made_by else None
+        if spent is not None:
+            spent.release()
+        tensor = f"{name(wrap)}({value}, {name(spent)})"
+        return tensor if x.logs is None else f"{name(_with_logs)}({tensor}, {self._output(x.logs)})"
 
     def lines(self, run: Callable[..., Any]) -> list[str]:
         name = self._source.name
-        slots, given = name(tuple(slot.tensor for slot in self._slots)), as_tuple(self._given)
+        tensors, given = name(self._tensors), as_tuple(self._given)
         lines = [] if self.repeatable else [f"if repeats > 1: return {name(MISS)}"]
         if self._written:
             others = as_tuple(local for local in self._given if local not in self._written)
             captured = name(tuple(x for x in self._watch.reach.seen.values() if isinstance(x, np.ndarray)))
-            shared = f"{name(entangled)}({as_tuple(self._written)}, {others} + {slots} + {captured})"
-            lines.append(f"if {shared}: return {name(EAGER)}")
+            shared = f"{name(entangled)}({as_tuple(self._written)}, {others} + {tensors} + {captured})"
+            lines.append(f"if {shared}: return {name(UNCOMPILED)}")
         body = []
-        if self._slots:
-            owned = " and ".join(f"{name(slot.tensor)}._link is {name(writes.OWNED)}" for slot in self._slots)
-            body.append(f"if not ({owned}) and not {name(_own)}({slots}, {given}): return {name(EAGER)}")
+        if self._tensors:
+            owned = " and ".join(f"{name(x)}._link is {name(writes.OWNED)}" for x in self._tensors)
+            body.append(
+                f"if not ({owned}) and not {name(_own)}({tensors}, {given}): return {name(UNCOMPILED)}"
+            )
         body += self._before
         # A failed check has changed nothing yet, so the eager run raises the error as it always would.
-        body.append(f"if {name(run)}({as_tuple(self._arrays)}, repeats): return {name(EAGER)}")
+        body.append(f"if {name(run)}({as_tuple(self._arrays)}, repeats): return {name(UNCOMPILED)}")
         return [
             *lines,
             f"with {name(threading.Lock())}:",

@@ -9,9 +9,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from tinygrad_mlp.autograd.array.eager import EAGER
+from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.errors import require
-from tinygrad_mlp.autograd.mode import mode
-from tinygrad_mlp.compiler.entry import EAGER, MISS
+from tinygrad_mlp.compiler.entry import MISS, UNCOMPILED
 from tinygrad_mlp.compiler.variant import Variant, make_variant
 
 CACHE_SIZE = 32
@@ -38,12 +39,12 @@ class Jitted:
         self._variants: list[Variant] = []  # the most recently used first
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if mode.trace is not None or mode.differentiating or mode.anomaly:
+        if mode.runner is not EAGER:  # whatever is stacked on it must see each op
             return self.__wrapped__(*args, **kwargs)
         result = self._variants[0].call(args, kwargs, 1) if self._variants else MISS
         if result is MISS:
             result = self._find(args, kwargs, 1)
-        return self.__wrapped__(*args, **kwargs) if result is EAGER or result is MISS else result
+        return self.__wrapped__(*args, **kwargs) if result is UNCOMPILED or result is MISS else result
 
     def repeat(self, n: int, /, *args: Any, **kwargs: Any) -> Any:
         """Call the function `n` times with the same arguments, and return the last result.
@@ -55,17 +56,11 @@ class Jitted:
             raise ValueError(f"repeat needs n of at least 1, not {n}.")
         for left in range(n, 0, -1):
             # The first calls may leave other state than they found, such as gradients where there were none.
-            if (
-                left > 1
-                and n - left < 3
-                and mode.trace is None
-                and not mode.differentiating
-                and not mode.anomaly
-            ):
+            if left > 1 and n - left < 3 and mode.runner is EAGER:
                 result = self._variants[0].call(args, kwargs, left) if self._variants else MISS
                 if result is MISS:
                     result = self._find(args, kwargs, left)
-                if result is not MISS and result is not EAGER:
+                if result is not MISS and result is not UNCOMPILED:
                     return result
             result = self(*args, **kwargs)
         return result
@@ -90,11 +85,12 @@ class Jitted:
             if found is None:
                 self._unserved += calls
                 if self.traces >= _TRACES_BEFORE_WARNING and self._unserved < _CALLS_PER_LATER_TRACE:
-                    return EAGER
+                    return UNCOMPILED
                 self.traces, self._unserved = self.traces + 1, 0
                 if self.traces == _TRACES_BEFORE_WARNING and self._variants:
                     self._warn(args, kwargs)
-                found = make_variant(self.__wrapped__, self.backend == "native", args, kwargs)
+                native = functools.partial(jit, backend="native") if self.backend == "native" else None
+                found = make_variant(self.__wrapped__, native, args, kwargs)
             self._variants = [found, *(v for v in self._variants if v is not found)][:CACHE_SIZE]
         return found.call(args, kwargs, calls)
 

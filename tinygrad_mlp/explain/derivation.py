@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd import tree
-from tinygrad_mlp.autograd.tape import Node
-from tinygrad_mlp.explain.expression import constant
+from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.explain.latex import LatexPrinter
 from tinygrad_mlp.explain.lines import Names, Quantity, Working
 from tinygrad_mlp.explain.recorded import argument_names, with_arrays
+from tinygrad_mlp.explain.simplify import constant
 from tinygrad_mlp.explain.source import Input, Source, identifier
-from tinygrad_mlp.explain.tracing import Traced, trace
+from tinygrad_mlp.explain.tracing import Traced, formulas_of
 
 
 def derive(f: Callable[..., Any], *args: Any) -> "Derivation":
@@ -39,7 +39,7 @@ def derive(f: Callable[..., Any], *args: Any) -> "Derivation":
     dX = W.T @ dZ          # (3, 4)
     """
     structures = [tree.flatten(arg)[1] for arg in with_arrays(args)]
-    return Derivation(trace(f, args), dict(zip(argument_names(f, len(args)), structures, strict=True)))
+    return Derivation(formulas_of(f, args), dict(zip(argument_names(f, len(args)), structures, strict=True)))
 
 
 class Derivation:

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from tinygrad_mlp.explain.expression import Expr, ordered
 from tinygrad_mlp.explain.simplify import simplified
+from tinygrad_mlp.graph.program import Var, ordered
 
 _OPS_PER_LINE = 12
 
@@ -15,7 +15,7 @@ class Line:
     """`name = expr`, or a bare call if it has no name. With `repeats`, `expr` has an earlier name too."""
 
     name: str | None
-    expr: Expr
+    expr: Var
     repeats: bool = False
 
 
@@ -24,8 +24,8 @@ class Quantity:
     """A value and its gradient. Those with a name are shown; the rest only where a formula needs it."""
 
     name: str | None
-    value: Expr
-    gradient: Expr | None = None
+    value: Var
+    gradient: Var | None = None
     gradient_name: str | None = None
 
 
@@ -38,9 +38,9 @@ class Working:
     def __init__(
         self,
         quantities: Sequence[Quantity],
-        given: Mapping[Expr, str],
+        given: Mapping[Var, str],
         fresh: Callable[[str], str],
-        guards: Sequence[Expr] = (),
+        guards: Sequence[Var] = (),
     ) -> None:
         forward = [(q.name, q.value) for q in quantities if q.name]
         backward = [(q.gradient_name, q.gradient) for q in quantities[::-1] if q.gradient_name and q.gradient]
@@ -51,7 +51,7 @@ class Working:
         self.names = {new[e]: name for e, name in given.items()}
         self._given = set(self.names)
         self._fresh = fresh
-        self._wanted: dict[Expr, list[str]] = {}
+        self._wanted: dict[Var, list[str]] = {}
         for name, e in forward + backward:
             if name != self.names.get(new[e]):
                 self._wanted.setdefault(new[e], []).append(name)
@@ -59,7 +59,7 @@ class Working:
         self._value_of = {new[q.gradient]: new[q.value] for q in quantities if q.gradient}
         self._own_line = self._choose_lines(ordered(first + last, self._given))
         self._counts: Counter[str] = Counter()
-        self._done: set[Expr] = set()
+        self._done: set[Var] = set()
 
         values = [new[q.value] for q in quantities if new[q.value] in self._own_line]
         self.forward = self._lines([*first[: len(guards)], *values, *first], {name for name, _ in forward})
@@ -68,19 +68,19 @@ class Working:
         ]
         self.backward = self._lines(steps + last, {name for name, _ in backward}, gradients=True)
 
-    def _choose_lines(self, exprs: Sequence[Expr]) -> set[Expr]:
+    def _choose_lines(self, exprs: Sequence[Var]) -> set[Var]:
         """What is named, used twice, or too long to stand inside another line."""
         uses = Counter(arg for e in exprs if e not in self._given for arg in e.args)
         present = set(exprs) - self._given
         chosen = set(self._wanted)
         for g, x in self._value_of.items():  # t3 and dt3 come together
-            unnamed = {g, x} <= present and g not in self._wanted and x.op and g.value is None
+            unnamed = {g, x} <= present and g not in self._wanted and x.op and g.constant is None
             if unnamed and (uses[g] > 1 or (uses[x] > 1 and x.kind != "log")) and not _is_brief(x):
                 chosen |= {g, x}
-        size: dict[Expr, int] = {}
+        size: dict[Var, int] = {}
         for e in exprs:
             size[e] = 0 if e.op is None or e in self._given else 1 + sum(size[arg] for arg in e.args)
-            captured = e.op is None and e.value is not None and (e.shape or e.name) and e in present
+            captured = e.op is None and e.constant is not None and (e.shape or e.name) and e in present
             shared = size[e] and uses[e] > 1 and not (size[e] <= 2 and _is_brief(e))
             if captured or shared or size[e] > _OPS_PER_LINE or e.kind == "expect":
                 chosen.add(e)
@@ -88,7 +88,7 @@ class Working:
                 size[e] = 0
         return chosen
 
-    def _lines(self, roots: Sequence[Expr], names: Collection[str], gradients: bool = False) -> list[Line]:
+    def _lines(self, roots: Sequence[Var], names: Collection[str], gradients: bool = False) -> list[Line]:
         lines = []
         for e in ordered(roots, self._given):
             wanted = [name for name in self._wanted.get(e, ()) if name in names]
@@ -100,7 +100,7 @@ class Working:
             lines += [Line(name, e, repeats=True) for name in wanted]
         return lines
 
-    def _invent(self, e: Expr, gradients: bool) -> str:
+    def _invent(self, e: Var, gradients: bool) -> str:
         if e.op is None and e.name is not None:
             return self._fresh(e.name)
         if gradients and self._value_of.get(e) in self.names:
@@ -110,7 +110,7 @@ class Working:
         return self._fresh(f"{stem}{self._counts[stem]}")
 
 
-def _is_brief(e: Expr) -> bool:
+def _is_brief(e: Var) -> bool:
     """`X.T` and `1 - A` are clearer said twice than named."""
     complement = e.kind == "subtract" and e.args[0].is_number
     return complement or e.is_number or e.kind in ("transpose", "broadcast_to")

@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.errors import TapeError, UnsupportedError, require
-from tinygrad_mlp.autograd.namespace import ARRAYS
-from tinygrad_mlp.autograd.tape import Node, ancestors, walk
-from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.autograd.array.backward import gradients
+from tinygrad_mlp.autograd.core.errors import TapeError
+from tinygrad_mlp.autograd.core.tape import Node
+from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.autograd.errors import UnsupportedError, require
+from tinygrad_mlp.autograd.records import ancestors
 
 MAX_BOXES = 200
 MAX_RECORDS = 100_000
@@ -106,7 +108,7 @@ def _gradient_sizes(root: Node, shown: Sequence[Node]) -> dict[Node, float]:
     """For the sum of `root`. After `backward` has released the values, only `.grad` is known."""
     with np.errstate(all="ignore"):
         try:
-            grads = walk({root: np.ones(root.shape, root.dtype)}, ARRAYS, keep=set(shown))
+            grads = gradients({root: np.ones(root.shape, root.dtype)}, set(shown))
         except TapeError:
             owners = {node: node.owner() for node in shown if node.owner is not None}
             return {node: _rms(x.grad) for node, x in owners.items() if x is not None and x.grad is not None}

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.autograd.core.op import Shape
+from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.autograd.errors import UnsupportedError
-from tinygrad_mlp.autograd.op import Shape
 from tinygrad_mlp.autograd.ops import ARRAY
-from tinygrad_mlp.autograd.tape import Node, ancestors
+from tinygrad_mlp.autograd.records import ancestors, descendants
 from tinygrad_mlp.explain import standalone
-from tinygrad_mlp.explain.expression import Expr, constant, variable
 from tinygrad_mlp.explain.lines import Line, Names, Quantity, Working
-from tinygrad_mlp.explain.recorded import descendants
+from tinygrad_mlp.explain.simplify import constant, variable
 from tinygrad_mlp.explain.symbols import EXPECT, Formulas, Symbols
+from tinygrad_mlp.graph.program import Var
 
 HELPERS = dict(inspect.getmembers(standalone, inspect.isfunction))
 
@@ -54,7 +55,7 @@ def _nested(array: Any) -> str:
     return f"[{', '.join(map(_nested, array))}]" if array.ndim else number(array)
 
 
-def index_text(e: Expr, show: Callable[[Expr], str]) -> str:
+def index_text(e: Var, show: Callable[[Var], str]) -> str:
     """What stands between the brackets of an indexing op."""
     key = e.params["key"]
     arrays = iter(e.args[len(e.args) - key.count(ARRAY) :])
@@ -68,7 +69,7 @@ def index_text(e: Expr, show: Callable[[Expr], str]) -> str:
     return ", ".join(map(part, key)) or "()"
 
 
-def settings(e: Expr) -> dict[str, Any]:
+def settings(e: Var) -> dict[str, Any]:
     """An op's settings as a person would pass them, leaving out defaults."""
     shown = {k: v for k, v in e.params.items() if k not in ("dtype", "error", "ends") and v is not None}
     if isinstance(axis := shown.get("axis"), tuple):
@@ -80,7 +81,7 @@ def settings(e: Expr) -> dict[str, Any]:
     return {k: v.item() if isinstance(v, np.generic) else v for k, v in shown.items() if v is not False}
 
 
-def function_name(e: Expr) -> str:
+def function_name(e: Var) -> str:
     """The function that computes `e` in a file that imports only NumPy."""
     assert e.op is not None
     name = "rescued_log" if e.kind == "log" and len(e.args) == 2 else e.kind
@@ -99,7 +100,7 @@ def function_name(e: Expr) -> str:
 class NumpyPrinter:
     """`_x` writes op `x` where that is no plain call. `helpers` collects the functions that NumPy lacks."""
 
-    def __init__(self, names: Mapping[Expr, str]) -> None:
+    def __init__(self, names: Mapping[Var, str]) -> None:
         self.names = names
         self.helpers: set[str] = set()
 
@@ -107,14 +108,14 @@ class NumpyPrinter:
         text = self.use(line.expr) if line.repeats else self._spell(line.expr)[0]
         return text if line.name is None else f"{line.name} = {text}"
 
-    def use(self, e: Expr, level: int = COMPARE) -> str:
+    def use(self, e: Var, level: int = COMPARE) -> str:
         """`e` where it must bind at least as tightly as `level`."""
         if e in self.names:
             return self.names[e]
         text, binds = self._spell(e)
         return text if binds >= level else f"({text})"
 
-    def _spell(self, e: Expr) -> Text:
+    def _spell(self, e: Var) -> Text:
         if e.op is None:
             return self._literal(e)
         if e.op.kind != "opaque":
@@ -133,15 +134,15 @@ class NumpyPrinter:
         self.helpers |= {function} & HELPERS.keys()
         return f"{function}({', '.join(arguments)})"
 
-    def _literal(self, e: Expr) -> Text:
+    def _literal(self, e: Var) -> Text:
         if e.shape:
-            return array_literal(e.value), ATOM
-        text = number(e.value)
-        if e.dtype not in (float, int, bool) and type(e.value) is not int:
+            return array_literal(e.constant), ATOM
+        text = number(e.constant)
+        if e.dtype not in (float, int, bool) and type(e.constant) is not int:
             return f"np.{e.dtype}({text})", ATOM
         return text, UNARY if text.startswith("-") else ATOM
 
-    def _infix(self, e: Expr, sign: str, level: int) -> Text:
+    def _infix(self, e: Var, sign: str, level: int) -> Text:
         a, b = e.args
         left = ATOM if level == POWER else level + (level == COMPARE)
         if level == PRODUCT and a.kind != e.kind and "matmul" in (a.kind, e.kind):
@@ -153,30 +154,30 @@ class NumpyPrinter:
                 sides[i] = sides[i].removesuffix(".0")
         return f" {sign} ".join(sides), level
 
-    def _transpose(self, e: Expr, x: Expr) -> str:
+    def _transpose(self, e: Var, x: Var) -> str:
         return self.use(x, ATOM) + transposition(e.params["axes"])
 
-    def _reshape(self, e: Expr, x: Expr) -> str:
+    def _reshape(self, e: Var, x: Var) -> str:
         return f"{self.use(x, ATOM)}.reshape({', '.join(map(str, e.shape)) or '()'})"
 
-    def _broadcast_to(self, e: Expr, x: Expr) -> str:
+    def _broadcast_to(self, e: Var, x: Var) -> str:
         if x.dtype == float and x not in self.names and (x.equals(0) or x.equals(1)):
-            return f"np.{'ones' if x.value else 'zeros'}({e.shape})"
+            return f"np.{'ones' if x.constant else 'zeros'}({e.shape})"
         return f"np.full({e.shape}, {self.use(x)})"
 
-    def _astype(self, e: Expr, x: Expr) -> str:
+    def _astype(self, e: Var, x: Var) -> str:
         return f"{self.use(x, ATOM)}.astype(np.{e.dtype})"
 
-    def _concatenate(self, e: Expr, *pieces: Expr) -> str:
+    def _concatenate(self, e: Var, *pieces: Var) -> str:
         return f"np.concatenate([{', '.join(map(self.use, pieces))}], axis={e.params['axis']})"
 
-    def _getitem(self, e: Expr, x: Expr, *_: Expr) -> str:
+    def _getitem(self, e: Var, x: Var, *_: Var) -> str:
         return f"{self.use(x, ATOM)}[{index_text(e, self.use)}]"
 
-    def _scatter(self, e: Expr, values: Expr, *_: Expr) -> str:
+    def _scatter(self, e: Var, values: Var, *_: Var) -> str:
         return self._call("scatter", self.use(values), f"np.s_[{index_text(e, self.use)}]", str(e.shape))
 
-    def _setitem(self, e: Expr, x: Expr, values: Expr, *_: Expr) -> str:
+    def _setitem(self, e: Var, x: Var, values: Var, *_: Var) -> str:
         return self._call("setitem", self.use(x), f"np.s_[{index_text(e, self.use)}]", self.use(values))
 
 
@@ -205,7 +206,7 @@ def gradient_text(
     taken = Names([*names.values(), *(f"d{name}" for name in names.values()), *(arrays or ())])
     known = {n: variable(np.zeros(n.shape)) for n in nodes if n in names or n.op is None}
     given = {e: names.get(node) or taken.fresh("x") for node, e in known.items()}
-    given |= {symbols.of(array): name for name, array in (arrays or {}).items()}
+    given |= {symbols.var(array): name for name, array in (arrays or {}).items()}
     xp = Formulas(symbols, known, [root])
     # This is for reading, so it leaves out the care for 0 · inf behind a selection.
     vars(xp).update(keep_zero=lambda g, share: share, sparing_matmul=xp.matmul)

@@ -3,17 +3,21 @@
 import copy
 import inspect
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.autograd import ops, tree
-from tinygrad_mlp.autograd.errors import TapeError
-from tinygrad_mlp.autograd.mode import switched
-from tinygrad_mlp.autograd.tape import Node, ancestors
-from tinygrad_mlp.autograd.tensor import Tensor, wrap
+from tinygrad_mlp.autograd.array.eager import EAGER
+from tinygrad_mlp.autograd.array.exits import AS_NUMBER
+from tinygrad_mlp.autograd.core.errors import TapeError
+from tinygrad_mlp.autograd.core.runner import switched
+from tinygrad_mlp.autograd.core.tape import Node
+from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
+from tinygrad_mlp.autograd.records import ancestors, descendants
+from tinygrad_mlp.autograd.transforms.recording import Differentiating
 
 Path = tuple[Any, ...]
 
@@ -55,13 +59,17 @@ class Run:
         return replace(self, named=named, root=self.root if self.root in active else None)
 
 
-def descendants(sources: Iterable[Node], nodes: Iterable[Node]) -> set[Node]:
-    """The sources, and those of `nodes` (in execution order) that were computed from them."""
-    reached = set(sources)
-    for node in nodes:
-        if not reached.isdisjoint(node.parents):
-            reached.add(node)
-    return reached
+class _Noting(Differentiating):
+    """Lets a recorded value become a number, as in `return float(loss)`, and notes which did."""
+
+    def __init__(self) -> None:
+        self.converted: set[Node] = set()
+
+    def leave(self, x: Tensor, use: str) -> None:
+        if use != AS_NUMBER:
+            super().leave(x, use)
+        elif (node := x._current_node()) is not None:
+            self.converted.add(node)
 
 
 def argument_names(f: Callable[..., Any], count: int) -> list[str]:
@@ -84,19 +92,10 @@ def endings(path: Path) -> list[str]:
     return [spelled(path[i:]) for i in reversed(range(len(path))) if i == 0 or isinstance(path[i], str)]
 
 
-def _paths(structure: tree.Structure, path: Path) -> Iterator[Path]:
-    if structure is None:
-        yield path
-        return
-    kind, keys, parts = structure
-    for key, part in zip(keys or getattr(kind, "_fields", range(len(parts))), parts, strict=True):
-        yield from _paths(part, (*path, key))
-
-
 def entries_of(named: dict[Any, Any]) -> list[Entry]:
     """Everything in these containers, in order, each named by the shortest unique ending of its path."""
     leaves, structure = tree.flatten(dict(named))
-    paths = list(_paths(structure, ()))
+    paths = list(tree.paths(structure))
     choices = [endings(path) for path in paths]
     uses = Counter(name for names in choices for name in names)
     names = [next((name for name in names if uses[name] == 1), names[-1]) for names in choices]
@@ -166,11 +165,10 @@ def record(f: Callable[..., Any], args: Sequence[Any], vary: Container[str] | No
         else:
             value = copy.deepcopy(value)
         given.append(value)
-    looked_at: list[Node | None] = []
-    with switched(recording=True, differentiating=True, looked_at=looked_at), np.errstate(all="ignore"):
+    with switched(recording=True, runner=EAGER), _Noting() as noting, np.errstate(all="ignore"):
         value, intermediates = split_result(f(*tree.unflatten(tree.flatten(args)[1], given)))
         value = ops.stack(value) if isinstance(value, list) else value
-        root = _root(value, set(filter(None, looked_at)))
+        root = _root(value, noting.converted)
         named = leaves | _recorded(intermediates, leaves)
     for leaf in leaves.values():
         leaf.op, leaf.inputs, leaf.parents = None, (), ()

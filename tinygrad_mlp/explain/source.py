@@ -13,10 +13,10 @@ import numpy as np
 
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.errors import UnsupportedError
-from tinygrad_mlp.explain.expression import Expr
 from tinygrad_mlp.explain.lines import Line, Working
 from tinygrad_mlp.explain.printer import HELPERS, NumpyPrinter
 from tinygrad_mlp.explain.recorded import Entry
+from tinygrad_mlp.graph.program import Var
 
 MAX_CONSTANT_ENTRIES = 100_000
 _COMMENT_COLUMN = 72  # at most
@@ -28,7 +28,7 @@ class Input:
     """An argument or an entry of one, with the names that it and its gradient have in the source."""
 
     entry: Entry
-    variable: Expr | None
+    variable: Var | None
     name: str
     gradient_name: str | None
 
@@ -52,7 +52,7 @@ class Source:
         originals: Mapping[str, str],
     ) -> None:
         lines = working.forward + working.backward
-        if sum(np.size(line.expr.value) for line in lines if line.expr.op is None) > MAX_CONSTANT_ENTRIES:
+        if sum(np.size(line.expr.constant) for line in lines if line.expr.op is None) > MAX_CONSTANT_ENTRIES:
             raise UnsupportedError(
                 "Arrays that the function captures are written into the source, up to "
                 f"{MAX_CONSTANT_ENTRIES:,} entries in all. Pass the large ones as arguments."
@@ -67,7 +67,7 @@ class Source:
         """The steps alone, without the entries of captured arrays."""
         texts = [
             f"{line.name} = np.array(...)"
-            if text.startswith(f"{line.name} = np.array(") and np.size(line.expr.value) > _SHOWN_ENTRIES
+            if text.startswith(f"{line.name} = np.array(") and np.size(line.expr.constant) > _SHOWN_ENTRIES
             else text
             for text, line in zip(self._statements, self._lines, strict=True)
         ]
@@ -102,7 +102,7 @@ class Source:
             return f"{line.name} = np.{line.expr.dtype}({text.partition(' = ')[2]})"
         return text
 
-    def _is_view(self, e: Expr) -> bool:
+    def _is_view(self, e: Var) -> bool:
         """Whether `e` shares memory with something that has a name."""
         if e.kind not in ("transpose", "reshape", "getitem"):
             return False

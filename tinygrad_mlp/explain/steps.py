@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.op import Op, Value, named
-from tinygrad_mlp.autograd.tape import Node, ancestors
+from tinygrad_mlp.autograd.core.op import Op, Value, named
+from tinygrad_mlp.autograd.core.tape import Node
+from tinygrad_mlp.autograd.records import ancestors, new_record, operands, replay, value_of
 from tinygrad_mlp.explain.recorded import Run
 
 _LONGEST_SPELLING = 24  # records
@@ -32,13 +33,14 @@ class Region:
 
     def replay(self, value: Value) -> list[Node]:
         """The same records, made again from a new leaf that holds `value`. The leaf comes first."""
-        new = {self.source: Node(None, (), {}, (), value)}
-        new[self.source].out = value
-        for node in self.inner:
-            assert node.op is not None
-            moved = [new[x] if isinstance(x, Node) else self._moved(x, value) for x in operands(node)]
-            new[node] = new_record(node.op, *moved, **node.params)
-        return list(new.values())
+        leaf = Node(None, (), {}, (), value)
+        leaf.out = value
+
+        def step(node: Any, made_from: list[Any]) -> Node:
+            moved = [x if isinstance(x, Node) else self._moved(x, value) for x in made_from]
+            return new_record(node.op, *moved, **node.params)
+
+        return list(replay(self.inner, {self.source: leaf}, step).values())
 
     def _moved(self, constant: Any, value: Value) -> Any:
         """A mask such as `z > 0` is a constant on the tape, but has to follow `z`."""
@@ -58,18 +60,6 @@ class Region:
             return all(_same(function(k * probe), self.replay(k * probe)[-1].out) for k in (1, -1, 12, -12))
         except (ValueError, IndexError):  # its shapes depend on its values
             return False
-
-
-def value_of(x: Any) -> Value:
-    """What a record made, or a constant itself."""
-    return x.out if isinstance(x, Node) else x
-
-
-def operands(node: Node) -> list[Any]:
-    """What a record was made from: other records, and constants."""
-    return [
-        x if parent is None else parent for x, parent in zip(node.inputs or (), node.parents, strict=True)
-    ]
 
 
 def _same(a: Value, b: Value) -> bool:
@@ -104,13 +94,6 @@ class Regions:
             regions.append(Region(source, inner))
             source = self.dominator[source]
         return regions[::-1]
-
-
-def new_record(op: Op, *made_from: Any, **params: Any) -> Node:
-    """The record of `op` on records and constants."""
-    inputs = list(map(value_of, made_from))
-    parents = [x if isinstance(x, Node) else None for x in made_from]
-    return Node(op, inputs, params, parents, op.forward(*inputs, **params))
 
 
 def _known_functions(z: Node, result: Node) -> Iterator[tuple[Op, dict[str, Any]]]:

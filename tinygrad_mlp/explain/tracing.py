@@ -9,14 +9,15 @@ import numpy as np
 
 from tinygrad_mlp.autograd import ops, tree
 from tinygrad_mlp.autograd.convert import as_array
-from tinygrad_mlp.autograd.errors import ShapeError
-from tinygrad_mlp.autograd.mode import switched
-from tinygrad_mlp.autograd.tape import Node, ancestors
-from tinygrad_mlp.autograd.tensor import Tensor, wrap
-from tinygrad_mlp.explain.expression import Expr, constant, reduction, variable
+from tinygrad_mlp.autograd.core.errors import ShapeError
+from tinygrad_mlp.autograd.core.tape import Node
+from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
+from tinygrad_mlp.autograd.records import ancestors
 from tinygrad_mlp.explain.recorded import Run, record
+from tinygrad_mlp.explain.simplify import constant, reduction, variable
 from tinygrad_mlp.explain.steps import Region, in_steps
 from tinygrad_mlp.explain.symbols import Formulas, Symbols
+from tinygrad_mlp.graph.program import Var
 
 _SMALLEST_LITERAL = 1e-280  # a probability that 1 / p can still be taken of, with room to spare
 _COMPARISONS = ("greater", "greater_equal", "less", "less_equal")
@@ -27,13 +28,13 @@ class Traced:
     """`inputs` has a variable for each of `run.entries` that is an array or a float, else None."""
 
     run: Run
-    inputs: list[Expr | None]
-    values: dict[Node, Expr]
-    gradients: dict[Node, Expr]
-    guards: list[Expr]
+    inputs: list[Var | None]
+    values: dict[Node, Var]
+    gradients: dict[Node, Var]
+    guards: list[Var]
 
 
-def trace(f: Callable[..., Any], args: Sequence[Any]) -> Traced:
+def formulas_of(f: Callable[..., Any], args: Sequence[Any]) -> Traced:
     symbols = Symbols()
     run, inputs = _watch(f, args, symbols)
     floats = {e.name: x for e, x in zip(run.entries, inputs, strict=True) if x and x.dtype == float}
@@ -57,20 +58,24 @@ def trace(f: Callable[..., Any], args: Sequence[Any]) -> Traced:
     return Traced(run, inputs, xp.values, gradients, symbols.guards)
 
 
-def _watch(f: Callable[..., Any], args: Sequence[Any], symbols: Symbols) -> tuple[Run, list[Expr | None]]:
+def _watch(f: Callable[..., Any], args: Sequence[Any], symbols: Symbols) -> tuple[Run, list[Var | None]]:
     """Record `f`. Integer and boolean arrays reach it as Tensors, so that what it makes of them is seen."""
-    inputs: list[Expr | None] = []
+    inputs: list[Var | None] = []
 
     def watched(x: Any) -> Any:
         if not isinstance(x, Tensor) and hasattr(x, "__array__") and np.asarray(x).dtype.kind in "iub":
             x = wrap(as_array(x).copy())
-        inputs.append(symbols.know(x._value, variable(x._value)) if isinstance(x, Tensor) else None)
+        inputs.append(var := variable(x._value) if isinstance(x, Tensor) else None)
+        if var is not None:
+            symbols.know(x._value, var)
+            if x.requires_grad:
+                x.retain_grad()  # so that a backward() inside `f` comes to the runner, which refuses it
         return x
 
     @functools.wraps(f)
     def traced(*given: Any) -> Any:
         given = tree.map_leaves(watched, given)
-        with switched(trace=symbols, anomaly=False):
+        with symbols:
             return f(*given)
 
     return record(traced, args), inputs
@@ -90,8 +95,8 @@ def _settle_log(node: Node, symbols: Symbols) -> None:
         node.op, node.inputs, node.params, node.parents = log_p.op, log_p.inputs, log_p.params, log_p.parents
     elif probabilities.size and probabilities.min() > _SMALLEST_LITERAL:
         node.op, node.inputs, node.parents = ops.log_op, [probabilities], node.parents[:1]
-        sides = reduction(ops.min_op, symbols.of(probabilities)), constant(_SMALLEST_LITERAL)
-        clear = Expr(ops.greater, sides, {}, (), np.dtype(bool))
+        sides = reduction(ops.min_op, symbols.var(probabilities)), constant(_SMALLEST_LITERAL)
+        clear = Var((), np.dtype(bool), ops.greater, sides)
         symbols.guard(clear, True, "The test that no probability has underflowed")
 
 
@@ -102,11 +107,11 @@ def _holds_everywhere(symbols: Symbols) -> Callable[[Region], bool]:
     """
 
     @functools.cache
-    def relies_on(node: Node) -> set[Expr]:
+    def relies_on(node: Node) -> set[Var]:
         found = set()
         for parent, x in zip(node.parents, node.inputs or (), strict=True):
             if parent is None:
-                e = symbols.of(x)
+                e = symbols.var(x)
                 e = e.args[0] if e.kind == "astype" else e
                 if e.kind in _COMPARISONS and any(side.equals(0) for side in e.args):
                     found |= {side for side in e.args if not side.equals(0)}

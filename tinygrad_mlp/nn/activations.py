@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
+from tinygrad_mlp.autograd.convert import as_tensor
+from tinygrad_mlp.autograd.core.tensor import Tensor
 
 Activation = Callable[[Any], Tensor]
 

@@ -1,16 +1,18 @@
 """A model's outputs as an array: no tape, no dropout, and a block of rows at a time."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.autograd.array.eager import EAGER
+from tinygrad_mlp.autograd.core.runner import mode, switched
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import TraceError
-from tinygrad_mlp.autograd.mode import mode
-from tinygrad_mlp.autograd.tensor import Tensor
 from tinygrad_mlp.nn.activations import Activation, identity
 from tinygrad_mlp.nn.inputs import Array, is_sparse
-from tinygrad_mlp.nn.layers import predicting
+from tinygrad_mlp.nn.layers import Predicting
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.table import Table, as_input, stored
 
@@ -21,29 +23,25 @@ _COMPILED_FROM_ROWS = 50_000
 
 def infer(model: Module, X: Any, dtype: np.dtype[Any], head: Activation = identity) -> Array:
     """`head(model(X))` for a model that starts with `Linear`, on one example or a table of any size."""
-    before = predicting.now, mode.recording
-    predicting.now, mode.recording = True, False
-    try:
-        if mode.trace is not None:
-            return head(model(X)).numpy()
+
+    def predict(block: Any) -> Tensor:
+        with switched(recording=False), Predicting():
+            return head(model(block)).detach()
+
+    if mode.runner is not EAGER:  # whatever is stacked on it must see each op
+        return predict(X).numpy()
+    with switched(recording=False):
         X = X if type(X) is np.ndarray or is_sparse(X) else stored(X, "X")
-        if X.ndim < 2 or X.shape[0] <= _BLOCK_ROWS:
-            return head(model(X)).numpy()
-        table = Table(X, dtype, takes_sparse=True)
-        if len(table) >= _COMPILED_FROM_ROWS and not table.sparse:
-            try:
-                return _by_blocks(_compiled(model, head), table, same_size=True)
-            except TraceError:
-                pass  # the user's activation looks at values, and works eagerly
-        return _by_blocks(lambda block: head(model(block)), table, same_size=False)
-    finally:
-        predicting.now, mode.recording = before
+    if X.ndim < 2 or X.shape[0] <= _BLOCK_ROWS:
+        return predict(X).numpy()
+    table = Table(X, dtype, takes_sparse=True)
+    if len(table) >= _COMPILED_FROM_ROWS and not table.sparse:
+        from tinygrad_mlp.compiler import jit
 
-
-def _compiled(model: Module, head: Activation) -> Any:
-    from tinygrad_mlp.compiler import jit
-
-    return model._compiled().setdefault(f"infer {id(head)}", jit(lambda block: head(model(block)).detach()))
+        with suppress(TraceError):  # the user's activation looks at values, and works eagerly
+            compiled = model._compiled().setdefault(f"infer {id(head)}", jit(predict))
+            return _by_blocks(compiled, table, same_size=True)
+    return _by_blocks(predict, table, same_size=False)
 
 
 def _by_blocks(function: Callable[[Any], Tensor], table: Table, same_size: bool) -> Array:

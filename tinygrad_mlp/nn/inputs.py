@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.convert import as_array
-from tinygrad_mlp.autograd.errors import ShapeError, UnsupportedError
+from tinygrad_mlp.autograd.core.errors import ShapeError
+from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.autograd.errors import UnsupportedError
 from tinygrad_mlp.autograd.quick import flat_dot
-from tinygrad_mlp.autograd.tensor import Tensor
 
 Array = NDArray[Any]
 NEW_CLASSES = "To train on other classes, as after replacing the last layer, set model.classes = None."

@@ -1,7 +1,6 @@
 """The layers that models are made of."""
 
 import math
-import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,12 +8,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.custom import custom_op
-from tinygrad_mlp.autograd.errors import ShapeError
-from tinygrad_mlp.autograd.mode import mode
-from tinygrad_mlp.autograd.random import RandomStream
-from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor
-from tinygrad_mlp.nn import fused
+from tinygrad_mlp.autograd.array.random import RandomStream
+from tinygrad_mlp.autograd.convert import as_tensor
+from tinygrad_mlp.autograd.core.errors import ShapeError
+from tinygrad_mlp.autograd.core.runner import Stacked, mode
+from tinygrad_mlp.autograd.core.tensor import Tensor, apply
+from tinygrad_mlp.autograd.transforms.custom import custom_op
 from tinygrad_mlp.nn.activations import Activation, label, resolve
 from tinygrad_mlp.nn.inputs import finite, floats, is_sparse
 from tinygrad_mlp.nn.module import Module, count, float_dtype
@@ -60,9 +59,6 @@ class Linear(Module):
                 x = _fitting(finite(x.tocsr(copy=True), weight.dtype, "X"), weight)
                 return self._shifted(_sparse_product(x, weight))
             x = floats(x, weight.dtype, "X")
-        z = fused.dense(x, (self,)) if mode.trace is None else None
-        if z is not None:
-            return z
         if _fitting(x, weight).dtype != weight.dtype:
             x = x.astype(weight.dtype)
         z = apply(ops.matmul_op, x, weight, transposed=True) if x.ndim <= 2 else ops.matmul(x, weight.T)
@@ -102,13 +98,10 @@ class LayerNorm(Module):
         return {"size": self.weight.size, "eps": self.eps, "dtype": self.weight.dtype.name}
 
 
-class _Predicting(threading.local):
+class Predicting(Stacked):
     """Turns dropout off in one thread, where `eval()` would change the model under the others."""
 
-    now = False
-
-
-predicting = _Predicting()
+    predicting = True
 
 
 class Dropout(Module):
@@ -126,7 +119,7 @@ class Dropout(Module):
 
     def forward(self, x: Any) -> Tensor:
         x = as_tensor(x)
-        if not (self.training and self.p) or predicting.now:
+        if not (self.training and self.p) or getattr(mode.runner, "predicting", False):
             return x  # type: ignore[no-any-return]
         kept = self.stream.uniform(x.shape) >= self.p
         return ops.multiply(x, kept.astype(x.dtype) * (1 / (1 - self.p)))

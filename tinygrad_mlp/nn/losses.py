@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.errors import ShapeError
-from tinygrad_mlp.autograd.mode import mode
-from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
-from tinygrad_mlp.nn import fused
+from tinygrad_mlp.autograd.convert import as_tensor
+from tinygrad_mlp.autograd.core.errors import ShapeError
+from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.autograd.ops.links import logs_of
 from tinygrad_mlp.nn.inputs import binary, counts, floats, numeric, weights_of
 
 
@@ -43,9 +43,6 @@ def cross_entropy(
     0.6931
     """
     announce("softmax", scores, y)
-    plain = sample_weight is None and class_weight is None and not label_smoothing
-    if plain and mode.trace is None and (loss := fused.cross_entropy(scores, y)) is not None:
-        return loss
     z = _outputs(scores)
     target = hard = _distribution(z, y)
     classes = z.shape[-1]
@@ -73,10 +70,9 @@ def likelihood_loss(P: Any, y: Any, *, sample_weight: Any = None) -> Tensor:
     p = _outputs(P)
     target = _distribution(p, y)
     likelihood = (p * target).sum(axis=-1)
-    logs = p._log
-    if logs is not None:  # where a softmax underflowed, `log` takes the same sum in log space
-        likelihood._log = lambda: ops.logsumexp(logs() + _log_or_mask(target), axis=-1)
-    return weighted_mean(-ops.log(likelihood), sample_weight)
+    logs = logs_of(p)  # where a softmax underflowed, the same sum is taken in log space
+    in_log_space = logs and (lambda: ops.logsumexp(logs() + _log_or_mask(target), axis=-1))
+    return weighted_mean(-ops.log_from(likelihood, in_log_space), sample_weight)
 
 
 def binary_cross_entropy(scores: Any, y: Any, *, sample_weight: Any = None) -> Tensor:

@@ -8,12 +8,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.mode import mode
-from tinygrad_mlp.autograd.tensor import Tensor
-from tinygrad_mlp.nn import fused, losses
+from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.nn import losses
 from tinygrad_mlp.nn.activations import RECTIFIERS, Activation, identity, label, name_of, resolve
 from tinygrad_mlp.nn.inference import infer
-from tinygrad_mlp.nn.inputs import Array, encode, floats, text_labels
+from tinygrad_mlp.nn.inputs import Array, encode, text_labels
 from tinygrad_mlp.nn.layers import Dropout, Linear
 from tinygrad_mlp.nn.module import Module, count
 
@@ -23,7 +22,6 @@ _LOSSES = {
     "linear": losses.mse,
     "poisson": losses.poisson,
 }
-_ONE_OP = {id(ops.sigmoid): ops.sigmoid_op} | {id(op): op for op in (ops.tanh, ops.relu, ops.softplus)}
 REGRESSION = ("linear", "poisson")
 UNKNOWN = "unknown"  # the head after a loss and targets that fit more than one
 
@@ -125,26 +123,9 @@ class MLP(Module):
         yield Z, ops.sigmoid(Z) if self.squash else Z
 
     def forward(self, X: Any) -> Tensor:
-        scores = self._in_one_record(X) if mode.trace is None else None
-        if scores is None:
-            for _, A in self.layer_outputs(X):
-                scores = A
-        return scores  # type: ignore[return-value]
-
-    def _in_one_record(self, X: Any) -> Tensor | None:
-        """The same scores sooner, if every part of the model is as it was built."""
-        layers, op = self.layers, _ONE_OP.get(id(self.activation))
-        if op is None or type(self) is not MLP or self.dropout is not None or self.squash:
-            return None
-        methods = MLP.layer_outputs, Linear.__call__, Linear.forward
-        if methods != _SKIPPED or "layer_outputs" in self.__dict__:
-            return None
-        for layer in layers:
-            if type(layer) is not Linear or "forward" in layer.__dict__:
-                return None
-        if type(X) is np.ndarray:
-            return fused.dense(floats(X, layers[0].weight.dtype, "X"), layers, op)
-        return fused.dense(X, layers, op) if type(X) is Tensor else None
+        for _, A in self.layer_outputs(X):
+            scores = A
+        return scores
 
     def head_loss(self, scores: Tensor, y: Any, *, sample_weight: Any = None) -> Tensor:
         """The head's loss on scores that the model gave."""
@@ -189,6 +170,3 @@ class MLP(Module):
             "dropout": 0.0 if self.dropout is None else self.dropout.p,
             "dtype": self.dtype.name,
         }
-
-
-_SKIPPED = MLP.layer_outputs, Linear.__call__, Linear.forward  # by `_in_one_record`, unless they are replaced

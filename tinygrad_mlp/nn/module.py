@@ -5,10 +5,10 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from tinygrad_mlp.autograd.mode import mode
-from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.autograd.core.runner import mode
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn.inputs import Array
-from tinygrad_mlp.nn.slots import Owner, slots_of
+from tinygrad_mlp.nn.slots import Owner, Slot, slots_of
 from tinygrad_mlp.nn.state import read_state, write_state
 
 T = TypeVar("T")
@@ -55,9 +55,9 @@ class Module(Owner):
 
     def named_parameters(self) -> list[tuple[str, Tensor]]:
         slots = [slot for slot in slots_of(self) if slot.is_parameter]
-        if mode.trace is None:  # the caller may be about to freeze some by hand
-            for slot in slots:
-                slot.remember()
+        # The caller may be about to freeze some by hand.
+        if unknown := [slot for slot in slots if slot.name not in slot.owner._parameter_names]:
+            mode.runner.aside(lambda: list(map(Slot.remember, unknown)))
         return [(slot.path, slot.item) for slot in slots]
 
     def parameters(self) -> list[Tensor]:

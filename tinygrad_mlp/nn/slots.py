@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.autograd import tree
+from tinygrad_mlp.autograd.core.tensor import Tensor
 
 # Their objects, such as loggers, optimisers and compiled functions, hold no part of a model.
 _NOT_SEARCHED = {*sys.stdlib_module_names, "tinygrad_mlp", "numpy", "pandas"} - {"__main__"}
@@ -113,10 +114,8 @@ def _walk(holder: Any, owner: Owner, seen: set[int], path: str = "", name: str =
 def _members(holder: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(holder, Owner):
         return holder._members()
-    if isinstance(holder, dict):
-        return holder.items()
-    if isinstance(holder, list | tuple | deque):
-        return enumerate(holder)
+    if isinstance(holder, dict | list | tuple | deque):
+        return tree.entries(holder)
     package = type(holder).__module__.partition(".")[0]
     if isinstance(holder, type) or (package in _NOT_SEARCHED and type(holder) is not SimpleNamespace):
         return ()

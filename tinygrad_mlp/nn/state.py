@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.errors import ShapeError
-from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.autograd.core.errors import ShapeError
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn.inputs import Array, numeric
 from tinygrad_mlp.nn.slots import Owner, Slot, put, slots_of, state_of
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.tensor import Tensor, wrap
+from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
 from tinygrad_mlp.nn.inputs import Array, finite, is_sparse, numeric
 
 _BLOCK_BYTES = 1 << 22

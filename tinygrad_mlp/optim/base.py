@@ -2,16 +2,16 @@
 
 import inspect
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tinygrad_mlp.autograd.mode import mode
-from tinygrad_mlp.autograd.op import Value
-from tinygrad_mlp.autograd.tensor import Tensor
-from tinygrad_mlp.optim.packs import Pack, current, descend, make_packs, replace
+from tinygrad_mlp.autograd.core.op import Value
+from tinygrad_mlp.autograd.core.runner import mode
+from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.optim.packs import Pack, make_packs
 
 
 class Optimizer:
@@ -24,7 +24,8 @@ class Optimizer:
     """
 
     _decoupled = False
-    _dtype: np.dtype[Any] | None = None  # of the parameters, if they have but one
+    # `(g, lr, t, **averages)` gives what step number `t` subtracts, and updates the averages in place.
+    _move: Callable[..., Value]
 
     def __init__(
         self,
@@ -41,8 +42,6 @@ class Optimizer:
             raise ValueError("An optimiser needs at least one parameter, each a Tensor that no op produced.")
         require_range(weight_decay=weight_decay, clip_norm=clip_norm or 0)
         self.params = tuple({id(p): p for p in given}.values())  # a shared parameter moves once
-        if len({p.dtype for p in given}) == 1:
-            self._dtype = given[0].dtype
         self.weight_decay = float(weight_decay)
         self.clip_norm = None if clip_norm is None else float(clip_norm)
         self._lr = Tensor(0.0)  # a Tensor, so that compiled steps read it afresh
@@ -55,7 +54,7 @@ class Optimizer:
     @property
     def lr(self) -> float:
         """The learning rate. It can be set at any time, also between compiled steps."""
-        return float(self._lr._value) if mode.trace is None else mode.trace.as_float(self._lr)
+        return mode.runner.as_float(self._lr)  # type: ignore[no-any-return]
 
     @lr.setter
     def lr(self, lr: float) -> None:
@@ -65,52 +64,38 @@ class Optimizer:
 
     def zero_grad(self) -> None:
         """Forget the gradients."""
-        if mode.trace is None:
-            for p in self.params:
-                p._grad = None
-        else:
-            for p in self.params:
-                p.grad = None
+        for p in self.params:
+            p.grad = None
 
     def step(self) -> None:
         """Update every parameter once."""
-        params, eager = self.params, mode.trace is None
-        grads = [None if p._node is None else p._grad if eager else p.grad for p in params]
+        runner, lr, decay = mode.runner, self.lr, self.weight_decay
+        grads = [None if p._node is None else runner.grad(p) for p in self.params]
         if self.clip_norm is not None:
             grads = _clipped(grads, self.clip_norm)
-        if self.weight_decay and not self._decoupled:
-            grads = [
-                g if g is None else g + self.weight_decay * current(p)
-                for p, g in zip(params, grads, strict=True)
-            ]
-        if self._packs:
-            self._step_packs(grads, self.lr)
-        elif eager and self._dtype is not None:  # NumPy takes an array quicker than a float
-            descend(params, grads, self._lr._value.astype(self._dtype))
-        else:
-            descend(params, grads, self.lr)
+        if decay and not self._decoupled:
+            pairs = zip(self.params, grads, strict=True)
+            grads = [g if g is None else g + decay * runner.expose(p) for p, g in pairs]
+        for i, move in self._moves(grads, lr):
+            w = runner.expose(self.params[i])
+            if decay and self._decoupled:
+                w *= 1 - lr * decay
+            w -= move
 
-    def _move(self, g: Value, lr: Value, steps: Value, state: dict[str, Tensor]) -> Value:
-        """What to subtract from the parameters, after bringing `state` up to date."""
-        raise NotImplementedError
-
-    def _step_packs(self, grads: Sequence[Value], lr: Value) -> None:
+    def _moves(self, grads: Sequence[Value], lr: Value) -> Iterator[tuple[int, Value]]:
+        """By position, and one pack at a time, so that each move is used while it is in the cache."""
+        if not self._packs:
+            yield from ((i, lr * g) for i, g in enumerate(grads) if g is not None)
         absent = [g is None for g in grads]
         if True in absent and any(len({absent[i] for i in pack.positions}) > 1 for pack in self._packs):
             # Some of a pack are sitting this step out, so their counts of steps part ways.
-            if mode.trace is not None:
-                mode.trace.restart(lambda: self._repack(self.state_dict(), absent))
-            self._repack(self.state_dict(), absent)
-        shrinks = self.weight_decay and self._decoupled
+            mode.runner.aside(lambda: self._repack(self.state_dict(), absent))
         for pack in self._packs:
             positions = pack.positions
-            if absent[positions[0]]:
-                continue
-            joined = self._move(pack.join([grads[i] for i in positions]), lr, pack.count(), pack.state)
-            members = [self.params[i] for i in positions]
-            for p in members if shrinks else ():
-                replace(p, current(p) * (1 - lr * self.weight_decay))
-            descend(members, pack.split(joined))  # while the moves are still in the cache
+            if not absent[positions[0]]:
+                yield from zip(
+                    positions, pack.moves(self._move, [grads[i] for i in positions], lr), strict=True
+                )
 
     def _repack(self, state: dict[str, Any], absent: Sequence[bool]) -> None:
         pack_of = {i: n for n, pack in enumerate(self._packs) for i in pack.positions}

@@ -4,21 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.mode import mode
-from tinygrad_mlp.autograd.op import Value
-from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.autograd.core.op import Value
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.optim.base import Optimizer, require_range
-from tinygrad_mlp.optim.packs import as_float, number, replace, spent, writable
-
-
-def _keep(average: Tensor, value: Value, steps: Value) -> Value:
-    """Store a decaying average. Behind a dead unit it would sink into subnormal numbers and stay there."""
-    due = steps & 63 == 0
-    if mode.trace is not None or due:
-        value = (ops.flush.forward if mode.trace is None else ops.flush)(value, due)
-    replace(average, value)
-    return value
 
 
 class SGD(Optimizer):
@@ -52,12 +40,10 @@ class SGD(Optimizer):
     def momentum(self) -> float:
         return self._momentum
 
-    def _move(self, g: Value, lr: Value, steps: Value, state: dict[str, Tensor]) -> Value:
-        momentum, v = number(self._momentum, g), writable(state["velocity"])
-        v *= momentum
-        v += g
-        v = _keep(state["velocity"], v, steps)
-        return (v * momentum + g if self.nesterov else v) * number(lr, g)
+    def _move(self, g: Value, lr: Value, t: Value, velocity: Value) -> Value:
+        velocity *= self._momentum
+        velocity += g
+        return lr * (g + self._momentum * velocity if self.nesterov else velocity)
 
 
 class Adam(Optimizer):
@@ -83,27 +69,16 @@ class Adam(Optimizer):
         self.eps = float(eps)
         self.correct_eps = bool(correct_eps)
 
-    def _move(self, g: Value, lr: Value, steps: Value, state: dict[str, Tensor]) -> Value:
+    def _move(self, g: Value, lr: Value, t: Value, mean: Value, square: Value) -> Value:
         beta1, beta2 = self.betas
-        # Arrays are updated in place, and one temporary serves for all the rest, so they stay in the cache.
-        m = writable(state["mean"])
-        m *= number(beta1 / (1 - beta1), g)
-        m += g
-        m *= number(1 - beta1, g)
-        m = _keep(state["mean"], m, steps)
-        v, t = writable(state["square"]), g * number(1 - beta2, g)
-        t *= g
-        v *= number(beta2, g)
-        v += t
-        v = _keep(state["square"], v, steps)
-        # The corrections are moved onto the two scalars, which saves two passes over the arrays.
-        power = as_float(steps)
-        root = (1 - beta2**power) ** 0.5
-        t = np.sqrt(v, out=spent(t))
-        t += self.eps if self.correct_eps else self.eps * root
-        t = np.divide(m, t, out=spent(t))
-        t *= lr * root / (1 - beta1**power)
-        return t
+        mean *= beta1
+        mean += (1 - beta1) * g
+        square *= beta2
+        square += (1 - beta2) * g * g
+        # The hats are moved onto the two scalars, which saves two passes over the arrays.
+        root = (1 - beta2**t) ** 0.5
+        eps = self.eps if self.correct_eps else self.eps * root
+        return mean / (np.sqrt(square) + eps) * (lr * root / (1 - beta1**t))
 
 
 class AdamW(Adam):

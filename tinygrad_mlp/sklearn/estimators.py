@@ -13,7 +13,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
 
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn.activations import identity
 from tinygrad_mlp.nn.inputs import Array, counts, encode, finite, numeric, within
 from tinygrad_mlp.sklearn.base import CONSTRAINTS, BaseMLP

@@ -5,7 +5,7 @@ from typing import Any
 
 from tinygrad_mlp import nn
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.training.objective import Averaged, Loss
 
 

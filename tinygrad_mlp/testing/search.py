@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.errors import NoSuchExample
 
 from tinygrad_mlp.autograd import tree
-from tinygrad_mlp.autograd.op import REALS
+from tinygrad_mlp.autograd.core.op import REALS
 from tinygrad_mlp.check.comparison import compare, examine
 from tinygrad_mlp.check.pair import Function, copied
 from tinygrad_mlp.check.report import Cause, Report

@@ -10,8 +10,8 @@ from hypothesis.extra import numpy as hnp
 from numpy.typing import DTypeLike, NDArray
 
 from tinygrad_mlp import hand
-from tinygrad_mlp.autograd.op import REALS, Shape
-from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.autograd.core.op import REALS, Shape
+from tinygrad_mlp.autograd.core.tensor import Tensor
 
 Array = NDArray[Any]
 Shapes = int | Shape | st.SearchStrategy[Shape] | None

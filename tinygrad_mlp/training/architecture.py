@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn import ACTIVATIONS, MLP, Dropout, LayerNorm, Linear, Module, Sequential
 from tinygrad_mlp.nn.activations import label, name_of
 from tinygrad_mlp.nn.inputs import Array

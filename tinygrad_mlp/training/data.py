@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.errors import ShapeError
-from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.autograd.core.errors import ShapeError
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn.inputs import (
     NEW_CLASSES,
     Array,

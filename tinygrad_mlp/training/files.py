@@ -13,8 +13,8 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from tinygrad_mlp import optim
-from tinygrad_mlp.autograd.random import RandomStream
-from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.autograd.array.random import RandomStream
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn import Module
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.nn.module import labels_of

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.mode import mode, no_grad
-from tinygrad_mlp.autograd.quick import ERRORS, IGNORED
-from tinygrad_mlp.autograd.random import RandomStream
-from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.autograd.array.random import RandomStream
+from tinygrad_mlp.autograd.array.recording import no_grad
+from tinygrad_mlp.autograd.core.runner import switched
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.compiler import blas
 from tinygrad_mlp.nn import MLP, Module
 from tinygrad_mlp.nn.module import count, labels_of
@@ -300,16 +300,13 @@ def _train_epoch(
     order = feed.examples.rows
     if shuffle:
         order = np.random.default_rng([optimizer.seed or 0, optimizer.epoch]).permutation(order)
-    # Set by hand, as two `with` blocks would take as long as twenty steps of a small network.
-    lr, recording, errors = optimizer.lr, mode.recording, ERRORS.set(IGNORED)
+    lr = optimizer.lr
     try:
-        mode.recording = True
         if schedule is not None:
             optimizer.lr = lr * schedule(optimizer.epoch)
-        return loop.epoch(feed, order, bar.advance)
+        with switched(recording=True), np.errstate(all="ignore"):
+            return loop.epoch(feed, order, bar.advance)
     finally:
-        ERRORS.reset(errors)
-        mode.recording = recording
         if schedule is not None:
             optimizer.lr = lr
 

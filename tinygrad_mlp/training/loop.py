@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import TraceError
-from tinygrad_mlp.autograd.tensor import Tensor, plain
 from tinygrad_mlp.compiler import jit
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.nn.table import as_input
@@ -73,7 +73,7 @@ class Loop:
 
         def step(block: Block, size: int) -> None:
             nonlocal cursor, total
-            loss, rows = _batch_loss(objective, block, plain(cursor) + np.arange(size))
+            loss, rows = _batch_loss(objective, block, cursor.numpy() + np.arange(size))
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.errors import ShapeError
+from tinygrad_mlp.autograd.core.errors import ShapeError
 from tinygrad_mlp.nn import Module
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.nn.mlp import UNKNOWN

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tinygrad_mlp import nn
-from tinygrad_mlp.autograd.mode import mode
-from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
+from tinygrad_mlp.autograd.convert import as_tensor
+from tinygrad_mlp.autograd.core.runner import mode
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn.activations import name_of
 from tinygrad_mlp.nn.losses import weighted_mean
 

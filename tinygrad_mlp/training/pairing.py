@@ -3,8 +3,8 @@
 import numpy as np
 
 from tinygrad_mlp.autograd import tree
-from tinygrad_mlp.autograd.errors import ShapeError
-from tinygrad_mlp.autograd.tape import Node
+from tinygrad_mlp.autograd.core.errors import ShapeError
+from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.nn import Module
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.training.data import Examples

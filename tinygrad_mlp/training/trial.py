@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_mlp.autograd.mode import switched
-from tinygrad_mlp.autograd.tape import Node, ancestors
-from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.autograd.core.runner import switched
+from tinygrad_mlp.autograd.core.tape import Node
+from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.autograd.records import ancestors
 from tinygrad_mlp.nn.losses import listening
 from tinygrad_mlp.training.data import Examples
 from tinygrad_mlp.training.objective import Objective

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tinygrad_mlp.autograd.tensor import Tensor
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn.inputs import Array, is_finite
 from tinygrad_mlp.nn.module import Module, count
 from tinygrad_mlp.nn.slots import Slot, buffers_of, put

@@ -5,23 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.op import Op, Value
+from tinygrad_mlp.autograd.convert import as_tensor
+from tinygrad_mlp.autograd.core.op import Op, Value
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.ops.arithmetic import expm1, multiply
+from tinygrad_mlp.autograd.ops.primitives import sigmoid_op
 from tinygrad_mlp.autograd.ops.selection import where_op
 from tinygrad_mlp.autograd.quick import positive_part
-from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
 
-# σ(40) is already 1 in float64. NumPy takes these numbers quicker as arrays.
-_CEILING_AND_ONE: dict[Any, Any] = {np.dtype(kind): (np.array(40, kind), np.array(1, kind)) for kind in "fd"}
-
-
-def _stable_sigmoid(z: Value) -> Value:
-    ceiling, one = _CEILING_AND_ONE.get(getattr(z, "dtype", None), (40.0, 1.0))
-    e = np.exp(np.minimum(z, ceiling))
-    return e / (one + e)
-
-
-sigmoid_op = Op("sigmoid", _stable_sigmoid, [lambda xp, g, out, z: g * out * (1 - out)], composite=True)
 relu = Op(
     "relu",
     positive_part,

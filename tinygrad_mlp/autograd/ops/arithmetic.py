@@ -6,26 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_mlp.autograd import writes
-from tinygrad_mlp.autograd.convert import as_array
-from tinygrad_mlp.autograd.errors import require
-from tinygrad_mlp.autograd.op import POSITIVE, UNIT, Op, Value
+from tinygrad_mlp.autograd.convert import as_array, as_tensor
+from tinygrad_mlp.autograd.core.op import POSITIVE, UNIT, Op, Value
+from tinygrad_mlp.autograd.core.tensor import Tensor, apply
+from tinygrad_mlp.autograd.errors import LOG_DOMAIN, require
+from tinygrad_mlp.autograd.ops.links import moved
 from tinygrad_mlp.autograd.ops.table import implements
-from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor
 
 _ZERO_DIVISOR = "Keep the divisor away from 0, for example by adding a small epsilon."
-_LOG_DOMAIN = (
-    "A logarithm needs positive input. For probabilities use log_softmax; otherwise add a small epsilon."
-)
 _UNIT_DOMAIN = "Clip the input to just inside (-1, 1)."
 
-add = Op(
-    "add",
-    np.add,
-    [lambda xp, g, out, a, b: g, lambda xp, g, out, a, b: g],
-    keeps_zeros=True,
-    doc="`a + b`, with NumPy's broadcasting.",
-)
 subtract = Op(
     "subtract",
     np.subtract,
@@ -115,13 +105,12 @@ exp2 = Op("exp2", np.exp2, [lambda xp, g, out, x: g * out * math.log(2)])
 expm1 = Op(
     "expm1", np.expm1, [lambda xp, g, out, x: g * xp.exp(x)], doc="`eˣ - 1`, entry by entry. Accurate near 0."
 )
-log_op = Op("log", np.log, [lambda xp, g, out, x: g / x], domain=POSITIVE, hint=_LOG_DOMAIN)
 log2 = Op(
     "log2",
     np.log2,
     [lambda xp, g, out, x: g / (x * math.log(2))],
     domain=POSITIVE,
-    hint=_LOG_DOMAIN,
+    hint=LOG_DOMAIN,
     doc="`log x / log 2`, entry by entry.",
 )
 log10 = Op(
@@ -129,7 +118,7 @@ log10 = Op(
     np.log10,
     [lambda xp, g, out, x: g / (x * math.log(10))],
     domain=POSITIVE,
-    hint=_LOG_DOMAIN,
+    hint=LOG_DOMAIN,
     doc="`log x / log 10`, entry by entry.",
 )
 log1p = Op(
@@ -137,7 +126,7 @@ log1p = Op(
     np.log1p,
     [lambda xp, g, out, x: g / (1 + x)],
     domain=UNIT,
-    hint=_LOG_DOMAIN,
+    hint=LOG_DOMAIN,
     doc="`log(1 + x)`, entry by entry. Accurate near 0.",
 )
 
@@ -225,8 +214,8 @@ def _array_copy(a: Tensor, order: str = "K") -> Tensor:
 def copy(a: Any, order: str = "K") -> Tensor:
     x = as_tensor(a)
     if order == "F" or (order != "C" and x._read().flags.fnc):
-        return writes.moved(copy_op, x.T).T
-    return writes.moved(copy_op, x)
+        return moved(copy_op, x.T).T
+    return moved(copy_op, x)
 
 
 def positive(x: Any) -> Tensor:

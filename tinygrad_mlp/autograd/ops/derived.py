@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd import tree
-from tinygrad_mlp.autograd.ops.arithmetic import add, divide, log1p, log_op, multiply
+from tinygrad_mlp.autograd.convert import as_tensor
+from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.autograd.ops.arithmetic import divide, log1p, multiply
 from tinygrad_mlp.autograd.ops.linalg import inv
+from tinygrad_mlp.autograd.ops.primitives import add, log_op
 from tinygrad_mlp.autograd.ops.products import dot, matmul
 from tinygrad_mlp.autograd.ops.rearranging import diff, pad, sort, take
 from tinygrad_mlp.autograd.ops.reductions import Axis, axes_of, count_nonzero, max, min, sum
 from tinygrad_mlp.autograd.ops.selection import maximum, minimum, where
 from tinygrad_mlp.autograd.ops.shapes import atleast_2d, broadcast_to, concatenate, moveaxis, reshape, stack
 from tinygrad_mlp.autograd.ops.table import implements
-from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
 
 implements(np.real)(lambda val: val)
 

@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd import writes
-from tinygrad_mlp.autograd.errors import ShapeError, TapeError
-from tinygrad_mlp.autograd.mode import mode
-from tinygrad_mlp.autograd.op import Op, Shape, Value
+from tinygrad_mlp.autograd.convert import as_tensor
+from tinygrad_mlp.autograd.core.errors import ShapeError, TapeError
+from tinygrad_mlp.autograd.core.op import Op, Shape, Value
+from tinygrad_mlp.autograd.core.runner import mode
+from tinygrad_mlp.autograd.core.tape import Node
+from tinygrad_mlp.autograd.core.tensor import Tensor, apply
+from tinygrad_mlp.autograd.ops.links import moved, view
 from tinygrad_mlp.autograd.ops.selection import where_op
-from tinygrad_mlp.autograd.tape import Node
-from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor
 
 ARRAY = "array"
 Key = tuple[Any, ...]
@@ -31,7 +32,7 @@ def full_key(key: Key, arrays: tuple[Any, ...]) -> Key:
     return tuple([next(remaining) if part is ARRAY else part for part in key])
 
 
-def _add_at(total: Any, g: Any, *arrays: Any, key: Key) -> None:
+def add_at(total: Any, g: Any, *arrays: Any, key: Key) -> None:
     if arrays:  # the same position may come up twice
         np.add.at(total, full_key(key, arrays), g)
     else:
@@ -41,7 +42,7 @@ def _add_at(total: Any, g: Any, *arrays: Any, key: Key) -> None:
 def _scatter(g: Any, *arrays: Any, key: Key, shape: Shape) -> Any:
     total = np.zeros(shape, g.dtype)
     if arrays:
-        _add_at(total, g, *arrays, key=key)
+        add_at(total, g, *arrays, key=key)
     else:
         total[key] = g
     return total
@@ -70,7 +71,6 @@ getitem_op = Op(
     kind="view",
     selects=True,
     keeps_zeros=True,
-    add_into=_add_at,
 )
 scatter = Op(
     "scatter",
@@ -117,7 +117,7 @@ def _parse(index: Any) -> tuple[Key, list[Tensor]]:
 
 def _require_fixed_size(arrays: list[Tensor]) -> None:
     for array in arrays:
-        if mode.trace is not None and array.dtype == bool:
+        if array.dtype == bool:
             array._concrete("A boolean-mask index")
 
 
@@ -130,12 +130,12 @@ def getitem(x: Any, index: Any) -> Tensor:
         and type(index.stop) in _PLAIN
         and index.step is None
     ):
-        return writes.view(getitem_op, x, key=(index,))
+        return view(getitem_op, x, key=(index,))
     key, arrays = _parse(index)
     if not arrays and bool not in map(type, key):
-        return writes.view(getitem_op, x, key=key)
+        return view(getitem_op, x, key=key)
     _require_fixed_size(arrays)
-    return writes.moved(getitem_op, x, *arrays, key=key)
+    return moved(getitem_op, x, *arrays, key=key)
 
 
 def added_at(x: Tensor, index: Any, values: Any) -> Tensor:

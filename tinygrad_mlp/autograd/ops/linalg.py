@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_mlp.autograd.op import Op, Value
+from tinygrad_mlp.autograd.convert import as_tensor
+from tinygrad_mlp.autograd.core.op import Op, Value
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.ops.table import implements
-from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
 
 _SINGULAR = "The matrix is singular or nearly so. Add a small multiple of the identity."
 

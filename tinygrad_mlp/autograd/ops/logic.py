@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_mlp.autograd.op import POSITIVE, Op
+from tinygrad_mlp.autograd.convert import as_tensor
+from tinygrad_mlp.autograd.core.op import POSITIVE, Op
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.ops.table import implements
-from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
 
 equal = Op("equal", np.equal)
 not_equal = Op("not_equal", np.not_equal)

@@ -6,23 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.mode import mode
-from tinygrad_mlp.autograd.op import POSITIVE, Op, Shape, Value
-from tinygrad_mlp.autograd.ops.activations import sigmoid_op, softplus
-from tinygrad_mlp.autograd.ops.arithmetic import log_op, multiply
+from tinygrad_mlp.autograd.convert import as_tensor
+from tinygrad_mlp.autograd.core.op import POSITIVE, Op, Shape, Value
+from tinygrad_mlp.autograd.core.runner import mode
+from tinygrad_mlp.autograd.core.tensor import Tensor, apply, wrap
+from tinygrad_mlp.autograd.errors import ALL_MASKED
+from tinygrad_mlp.autograd.ops.activations import softplus
+from tinygrad_mlp.autograd.ops.arithmetic import multiply
+from tinygrad_mlp.autograd.ops.links import Logs, Probability, logs_of
+from tinygrad_mlp.autograd.ops.primitives import log_op, sigmoid_op, softmax_op
 from tinygrad_mlp.autograd.ops.reductions import Axis, axes_of
 from tinygrad_mlp.autograd.ops.selection import checked, where_op
-from tinygrad_mlp.autograd.quick import MOST_UNIT_ROWS, flat_dot, largest, small_softmax, total, unit_rows
-from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor, wrap
+from tinygrad_mlp.autograd.quick import flat_dot, largest, small_softmax, total
 
-_ALL_MASKED = "A softmax needs at least one finite score along its axis, and none that is +inf."
-
-
-def _softmax(z: Value, axis: Shape) -> Value:
-    if (p := small_softmax(z, axis)) is not None:
-        return p
-    e = np.exp(z - largest(z, axis, True))
-    return e / total(e, axis, True)
+_MOST_UNIT_ROWS = 256
 
 
 def _log_softmax(z: Value, axis: Shape) -> Value:
@@ -40,21 +37,13 @@ def _logsumexp(z: Value, axis: Shape, keepdims: bool) -> Value:
     return logs + shift.reshape(logs.shape)
 
 
-softmax_op = Op(
-    "softmax",
-    _softmax,
-    [lambda xp, g, out, z, axis: out * (g - xp.sum(g * out, axis=axis, keepdims=True))],
-    kind="other",
-    composite=True,
-    hint=_ALL_MASKED,
-)
 log_softmax_op = Op(
     "log_softmax",
     _log_softmax,
     [lambda xp, g, out, z, axis: g - xp.exp(out) * xp.sum(g, axis=axis, keepdims=True)],
     kind="other",
     composite=True,
-    hint=_ALL_MASKED,
+    hint=ALL_MASKED,
 )
 logsumexp_op = Op(
     "logsumexp",
@@ -91,7 +80,7 @@ rescued_log = Op(
 def _with_logs(p: Tensor, log_form: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:
     """`p`, with the way to its logarithm from the scores `z` as they are now."""
     scores, node = (z._read(), None) if p._node is None else (p._node.inputs[0], z._node)  # type: ignore[index]
-    p._log = lambda: log_form(wrap(scores, node))
+    p._link = Probability(lambda: log_form(wrap(scores, node)))
     return p
 
 
@@ -144,19 +133,21 @@ def log(x: Any) -> Tensor:
     >>> log(softmax([1000.0, -1000.0]))
     Tensor([    0., -2000.])
     """
-    if isinstance(x, Tensor):
-        p = x._read()
-        # A trace cannot look at the values, so it always takes the form that holds for all of them.
-        if x._log is not None and (mode.trace is not None or (p < _floor(p.dtype)).any()):
-            return apply(rescued_log, x, x._log())
-    return apply(log_op, x)
+    return log_from(x, logs_of(x) if isinstance(x, Tensor) else None)
+
+
+def log_from(p: Any, logs: Logs | None) -> Tensor:
+    """`log p`, which is taken from `logs` where `p` has underflowed."""
+    if logs is not None and mode.runner.possibly((p._read() < _floor(p.dtype)).any()):
+        return apply(rescued_log, p, logs())
+    return apply(log_op, p)
 
 
 def xlogy(x: Any, y: Any) -> Tensor:
     """`x log y`, and 0 where `x` is 0 even if `y` is."""
     x = x if type(x) in (int, float) else as_tensor(x)
     y = Tensor(y, dtype=np.result_type(x, 1.0)) if type(y) in (int, float) else as_tensor(y)
-    if y._log is None:
+    if logs_of(y) is None:
         return multiply(x, log_op(where_op((x == 0) & ((y <= 0) | (y == np.inf)), 1, y)))
     with np.errstate(divide="ignore"):
         logs = log(y)
@@ -173,13 +164,14 @@ def _bad_label(labels: Any, classes: int) -> ValueError:
 
 
 _INDEX = np.dtype(np.intp)
+_unit_rows = functools.lru_cache(maxsize=16)(lambda size, dtype: np.eye(size, dtype=dtype))
 
 
 def _one_hot(labels: Any, classes: int, dtype: np.dtype[Any]) -> Any:
-    if labels.dtype is _INDEX and labels.ndim == 1 and labels.size and classes <= MOST_UNIT_ROWS:
+    if labels.dtype is _INDEX and labels.ndim == 1 and labels.size and classes <= _MOST_UNIT_ROWS:
         try:
             if labels.item(labels.argmin()) >= 0:
-                return unit_rows(classes, dtype).take(labels, 0)
+                return _unit_rows(classes, dtype).take(labels, 0)
         except IndexError:
             pass
     hot = labels[..., None] == np.arange(classes)

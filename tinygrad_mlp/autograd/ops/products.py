@@ -7,79 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tinygrad_mlp.autograd.errors import ShapeError
-from tinygrad_mlp.autograd.op import Op, Rule, Shape, Value
+from tinygrad_mlp.autograd.convert import as_tensor
+from tinygrad_mlp.autograd.core.errors import ShapeError
+from tinygrad_mlp.autograd.core.tensor import Tensor, apply
 from tinygrad_mlp.autograd.ops.arithmetic import multiply
+from tinygrad_mlp.autograd.ops.primitives import matmul_op
 from tinygrad_mlp.autograd.ops.rearranging import diagonal
-from tinygrad_mlp.autograd.ops.selection import has_nan
 from tinygrad_mlp.autograd.ops.shapes import reshape, transpose
 from tinygrad_mlp.autograd.ops.table import implements
-from tinygrad_mlp.autograd.quick import product as _product
-from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor
-
-
-def _sparing_product(a: Any, b: Any, transposed: bool = False) -> Any:
-    """The product in which 0 · inf and 0 · NaN are 0."""
-    out = _product(a, b, transposed)
-    if not has_nan(out):
-        return out
-
-    def meet(left: Any, right: Any) -> Any:
-        return _product(left.astype(np.float32), right.astype(np.float32), transposed) > 0
-
-    def infinite_terms(sign: int) -> Any:
-        by_a = meet(a == np.inf, sign * b > 0) | meet(a == -np.inf, sign * b < 0)
-        return by_a | meet(sign * a > 0, b == np.inf) | meet(sign * a < 0, b == -np.inf)
-
-    finite = _product(np.where(np.isfinite(a), a, 0), np.where(np.isfinite(b), b, 0), transposed)
-    up, down = infinite_terms(1), infinite_terms(-1)
-    undefined = meet(a != a, b != 0) | meet(a != 0, b != b) | (up & down)
-    return np.where(undefined, np.nan, np.where(up, np.inf, np.where(down, -np.inf, finite)))[()]
-
-
-def _rules(product: str) -> list[Rule]:
-    """The rules of a matrix product, written with the op named `product`."""
-
-    def by_left(xp: Any, g: Value, out: Value, a: Value, b: Value, transposed: bool = False) -> Value:
-        if b.ndim == 1:
-            return getattr(xp, product)(g[..., None], b[None]) if a.ndim > 1 else _scaled(xp, g, b)
-        return getattr(xp, product)(g, b, transposed=not transposed)
-
-    def by_right(xp: Any, g: Value, out: Value, a: Value, b: Value, transposed: bool = False) -> Value:
-        if b.ndim == 1:
-            return getattr(xp, product)(g, a) if a.ndim > 1 else _scaled(xp, g, a)
-        if a.ndim == 1:
-            a, g = a[None], g[None]
-        return getattr(xp, product)(g.mT, a) if transposed else getattr(xp, product)(a.mT, g)
-
-    def _scaled(xp: Any, g: Value, vector: Value) -> Value:
-        return g * vector if product == "matmul" else xp.keep_zero(g, g * vector)
-
-    return [by_left, by_right]
-
-
-def _explain(a: Shape, b: Shape, transposed: bool = False) -> str:
-    b = (*b[:-2], b[-1], b[-2]) if transposed else b
-    start = f"matmul cannot multiply {a} by {b}"
-    if not a or not b:
-        return f"{start}: a scalar is no matrix. Use * to scale."
-    rows = b[-2] if len(b) > 1 else b[0]
-    if a[-1] == rows:
-        return f"{start}: the batch axes {a[:-2]} and {b[:-2]} do not broadcast."
-    message = f"{start}: {a[-1]} columns against {rows} rows."
-    if a[-1] == b[-1]:
-        return f"{message}\nThe second operand fits if transposed: x @ w.T"
-    if len(a) > 1 and a[-2] == rows:
-        return f"{message}\nThe first operand fits if transposed: x.T @ w"
-    return f"{message}\nThe last axis of the first operand must match the rows of the second."
-
-
-_SPARING_RULES = _rules("sparing_matmul")
-# With `transposed`, the second operand is stored as its transpose: a layer's `x @ W.T` in one record.
-matmul_op = Op(
-    "matmul", _product, _rules("matmul"), kind="other", selected_rules=_SPARING_RULES, explain=_explain
-)
-sparing_matmul = Op("sparing_matmul", _sparing_product, _SPARING_RULES, kind="other", keeps_zeros=True)
 
 
 @implements(np.linalg.matmul)

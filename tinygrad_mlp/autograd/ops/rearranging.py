@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tinygrad_mlp.autograd import writes
+from tinygrad_mlp.autograd.convert import as_tensor
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import UnsupportedError
 from tinygrad_mlp.autograd.ops.indexing import getitem, scatter
+from tinygrad_mlp.autograd.ops.links import view
 from tinygrad_mlp.autograd.ops.logic import argsort
 from tinygrad_mlp.autograd.ops.shapes import broadcast_to, concatenate, moveaxis, reshape, reshape_op
 from tinygrad_mlp.autograd.ops.table import implements
-from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
 
 
 def _along(x: Tensor, axis: int, index: Any) -> Tensor:
@@ -164,7 +165,7 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     top, left = max(-offset, 0), max(offset, 0)
     length = max(min(rows - top, columns - left), 0)
     start = top * columns + left
-    flat = writes.view(reshape_op, x, even_if_copied=True, shape=(*x.shape[:-2], rows * columns))
+    flat = view(reshape_op, x, even_if_copied=True, shape=(*x.shape[:-2], rows * columns))
     steps = flat[..., start : start + length * (columns + 1) : columns + 1]
     return broadcast_to(steps, steps.shape)  # read-only, as NumPy's is
 

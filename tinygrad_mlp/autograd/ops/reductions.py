@@ -7,15 +7,16 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
+from tinygrad_mlp.autograd.convert import as_tensor
+from tinygrad_mlp.autograd.core.op import Op, Shape, Value
+from tinygrad_mlp.autograd.core.tensor import Tensor, apply
 from tinygrad_mlp.autograd.errors import UnsupportedError
-from tinygrad_mlp.autograd.op import Op, Shape, Value
 from tinygrad_mlp.autograd.ops.arithmetic import divide, power
 from tinygrad_mlp.autograd.ops.logic import equal, greater
 from tinygrad_mlp.autograd.ops.selection import maximum, minimum, where_op
 from tinygrad_mlp.autograd.ops.shapes import concatenate, moveaxis
 from tinygrad_mlp.autograd.ops.table import implements
 from tinygrad_mlp.autograd.quick import largest
-from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor
 
 Axis = int | tuple[int, ...] | None
 
@@ -33,7 +34,7 @@ def _count(x: Value, axis: Shape) -> int:
     return x.size if len(axis) == x.ndim else math.prod([x.shape[i] for i in axis])
 
 
-def total(x: Value, axis: Shape, keepdims: Any) -> Value:
+def _total(x: Value, axis: Shape, keepdims: Any) -> Value:
     """NumPy's own sum, so that users' code gives the same bits on Tensors as on arrays."""
     return np.add.reduce(x, axis=axis, keepdims=keepdims)
 
@@ -43,10 +44,10 @@ def _split_among_ties(xp: Any, g: Value, out: Value, x: Value, axis: Shape, keep
     return xp.gate(chosen, g / xp.sum(xp.astype(chosen, dtype=g.dtype), axis=axis, keepdims=True))
 
 
-sum_op = Op("sum", total, [lambda xp, g, out, x, axis, keepdims: g], kind="reduce", keeps_zeros=True)
+sum_op = Op("sum", _total, [lambda xp, g, out, x, axis, keepdims: g], kind="reduce", keeps_zeros=True)
 mean_op = Op(
     "mean",
-    lambda x, axis, keepdims: total(x, axis, keepdims) / _count(x, axis),
+    lambda x, axis, keepdims: _total(x, axis, keepdims) / _count(x, axis),
     [lambda xp, g, out, x, axis, keepdims: g / _count(x, axis)],
     kind="reduce",
     keeps_zeros=True,
@@ -65,7 +66,7 @@ min_op = Op(
 # At 0 the slope could be any direction; it is taken as 0, which is right for the squared norm too.
 norm_op = Op(
     "norm",
-    lambda x, axis, keepdims: np.sqrt(total(x * x, axis, keepdims)),
+    lambda x, axis, keepdims: np.sqrt(_total(x * x, axis, keepdims)),
     [lambda xp, g, out, x, axis, keepdims: g * (x / (out + (out == 0)))],
     kind="reduce",
     composite=True,

@@ -5,20 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.autograd.convert import as_tensor
+from tinygrad_mlp.autograd.core.op import Op, Value
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import UnsupportedError
-from tinygrad_mlp.autograd.op import Op, Value
 from tinygrad_mlp.autograd.ops.table import implements
-from tinygrad_mlp.autograd.quick import flat_dot
-from tinygrad_mlp.autograd.tensor import Tensor, as_tensor
 
 _BITS: dict[Any, Any] = {np.dtype(np.float32): np.dtype(np.int32), np.dtype(np.float64): np.dtype(np.int64)}
-
-
-def has_nan(x: Any) -> bool:
-    """Whether any entry is NaN, in one quick pass: a sum of squares is NaN for no other reason."""
-    flat = x.ravel("K")
-    total = flat_dot(flat, flat)
-    return bool(total != total)
 
 
 def _gate(mask: Any, x: Any) -> Any:
@@ -55,25 +48,6 @@ where_op = Op(
 )
 
 
-def _mend(g: Value, share: Value) -> Value:
-    return np.where((g == 0) & (share != share), 0, share)
-
-
-# Only a NaN is replaced. Replacing every share of a zero `g` would also erase its derivative by `g`.
-keep_zero = Op(
-    "keep_zero",
-    lambda g, share: _mend(g, share) if has_nan(share) else share,
-    [
-        lambda xp, h, out, g, share: None,
-        lambda xp, h, out, g, share: xp.gate((g != 0) | (share == share), h),
-    ],
-    selects=True,
-    keeps_zeros=True,
-    expand=_mend,
-    doc="A rule's result `share`, with 0 where it is NaN only because a zero gradient met an infinite slope.",
-)
-
-
 def _share(xp: Any, g: Value, loses: Value, ties: Value) -> Value:
     return xp.gate(~loses, xp.where(ties, g * 0.5, g))
 
@@ -106,10 +80,11 @@ absolute = Op(
     [lambda xp, g, out, x: g * xp.sign(x)],
     doc="`|x|`, entry by entry. Its slope at 0 is 0.",
 )
+abs = absolute
 
 
 def _nearly_subnormal(x: Value, due: Value = True) -> Value:
-    return abs(x) < np.finfo(x.dtype).tiny * 2**24 * due
+    return np.abs(x) < np.finfo(x.dtype).tiny * 2**24 * due
 
 
 flush = Op(

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from tinygrad_mlp.autograd import writes
+from tinygrad_mlp.autograd.convert import as_tensor
+from tinygrad_mlp.autograd.core.op import EachInput, Op, Shape, Value
+from tinygrad_mlp.autograd.core.tensor import Tensor, apply
 from tinygrad_mlp.autograd.errors import UnsupportedError
-from tinygrad_mlp.autograd.op import EachInput, Op, Shape, Value
+from tinygrad_mlp.autograd.ops.links import view
 from tinygrad_mlp.autograd.ops.table import implements
-from tinygrad_mlp.autograd.tensor import Tensor, apply, as_tensor
 
 # Each rule is handed all the inputs of its record, so one record of n pieces would take n² steps.
 _PIECES_PER_RECORD = 128
@@ -79,19 +80,19 @@ def reshape(a: Any, shape: Any, order: str = "C") -> Tensor:
         return transpose(reshape(transpose(a), _as_shape(shape)[::-1]))
     if order != "C":
         raise UnsupportedError(f"order={order!r} depends on memory layout. Use 'C' or 'F'.")
-    return writes.view(reshape_op, as_tensor(a), shape=_as_shape(shape))
+    return view(reshape_op, as_tensor(a), shape=_as_shape(shape))
 
 
 @implements(np.transpose)
 def transpose(a: Any, axes: Sequence[int] | None = None) -> Tensor:
     x = as_tensor(a)
     order = tuple(range(x.ndim))[::-1] if axes is None else normalize_axis_tuple(axes, x.ndim)
-    return writes.view(transpose_op, x, axes=order)
+    return view(transpose_op, x, axes=order)
 
 
 @implements(np.broadcast_to)
 def broadcast_to(array: Any, shape: Any) -> Tensor:
-    return writes.view(broadcast_op, as_tensor(array), shape=_as_shape(shape))
+    return view(broadcast_op, as_tensor(array), shape=_as_shape(shape))
 
 
 @implements(np.ravel)
@@ -109,7 +110,7 @@ def swapaxes(a: Any, axis1: int, axis2: int) -> Tensor:
     order = list(range(x.ndim))
     i, j = normalize_axis_index(axis1, x.ndim), normalize_axis_index(axis2, x.ndim)
     order[i], order[j] = j, i
-    return writes.view(transpose_op, x, axes=tuple(order))
+    return view(transpose_op, x, axes=tuple(order))
 
 
 @implements(np.matrix_transpose, np.linalg.matrix_transpose)

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.mode import mode
-from tinygrad_mlp.autograd.namespace import TENSORS
-from tinygrad_mlp.autograd.ops.arithmetic import add, hypot, multiply, power, square
+from tinygrad_mlp.autograd.core.runner import mode
+from tinygrad_mlp.autograd.core.tensor import Tensor, apply, wrap
+from tinygrad_mlp.autograd.ops.arithmetic import hypot, multiply, power, square
+from tinygrad_mlp.autograd.ops.primitives import add
 from tinygrad_mlp.autograd.ops.reductions import norm_op, sum_op
-from tinygrad_mlp.autograd.ops.selection import absolute, where_op
-from tinygrad_mlp.autograd.tensor import Tensor, apply
+from tinygrad_mlp.autograd.ops.selection import absolute
 
 _NUMBERS = (int, float)
 _SQUARES: dict[Any, Any] = {
@@ -25,12 +25,13 @@ _SQUARES: dict[Any, Any] = {
 def _without_corner(result: Tensor, base: Tensor) -> Tensor:
     """`result`, which is the square of `base`, in a form that has its true derivatives."""
     node = result._node and result._node.parents[0]
-    if node is None or node.op not in _SQUARES or node.released or not mode.differentiating:
+    if node is None or node.op not in _SQUARES or node.released or not mode.runner.differentiating:
         return result
-    if mode.trace is None and np.all(base._read()):  # a trace cannot look
+    if not mode.runner.possibly(not np.all(base._read())):
         return result
-    smooth: Tensor = _SQUARES[node.op](*TENSORS.saved(node)[1], **node.params)
-    return smooth if mode.trace is not None else where_op(base == 0, smooth, result)[()].copy()
+    pairs = zip(node.inputs or (), node.parents, strict=True)
+    operands = [mode.runner.plain(x) if type(x) in _NUMBERS else wrap(x, parent) for x, parent in pairs]
+    return _SQUARES[node.op](*operands, **node.params)  # type: ignore[no-any-return]
 
 
 def raised(a: Any, b: Any) -> Tensor:

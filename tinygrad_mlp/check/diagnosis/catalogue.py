@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.namespace import ARRAYS
-from tinygrad_mlp.autograd.op import named
-from tinygrad_mlp.autograd.tape import Node
+from tinygrad_mlp.autograd.array.backward import ARRAYS
+from tinygrad_mlp.autograd.core.op import named
+from tinygrad_mlp.autograd.core.tape import Node
+from tinygrad_mlp.autograd.records import value_of
 from tinygrad_mlp.check.backward import Edge, Share, op_name
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.diagnosis.factors import factor_in_words
 from tinygrad_mlp.check.diagnosis.sites import ACTIVATIONS, Fitted, Site, Slip, nothing, unchanged
-from tinygrad_mlp.explain.steps import value_of
 
 Slips = Iterator[Slip | Fitted]
 

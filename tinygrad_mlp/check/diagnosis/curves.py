@@ -4,16 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.namespace import ARRAYS
-from tinygrad_mlp.autograd.op import Op
-from tinygrad_mlp.autograd.tape import Node, walk
+from tinygrad_mlp.autograd.array.backward import gradients
+from tinygrad_mlp.autograd.core.op import Op
+from tinygrad_mlp.autograd.core.tape import Node
+from tinygrad_mlp.autograd.records import operands
 from tinygrad_mlp.explain.recorded import Run
-from tinygrad_mlp.explain.steps import Region, Step, operands, rewritten
+from tinygrad_mlp.explain.steps import Region, Step, rewritten
 
 
 def _rule(xp: Any, g: Any, out: Any, z: Any, region: Region) -> Any:
     leaf, *_, result = region.replay(z)
-    return walk({result: g}, ARRAYS, keep={leaf})[leaf]
+    return gradients({result: g}, {leaf})[leaf]
 
 
 _CURVE = Op("function", lambda z, region: region.replay(z)[-1].out, [_rule], kind="opaque")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.tape import Node
+from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.check.backward import Backward, is_view, op_name
 from tinygrad_mlp.check.diagnosis.sites import ACTIVATIONS
 

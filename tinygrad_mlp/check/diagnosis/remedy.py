@@ -4,14 +4,14 @@ import re
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.autograd.errors import UnsupportedError
-from tinygrad_mlp.autograd.tape import Node
+from tinygrad_mlp.autograd.records import value_of
 from tinygrad_mlp.check.backward import is_view, op_name
 from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.diagnosis.names import Names
 from tinygrad_mlp.check.diagnosis.search import Change
 from tinygrad_mlp.explain.printer import gradient_text
-from tinygrad_mlp.explain.steps import value_of
 
 _LONGEST_LINE, _LONGEST_TAPE, _MOST_PATHS = 150, 400, 3
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.autograd.records import value_of
 from tinygrad_mlp.check.backward import Backward, Edge, Edits, Share, op_name
 from tinygrad_mlp.check.claims import Array, Claim, Gradients
 from tinygrad_mlp.check.diagnosis import mishandling
@@ -19,7 +20,6 @@ from tinygrad_mlp.check.diagnosis.catalogue import MISTAKES, Slips
 from tinygrad_mlp.check.diagnosis.evidence import Evidence
 from tinygrad_mlp.check.diagnosis.factors import best_factor, simple_fraction
 from tinygrad_mlp.check.diagnosis.sites import Fitted, Rules, Scene, Site, Slip
-from tinygrad_mlp.explain.steps import value_of
 
 _MOST_KINDS_OF_MISTAKE = 3
 _SMALL_SHARE = 1 / 8

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.op import Shape
-from tinygrad_mlp.autograd.tape import Node
+from tinygrad_mlp.autograd.core.op import Shape
+from tinygrad_mlp.autograd.core.tape import Node
+from tinygrad_mlp.autograd.records import operands, value_of
 from tinygrad_mlp.check.backward import Backward, Edge, Edits, Share, inputs_of, is_view, op_name, own_rule
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.kinks import slope_below_zero
-from tinygrad_mlp.explain.steps import operands, value_of
 
 ACTIVATIONS = ("sigmoid", "tanh", "relu", "softplus")
 _ARITHMETIC = ("add", "subtract", "negative", "multiply", "divide", "copy", "astype", "where", "gate")
@@ -89,8 +89,8 @@ class Scene:
         return found
 
     @cached_property
-    def _by_shape(self) -> dict[Shape, dict[str, list[tuple[float, Any]]]]:
-        table: dict[Shape, dict[str, list[tuple[float, Any]]]] = defaultdict(lambda: defaultdict(list))
+    def _by_shape(self) -> dict[Shape, dict[str, list[tuple[int, Any]]]]:
+        table: dict[Shape, dict[str, list[tuple[int, Any]]]] = defaultdict(lambda: defaultdict(list))
         for node in self.backward.nodes:
             for x, parent in zip(inputs_of(node), node.parents, strict=True):
                 if parent is None and np.ndim(x):

@@ -1,10 +1,10 @@
 """What was changed, as sentences."""
 
+from tinygrad_mlp.autograd.records import operands
 from tinygrad_mlp.check.diagnosis.names import Names, step_name
 from tinygrad_mlp.check.diagnosis.search import Change
 from tinygrad_mlp.check.diagnosis.sites import Site
 from tinygrad_mlp.check.report import listed
-from tinygrad_mlp.explain.steps import operands
 
 
 def story(changes: list[Change], names: Names | None) -> str:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.op import Shape
+from tinygrad_mlp.autograd.core.op import Shape
 from tinygrad_mlp.compiler.native.elementwise import COSTLY, form_of
 from tinygrad_mlp.compiler.native.ir import I64, Function, Index, Pointer, Value
-from tinygrad_mlp.compiler.places import Buffer, Place, Task
+from tinygrad_mlp.compiler.planning.places import Buffer, Place, Task
 
 Span = tuple[Index, Index]
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.compiler.native.ir import I64, Function, Index, Pointer
-from tinygrad_mlp.compiler.places import address
+from tinygrad_mlp.compiler.planning.places import address
 
 # In words: where a tuple's items begin, and where an ndarray keeps its data pointer.
 _ITEMS, _DATA = tuple.__basicsize__ // 8, object.__basicsize__ // 8

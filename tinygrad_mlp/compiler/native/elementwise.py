@@ -10,7 +10,7 @@ import numpy as np
 
 from tinygrad_mlp.compiler.native import elementary
 from tinygrad_mlp.compiler.native.ir import BOOL, F32, F64, Value
-from tinygrad_mlp.compiler.places import Task
+from tinygrad_mlp.compiler.planning.places import Task
 
 Form = Callable[..., Any]
 # On this few entries, the C library one entry at a time beats a trip back to NumPy.

@@ -6,7 +6,7 @@ from tinygrad_mlp.compiler.native.ir import I64
 from tinygrad_mlp.compiler.native.loops import Addresses, Axis, Nest, merged
 from tinygrad_mlp.compiler.native.machine import Target
 from tinygrad_mlp.compiler.native.tiling import chunks_for
-from tinygrad_mlp.compiler.places import Place, Task
+from tinygrad_mlp.compiler.planning.places import Place, Task
 
 
 def is_supported(task: Task) -> bool:

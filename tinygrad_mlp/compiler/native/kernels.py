@@ -10,8 +10,8 @@ from tinygrad_mlp.compiler.native import indexed, machine, products, runtime, ti
 from tinygrad_mlp.compiler.native.body import Kernel
 from tinygrad_mlp.compiler.native.elementwise import form_of, has_dtype
 from tinygrad_mlp.compiler.native.loops import write_loop
-from tinygrad_mlp.compiler.places import Task
-from tinygrad_mlp.compiler.schedule import Kind, Step
+from tinygrad_mlp.compiler.planning.places import Task
+from tinygrad_mlp.compiler.planning.schedule import Kind, Step
 
 # Lines of distinct IR, about two seconds of compiling. A larger program runs on the NumPy back end.
 MOST_LINES = 60_000

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.compiler.lower import SHORT_ROW
 from tinygrad_mlp.compiler.native.body import Body, Kernel, cost, is_repeatable, spread
 from tinygrad_mlp.compiler.native.elementwise import COSTLY, form_of, identity_of
 from tinygrad_mlp.compiler.native.ir import F32, F64, Index, Pointer, Value
 from tinygrad_mlp.compiler.native.machine import Target
 from tinygrad_mlp.compiler.native.tiling import chunks_for
-from tinygrad_mlp.compiler.places import Place, Task
-from tinygrad_mlp.compiler.schedule import Step
+from tinygrad_mlp.compiler.planning.lower import SHORT_ROW
+from tinygrad_mlp.compiler.planning.places import Place, Task
+from tinygrad_mlp.compiler.planning.schedule import Step
 
 _TALL = 512  # rows
 # Longer float32 sums than this, for each lane, are added in float64. NumPy keeps them accurate by pairing.

@@ -10,8 +10,8 @@ from tinygrad_mlp.compiler.native.body import Body, Kernel, Span, ceil_div, cost
 from tinygrad_mlp.compiler.native.ir import Index, Pointer
 from tinygrad_mlp.compiler.native.loops import overlapped
 from tinygrad_mlp.compiler.native.machine import Target
-from tinygrad_mlp.compiler.places import Place, Task
-from tinygrad_mlp.compiler.schedule import Step
+from tinygrad_mlp.compiler.planning.places import Place, Task
+from tinygrad_mlp.compiler.planning.schedule import Step
 
 _NEAR_BYTES = 8 << 10  # a small part of the first cache
 _FAR_BYTES = 256 << 10  # results this large are not in a core's own cache when their turn comes

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.compiler.memory import CACHE_LINE, aligned
 from tinygrad_mlp.compiler.native import cpython, machine, threads
 from tinygrad_mlp.compiler.native.body import Kernel, ceil_div
 from tinygrad_mlp.compiler.native.ir import I64, Function, Index, Value
 from tinygrad_mlp.compiler.native.pacing import Paced
-from tinygrad_mlp.compiler.places import address
+from tinygrad_mlp.compiler.planning.memory import CACHE_LINE, aligned
+from tinygrad_mlp.compiler.planning.places import address
 
 # The table's header. A patch is (operand's address, array's position, byte offset).
 # A step is (kernel, operands, chunks).

@@ -15,10 +15,10 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from tinygrad_mlp.compiler import blas
-from tinygrad_mlp.compiler.memory import aligned
 from tinygrad_mlp.compiler.native import cpython, machine
 from tinygrad_mlp.compiler.native.ir import I32, I64, Function, Index, Value
-from tinygrad_mlp.compiler.places import address
+from tinygrad_mlp.compiler.planning.memory import aligned
+from tinygrad_mlp.compiler.planning.places import address
 
 _POLLS = 4000
 # The pool is an array of words. The first cache line describes the job; each thread then has its own.

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.op import Shape
-from tinygrad_mlp.compiler.memory import CACHE_LINE
+from tinygrad_mlp.autograd.core.op import Shape
 from tinygrad_mlp.compiler.native.ir import Function, Index, Value
 from tinygrad_mlp.compiler.native.loops import overlapped, runs
+from tinygrad_mlp.compiler.planning.memory import CACHE_LINE
 
 _CACHED = 256
 _PIECE_BYTES = 16  # wider vectors are made of such pieces, and shuffles within them are the quick ones

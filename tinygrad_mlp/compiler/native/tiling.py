@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tinygrad_mlp.compiler.native.body import ceil_div
 from tinygrad_mlp.compiler.native.machine import Target
-from tinygrad_mlp.compiler.places import Place, Task
+from tinygrad_mlp.compiler.planning.places import Place, Task
 
 # Past these, BLAS wins: it also splits the inner axis to fit the caches.
 _BLAS_FLOPS = 2e9

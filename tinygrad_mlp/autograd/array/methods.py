@@ -1,0 +1,242 @@
+"""What makes a Tensor read like an ndarray: operators, methods and NumPy's protocols."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd.array import dispatch, writes
+from tinygrad_mlp.autograd.array.exits import called_by_assignment
+from tinygrad_mlp.autograd.core.op import Op
+from tinygrad_mlp.autograd.core.tensor import Tensor, apply
+from tinygrad_mlp.autograd.errors import UnsupportedError
+from tinygrad_mlp.autograd.ops.links import View, root_of
+
+Method = Callable[..., Tensor]
+
+
+def _method(function: Method) -> Method:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return function(self, *args, **kwargs)
+
+    method.__doc__ = (function.__doc__ or "").partition("\n")[0]
+    return method
+
+
+def _numpy_method(function: Callable[..., Any]) -> Method:
+    """A method with the arguments of NumPy's function of the same name."""
+
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return dispatch.function(function, (self, *args), kwargs)
+
+    method.__doc__ = f"`np.{function.__name__}` of this Tensor."
+    return method
+
+
+def _operators(op: Op) -> tuple[Method, Method, Method]:
+    """`x + y`, `y + x` and `x += y`, for one op."""
+
+    def forward(self: Tensor, other: Any) -> Tensor:
+        return apply(op, self, other)
+
+    def reflected(self: Tensor, other: Any) -> Tensor:
+        return apply(op, other, self)
+
+    return forward, reflected, _in_place(op)
+
+
+def _in_place(op: Method) -> Method:
+    def method(self: Tensor, other: Any) -> Tensor:
+        result = op(self, other)
+        # NumPy's scalars are immutable: after `total = loss; total += penalty`, `loss` is as it was.
+        if not isinstance(self._value, np.ndarray) and not (self.is_leaf and self.requires_grad):
+            return result
+        writes.assign(self, result)
+        return self
+
+    return method
+
+
+def _comparison(op: Op) -> Callable[..., Any]:
+    def method(self: Tensor, other: Any) -> Any:
+        if other is None or isinstance(other, str):
+            return NotImplemented
+        return dispatch.without_gradient(apply(op, self, other))
+
+    return method
+
+
+def _not_a_matrix(other: Any) -> Any:
+    if type(other) is np.matrix:
+        raise UnsupportedError("For np.matrix, * is a matrix product. Use @, or np.asarray it first.")
+    return other
+
+
+class ArrayMethods(Tensor):
+    """The package copies these onto Tensor."""
+
+    __slots__ = ()
+    __pandas_priority__ = 5000  # `frame * x` is ours to record
+
+    @property
+    def ndim(self) -> int:
+        return self._value.ndim  # type: ignore[no-any-return]
+
+    @property
+    def size(self) -> int:
+        return self._value.size  # type: ignore[no-any-return]
+
+    @property
+    def nbytes(self) -> int:
+        return self._value.nbytes  # type: ignore[no-any-return]
+
+    @property
+    def real(self) -> Tensor:
+        return self
+
+    @property
+    def T(self) -> Tensor:
+        return ops.transpose(self)
+
+    @property
+    def mT(self) -> Tensor:
+        return ops.swapaxes(self, -1, -2)
+
+    __add__, __radd__, __iadd__ = _operators(ops.add)
+    __sub__, __rsub__, __isub__ = _operators(ops.subtract)
+    __imul__ = _in_place(lambda a, b: a * b)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(ops.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(ops.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(ops.remainder)
+    __rpow__, __ipow__ = _operators(ops.power)[1:]
+    __and__, __rand__, __iand__ = _operators(ops.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(ops.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(ops.bitwise_xor)
+    __rshift__, __rrshift__, __irshift__ = _operators(ops.right_shift)
+    __imatmul__ = _in_place(ops.matmul)
+    __neg__ = _method(ops.negative)
+    __pos__ = conj = _method(ops.positive)
+    __abs__ = _method(ops.absolute)
+    __invert__ = _method(ops.invert)
+    __lt__, __le__ = _comparison(ops.less), _comparison(ops.less_equal)
+    __gt__, __ge__ = _comparison(ops.greater), _comparison(ops.greater_equal)
+    __eq__, __ne__ = _comparison(ops.equal), _comparison(ops.not_equal)
+    __hash__ = object.__hash__
+
+    def __mul__(self, other: Any) -> Tensor:
+        return ops.times(self, other) if other is self else apply(ops.multiply, self, _not_a_matrix(other))
+
+    def __rmul__(self, other: Any) -> Tensor:
+        return apply(ops.multiply, _not_a_matrix(other), self)
+
+    def __pow__(self, other: Any) -> Tensor:
+        return ops.raised(self, other)
+
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return int(self.round()) if ndigits is None else self.round(ndigits)
+
+    def __matmul__(self, other: Any) -> Tensor:
+        return ops.matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        return ops.matmul(other, self)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return ops.getitem(self, key)
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        # Compiled code that moves a row within this Tensor is `shuffle`. It swaps as if rows were copies.
+        is_row = (
+            type(key) is int and type(self) is Tensor and isinstance(getattr(values, "_link", None), View)
+        )
+        if is_row and root_of(values) is root_of(self) and not called_by_assignment():
+            raise UnsupportedError(
+                "NumPy's shuffle would overwrite rows of a Tensor. Write x = x[rng.permutation(len(x))]."
+            )
+        writes.assign(self, ops.updated(self, key, values))
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def reshape(self, *shape: Any, order: str = "C") -> Tensor:
+        return ops.reshape(self, shape[0] if len(shape) == 1 else shape, order)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        return ops.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def copy(self, order: str = "C") -> Tensor:
+        return ops.copy(self, order)
+
+    def flatten(self, order: str = "C") -> Tensor:
+        return ops.copy(ops.ravel(self, order))
+
+    def sort(self, axis: int = -1, kind: str | None = None) -> None:
+        self[...] = ops.sort(self, axis)
+
+    sum, mean, prod = _numpy_method(np.sum), _numpy_method(np.mean), _numpy_method(np.prod)
+    max, min = _numpy_method(np.max), _numpy_method(np.min)
+    var, std = _numpy_method(np.var), _numpy_method(np.std)
+    cumsum, cumprod = _numpy_method(np.cumsum), _numpy_method(np.cumprod)
+    dot, trace, diagonal = _numpy_method(np.dot), _numpy_method(np.trace), _numpy_method(np.diagonal)
+    ravel, squeeze, swapaxes = _numpy_method(np.ravel), _numpy_method(np.squeeze), _numpy_method(np.swapaxes)
+    repeat, take = _numpy_method(np.repeat), _numpy_method(np.take)
+    clip, round = _numpy_method(np.clip), _numpy_method(np.round)
+    astype = _numpy_method(np.astype)
+    argmax, argmin, argsort = _numpy_method(np.argmax), _numpy_method(np.argmin), _numpy_method(np.argsort)
+    any, all, nonzero = _numpy_method(np.any), _numpy_method(np.all), _numpy_method(np.nonzero)
+
+    add = _method(ops.add)
+    subtract = _method(ops.subtract)
+    multiply = _method(ops.multiply)
+    divide = _method(ops.divide)
+    power = _method(ops.raised)
+    matmul = _method(ops.matmul)
+    negative = _method(ops.negative)
+    abs = _method(ops.abs)
+    square = _method(ops.squared)
+    sqrt = _method(ops.sqrt)
+    exp = _method(ops.exp)
+    expm1 = _method(ops.expm1)
+    log = _method(ops.log)
+    log1p = _method(ops.log1p)
+    log2 = _method(ops.log2)
+    log10 = _method(ops.log10)
+    sin = _method(ops.sin)
+    cos = _method(ops.cos)
+    tan = _method(ops.tan)
+    sinh = _method(ops.sinh)
+    cosh = _method(ops.cosh)
+    tanh = _method(ops.tanh)
+    maximum = _method(ops.maximum)
+    minimum = _method(ops.minimum)
+    sigmoid = _method(ops.sigmoid)
+    log_sigmoid = _method(ops.log_sigmoid)
+    softmax = _method(ops.softmax)
+    log_softmax = _method(ops.log_softmax)
+    logsumexp = _method(ops.logsumexp)
+    relu = _method(ops.relu)
+    leaky_relu = _method(ops.leaky_relu)
+    elu = _method(ops.elu)
+    gelu = _method(ops.gelu)
+    silu = _method(ops.silu)
+    softplus = _method(ops.softplus)
+    norm = _method(ops.norm)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return dispatch.ufunc(ufunc, method, inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return dispatch.function(function, args, kwargs)
+
+    def __len__(self) -> int:
+        return len(self._value)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))

@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation. Read `op.py`, `tape.py`, `tensor.py` and `runner.py`, in that order."""

@@ -1,0 +1,203 @@
+"""One run of a function, kept for walking back to its arguments.
+
+Each run puts fresh records in front of its arguments and walks back only as far as those, so nested calls
+cannot confuse their variables. Where the result also depends on an older record, the walk is itself
+recorded and the answer is a Tensor; otherwise the answer is an array.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd import ops, tree
+from tinygrad_mlp.autograd.array.backward import TENSORS, confined
+from tinygrad_mlp.autograd.convert import as_tensor, floating, refuse_if_recorded
+from tinygrad_mlp.autograd.core.errors import ShapeError
+from tinygrad_mlp.autograd.core.runner import Stacked, mode, switched
+from tinygrad_mlp.autograd.core.tape import Node, pull, tick
+from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
+from tinygrad_mlp.autograd.records import ancestors
+from tinygrad_mlp.autograd.transforms.batching import replay_on_basis
+
+Function = Callable[..., Any]
+
+# With no more outputs than this, a Jacobian is quickest one backward pass at a time.
+_FEW_ROWS = 4
+_NUMBERS = (int, float, np.generic)
+
+
+class Differentiating(Stacked):
+    """The runner inside a function that is being differentiated, where a plain number is a lost gradient."""
+
+    differentiating = True
+
+    def leave(self, x: Tensor, use: str) -> None:
+        refuse_if_recorded(x, f"Inside grad, {use}")
+
+
+class Recording:
+    """One run of `f(point)`, with `point` a nest of arrays, kept for walking back to that point."""
+
+    def __init__(self, f: Function, point: Any, has_aux: bool = False) -> None:
+        leaves, self.point_structure = tree.flatten(point)
+        values = list(map(_argument, leaves))
+        self.since = tick()
+        self.inputs = list(map(_variable, values))
+        arguments = tree.unflatten(self.point_structure, [wrap(node.out, node) for node in self.inputs])
+        with switched(recording=True), Differentiating():
+            result = f(arguments)
+        self.aux = None
+        if has_aux:
+            if not (isinstance(result, tuple | list) and len(result) == 2):
+                raise TypeError("With has_aux=True the function must return a pair: (result, aux).")
+            result, self.aux = result[0], tree.map_leaves(self._release_aux, result[1])
+        leaves, self.structure = tree.flatten(result)
+        self.outputs = list(map(_floats, leaves))
+        self.active, self.nested = self._survey(self.outputs)
+
+    def _survey(self, outputs: Sequence[Tensor]) -> tuple[set[Node], bool]:
+        """The records that lead from the point to `outputs`, and whether an outer tape leads there too."""
+        roots = [node for x in outputs if (node := x._current_node()) is not None]
+        if (active := _enclosed(roots, self.inputs, self.since)) is not None:
+            return active, False
+        active = set(self.inputs)
+        nested = any(root.seq < self.since for root in roots)
+        for node in ancestors(roots, self.since):
+            for parent in node.parents:
+                if parent in active:
+                    active.add(node)
+                elif parent is not None and parent.seq < self.since:
+                    nested = True
+        return active, nested and mode.recording
+
+    def _release_aux(self, x: Any) -> Any:
+        return _result(x, self._survey([x])[1]) if isinstance(x, Tensor) else x
+
+    def value(self) -> Any:
+        return tree.unflatten(self.structure, [_result(x, self.nested) for x in self.outputs])
+
+    def pull(self, cotangents: Sequence[Any], last: bool = False) -> list[Any]:
+        """Gradients at the point, given one for each output (None for zero)."""
+        record = mode.recording and (self.nested or any(map(_is_recorded, cotangents)))
+        runner = mode.runner
+        xp = TENSORS if record else runner.xp
+        seeds: dict[Node, Any] = {}
+        for x, c in zip(self.outputs, cotangents, strict=True):
+            if c is not None and np.shape(c) != x.shape:
+                raise ShapeError(f"A vector of shape {np.shape(c)} was given for a value of shape {x.shape}.")
+            if c is not None and x._node in self.active:
+                seed = as_tensor(c).astype(x.dtype) if record else xp.operand(runner.new(c, x.dtype))
+                seeds[x._node] = seeds[x._node] + seed if x._node in seeds else seed
+        grads, inputs = {}, set(self.inputs)
+        with switched(recording=record), np.errstate(all="ignore"):
+            for node, g in runner.walk(seeds, confined(functools.partial(pull, xp), self.active)):
+                if node in inputs:
+                    grads[node] = g
+                if last and not record:
+                    node.release()
+        return [_result(grads[n] if n in grads else np.zeros(n.shape, n.dtype), record) for n in self.inputs]
+
+    def gradient(self) -> Any:
+        """The gradient of a scalar result, in the structure of the point. It uses the recording up."""
+        if self.structure is not None or self.outputs[0].size != 1:
+            found = f"a {self.structure[0].__name__}" if self.structure else f"shape {self.outputs[0].shape}"
+            raise ShapeError(
+                f"grad needs a function that returns a scalar, and got {found}. "
+                "Sum it, use jacobian, or pass has_aux=True for extra results."
+            )
+        (out,) = self.outputs
+        grads = self.pull([np.array(1, out.dtype, ndmin=out.ndim)], last=True)
+        return tree.unflatten(self.point_structure, grads)
+
+    def transposed(self) -> "Recording":
+        """The recording of `pull`, which is linear. Pulling back through it pushes tangents forward."""
+        flipped = Recording(self.pull, [generic(x) for x in self.outputs])
+        flipped.nested = self.nested  # our own records are older than its start, but are no outer tape
+        return flipped
+
+    def rows(self, which: int) -> list[Any]:
+        """For each input, the Jacobian of output `which`, with shape output + input."""
+        out = self.outputs[which]
+
+        def pull_one(cotangent: Any) -> list[Any]:
+            return self.pull([cotangent if i == which else None for i in range(len(self.outputs))])
+
+        if 0 < out.size <= _FEW_ROWS:
+            pulled = [pull_one(row.reshape(out.shape)) for row in np.eye(out.size, dtype=out.dtype)]
+            return [np.stack(rows).reshape(out.shape + rows[0].shape) for rows in zip(*pulled, strict=True)]
+        linear = Recording(pull_one, generic(out))
+        with np.errstate(all="ignore"), switched(recording=self.nested):
+            blocks = replay_on_basis(linear.inputs[0], linear.active, linear.outputs)
+        return [_result(block, self.nested) for block in blocks]
+
+    def jacobians(self) -> list[list[Any]]:
+        """The Jacobian of each output by each input, from whichever side has fewer entries."""
+        n_in = sum(math.prod(node.shape) for node in self.inputs)
+        n_out = sum(x.size for x in self.outputs)
+        opaque = any(node.op is not None and node.op.kind == "opaque" for node in self.active)
+        if n_out <= 4 * n_in + 32 or opaque:
+            return [self.rows(i) for i in range(len(self.outputs))]
+        flipped = self.transposed()
+        columns = [flipped.rows(j) for j in range(len(self.inputs))]
+        return [
+            [
+                np.moveaxis(column[i], range(x.ndim), range(-x.ndim, 0)).astype(x.dtype)
+                for x, column in zip(flipped.outputs, columns, strict=True)
+            ]
+            for i in range(len(self.outputs))
+        ]
+
+
+def _enclosed(roots: list[Node], inputs: list[Node], since: int) -> set[Any] | None:
+    """The records behind `roots`, if every path back ends at one of `inputs`, as it mostly does."""
+    found: set[Any] = {None, *inputs}
+    stack: list[Any] = [*roots, *(node.parents[0] for node in inputs)]
+    while stack:
+        node = stack.pop()
+        if node not in found:
+            op = node.op
+            if node.seq < since or op is None or op is ops.copy_op:  # another tape may start here
+                return None
+            found.add(node)
+            stack += node.parents
+    found.remove(None)
+    return found
+
+
+def _floats(x: Any) -> Tensor:
+    if x is None:
+        raise TypeError("Expected numbers to differentiate, and got None. Is a return missing?")
+    if type(x) is Tensor and x._node is not None:
+        return x
+    tensor = as_tensor(x)
+    return tensor if tensor.dtype.kind == "f" else tensor.astype(floating(tensor.dtype))
+
+
+def _argument(x: Any) -> Tensor:
+    """A number stays a scalar, so that `y = x; y *= x` leaves `x` alone as it would outside."""
+    return _floats(x)[()] if isinstance(x, _NUMBERS) else _floats(x)
+
+
+def _is_recorded(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.requires_grad
+
+
+def generic(like: Any) -> Any:
+    """A point at which to record a linear map. Equal entries could cancel and pass for an unused branch."""
+    return np.sqrt(np.arange(2, like.size + 2, dtype=like.dtype)).reshape(like.shape)
+
+
+def _variable(x: Tensor) -> Node:
+    value = x._read() if type(x) is Tensor else x.detach()._value
+    node = Node(ops.copy_op, [value], {}, [x._node if mode.recording else None], value)
+    node.name = x._name
+    return node
+
+
+def _result(x: Any, recorded: bool) -> Any:
+    if not isinstance(x, Tensor):
+        return np.array(x, order="C")
+    return x.copy() if recorded else mode.runner.plain(x._read(), copy=True)

@@ -1,0 +1,1 @@
+"""What a trace took for granted, as checks that later calls must pass."""

@@ -1,0 +1,1 @@
+"""Rewrites of a program that make it quicker to run."""

@@ -1,0 +1,85 @@
+"""The simplifier for a back end: which ops it takes whole, and cheaper forms that are equal to rounding."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd import ops, quick
+from tinygrad_mlp.autograd.core.op import Op
+from tinygrad_mlp.graph.canonical import Canonical
+from tinygrad_mlp.graph.program import Var
+from tinygrad_mlp.graph.simplify import can_stand_for
+
+_SCALINGS = (ops.multiply, ops.divide, ops.negative)
+
+
+class Rewrites(Canonical):
+    def __init__(self, native: bool) -> None:
+        super().__init__()
+        self._native = native
+        self._one_hots: set[Var] = set()  # values whose rows are known to hold one 1, and zeros
+
+    def parts(self, e: Var) -> Callable[..., Any] | None:
+        op: Any = e.op
+        if op is ops.keep_zero and e.args[1].shape == e.shape and _stays_zero(*e.args):
+            return lambda g, share: share
+        if op is ops.keep_zero and self._native and _is_multiple(e.args[1], e.args[0]):
+            return lambda g, share: np.where(g == 0, 0, share)
+        is_softmax = op in (ops.softmax_op, ops.log_softmax_op) and e.params["axis"] == (1,)
+        if is_softmax and not self._native and quick.adder(e.shape, e.dtype, (1,)) is not None:
+            return None  # its forward is quicker than NumPy's calls for its parts
+        return op.expand if op.expand and self._native else op.forward if op.composite else None
+
+    def rewritten(self, old: Var) -> Var:
+        new = super().rewritten(old)
+        if old.op is ops.one_hot:
+            self._one_hots.add(new)
+        return new
+
+    def _again(self, e: Var, op: Op, *args: Var) -> Var:
+        return self.emit(op, args, {}, e.shape, e.dtype)
+
+    def _sum(self, e: Var, x: Var) -> Var | None:
+        """Each row of one-hot rows times a finite number adds up to that number."""
+        if x.op is ops.multiply and x.args[0] in self._one_hots and e.params["axis"] == (len(x.shape) - 1,):
+            factor = x.args[1]
+            if factor.is_number and np.isfinite(factor.constant) and factor.constant != 0:
+                return self.constant(np.broadcast_to(factor.constant, e.shape))
+        return super()._sum(e, x)
+
+    def _square(self, e: Var, x: Var) -> Var:
+        return self._again(e, ops.multiply, x, x)
+
+    def _power(self, e: Var, a: Var, b: Var) -> Var | None:
+        if not can_stand_for(a, e):
+            return None
+        for exponent in (2, 3, 4):
+            if b.equals(exponent):
+                lower = self._again(e, ops.power, a, self.constant(np.array(exponent - 1, a.dtype)))
+                return self._again(e, ops.multiply, lower, a)
+        if b.equals(0.5) or b.equals(-1):
+            return self._again(e, ops.sqrt if b.equals(0.5) else ops.reciprocal, a)
+        return super()._power(e, a, b)
+
+    def _bitwise_or(self, e: Var, a: Var, b: Var) -> Var | None:
+        return self.constant(np.broadcast_to(True, e.shape)) if e.dtype == bool and a.equals(1) else None
+
+
+def _stays_zero(g: Var, share: Var) -> bool:
+    """Whether `share` cannot be NaN where `g` is 0, so that `keep_zero(g, share)` has nothing to do."""
+    if g.constant is not None and g.constant.all():
+        return True
+    while share.op in _SCALINGS and share is not g:
+        factors = [a.constant for a in share.args[1:]]
+        if not all(c is not None and np.isfinite(c).all() and c.all() for c in factors):
+            return False
+        share = share.args[0]
+    return share is g
+
+
+def _is_multiple(share: Var, g: Var) -> bool:
+    """Whether `share` is `g` times something. Then a test of `g` alone does what `keep_zero` does."""
+    while share is not g and share.op in _SCALINGS:
+        share = share.args[0]
+    return share is g
