@@ -42,14 +42,15 @@ class Op:
     An op without rules carries no gradient.
 
     `kind` is "elementwise"; "reduce", whose rule gets `g` and `out` with the reduced axes kept; "view",
-    whose result may share memory; "opaque", a user's code, about which nothing is assumed; or "other".
+    whose result may share memory; "matrices", for the last two axes of each input, as in `np.linalg`;
+    "opaque", a user's code, about which nothing is assumed; or "other".
     """
 
     name: str
     forward: Callable[..., Any]
     rules: Rules | None = None
     _: KW_ONLY
-    kind: Literal["elementwise", "reduce", "view", "opaque", "other"] = "elementwise"
+    kind: Literal["elementwise", "reduce", "view", "matrices", "opaque", "other"] = "elementwise"
     # The rest describes the op to other parts. The core reads none of it.
     domain: tuple[float, float] = REALS
     selects: bool = False  # leaves entries out, which must then contribute exactly 0
