@@ -29,7 +29,7 @@ _PUBLIC = {
     "nn": "MLP",
     "training": "fit load save",
     "explain": "derive draw",
-    "check": "compare compare_mlp",
+    "check": "compare compare_layer compare_mlp",
 }
 _PARTS = ("hand", "nn", "optim", "testing", "training")
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names.split()}

@@ -2,10 +2,16 @@
 
 import numpy as np
 
-import tinygrad_mlp as tm
+from tinygrad_mlp.check.comparison import SEARCH_SECONDS, examine
+from tinygrad_mlp.check.pair import Pair
 
 SCALES = (1.0, 0.01)
 _NOTICEABLE = 1e-12  # of a gradient's largest entry
+
+
+def by_numbers(loss, hand, *args):
+    """`compare` as it is without source. These mistakes are behind switches, so there is no line to find."""
+    return examine(Pair(loss, hand, args), SEARCH_SECONDS, mending=False)
 
 
 def first_changed(network, mistake, named, args):
@@ -25,7 +31,7 @@ def score(network, mistake, named, args):
     first = first_changed(network, mistake, named, args)
     if first is None:
         return {}, None
-    report = tm.compare(*network.functions(mistake, named), *args)
+    report = by_numbers(*network.functions(mistake, named), *args)
     expected, found = network.kinds[mistake], report.cause and report.cause.kind
     marks = {"mistake caught": report.verdict == "fail", "no other cause given": found in (None, expected)}
     if named and network.loss(*args)[1]:

@@ -1,7 +1,8 @@
-"""Hand against auto: check gradients written by hand, and say which step is wrong and why."""
+"""Hand against auto: check gradients written by hand, and say which line is wrong, why, and what mends it."""
 
 from tinygrad_mlp.check.comparison import compare
+from tinygrad_mlp.check.layer import compare_layer
 from tinygrad_mlp.check.mlp import compare_mlp
-from tinygrad_mlp.check.report import Cause, Report, Row
+from tinygrad_mlp.check.report import Cause, Location, Mistake, Report, Row
 
-__all__ = ["Cause", "Report", "Row", "compare", "compare_mlp"]
+__all__ = ["Cause", "Location", "Mistake", "Report", "Row", "compare", "compare_layer", "compare_mlp"]

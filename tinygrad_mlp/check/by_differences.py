@@ -8,7 +8,7 @@ import numpy as np
 from tinygrad_mlp.check.claims import Array, Claim, Gradients
 from tinygrad_mlp.check.differences import Differences
 from tinygrad_mlp.check.rounding import HARMLESS_ERROR, largest
-from tinygrad_mlp.check.verdicts import Precision, Reference
+from tinygrad_mlp.check.verdicts import Precision, Reference, noise_of
 
 _MARGIN = 8  # times the estimated error
 
@@ -18,11 +18,8 @@ def by_layer(claims: list[Claim]) -> list[Claim]:
     return sorted(claims, key=lambda claim: [-int(n) for n in re.findall(r"\d+", claim.name)[:1] or [0]])
 
 
-def by_differences(
-    f: Callable[[Gradients], Array], point: Gradients, claims: list[Claim], precision: Precision
-) -> Reference:
-    differences = Differences(f, point)
-    reference = Reference({}, precision, max(256 * float(precision.eps), 1e-10))
+def by_differences(differences: Differences, claims: list[Claim], precision: Precision) -> Reference:
+    reference = Reference({}, precision, max(256 * float(precision.eps), 1e-10), noise_of(claims))
     for claim in claims:
         name = claim.name
         reference.auto[name], error, jump = differences.gradient(name, claim.hand)

@@ -1,4 +1,4 @@
-"""The reference from the tape: record the forward, and allow for rounding, kinks and conventions."""
+"""The reference from the tape: allow for rounding, kinks and conventions."""
 
 import dataclasses
 import math
@@ -11,40 +11,11 @@ import numpy as np
 from tinygrad_mlp.autograd.core.errors import TapeError
 from tinygrad_mlp.check import rounding
 from tinygrad_mlp.check.backward import Backward, Edits
-from tinygrad_mlp.check.claims import Array, Claim, Gradients, Quantities
+from tinygrad_mlp.check.claims import Array, Claim, Gradients
 from tinygrad_mlp.check.kinks import Kinks
-from tinygrad_mlp.check.verdicts import Precision, Reference
+from tinygrad_mlp.check.verdicts import Precision, Reference, noise_of
 from tinygrad_mlp.explain.recorded import Run, holds_floats, record
 from tinygrad_mlp.explain.steps import in_steps
-
-
-def recorded(
-    loss: Callable[..., Any], args: Sequence[Any], quantities: Quantities, claims: list[Claim]
-) -> Run:
-    """The loss on the tape, with only what leads to the claims left as records. May raise anything."""
-    claimed = {claim.name for claim in claims}
-    entries = quantities.arguments.values()
-    floats = claimed | {e.name for e in entries if holds_floats(e.value)}
-    matrices = floats | {e.name for e in entries if np.ndim(e.value) > 1}
-    # Data has to be on the tape too for `X.dot(W)`, and where an intermediate depends on data alone.
-    *first_tries, last_try = dict.fromkeys(map(frozenset, (claimed, floats, matrices)))
-    run = None
-    for vary in first_tries:
-        try:
-            run = record(loss, args, vary)
-        except Exception:  # the user's code, on objects that it was not written for
-            continue
-        if claimed <= run.named.keys() or vary == floats:
-            break
-    run = run or record(loss, args, last_try)
-    run = run.confined_to(node for name, node in run.named.items() if name in claimed)
-    size = rounding.largest(quantities.value)
-    if (
-        np.shape(run.value) != quantities.value.shape
-        or rounding.largest(run.value - quantities.value) > 1e-2 * size + 1e-5
-    ):
-        raise TapeError("It gives another value on Tensors than on arrays.")
-    return run
 
 
 class ByTape:
@@ -60,21 +31,21 @@ class ByTape:
         # A plain running sum of n terms loses about √n roundings.
         longest = max((side for node in backward.nodes for side in node.shape), default=1)
         relative = self.eps * max(32, 4 * math.sqrt(longest))
-        self.reference = Reference(backward.gradients({}), precision, relative)
+        self.reference = Reference(backward.gradients({}), precision, relative, noise_of(claims))
         self.kinks = Kinks(backward, self.eps)
         self.slopes: Edits = {}
         self.claims = self._with_factors()
-        if self._failing():  # most right answers are close enough without the dearer allowances
+        if self.failing():  # most right answers are close enough without the dearer allowances
             self._allow_for_rounding()
             self._choose_slopes()
 
-    def _failing(self) -> list[Claim]:
+    def failing(self) -> list[Claim]:
         return [c for c in self.claims if not self.reference.agrees(c, self.reference.factor(c))]
 
     def _use(self, slopes: Edits) -> int:
         self.slopes, self.reference.auto = slopes, self.backward.gradients(slopes)
         self.claims = self._with_factors()
-        return len(self._failing())
+        return len(self.failing())
 
     def _allow_for_rounding(self) -> None:
         slack = self.reference.slack = rounding.spread(self.backward, self.kinks.at(0.6), self.eps)
@@ -91,7 +62,7 @@ class ByTape:
         if not self._use(usual) or not self.kinks.count:
             return
         reach = self.kinks.reach()
-        rows = [(self.reference.judge(claim), reach[claim.name]) for claim in self._failing()]
+        rows = [(self.reference.judge(claim), reach[claim.name]) for claim in self.failing()]
         if any(np.isinf(row.error) or (row.wrong & ~reached).any() for row, reached in rows):
             return  # no choice of slopes could mend those entries
         sizes = {name: rounding.largest(g) for name, g in self.backward.gradients(self.kinks.at(0.6)).items()}

@@ -1,76 +1,152 @@
 """`compare`: hand against auto."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.check import notes
-from tinygrad_mlp.check.pair import Function, Pair, in_float64, precision_of
-from tinygrad_mlp.check.report import Report
-from tinygrad_mlp.check.reporting import report_on
-from tinygrad_mlp.explain.recorded import with_arrays
+from tinygrad_mlp.check.calls import Function
+from tinygrad_mlp.check.mending import mend
+from tinygrad_mlp.check.pair import Pair, as_numbers, in_float64, precision_of
+from tinygrad_mlp.check.reading import Reader, Reading, parameters_left
+from tinygrad_mlp.check.report import Cause, Report, Row
+from tinygrad_mlp.check.truth import Truth, unjudged
+from tinygrad_mlp.usercode.state import at
 
-_SEARCH_SECONDS = 6.0
+SEARCH_SECONDS = 7.0
+_SHARE_OF_THE_TAPE = 0.1  # of those seconds, where there is code to edit as well
+
+Finding = tuple[Report, Truth | None]
 
 
-def compare(loss: Function, hand: Function, *args: Any) -> Report:
-    """Check the gradients that `hand(*args)` returns against those of `loss(*args)`, both in plain NumPy.
+def compare(loss: Function, hand: Function, *args: Any, lr: float | None = None) -> Report:
+    """Check the backprop in `hand` against `loss`, both in plain NumPy. If it is wrong, find the line and a fix.
 
-    `loss` returns a scalar, or `(scalar, {"Z1": Z1, ...})` to name intermediates. `hand` returns one array,
-    a tuple in argument order, the arguments' own structure, or a dict keyed `W1` or `dW1`. Each gradient has
-    the shape of its quantity; if `loss` returns a vector it is a Jacobian, of shape
-    `result.shape + quantity.shape`. Both functions get copies of the arguments.
+    They may be functions or methods, or one function that does both. `hand` may return its gradients, store
+    them, or only update the weights; `lr` is then the step that it takes. The weights may be among `args`, or
+    held by objects, closures or globals. All of that is as it was afterwards.
 
     >>> def loss(z):
     ...     return np.sum(np.tanh(z))
-    >>> report = compare(loss, lambda z: 1 - z**2, np.array([0.5, -1.0, 2.0]))
-    >>> report.verdict, report.first_wrong, report.cause.kind
-    ('fail', 'dz', 'activation')
+    >>> def hand(z):
+    ...     a = np.tanh(z)
+    ...     return 1 - z**2
+    >>> report = compare(loss, hand, np.array([0.5, -1.0, 2.0]))
+    >>> report.verdict, report.cause.kind, report.fix
+    ('fail', 'activation', 'return 1 - a**2')
     """
     if not (callable(loss) and callable(hand)):
         raise TypeError("compare takes two functions and then their arguments: compare(loss, hand, W, X, y).")
-    return examine(loss, hand, args, _SEARCH_SECONDS)
+    return examine(Pair(loss, hand, args, checked_rate(lr)), SEARCH_SECONDS)
 
 
-def examine(loss: Function, hand: Function, args: Sequence[Any], seconds: float) -> Report:
-    """`compare`, with about `seconds` of work allowed in the search for a cause."""
-    args = with_arrays(tuple(args))
-    with np.errstate(all="ignore"):
-        report = _best_reading(Pair(loss, hand, args), seconds)
-        if precision_of(tree.flatten(args)[0]).bits == 64:
-            return report
-        try:
-            again = Pair(loss, hand, tree.map_leaves(in_float64, args))
-        except Exception:  # code that insists on its own dtype
-            return report
-        return _weighed(report, _best_reading(again, seconds))
+def checked_rate(lr: float | None) -> float | None:
+    if lr is not None and not 0 < lr < math.inf:
+        raise ValueError(f"lr is the size of the step that your code takes, a number above 0. Got {lr}.")
+    return lr
 
 
-def _best_reading(pair: Pair, seconds: float) -> Report:
-    reports = []
-    for claims in pair.readings:
-        reports.append(report_on(pair, claims, seconds))
-        if reports[-1].verdict == "pass":
-            break
-    # Of two failures, the literal reading is the one to tell if a mistake explains it.
-    explained = [report for report in reports[::-1] if report.match is not None]
-    return min([*explained, *reports], key=lambda report: sum(row.verdict != "pass" for row in report.rows))
+def examine(pair: Pair, seconds: float, mending: bool = True) -> Report:
+    """The report on `pair`, with about `seconds` allowed in the search for a cause and a fix."""
+    with pair.borrowed():
+        on_the_tape = seconds * (_SHARE_OF_THE_TAPE if pair.program.functions and mending else 1)
+        report, truth = _at_every_precision(pair, on_the_tape)
+        if truth is not None and report.verdict == "fail" and seconds and mending:
+            mend(report, truth, seconds)
+        if truth is not None and truth.reading.turns and report.verdict == "fail" and not report.fix:
+            return unjudged(truth.claims, notes.SEVERAL_STEPS)
+        return report
 
 
-def _weighed(coarse: Report, sharp: Report) -> Report:
+def _at_every_precision(pair: Pair, seconds: float) -> Finding:
+    coarse = _best_finding(pair, seconds)
+    if coarse[1] is None or precision_of(map(pair.start, coarse[1].reading.quantities.parameters)).bits == 64:
+        return coarse
+    before = dict(pair.base)
+    try:
+        pair.base = {n: in_float64(pair.start(n)) for n in pair.entries if precision_of([pair.start(n)]).bits < 64}
+        pair.base = before | pair.base
+        sharp = _best_finding(pair, seconds)
+        if _is_sharper(coarse[0], sharp[0]):
+            sharp[0].notes.append(notes.IN_FLOAT64)
+            return sharp
+    except Exception:  # code that insists on its own dtype
+        pass
+    pair.base = before
+    return coarse
+
+
+def _best_finding(pair: Pair, seconds: float) -> Finding:
+    """The first reading that passes, or else the one by which least is wrong."""
+    best = []
+    for readings in Reader(pair).readings():
+        found = []
+        for reading in readings:
+            found.append(_finding(pair, reading, seconds))
+            if found[-1][0].verdict == "pass":
+                return found[-1]
+        # Of two failures, the literal reading is the one to tell if a mistake explains it.
+        explained = [finding for finding in found[::-1] if finding[0].match is not None and len(found) == 2]
+        best.append(min([*explained, *found], key=lambda finding: _share_wrong(finding[0].rows)))
+    return min(best, key=lambda f: (_share_wrong(f[0].rows), sum(min(row.error, 2) for row in f[0].rows)))
+
+
+def _share_wrong(rows: Iterable[Row]) -> float:
+    return float(np.mean([row.verdict != "pass" for row in rows] or 1))
+
+
+def _finding(pair: Pair, reading: Reading, seconds: float) -> Finding:
+    truth = Truth(pair, reading)
+    if why := _obstacle(truth):
+        return unjudged(truth.claims, why), None
+    report = truth.report(truth.claims, seconds)
+    _check_their_loss(report, truth)
+    report.unchecked = [e.name for e in parameters_left(reading, {row.name for row in report.rows}, pair)]
+    report.jacobian = truth.value.size > 1
+    report.notes += [*reading.notes, *notes.on_rows(report.rows, truth.value)]
+    report.notes += [notes.STEP_FITTED] * reading.fits_the_step(pair)
+    return report, truth
+
+
+def _obstacle(truth: Truth) -> str | None:
+    """Why the person's numbers can be called neither right nor wrong, if that is so."""
+    pair, reading = truth.pair, truth.reading
+    claims = [claim for claim in truth.claims if not claim.intermediate and claim.hand.size]
+    if not truth.has_the_same_loss():
+        return notes.NOT_REPEATABLE
+    if claims and np.isfinite(truth.value).all() and not any(pair.matters(claim.name) for claim in claims):
+        return notes.on_a_constant_loss([claim.name for claim in claims])
+    if reading.fits_the_step(pair) and sum(claim.hand.size for claim in truth.claims) == 1:
+        return notes.ONE_NUMBER
+    return reading.obstacle
+
+
+def _check_their_loss(report: Report, truth: Truth) -> None:
+    pair, path = truth.pair, truth.reading.loss
+    if path is None or pair.is_joint:
+        return
+    theirs = as_numbers(at(pair.run(alone=truth.reading.alone), path)).astype(float).reshape(())
+    ours = truth.value.reshape(())
+    if not np.isclose(theirs, ours, max(1e-5, 1000 * float(truth.precision.eps)), 1e-12, equal_nan=True):
+        error = float(abs(theirs - ours) / max(abs(theirs), abs(ours)))
+        report.rows.insert(0, Row("loss", "fail", error, theirs, ours, np.ones((), bool)))
+        text = f"the loss differs: hand returns {theirs:.9g}, and the loss function gives {ours:.9g}."
+        report.cause, report.match, report.right = Cause("loss", text), None, None
+
+
+def _is_sharper(coarse: Report, sharp: Report) -> bool:
     """Choose between the reports at the user's precision and in float64, where rounding hides far less."""
     worst, sharp_worst = (max((row.error for row in report.rows), default=0.0) for report in (coarse, sharp))
     repeated = sharp_worst <= 10 * worst + 1e-5  # not so if `hand` adds to its earlier result
     # Without a cause, a tiny difference may only be float32 inside the person's code.
     slight = sharp.verdict == "pass" or (sharp.cause is None and sharp_worst < 1e-5)
     if sharp.verdict == "inconclusive" or not repeated or (coarse.verdict == "pass" and slight):
-        return coarse
+        return False
     # Differences give no estimate of the person's own rounding, so there only a NaN or an infinity stands.
     ruinous = worst > (1e-2 if coarse.method == "tape" else 2)
     if (coarse.verdict, sharp.verdict) == ("fail", "pass") and ruinous:
         coarse.notes.append(notes.LOSES_DIGITS)
-        return coarse
-    sharp.notes.append(notes.IN_FLOAT64)
-    return sharp
+        return False
+    return True

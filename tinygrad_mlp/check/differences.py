@@ -10,7 +10,7 @@ import numpy as np
 from tinygrad_mlp.check.claims import Array, Gradients
 from tinygrad_mlp.check.rounding import largest
 
-MOST_PROBES = 3000  # for one array; beyond that, its entries are probed in groups
+MOST_PROBES = 200  # for one array; beyond that, its entries are probed in groups
 _FIRST_STEP = 2.0**-9  # of the size of the array's entries
 _SMALLEST_LEVEL = 10  # steps are powers of 4
 
@@ -32,6 +32,7 @@ class Differences:
     def __init__(self, f: Callable[[Gradients], Array], point: Gradients) -> None:
         self.f, self.point = f, point
         self.centre = f(point)
+        self._probed: dict[str, _Probes] = {}
         rng = np.random.default_rng(0)
 
         def nearby(size: float) -> Array:
@@ -83,28 +84,53 @@ class Differences:
                 tried.append(estimate(level := level - 1))
         return min(tried, key=lambda slope: slope.error)
 
+    def _probes(self, name: str) -> "_Probes":
+        if name not in self._probed:
+            x = self.point[name]
+            count = min(x.size, MOST_PROBES)
+            groups = np.arange(x.size) * count // max(x.size, 1)
+            weights = np.random.default_rng(0).uniform(0.5, 1, x.size) if count < x.size else np.ones(x.size)
+            slopes = [self.along({name: (weights * (groups == i)).reshape(x.shape)}) for i in range(count)]
+            columns = [[s.value, np.full(self.centre.shape, s.error), np.abs(s.jump)] for s in slopes]
+            table = np.moveaxis(np.reshape(columns, (count, 3, *self.centre.shape)), 0, -1)
+            self._probed[name] = _Probes(groups, weights, *table)
+        return self._probed[name]
+
+    def probed(self, name: str, hand: Array) -> tuple[Array, Array]:
+        """What `hand` says that the probes of one array should give, and what they gave."""
+        probes = self._probes(name)
+        if hand.size != self.centre.size * len(probes.groups):
+            return np.zeros(probes.values.shape), probes.values
+        return probes.summed(np.nan_to_num(hand.reshape(*self.centre.shape, -1)) * probes.weights), probes.values
+
     def gradient(self, name: str, hand: Array) -> tuple[Array, Array, Array]:
         """The slopes by one array, their errors, and the jumps at kinks.
 
         In a large array, a group of entries is probed at once, in a random direction. The result is then
         `hand` with each group moved just far enough to agree with its probe.
         """
-        x = self.point[name]
-        shape = (*self.centre.shape, x.size)
-        value, error, jump = np.zeros(shape), np.zeros(shape), np.zeros(shape)
-        if x.size > MOST_PROBES and hand.size == value.size:
-            value += np.nan_to_num(hand.reshape(shape))
-        rng = np.random.default_rng(0)
-        for group in np.array_split(np.arange(x.size), min(x.size, MOST_PROBES)) if x.size else ():
-            weights = rng.uniform(0.5, 1, len(group)) if len(group) > 1 else np.ones(1)
-            direction = np.zeros(x.size)
-            direction[group] = weights
-            slope = self.along({name: direction.reshape(x.shape)})
-            missing = slope.value - value[..., group] @ weights
-            value[..., group] += missing[..., None] * weights / (weights @ weights)
-            error[..., group], jump[..., group] = slope.error, np.abs(slope.jump)[..., None]
-        full = self.centre.shape + x.shape
-        return value.reshape(full), error.reshape(full), jump.reshape(full)
+        probes, full = self._probes(name), self.centre.shape + self.point[name].shape
+        groups, weights = probes.groups, probes.weights
+        value = probes.values
+        if len(groups) > MOST_PROBES:
+            claimed, true = self.probed(name, hand)
+            value = ((true - claimed) / probes.summed(weights**2))[..., groups] * weights
+            value += np.nan_to_num(hand.reshape(value.shape)) if hand.size == value.size else 0
+        return value.reshape(full), probes.errors[..., groups].reshape(full), probes.jumps[..., groups].reshape(full)
+
+
+class _Probes(NamedTuple):
+    """Each entry's group and its weight in that group's direction; and what was found for each group."""
+
+    groups: Array
+    weights: Array
+    values: Array
+    errors: Array
+    jumps: Array
+
+    def summed(self, x: Array) -> Array:
+        starts = np.flatnonzero(np.diff(self.groups, prepend=-1))
+        return np.add.reduceat(x, starts, axis=-1) if starts.size else x
 
 
 def _sharp(slope: Slope) -> bool:

@@ -25,7 +25,43 @@ NOT_SETTLED = "The steps on the tape do not settle the slope here, so this is by
 BETWEEN_SIDES = "The point lies on a kink, where any slope between the one-sided ones passes."
 IN_FLOAT64 = "Your functions were run again in float64, where rounding hides less. These are its figures."
 LOSES_DIGITS = "In float64 the same code passes: its formulas are right, but lose too many digits."
+WITHOUT_EPSILON = "Your gradients are those of the loss without the small epsilon that it adds or clips to."
+STEP_FITTED = "The step was fitted to your update, so a factor common to all gradients went unchecked. Pass lr."
+ONE_NUMBER = "An update of one number fits any gradient of its sign. Pass the step as lr."
+FIRST_STEP = "Your code makes several steps. It was stopped after the first."
+SEVERAL_STEPS = (
+    "Your code makes several steps, and the first is not along the gradient of this loss, as it would not be "
+    "for a part of the batch. Pass the function that makes one step, or one example only."
+)
+ADAPTIVE = (
+    "The update moves every weight equally far, as Adam's first does, so it hides the gradients. Pass the "
+    "function that computes them, or store them under names such as dW."
+)
+ADAPTIVE_AND_STORED = "The update is an adaptive one, such as Adam's. The stored gradients were checked, not it."
+REACHES_OUTSIDE = "No edits were tried, since line {} may write a file or start a program."
+_GUESSES = ("This would explain", "One number fits", "The search for a cause")
 _FLAT = 1e-4  # a slope that passes next to nothing
+
+
+def is_a_guess(note: str) -> bool:
+    """Whether the note is about causes that the numbers alone left open."""
+    return note.startswith(_GUESSES) or "several mistakes give" in note
+
+
+def on_a_constant_loss(names: list[str]) -> str:
+    return (
+        f"The loss does not depend on {listed(names)}. It may be a stub, or read its own copy of them; "
+        "then leave them out of the arguments, and they will be found where it reads them."
+    )
+
+
+def on_unknown(keys: list[str]) -> list[str]:
+    return [f"No variable of the forward goes with {listed(keys)}, so that is not checked."] * bool(keys)
+
+
+def on_aside(aside: list[Claim]) -> list[str]:
+    names = listed([claim.name for claim in aside])
+    return [f"The loss is not computed from {names}, so that is not checked."] * bool(aside)
 
 
 def on_rows(rows: list[Row], value: Array) -> Iterator[str]:
@@ -38,20 +74,18 @@ def on_rows(rows: list[Row], value: Array) -> Iterator[str]:
         yield "The loss itself is NaN or infinite here. tm.detect_anomaly() finds the step."
 
 
-def on_differences(reference: Reference, point: Gradients, rows: list[Row]) -> Iterator[str]:
+def on_differences(reference: Reference, rows: list[Row]) -> Iterator[str]:
     if slight := [
         row.name for row in rows if row.verdict == "pass" and 1e-8 < row.error <= reference.relative
     ]:
         yield f"{listed(slight)}: off by so little that rounding, or the ε of a log(p + ε), may explain it."
     if reference.leeway:
         yield BETWEEN_SIDES
-    if large := [name for name, x in point.items() if x.size > MOST_PROBES]:
+    if large := [row.name for row in rows if row.auto.size > MOST_PROBES]:
         yield f"The entries of {listed(large)} were probed in {MOST_PROBES:,} groups, not one by one."
 
 
-def on_tape(tape: ByTape, aside: list[Claim]) -> Iterator[str]:
-    if aside:
-        yield f"The loss is not computed from {listed([c.name for c in aside])}, so that is not checked."
+def on_tape(tape: ByTape) -> Iterator[str]:
     if tape.kinks.count and any(reached.any() for reached in tape.kinks.reach().values()):
         yield "The point lies on a kink, where any valid subgradient passes."
     if _batch_of_one(tape.backward):

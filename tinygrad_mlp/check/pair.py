@@ -1,26 +1,30 @@
-"""A person's two functions, run on copies of their arguments."""
+"""A person's two functions, run from the same state again and again, which is put back at the end."""
 
+import ast
 import copy
-import dataclasses
-import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import io
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from functools import partial
+from types import CodeType
+from typing import Any, Self
 
 import numpy as np
 
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.convert import as_array, same_bytes
-from tinygrad_mlp.check.claims import Array, Claim, Gradients, Quantities
+from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.check.calls import Function, planned, takes
+from tinygrad_mlp.check.claims import Array, is_numeric
+from tinygrad_mlp.check.spelling import LOSS
 from tinygrad_mlp.check.verdicts import Precision
-from tinygrad_mlp.explain.recorded import entries_of, entries_of_call, holds_floats, split_result, with_arrays
+from tinygrad_mlp.explain.recorded import Entry, Path, argument_names, endings, entries_of, holds_floats, with_arrays
+from tinygrad_mlp.usercode.source import Clock, Program, Statement, Stop, Unit, block, call
+from tinygrad_mlp.usercode.state import Held, State, at, is_number, is_own, parts
 
-Function = Callable[..., Any]
-_MOST_ROWS, _MOST_ENTRIES = 10_000, 25_000_000  # of a Jacobian
-
-
-def copied(args: Sequence[Any]) -> Any:
-    """Leaf by leaf, so that an array given twice becomes two arrays, as it is two quantities."""
-    return tree.map_leaves(copy.deepcopy, tuple(args))
+Point = Mapping[str, Any]  # other values for some entries, by name
 
 
 def in_float64(value: Any) -> Any:
@@ -33,49 +37,210 @@ def precision_of(values: Iterable[Any]) -> Precision:
     return np.finfo(min([np.dtype(np.float64), *dtypes], key=lambda dtype: dtype.itemsize))
 
 
+def as_numbers(value: Any) -> Array:
+    return np.array(as_array(with_arrays(value)))
+
+
+def _is_the_persons(x: Any) -> bool:
+    """Whether an argument is an object or a function of theirs. It is then saved and put back, not copied."""
+    return not is_number(x) and (callable(x) or is_own(type(x)) or bool(parts(x)))
+
+
+def _size(x: Any) -> int:
+    return x.size if isinstance(x, Tensor) else np.size(x) if is_numeric(x) else 0
+
+
 class Pair:
-    """`value` is what the loss gave, and `readings` are the ways to understand what `hand` gave."""
+    """`entries` are the numbers that could have a gradient: the `arguments`, and then what is `held`."""
 
-    def __init__(self, loss: Function, hand: Function, args: tuple[Any, ...]) -> None:
-        self.loss, self.args = loss, args
-        self.entries = entries_of_call(loss, args)
-        self.value, intermediates = self._run(args)
-        self.quantities = Quantities(self.entries, entries_of(with_arrays(dict(intermediates))), self.value)
-        # Straight after the plain forward, since that may have left a cache for `hand` to read.
-        readings = self.quantities.readings(hand(*copied(args)))
-        self.readings = [[self._as_jacobian(claim) for claim in claims] for claims in readings]
+    is_layer = False
 
-    def _run(self, args: Sequence[Any]) -> tuple[Array, dict[Any, Any]]:
-        value, intermediates = split_result(self.loss(*copied(args)))
-        return np.array(as_array(with_arrays(value)), np.float64), intermediates
+    def __init__(
+        self,
+        loss: Function,
+        hand: Function,
+        args: Sequence[Any],
+        lr: float | None = None,
+        known: Mapping[CodeType, Unit] = {},
+    ) -> None:
+        self.loss, self.hand, self.lr = loss, hand, lr
+        self.is_joint = loss == hand  # one function gives the loss and the gradients
+        self.names = argument_names(loss if takes(loss, len(args)) else hand, len(args))
+        args = with_arrays(tuple(args))
+        self._structure = tree.flatten(args)[1]
+        self.arguments = entries_of(dict(zip(self.names, args, strict=True)))
+        objects = {e.name: e.value for e in self.arguments if _is_the_persons(e.value)}
+        owners = {"self": x.__self__ for x in (hand, loss) if hasattr(x, "__self__")}
+        self.state = State({**owners, **objects, "loss()": loss, "hand()": hand})
+        self.program = Program(self.state.functions, known)
+        self._shared = set(objects)
+        self.held = _named(self.state.held, {e.name for e in self.arguments})
+        self.entries = {e.name: e for e in self.arguments if is_numeric(e.value)} | {
+            name: Entry(name, _readable(held.paths[0]), held.saved) for name, held in self.held.items()
+        }
+        self.base: dict[str, Any] = {}  # other values that every run starts from
+        self.outcome: dict[str, Any] = {}
+        self._matters: dict[str, bool] = {}
+        self._call_loss = planned(loss, self.names, lr if self.is_joint else None)
+        self._hand_calls: dict[bool, Any] = {}
 
-    def repeats(self) -> bool:
-        """Whether the forward gives its value again. This also puts back any cache that it keeps."""
-        return same_bytes(self._run(self.args)[0], self.value)
+    @contextmanager
+    def borrowed(self) -> Iterator[Self]:
+        """Inside this block the person's state is ours, and what their code prints goes nowhere."""
+        try:
+            with self.program.installed(), redirect_stdout(io.StringIO()), np.errstate(all="ignore"):
+                yield self
+        finally:
+            try:
+                self.state.restore()
+            except KeyboardInterrupt:
+                self.state.restore()
+                raise
 
-    def value_at(self, point: Gradients) -> Array:
-        """The forward in float64, with other values for some entries."""
-        leaves = [point[e.name][()] if e.name in point else in_float64(e.value) for e in self.entries]
-        value = self._run(tree.unflatten(tree.flatten(self.args)[1], leaves))[0]
-        return value if value.size > 1 else value.reshape(())
+    def start(self, name: str, point: Point = {}) -> Any:
+        """What an entry holds at the start of a run."""
+        return point.get(name, self.base.get(name, self.entries[name].value))
 
-    def precision(self, claims: list[Claim]) -> Precision:
-        return precision_of([*(entry.value for entry in self.entries), *(claim.hand for claim in claims)])
+    def reset(self, point: Point) -> None:
+        self.state.restore()
+        self.state.replace({self.held[n]: x for n, x in {**self.base, **point}.items() if n in self.held})
 
-    def _as_jacobian(self, claim: Claim) -> Claim:
-        """A Jacobian may come as a matrix, outputs by inputs; an elementwise function's, as its diagonal."""
-        out, shape, hand = self.value, self.quantities.shape(claim.name), claim.hand
-        inputs = math.prod(shape)
-        if out.size == 1:
-            fits = hand.shape == out.shape + shape
-            return dataclasses.replace(claim, hand=hand.reshape(shape)) if fits else claim
-        if not 0 < out.size <= _MOST_ROWS or out.size * inputs > _MOST_ENTRIES:
-            raise ValueError(
-                f"The function returns shape {out.shape}, so {claim.label} is a Jacobian of {out.size:,} by "
-                f"{inputs:,}. The limits are 1 to {_MOST_ROWS:,} rows and {_MOST_ENTRIES:,} entries. "
-                "Return a scalar, or use smaller inputs."
+    def _copied_arguments(self, point: Point) -> list[Any]:
+        """Leaf by leaf, so that an array given twice becomes two arrays, as it is two quantities."""
+        values = [(e.name, self.start(e.name, point) if e.name in self.entries else e.value) for e in self.arguments]
+        keep = [(x, name in self._shared or (name in point and isinstance(x, Tensor))) for name, x in values]
+        return list(tree.unflatten(self._structure, [x if kept else copy.deepcopy(x) for x, kept in keep]))
+
+    def forward(self, point: Point = {}) -> tuple[Any, Any]:
+        """The loss, and what else it returned. The point may hold Tensors."""
+        self.reset(point)
+        return self._forward(self._copied_arguments(point))
+
+    def _forward(self, args: list[Any]) -> tuple[Any, Any]:
+        return self._value_and_cache(self._call_loss(args, None))
+
+    def _value_and_cache(self, result: Any) -> tuple[Any, Any]:
+        if isinstance(result, list) and any(isinstance(x, dict) or self.is_joint for x in result):
+            result = tuple(result)
+        if result is None:
+            result = self._stored_loss()
+        if not isinstance(result, tuple | dict):
+            return result, None
+        items = dict(tree.entries(result))
+        scalars = [key for key, x in items.items() if _size(x) == 1]
+        named = [key for key in scalars if LOSS.fullmatch(str(key))]
+        with_names = len(result) == 2 and isinstance(items.get(1), dict) and not self.is_joint
+        if not (keys := [0] if with_names else named if isinstance(result, dict) else scalars):
+            raise TypeError(
+                f"The loss returned a {type(result).__name__} with no single number in it. Return the loss, "
+                'or (loss, cache), or (loss, {"Z1": Z1, ...}) to name intermediates.'
             )
-        if hand.shape == shape == out.shape:
-            hand = np.diagflat(hand)
-        fits = hand.shape == (out.size, inputs)
-        return dataclasses.replace(claim, hand=hand.reshape(out.shape + shape)) if fits else claim
+        value = items.pop(keys[0])
+        rest = items if isinstance(result, dict) else tuple(items.values())
+        return value, rest[0] if isinstance(rest, tuple) and len(rest) == 1 else rest
+
+    def _stored_loss(self) -> Any:
+        for name, x in parts(self.state.roots.get("self")).items():
+            if LOSS.fullmatch(name) and _size(x) == 1:
+                return x
+        raise TypeError("The loss returned None. Is a return missing?")
+
+    def value(self, point: Point = {}) -> Array:
+        return np.array(as_numbers(self.forward(point)[0]), np.float64)
+
+    def run(
+        self, point: Point = {}, alone: bool = False, on_turn: Callable[[], None] | None = None
+    ) -> dict[str, Any]:
+        """All that `hand` leaves behind, for `at` to read before the next run.
+
+        It runs straight after the loss, whose caches it may read, unless `alone`. `on_turn` is called at each
+        turn of its loops.
+        """
+        cache = None
+        if alone or self.is_joint:
+            self.reset(point)
+        else:
+            cache = self.forward(point)[1]
+        args = self._copied_arguments(point)
+        arguments = dict(zip(self.names, args, strict=True))
+        self.outcome = {"held": self.state.roots, "arguments": arguments, "returned": None}
+        with Clock.calling(on_turn):
+            self.outcome["returned"] = self._backward(args, cache)
+        return self.outcome
+
+    def run_for(self, turns: int | None, point: Point = {}, alone: bool = False) -> dict[str, Any]:
+        """`run`, stopped once the loops of `hand` have made so many turns."""
+        if turns is None:
+            return self.run(point, alone)
+        count = itertools.count()
+
+        def stop() -> None:
+            if next(count) >= turns:
+                raise Stop
+
+        with suppress(Stop):
+            self.run(point, alone, stop)
+        return self.outcome
+
+    def executed(self, turns: int | None) -> list[Statement]:
+        """The statements that a run passes."""
+        seen: dict[Statement, None] = {}
+        statements = [s for s in self.program.statements if not s.is_header]
+        notes = {s: ast.Expr(call(partial(seen.setdefault, s))) for s in statements}
+        with self.program.changed({s: block(notes[s], self.program.parsed(s)) for s in statements}):
+            self.run_for(turns)
+        return list(seen)
+
+    def is_trained(self, name: str) -> bool:
+        """Whether a change of this entry by `hand` is an update, rather than state that it carries on."""
+        return True
+
+    def _backward(self, args: list[Any], cache: Any) -> Any:
+        if (cached := cache is not None) not in self._hand_calls:
+            self._hand_calls[cached] = planned(self.hand, self.names, self.lr, cached)
+        return self._hand_calls[cached](args, cache)
+
+    def paths(self, name: str) -> list[Path]:
+        """Where an entry is in what `run` gives."""
+        if name in self.held:
+            return [("held", *path) for path in self.held[name].paths]
+        return [("arguments", *self.entries[name].path)]
+
+    def changed_at(self, name: str, outcome: dict[str, Any], point: Point = {}) -> Path | None:
+        """Where the entry now has other numbers than at the start, if anywhere."""
+        for path in self.paths(name):
+            with suppress(LookupError, TypeError, ValueError):
+                if not np.array_equal(at(outcome, path), self.start(name, point), equal_nan=True):
+                    return path
+        return None
+
+    def matters(self, name: str) -> bool:
+        """Whether the loss reads the entry. A NaN shows even through a weight of 0."""
+        if name not in self._matters:
+            value = self.value()
+            try:
+                self._matters[name] = not same_bytes(self.value({name: self.start(name) * np.nan}), value)
+            except Exception:
+                self._matters[name] = True
+        return self._matters[name]
+
+
+def _readable(path: Path) -> Path:
+    """Without classes, and the steps through a bound method or a function's defaults."""
+    return tuple(key for key in path if not isinstance(key, type) and not str(key).startswith("__"))
+
+
+def _named(every: list[Held], taken: set[str]) -> dict[str, Held]:
+    """Each by the shortest ending of its path that no other has."""
+    numeric = [held for held in every if is_numeric(held.saved)]
+    choices = [endings(_readable(held.paths[0])) for held in numeric]
+    uses = Counter([*taken, *(name for names in choices for name in names)])
+    named: dict[str, Held] = {}
+    for held, names in zip(numeric, choices, strict=True):
+        name = next((name for name in names if uses[name] == 1), names[-1])
+        # A variable of the function's own scope needs no prefix, though an attribute is called the same.
+        name = name.removeprefix("loss().").removeprefix("hand().")
+        while name in named or name in taken:
+            name += "'"
+        named[name] = held
+    return named

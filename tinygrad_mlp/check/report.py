@@ -1,8 +1,12 @@
 """What `compare` found, as data, as text and as HTML."""
 
+import difflib
 import html
 import math
+import re
+import textwrap
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -56,18 +60,56 @@ class Row:
 
 @dataclass(frozen=True)
 class Cause:
-    """A mistake that reproduces the hand's numbers. `kind` is a word such as "scale" or "sign"."""
+    """Why a gradient is wrong. `kind` is a word such as "scale" or "sign"."""
 
     kind: str
     text: str
+
+
+@dataclass(frozen=True)
+class Location:
+    """A statement of the person's. `source` is its text, which starts at `column` of `line`."""
+
+    file: str
+    line: int
+    source: str
+    column: int = 0
+
+    def __str__(self) -> str:
+        is_file = self.file.endswith(".py") and "ipykernel" not in self.file
+        return f"{Path(self.file).name if is_file else 'your code'}, line {self.line}"
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """`fix` takes the place of `location.source`. With all of a report's fixes the code was run, and passed."""
+
+    location: Location
+    fix: str | None
+    cause: Cause | None
+
+    def difference(self) -> list[str]:
+        """The person's lines and the mended ones, with their numbers."""
+        first, indent = self.location.line, " " * self.location.column
+        old, new = (
+            textwrap.dedent(indent + text).splitlines() for text in (self.location.source, self.fix or "")
+        )
+        if self.fix is None:
+            return [f"  {first + i}      {line}" for i, line in enumerate(old)]
+        lines = []
+        for tag, i, j, k, l in difflib.SequenceMatcher(None, old, new).get_opcodes():
+            lines += [f"  {first + n} {' ' if tag == 'equal' else '-'}    {old[n]}" for n in range(i, j)]
+            lines += [f"  {first + n} +    {new[n]}" for n in range(k, l) if tag != "equal"]
+        return lines
 
 
 @dataclass(eq=False, repr=False)
 class Report:
     """The result of `compare`. Print it, or leave it as a notebook cell's value.
 
-    `rows` are in backward order. `method` is "tape" or "finite differences". `match` is the error to which
-    `cause` reproduces the hand's numbers, and `right` is the faulty step as it should be.
+    It is true if the verdict is pass. `rows` are in backward order, and `mistakes` in the order in which they
+    were mended. `method` is "tape" or "finite differences". Where no fix was found, `match` is the error to
+    which `cause` reproduces the hand's numbers, and `right` is the faulty step as it should be.
     """
 
     rows: list[Row]
@@ -79,6 +121,20 @@ class Report:
     right: str | None = None
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+    mistakes: list[Mistake] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return self.verdict == "pass"
+
+    @property
+    def location(self) -> Location | None:
+        """Where the first wrong step is in the person's code."""
+        return self.mistakes[0].location if self.mistakes else None
+
+    @property
+    def fix(self) -> str | None:
+        """That statement mended. It was run and passed, together with the fixes of any further `mistakes`."""
+        return self.mistakes[0].fix if self.mistakes else None
 
     @property
     def verdict(self) -> Verdict:
@@ -110,9 +166,10 @@ class Report:
             }
             for row in self.rows
         ]
-        summary = ("verdict", "first_wrong", "method", "match", "right", "notes", "unchecked")
-        cause = None if self.cause is None else asdict(self.cause)
-        return {key: getattr(self, key) for key in summary} | {"cause": cause, "rows": rows}
+        summary = ("verdict", "first_wrong", "method", "match", "right", "fix", "notes", "unchecked")
+        found = {key: (x := getattr(self, key)) and asdict(x) for key in ("cause", "location")}
+        listed = {"mistakes": list(map(asdict, self.mistakes)), "rows": rows}
+        return {key: getattr(self, key) for key in summary} | found | listed
 
     def plot(self, *names: str) -> Any:
         """A Matplotlib figure of hand, auto and their difference: for `names`, or the first wrong rows."""
@@ -127,8 +184,11 @@ class Report:
         total, count = len(self.rows), sum(row.verdict == self.verdict for row in self.rows)
         one = "Jacobian" if self.jacobian else "gradient"
         some = f"The {one}" if total == 1 else f"{count} of {total} {one}s"
+        if self.first_wrong == "loss":
+            return "The loss differs."
         if self.verdict == "fail":
             first = f" The first wrong one is {self.first_wrong}." * (total > 1)
+            first = f" The first wrong step is in {self.location}:" if self.location else first
             return f"{some} differ{'s' * (count == 1)}.{first}"
         if self.verdict == "pass":
             source = "the tape" if self.method == "tape" else self.method
@@ -146,6 +206,25 @@ class Report:
             lines.append(f"{hidden} more rows are in report.rows.")
         if self.first_wrong and (self.jacobian or self.cause is None):
             lines += _entries(next(row for row in self.rows if row.verdict == "fail"))
+        lines += [] if self.mistakes else self._cause()
+        lines += [f"Note: {note}" for note in self.notes]
+        if self.unchecked:
+            lines.append(f"Not checked: {listed(self.unchecked)}")
+        return lines
+
+    def _mistakes(self) -> list[str]:
+        lines = []
+        for mistake in self.mistakes:
+            lines += ["", f"The next is in {mistake.location}:", ""] * bool(lines)
+            lines += [*mistake.difference(), ""]
+            lines += [f"Cause: {mistake.cause.text}"] if mistake.fix and mistake.cause else self._cause()
+        if self.fix:
+            count = len(self.mistakes)
+            lines.append(f"With {'that one change' if count == 1 else f'those {count} changes'} your code passes.")
+        return lines
+
+    def _cause(self) -> list[str]:
+        lines = []
         if self.cause is not None:
             lines.append(f"Cause: {self.cause.text}")
         elif self.first_wrong:
@@ -159,16 +238,17 @@ class Report:
             )
         if self.right is not None:
             lines.append(f"Right: {self.right}")
-        lines += [f"Note: {note}" for note in self.notes]
-        if self.unchecked:
-            lines.append(f"Not checked: {listed(self.unchecked)}")
         return lines
 
-    def __repr__(self) -> str:
+    def table(self) -> str:
+        """The rows as text."""
         table = [row.cells() for row in self._shown()]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  " + "  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-        parts = [f"{self.verdict.upper()}  {self._headline()}", "\n".join(lines), "\n".join(self._findings())]
+        return "\n".join("  " + "  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
+
+    def __repr__(self) -> str:
+        headline = f"{self.verdict.upper()}  {self._headline()}"
+        parts = [headline, "\n".join(self._mistakes()), self.table(), "\n".join(self._findings())]
         return "\n\n".join(filter(None, parts))
 
     def _repr_html_(self) -> str:
@@ -181,17 +261,18 @@ class Report:
             shade = ' style="background:#d1242f22"' if row.name == self.first_wrong else ""
             return f"<tr{shade}>{''.join(map(tag, ['td'] * 5, row.cells(), styles))}</tr>"
 
+        def paragraph(line: str) -> str:
+            font = "monospace" if line.startswith(("Right", " ")) else "inherit"
+            sign = re.match(r" +\d+ ([-+]) ", line)
+            shade = f";background:{_COLOURS['pass' if sign[1] == '+' else 'fail']}22" if sign else ""
+            return tag("div", line, f"white-space:pre-wrap;min-height:0.5em;font-family:{font}{shade}")
+
         verdict = tag("b", self.verdict.upper(), f"color:{_COLOURS[self.verdict]}")
         table = "".join(map(table_row, self._shown()))
-        fonts = [
-            (line, "monospace" if line.startswith(("Right", " ")) else "inherit") for line in self._findings()
-        ]
-        findings = "".join(
-            tag("div", line, f"white-space:pre-wrap;font-family:{font}") for line, font in fonts
-        )
+        mistakes, findings = ("".join(map(paragraph, lines)) for lines in (self._mistakes(), self._findings()))
         return (
-            f"<div><p>{verdict} {html.escape(self._headline())}</p>"
-            f'<table style="border-collapse:collapse;margin-bottom:0.8em">{table}</table>{findings}</div>'
+            f"<div><p>{verdict} {html.escape(self._headline())}</p>{mistakes}"
+            f'<table style="border-collapse:collapse;margin:0.8em 0">{table}</table>{findings}</div>'
         )
 
 

@@ -105,9 +105,7 @@ def without_guards(run: Run, limit: float) -> Run | None:
         record.name = node.name
         return record
 
-    new = replay(nodes, {}, step)
-    named = {name: new[node] for name, node in run.named.items()}
-    return dataclasses.replace(run, named=named, root=run.root and new[run.root])
+    return run.moved_to(replay(nodes, {}, step))
 
 
 def _is_guard(node: Node, limit: float) -> bool:

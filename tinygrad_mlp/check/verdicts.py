@@ -12,18 +12,23 @@ from tinygrad_mlp.check.rounding import largest
 Precision: TypeAlias = "np.finfo[np.floating]"  # quoted, as NumPy 2.1 cannot subscript it
 
 
+def noise_of(claims: list[Claim]) -> dict[str, float]:
+    return {claim.name: claim.noise for claim in claims}
+
+
 @dataclass
 class Reference:
     """The true gradients, and how far from them a right answer may lie.
 
-    Each entry is allowed `relative` times the largest in its gradient, plus its own `slack` for rounding
-    and its `leeway` at a kink. A further `doubt` is room in which the reference cannot tell right from
+    Each entry is allowed `relative` times the largest in its gradient, plus the claim's `noise`, its own
+    `slack` for rounding and its `leeway` at a kink. A further `doubt` is room in which the reference cannot tell right from
     wrong.
     """
 
     auto: Gradients
     precision: Precision
     relative: float
+    noise: dict[str, float] = field(default_factory=dict)
     slack: Gradients = field(default_factory=dict)
     leeway: Gradients = field(default_factory=dict)
     doubt: Gradients = field(default_factory=dict)
@@ -33,7 +38,7 @@ class Reference:
         # A gradient that is 0 throughout has no size of its own, and other algebra may leave rounding.
         scale = largest(self.auto[name]) or max(map(largest, self.auto.values()))
         floor = self.relative * scale + float(self.precision.tiny / self.precision.eps)
-        return np.asarray(floor + self.slack.get(name, 0.0) + self.leeway.get(name, 0.0))
+        return np.asarray(floor + self.noise.get(name, 0.0) + self.slack.get(name, 0.0) + self.leeway.get(name, 0.0))
 
     def agrees(self, claim: Claim, factor: int) -> bool:
         fits = claim.hand.shape == self.auto[claim.name].shape
@@ -85,4 +90,5 @@ class Reference:
         )
 
     def _is_precise(self, name: str) -> bool:
-        return bool(np.all(self.slack.get(name, 0.0) <= 0.01 * largest(self.auto[name])))
+        rounding = self.slack.get(name, 0.0) + self.noise.get(name, 0.0)
+        return bool(np.all(rounding <= 0.01 * largest(self.auto[name])))

@@ -3,8 +3,8 @@
 import copy
 import inspect
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
 from tinygrad_mlp.autograd.records import ancestors, descendants
 from tinygrad_mlp.autograd.transforms.recording import Differentiating
+from tinygrad_mlp.usercode.taping import Origin
 
 Path = tuple[Any, ...]
 
@@ -39,6 +40,7 @@ class Run:
     named: dict[str, Node]
     root: Node | None  # None if the result does not depend on the varied entries
     value: Any
+    origins: dict[Node, Origin] = field(default_factory=dict)  # the variables that held records
 
     @property
     def nodes(self) -> list[Node]:
@@ -49,6 +51,15 @@ class Run:
     def ends(self) -> list[Node]:
         """The named records and the result. An intermediate need not lead to the result."""
         return [*self.named.values(), *filter(None, [self.root])]
+
+    def moved_to(self, new: Mapping[Node, Node]) -> "Run":
+        """The run on another tape, which has a record in `new` for each of these."""
+        return replace(
+            self,
+            named={name: new[node] for name, node in self.named.items()},
+            root=self.root and new[self.root],
+            origins={new[node]: origin for node, origin in reversed(self.origins.items()) if node in new},
+        )
 
     def confined_to(self, sources: Iterable[Node]) -> "Run":
         """The run with all that `sources` do not affect as constants. Only affected records are changed."""

@@ -191,7 +191,7 @@ def rewritten(run: Run, step_for: Callable[[list[Region]], Step | None]) -> Run:
                 steps.add(node)
             # Later records saw the old value. Where `1 - a` cancels, even its last bit must be the same.
             new[node].name, new[node].out = node.name, node.out
-    return dataclasses.replace(run, named={k: new[v] for k, v in run.named.items()}, root=renewed(run.root))
+    return run.moved_to(new)
 
 
 def in_steps(run: Run, allowed: Callable[[Region], bool] = lambda region: True) -> Run:

@@ -4,7 +4,7 @@ from tinygrad_mlp.autograd.errors import require
 
 require("hypothesis", "testing")
 
-from tinygrad_mlp.testing.search import check_gradients, check_vjp, compare_vjp  # noqa: E402
+from tinygrad_mlp.testing.search import check_gradients, check_layer, check_vjp, compare_vjp  # noqa: E402
 from tinygrad_mlp.testing.strategies import (  # noqa: E402
     MLPProblem,
     arrays,
@@ -22,6 +22,7 @@ __all__ = [
     "arrays",
     "broadcastable_shapes",
     "check_gradients",
+    "check_layer",
     "check_vjp",
     "compare_vjp",
     "matmul_shapes",

@@ -1,35 +1,61 @@
 """Search for arguments on which a gradient is wrong, and shrink them."""
 
 import inspect
-import traceback
-from collections import Counter
+import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
-from random import Random
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
-from hypothesis import HealthCheck, find, settings
 from hypothesis import strategies as st
-from hypothesis.errors import NoSuchExample
 
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.core.op import REALS
-from tinygrad_mlp.check.comparison import compare, examine
-from tinygrad_mlp.check.pair import Function, copied
-from tinygrad_mlp.check.report import Cause, Report
-from tinygrad_mlp.check.rounding import HARMLESS_ERROR, largest
-from tinygrad_mlp.explain.recorded import argument_names, entries_of_call, split_result, with_arrays
-from tinygrad_mlp.testing.regression import regression_test
+from tinygrad_mlp.check.calls import Function, parameters_of
+from tinygrad_mlp.check.comparison import SEARCH_SECONDS, checked_rate, examine
+from tinygrad_mlp.check.layer import Layer
+from tinygrad_mlp.check.pair import Pair
+from tinygrad_mlp.check.report import Report
+from tinygrad_mlp.explain.recorded import argument_names, with_arrays
+from tinygrad_mlp.testing.regression import assignments, reference, regression_test
+from tinygrad_mlp.testing.shrinking import Search
 from tinygrad_mlp.testing.strategies import arrays, broadcastable_shapes, signature_shapes
+from tinygrad_mlp.usercode.state import State
 
 Domain = tuple[float, float]
-Case = tuple[Function, Function, Sequence[Any]]  # a loss, its hand gradients and their arguments
+Values = Callable[[tuple[int, ...]], st.SearchStrategy[Any]]
 
 _WIDE = (-1000.0, 1000.0)  # past where exp overflows
 _TINY = 1e-30  # below this, right formulas such as -a / b**2 underflow
-_FEWEST_TELLING = 5
+_LONGEST_SIDE = 4
+
+
+class _Case(NamedTuple):
+    """Two functions, their arguments, and values for the parameters that they hold."""
+
+    kind: type[Pair]
+    functions: tuple[Function, Function]
+    args: Sequence[Any]
+    lr: float | None
+    held: dict[str, Any]
+    made_by: str = ""  # the call that made the object whose methods they are
+
+    def pair(self) -> Pair:
+        pair = self.kind(*self.functions, self.args, self.lr)
+        pair.base |= self.held
+        return pair
+
+    def source(self) -> str:
+        roles = ("forward", "backward") if self.kind is Layer else ("loss", "hand")
+        setup = [f"model = {self.made_by}"] * bool(self.made_by) + assignments(self.pair(), self.held)
+        call = "tm.compare_layer" if self.kind is Layer else "tm.compare"
+        return regression_test(call, dict(zip(roles, self.functions, strict=True)), self.args, setup, self.lr)
+
+    def checked(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the parameters that the person has gradients for."""
+        pair = self.pair()
+        rows = {row.name for row in examine(pair, seconds=0).rows}
+        return {name: np.shape(e.value) for name, e in pair.entries.items() if f"d{name}" in rows}
 
 
 def check_vjp(
@@ -57,7 +83,7 @@ def check_vjp(
     )
     inputs = shapes.flatmap(lambda drawn: st.tuples(*(_values(shape, domain or _WIDE) for shape in drawn)))
     source = partial(regression_test, "tm.testing.compare_vjp", {"forward": forward, "vjp": vjp})
-    _Search(partial(_as_loss, forward, vjp), partial(compare_vjp, forward, vjp), source).run(inputs, examples)
+    Search(partial(_as_loss, forward, vjp), source).run(inputs, examples)
 
 
 def compare_vjp(forward: Function, vjp: Function, *inputs: Any) -> Report:
@@ -66,11 +92,8 @@ def compare_vjp(forward: Function, vjp: Function, *inputs: Any) -> Report:
     >>> compare_vjp(np.exp, lambda g, out, x: -g * out, [0.0, 1.0]).cause.kind
     'sign'
     """
-    loss, hand, args = _as_loss(forward, vjp, inputs)
-    report = compare(loss, hand, *args)
+    report = examine(_as_loss(forward, vjp, inputs), SEARCH_SECONDS)
     report.unchecked = []  # only `g` and `out`
-    if report.cause and report.cause.kind == "missing-path" and report.right == "dout = g":
-        report.cause, report.right = Cause("missing-path", "the derivative was not multiplied by g."), None
     return report
 
 
@@ -80,37 +103,122 @@ def check_gradients(
     *args: Any,
     signature: str | None = None,
     domain: Domain | None = None,
+    lr: float | None = None,
     examples: int = 100,
 ) -> None:
     """Search for arguments on which `compare(loss, hand, *args)` fails. A failure raises as in `check_vjp`.
 
     Give the arguments in one of three ways: as an example, whose arrays are drawn afresh from `domain` (by
     default (-3, 3)) if `hand` has a gradient for them; as strategies, one each or one for the whole tuple; or
-    as a `signature` such as `"(m,n),(n)"`, which also searches the shapes.
+    as a `signature` such as `"(m,n),(n)"`, which also searches the shapes. Parameters that the
+    functions hold are drawn afresh too.
 
     >>> check_gradients(np.dot, lambda u, v: (v, u), signature="(n),(n)", examples=20)
     """
     __tracebackhide__ = True
-    if (signature is None) == (not args):
+    cases = _cases(_Case(Pair, (loss, hand), args, checked_rate(lr), {}), signature, _within(domain))
+    Search(_Case.pair, _Case.source).run(cases, examples)
+
+
+def check_layer(
+    forward: Function,
+    backward: Function | None = None,
+    *inputs: Any,
+    signature: str | None = None,
+    domain: Domain | None = None,
+    lr: float | None = None,
+    examples: int = 100,
+) -> None:
+    """Search for inputs and parameters on which `compare_layer` fails. The rest is as for `check_gradients`.
+
+    In place of the two functions, give a class whose objects have `forward` and `backward`, and a `signature`.
+    Sizes that its constructor takes are searched too, and the signature may use their names.
+
+    >>> class Scale:
+    ...     def __init__(self, n):
+    ...         self.w = np.ones(n)
+    ...     def forward(self, x):
+    ...         self.x = x
+    ...         return x * self.w
+    ...     def backward(self, dout):
+    ...         self.dw = np.sum(dout * self.x, axis=0)
+    ...         return dout * self.w
+    >>> check_layer(Scale, signature="(m,n)", examples=10)
+    """
+    __tracebackhide__ = True
+    if backward is not None:
+        cases = _cases(_Case(Layer, (forward, backward), inputs, checked_rate(lr), {}), signature, _within(domain))
+    elif signature is None:
+        raise TypeError('With a class, give the shapes of its inputs as a signature, such as "(m,n_in)".')
+    else:
+        cases = _layers(forward, signature, checked_rate(lr), _within(domain))
+    Search(_Case.pair, _Case.source).run(cases, examples)
+
+
+def _within(domain: Domain | None) -> Values:
+    return partial(_values, domain=domain or REALS)
+
+
+def _shapes(signature: str) -> st.SearchStrategy[tuple[tuple[int, ...], ...]]:
+    return signature_shapes(signature if "->" in signature else f"{signature}->()", max_side=_LONGEST_SIDE)
+
+
+def _cases(example: _Case, signature: str | None, values: Values) -> st.SearchStrategy[_Case]:
+    args = with_arrays(tuple(example.args))
+    leaves, structure = tree.flatten(args)
+    if signature is not None and args:
         raise TypeError("Give either the arguments, as an example or as strategies, or their signature.")
-    values = partial(_values, domain=domain or REALS)
     if signature is not None:
-        shapes = signature_shapes(signature if "->" in signature else f"{signature}->()")
-        drawn = shapes.flatmap(lambda drawn: st.tuples(*map(values, drawn)))
+        drawn = _shapes(signature).flatmap(lambda shapes: st.tuples(*map(values, shapes)))
     elif len(args) == 1 and isinstance(args[0], st.SearchStrategy):
         drawn = args[0].map(lambda x: x if isinstance(x, tuple) else (x,))
     else:
-        leaves, structure = tree.flatten(args := with_arrays(args))
         if not any(isinstance(leaf, st.SearchStrategy) for leaf in leaves):
-            checked = {row.name for row in examine(loss, hand, args, seconds=0).rows}
-            leaves = [
-                values(np.shape(e.value)) if f"d{e.name}" in checked else e.value
-                for e in entries_of_call(loss, args)
-            ]
+            checked, entries = example.checked(), example.pair().arguments
+            leaves = [values(checked[e.name]) if e.name in checked else e.value for e in entries]
         parts = [leaf if isinstance(leaf, st.SearchStrategy) else st.just(leaf) for leaf in leaves]
         drawn = st.tuples(*parts).map(partial(tree.unflatten, structure))
-    source = partial(regression_test, "tm.compare", {"loss": loss, "hand": hand})
-    _Search(lambda args: (loss, hand, args), partial(compare, loss, hand), source).run(drawn, examples)
+    return drawn.map(lambda args: example._replace(args=args)).flatmap(_with_held(values))
+
+
+def _with_held(values: Values) -> Callable[[_Case], st.SearchStrategy[_Case]]:
+    """Also draw the parameters that the functions hold. The first case that runs shows which those are."""
+    known: dict[Any, dict[str, tuple[int, ...]]] = {}
+
+    def draw(case: _Case) -> st.SearchStrategy[_Case]:
+        if (key := tuple(map(id, case.functions))) not in known:
+            try:
+                known[key] = {name: shape for name, shape in case.checked().items() if name in case.pair().held}
+            except Exception:  # the search will come upon it, and tell
+                return st.just(case)
+        held = st.fixed_dictionaries({name: values(shape) for name, shape in known[key].items()})
+        return held.map(lambda drawn: case._replace(held={name: x[()] for name, x in drawn.items()}))
+
+    return draw
+
+
+def _layers(make: Function, signature: str, lr: float | None, values: Values) -> st.SearchStrategy[_Case]:
+    needed = [p.name for p in parameters_of(make) or () if p.default is p.empty]
+    names = re.findall(r"\w+", signature.partition("->")[0])
+
+    @cache
+    def made(*sizes: int) -> tuple[Function, Function]:
+        state = State({})  # drawing its weights must not move the person's generators
+        try:
+            layer = make(*sizes)
+        finally:
+            state.restore()
+        return getattr(layer, "forward", layer), layer.backward
+
+    @st.composite
+    def case(draw: st.DrawFn) -> _Case:
+        shapes = draw(_shapes(signature))
+        known = dict(zip(names, (side for shape in shapes for side in shape), strict=True))
+        sizes = [known.get(name) or draw(st.integers(1, _LONGEST_SIDE)) for name in needed]
+        call = f"{reference(make, 'make')}({', '.join(map(str, sizes))})"
+        return _Case(Layer, made(*sizes), [draw(values(shape)) for shape in shapes], lr, {}, call)
+
+    return case().flatmap(_with_held(values))
 
 
 def _values(shape: tuple[int, ...], domain: Domain) -> st.SearchStrategy[Any]:
@@ -133,7 +241,7 @@ def _count_inputs(forward: Function, vjp: Function) -> int:
     raise TypeError('Both functions take *args. Count their inputs with a signature, such as "(n),(n)->(n)".')
 
 
-def _as_loss(forward: Function, vjp: Function, inputs: Sequence[Any]) -> Case:
+def _as_loss(forward: Function, vjp: Function, inputs: Sequence[Any]) -> Pair:
     """`Σ g forward(*inputs)`, whose gradients are what `vjp` should return."""
     inputs = [
         np.array(x, x.dtype if isinstance(x, np.ndarray) and x.dtype.kind == "f" else float) for x in inputs
@@ -160,82 +268,4 @@ def _as_loss(forward: Function, vjp: Function, inputs: Sequence[Any]) -> Case:
     vars(loss)["__signature__"] = inspect.Signature(
         [inspect.Parameter(n, inspect.Parameter.POSITIONAL_ONLY) for n in named]
     )
-    return loss, hand, (*inputs, weights)
-
-
-class _Search:
-    """From drawn arguments, `case` makes what is to be compared, `compare` the report and `source` a test."""
-
-    def __init__(
-        self,
-        case: Callable[[Any], Case],
-        compare: Callable[..., Report],
-        source: Callable[[Sequence[Any]], str],
-    ) -> None:
-        self.case, self.compare, self.source = case, compare, source
-        self.seen: Counter[str] = Counter()
-        self.obstacle = "the forward was not finite"
-        self.richest: tuple[tuple[bool, int], Any] = ((False, -1), None)
-
-    def run(self, arguments: st.SearchStrategy[Any], examples: int) -> None:
-        __tracebackhide__ = True
-        quiet = settings(
-            max_examples=examples, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-        )
-        smallest = None
-        for outcome in ("fail", "raised"):  # wrong numbers first, as only they can be diagnosed
-            if smallest is None and (outcome == "fail" or outcome in self.seen):
-                with suppress(NoSuchExample), np.errstate(all="ignore"):
-                    smallest = find(
-                        arguments, partial(self._ends_in, outcome), settings=quiet, random=Random(0)
-                    )
-        if smallest is not None:
-            raise AssertionError(self._message(smallest))
-        if self.seen["pass"] < min(_FEWEST_TELLING, examples):
-            raise AssertionError(
-                f"Only {self.seen['pass']} of the drawn inputs could be checked. On others, {self.obstacle}. "
-                "Give a domain or a signature that suits the function."
-            )
-
-    def _ends_in(self, wanted: str, drawn: Any) -> bool:
-        outcome = self._outcome(drawn)
-        self.seen[outcome] += 1
-        return outcome == wanted
-
-    def _outcome(self, drawn: Any) -> str:
-        try:
-            loss, hand, args = self.case(drawn)
-            if not np.isfinite(with_arrays(split_result(loss(*copied(args)))[0])).all():
-                return "skipped"
-        except Exception as error:  # outside the forward's domain, as a singular matrix is
-            self.obstacle = f"the forward raised {error!r}"
-            return "skipped"
-        try:
-            report = examine(loss, hand, args, seconds=0)
-            if report.verdict == "fail" and max(row.error for row in report.rows) <= HARMLESS_ERROR:
-                report = self.compare(*drawn)  # only the diagnosis can tell whether so little is harmless
-        except Exception:  # shown in the message, once the inputs have shrunk
-            return "raised"
-        if report.verdict == "inconclusive":
-            self.obstacle = " ".join(["the verdict was inconclusive.", *report.notes]).rstrip(".")
-        if report.verdict == "fail":
-            row = next(row for row in report.rows if row.verdict == "fail")
-            ordinary = bool(np.isfinite(row.hand).all()) and largest(row.auto) < 1e6
-            self.richest = max(
-                self.richest, ((ordinary, len(np.unique(row.auto))), drawn), key=lambda pair: pair[0]
-            )
-        return report.verdict
-
-    def _message(self, smallest: Any) -> str:
-        try:
-            report = self.compare(*smallest)
-            cause, finding = report.cause, str(report)
-        except Exception as error:
-            cause, finding = None, "".join(traceback.format_exception(error, limit=-1)).rstrip()
-        parts = ["A gradient is wrong. On the smallest inputs found:", finding]
-        # A few round numbers fit many stories, so a more varied failure may know better.
-        varied = self.richest[1] and self.compare(*self.richest[1])
-        if varied and varied.cause and varied.cause != cause:
-            table = "\n\n".join(finding.split("\n\n")[:2])
-            parts[1:] = [table, "On more varied inputs, which tell mistakes apart better:", str(varied)]
-        return "\n\n".join([*parts, "Regression test:", self.source(smallest)])
+    return Pair(loss, hand, (*inputs, weights))

@@ -53,7 +53,7 @@ def _factor(s: Site, simple: bool) -> Slips:
             )
         if t == 0:
             return "missing-path", f"{subject} was {'lost, or set to 0' if subject == '{dx}' else 'left out'}"
-        return factor_in_words(subject, t, s.scene.backward.counts)
+        return factor_in_words(subject, t, s.scene.backward.divisors)
 
     # Any error in a single number is some factor, so an odd one means something only on many numbers.
     if simple or np.count_nonzero(s.scene.gradients[s.parent] if s.scene.gradients else s.x) > 2:
@@ -144,11 +144,6 @@ def another_function(s: Site) -> Slips:
         yield slip("the power was differentiated as a square", _times(s.other * s.x))
     if s.is_activation or s.step == "absolute":
         yield slip("the sign of {x} was used as the {step}'s derivative", _times(np.sign(s.x)))
-        yield Fitted(
-            "leak",
-            lambda t: lambda g: np.where(s.x > 0, s.right(g), t * g),
-            lambda t: ("activation", f"the {{step}} was given the slope {t:g} where {{x}} is negative"),
-        )
 
 
 def garbled_formula(s: Site) -> Slips:

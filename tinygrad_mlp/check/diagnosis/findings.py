@@ -52,7 +52,7 @@ def diagnose(
         _without_a_cause(report, evidence, failed, names)
     if wrong := [claim for claim, row in zip(claims, report.rows, strict=True) if row.verdict == "fail"]:
         _mark_followers(report, wrong, changes, tape)
-        report.right = right_line(names, wrong[0], changes[0] if changes else None) if names else None
+        report.right = right_line(names, wrong[0], changes[0]) if names and report.match is not None else None
 
 
 def _without_idle_guards(tape: ByTape, evidence: Evidence) -> ByTape:

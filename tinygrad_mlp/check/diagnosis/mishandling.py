@@ -35,10 +35,10 @@ def of_layout(claim: Claim, auto: Array, scene: Scene | None) -> Iterator[Mishan
     if hand.shape == auto.shape and not hand.any():
         return
     terms = _terms(sites)
-    for axes, total in () if terms is None else _sums(terms, hand):
+    for axes, total, scaled in () if terms is None else _sums(terms, hand):
         if not axes:
             yield Mishandling(
-                "shape", f"{shapes}: it was never summed over the axis that was broadcast", total
+                "shape", f"{shapes}: it was never summed over the axis that was broadcast{scaled}", total
             )
         elif not _is_multiple(total, auto):
             which = (
@@ -46,14 +46,15 @@ def of_layout(claim: Claim, auto: Array, scene: Scene | None) -> Iterator[Mishan
                 if len(axes) == sites[0].out.ndim
                 else f"the wrong axis, {', '.join(map(str, axes))}"
             )
-            yield Mishandling("axis", f"{{d}} was summed over {which}", total)
-    for axes, total in _sums(auto, hand) if hand.shape != auto.shape else ():
-        if axes and is_matrix:
-            yield Mishandling(
-                "shape", f"{shapes}: it is collapsed to a vector, where the outer product belongs", total
-            )
+            yield Mishandling("axis", f"{{d}} was summed over {which}{scaled}", total)
+    for axes, total, scaled in _sums(auto, hand) if hand.shape != auto.shape else ():
+        if total.size == auto.size and not any(auto.shape[axis] > 1 for axis in axes):
+            yield Mishandling("shape", shapes + scaled, total)
+        elif axes and is_matrix:
+            text = f"{shapes}: it is collapsed to a vector, where the outer product belongs{scaled}"
+            yield Mishandling("shape", text, total)
         elif axes:
-            yield Mishandling("axis", "{d} was summed over everything", total)
+            yield Mishandling("axis", f"{{d}} was summed over everything{scaled}", total)
 
 
 def of_values(claim: Claim, autos: Gradients, counts: set[int]) -> Iterator[Mishandling]:
@@ -72,7 +73,7 @@ def of_values(claim: Claim, autos: Gradients, counts: set[int]) -> Iterator[Mish
         if t and 1e-9 < abs(t - 1) < np.inf:
             yield Mishandling(*factor_in_words("{d}", t, counts), t * auto)
     limit = largest(hand)
-    if np.count_nonzero(np.abs(hand) == limit) > 1 or limit == round(limit, 3):
+    if len(np.unique(np.abs(auto[np.abs(hand) == limit]))) > 1:  # one entry at any size could be a clip
         yield Mishandling("clipping", f"{{d}} was clipped to ±{limit:g}", np.clip(auto, -limit, limit))
 
 
@@ -110,13 +111,13 @@ def _terms(sites: list[Site]) -> Array | None:
     return np.asarray(sum(site.right(site.scene.gradients[site.node]) for site in stretched))
 
 
-def _sums(terms: Array, hand: Array) -> Iterator[tuple[tuple[int, ...], Array]]:
-    """The sums and means of `terms` that can take the shape of `hand`."""
+def _sums(terms: Array, hand: Array) -> Iterator[tuple[tuple[int, ...], Array, str]]:
+    """The sums and means of `terms` that can take the shape of `hand`, with words for any factor."""
     for count in range(terms.ndim + 1):
         for axes in itertools.combinations(range(terms.ndim), count):
             total = terms.sum(axes)
             if total.size in (1, hand.size) and hand.size:
                 total = np.broadcast_to(total.reshape(hand.shape if total.size > 1 else ()), hand.shape)
-                yield axes, total
+                yield axes, total, ""
                 if t := simple_fraction(best_factor(hand, total)):
-                    yield axes, t * total
+                    yield axes, t * total, f", and it is multiplied by {t:.6g}"

@@ -30,15 +30,17 @@ class Names:
         self.backward, run = backward, backward.run
         self.given = {node: name for name, node in reversed(run.named.items())}
         self.arrays = {e.name: np.asarray(e.value) for e in run.entries if getattr(e.value, "shape", ())}
-        self.letters: dict[Node, str] = {}
+        self.letters: dict[Node, str] = {}  # or the variables that held them
         self._taken = {*run.named, *(entry.name for entry in run.entries)}
+        self._taken |= {origin.name for origin in run.origins.values()}
         self._explained: set[Node] = set()
         self._by_value = {id(node.out): node for node in backward.nodes}
 
     def here(self, node: Node) -> Node:
         """The record on this tape for one on any form of it, past unnamed transposes and reshapes."""
         node = self.backward.run.named.get(node.name or "") or self._by_value.get(id(node.out), node)
-        while node not in self.given and is_view(node) and node.parents[0] is not None:
+        known = self.given.keys() | self.backward.run.origins.keys()
+        while node not in known and is_view(node) and node.parents[0] is not None:
             node = node.parents[0]
         return node
 
@@ -47,6 +49,10 @@ class Names:
             same = (name for name, a in self.arrays.items() if np.array_equal(a, x) or np.array_equal(a.T, x))
             return next(same, f"an array of shape {np.shape(x)}" if np.ndim(x) else f"{x:.6g}")
         node = self.here(x)
+        origin = self.backward.run.origins.get(node)
+        if node not in self.given and origin and origin.name not in [*self.given.values(), *self.letters.values()]:
+            self.letters[node] = origin.name
+            self._explained.add(node)
         if node not in self.given and node not in self.letters:
             letter = _LETTERS.get(op_name(node), "u")
             while letter in self._taken:
@@ -54,6 +60,13 @@ class Names:
             self._taken.add(letter)
             self.letters[node] = letter
         return self.given.get(node) or self.letters[node]
+
+    def line_of(self, node: Node) -> str:
+        """The person's statement that computes a record, if that is known."""
+        origins = self.backward.run.origins
+        later = [self.here(node), *(user for user in self.backward.users(self.here(node)))]
+        statement = next((origins[x].statement for x in later if x in origins), None)
+        return "" if statement is None else f"line {statement.line}: {' '.join(statement.text.split()):.80}"
 
     def legend(self, text: str) -> str:
         """What the letters in `text` stand for, leaving out those explained before."""

@@ -16,10 +16,10 @@ from tinygrad_mlp.explain.printer import gradient_text
 _LONGEST_LINE, _LONGEST_TAPE, _MOST_PATHS = 150, 400, 3
 
 
-def right_line(names: Names, first: Claim, change: Change | None) -> str | None:
+def right_line(names: Names, first: Claim, change: Change) -> str | None:
     """The most complete formula that fits on a line, for the input of the faulty step or else for `first`."""
-    site = change.site if change else None
-    factor = change is not None and change.kind in ("scale", "sign")
+    site = change.site
+    factor = change.kind in ("scale", "sign")
     focus, step = names.backward.node_of[first.name], None
     in_the_total = site is not None and not site.x.shape and op_name(site.parent) == "add"
     if site and not site.is_penalty and not in_the_total and not (factor and first.intermediate):

@@ -133,7 +133,7 @@ class Search:
                 yield None
                 yield from trials.with_a_factor()
                 yield None
-        counts = set(auto.shape) if self.backward is None else self.backward.counts
+        counts = set() if self.backward is None else self.backward.divisors
         yield from self._mishandlings(claim, mishandling.of_values(claim, self.autos, counts))
 
     def _mishandlings(self, claim: Claim, found: Iterator[mishandling.Mishandling]) -> Iterator[Change]:

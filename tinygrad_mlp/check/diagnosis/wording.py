@@ -31,7 +31,8 @@ def _at_a_site(change: Change, site: Site, names: Names) -> str:
     if "{other}" in change.text:
         meant["other"] = operands(site.node)[site.other_position]
     words = {key: names.of(value) for key, value in meant.items() if f"{{{key}}}" in change.text}
-    known, first = names.given.get(names.here(site.parent)), change.mends[0].label
+    parent, first = names.here(site.parent), change.mends[0].label
+    known = names.of(parent) if parent in names.given or parent in names.backward.run.origins else None
     step = (
         "activation" if site.step in ("function", "multiply") and site.is_activation else step_name(site.node)
     )
@@ -41,4 +42,5 @@ def _at_a_site(change: Change, site: Site, names: Names) -> str:
         text += f", on the way to {first}"
     if len(change.sites) > 1:
         text += f", in {len(change.sites)} places"
-    return f"{text} ({legend})" if (legend := names.legend(" ".join(words.values()))) else text
+    aside = "; ".join(filter(None, [names.legend(" ".join(words.values())), names.line_of(site.node)]))
+    return f"{text} ({aside})" if aside else text

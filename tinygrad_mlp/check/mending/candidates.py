@@ -1,0 +1,180 @@
+"""From a suspect to whole edited statements, screened in the running code and ranked."""
+
+import ast
+import itertools
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.check.claims import Array
+from tinygrad_mlp.check.diagnosis.factors import best_factor
+from tinygrad_mlp.check.mending.edits import ROUNDS, SIGNS, Change, Hole, held, holes, runnable
+from tinygrad_mlp.check.mending.judge import Judge
+from tinygrad_mlp.check.mending.scope import Scope, numbers_of
+from tinygrad_mlp.check.mending.sites import Site, watched
+from tinygrad_mlp.check.mending.suspects import Suspect
+from tinygrad_mlp.check.updates import is_a_step
+from tinygrad_mlp.usercode.source import Clock, Statement, Stop
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """`statement` with `text` in its place; or with `moved_to`, further down its block."""
+
+    statement: Statement
+    text: str
+    cost: float
+    kind: str
+    words: str
+    moved_to: Statement | None = None
+    is_promising: bool = False  # whether it turns the value into a true gradient
+    constant: tuple[str, float, str] | None = None  # the text before a number that it changed, that, the rest
+
+    @property
+    def texts(self) -> dict[Statement, str]:
+        text = runnable(self.text)
+        return {self.statement: "pass", self.moved_to: text} if self.moved_to else {self.statement: text}
+
+
+def candidates(suspect: Suspect, round_: int, judge: Judge, seconds: float) -> list[Edit]:
+    """The site's edits of this round, made while the code waits at its last visit there."""
+    site, visits = suspect.site, itertools.count(1)
+    found = list(_of_the_statement(site)) if round_ == 0 and site.number == 0 else []
+
+    def visit(value: Any) -> Any:
+        if next(visits) != suspect.runs:
+            return value
+        scope = Scope(sys._getframe(1), site.statement.unit, judge.pair.program)
+        for edit in _Screen(suspect, scope, judge, value).edits(round_):
+            found.append(edit)  # noqa: PERF402  (so that those found are kept when time is up)
+        raise Stop
+
+    with suppress(Stop), Clock.limited(seconds), judge.pair.program.changed(watched({site: visit})):
+        judge.claims()
+    return found
+
+
+class _Screen:
+    """Drops the edits that cannot run or change nothing, and weighs the rest by the value that they give."""
+
+    def __init__(self, suspect: Suspect, scope: Scope, judge: Judge, value: Any) -> None:
+        self.suspect, self.site, self.scope, self.judge = suspect, suspect.site, scope, judge
+        self.old = None if (x := numbers_of(value)) is None else x.copy()
+        self.match = None if self.old is None else judge.match(self.old)
+        self.values: set[tuple[Any, ...]] = set() if self.old is None else {_print_of(self.old)}
+
+    def edits(self, round_: int) -> Iterator[Edit]:
+        changes = [(h, c) for h in holes(self.site, self.scope) for f in ROUNDS[round_][1] for c in f(h)]
+        start, end = self.site.span(self.site.node)
+        text, seen = self.site.text, {_bare(self.site.text)}
+        for hole, change in sorted(changes, key=lambda pair: pair[1].cost):
+            Clock.look()
+            a, b = self.site.span(hole.node)
+            new = text[:a] + held(change.new) + text[b:]
+            if _bare(change.new) == _bare(hole.text) or new in seen:
+                continue
+            seen.add(new)
+            try:
+                value = numbers_of(self.scope.value(runnable(new[start : len(new) - len(text) + end])))
+            except Exception:  # the person could not have run that either
+                continue
+            edit = self._edit(hole, change, new)
+            if isinstance(hole.node, ast.Constant) and hole.is_number and change.new[-1].isdigit():
+                edit = replace(edit, constant=(text[:a], hole.node.value, text[b:]))
+            if weighed := edit if self.old is None else self._weighed(edit, value):
+                yield weighed
+
+    def _edit(self, hole: Hole, change: Change, text: str) -> Edit:
+        is_local = change.kind in ("derivative", "wrong-operand", "missing-path", "sign")
+        is_local &= "lacks the term" not in change.words or hole.above is not None
+        kind = "activation" if is_local and not hole.is_index and hole.in_a_slope else change.kind
+        words = change.words.replace("{old}", hole.text).replace("{new}", "\x01" + change.new + "\x01")
+        # Where a value is only handed on, as in `return dW`, people mend it at the line that made it.
+        is_handed_on = isinstance(self.site.node, ast.Name) and change.kind != "wrong-operand"
+        return Edit(self.site.statement, text, change.cost + 0.3 * is_handed_on, kind, words)
+
+    def _weighed(self, edit: Edit, value: Array | None) -> Edit | None:
+        old, cost = self.old, edit.cost
+        assert old is not None
+        if value is None or (value.size > 64 * max(old.size, 4096)):
+            return None
+        if (mark := _print_of(value)) in self.values:
+            if self.suspect.runs == 1:
+                return None
+            cost += 0.7  # it may differ at another visit
+        self.values.add(mark)
+        match = self.judge.match(value)
+        t = best_factor(value.ravel() * 1.0, old.ravel() * 1.0) if value.shape == old.shape else 0
+        is_multiple = bool(t) and old.size > 1 and abs(t - 1) > 1e-9 and np.allclose(value, t * old, 1e-10, 0)
+        if self.suspect.feeds_the_loss and not (is_multiple and t == -1):
+            return None
+        if is_multiple and edit.kind != "scale":
+            edit = replace(edit, kind="sign" if t < 0 else "scale")
+        if value.shape != old.shape and not match:
+            cost += 0.3 if self.judge.has_a_wrong_shape else 1
+        is_new = match and (not self.match or match.number != self.match.number or value.shape != old.shape)
+        if match and (is_new or (self.match and _is_one(match.factor) > _is_one(self.match.factor))):
+            return replace(edit, cost=0.3 + 0.5 * cost - 0.1 * _is_one(match.factor), is_promising=True)
+        if match and self.match:
+            cost += 0.3 * (_is_one(self.match.factor) > _is_one(match.factor))
+        elif self.suspect.is_cleared:
+            cost += 1.5
+        return replace(edit, cost=cost)
+
+
+def _is_one(factor: float) -> bool:
+    return abs(factor - 1) < 1e-6
+
+
+def _print_of(x: Array) -> tuple[Any, ...]:
+    """Equal for values that differ only by rounding, most of the time."""
+    some = x.ravel()[:: 1 + x.size // 64]
+    return x.shape, x.dtype.kind, np.float32(x.sum()).tobytes(), some.astype(np.float32).tobytes()
+
+
+def _bare(text: str) -> str:
+    return re.sub(r"[\s\x02\x03]", "", text)
+
+
+def _of_the_statement(site: Site) -> Iterator[Edit]:
+    statement, tree, text = site.statement, site.tree, site.text
+    if not isinstance(tree, ast.Assign | ast.AugAssign):
+        return
+    target = tree.targets[0] if isinstance(tree, ast.Assign) else tree.target
+    name, gap = site.source(target), slice(site.span(target)[1], site.span(tree.value)[0])
+    was = SIGNS.get(type(getattr(tree, "op", None)), "") + "="  # type: ignore[arg-type]
+    for sign in ("=", "+=", "-=", "*=", "/=") if not isinstance(target, ast.Tuple) else ():
+        kind = {"+=-=": "sign", "-=+=": "sign", "*=/=": "scale", "/=*=": "scale"}.get(was + sign, "missing-path")
+        words = f"`{name}` is overwritten with `=` where `{sign}` belongs" if was == "=" else None
+        new = text[: gap.start] + text[gap].replace(was, sign, 1) + text[gap.stop :]
+        if sign != was:
+            cost = 0.9 if kind != "missing-path" or "+=" in (was, sign) else 1.1
+            yield Edit(statement, new, cost, kind, words or f"`{was}` was written where `{sign}` belongs")
+    for a, b in itertools.combinations(getattr(target, "elts", ()), 2):
+        (i, j), (k, l) = site.span(a), site.span(b)
+        new = text[:i] + text[k:l] + text[j:k] + text[i:j] + text[l:]
+        yield Edit(statement, new, 1.3, "wrong-operand", f"`{text[i:j]}` and `{text[k:l]}` change places")
+    if was == "+=" and isinstance(target, ast.Subscript) and ":" not in name:
+        new = f"np.add.at({site.source(target.value)}, {held(site.source(target.slice))}, {site.source(tree.value)})"
+        yield Edit(statement, new, 1.4, "missing-path", "an index that occurs twice gets only one share from `+=`")
+    if was != "=" or name in site.source(tree.value) or isinstance(target, ast.Subscript):
+        kind = "scale" if was in ("*=", "/=") else "missing-path"
+        yield Edit(statement, "pass", 1.35, kind, f"the step `{text}` does not belong")
+    if is_a_step(tree):
+        yield from _moves(site, target)
+
+
+def _moves(site: Site, target: ast.expr) -> Iterator[Edit]:
+    """An update belongs after the last use of the old value."""
+    name, statement = site.source(target), site.statement
+    root = re.match(r"[\w.]*", name)
+    used = re.compile(rf"(?<![\w.]){re.escape(root[0] if root else name)}(?!\w)")
+    for place in statement.later()[1:]:
+        if used.search(place.text) and not place.text.startswith("return"):
+            words = f"`{name}` is changed before line {place.line} has used its old value"
+            yield Edit(statement, site.text, 0.75, "wrong-operand", words, moved_to=place)

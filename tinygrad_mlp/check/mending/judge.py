@@ -1,0 +1,132 @@
+"""How near an edited copy of the person's code comes to the truth."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from tinygrad_mlp.check.backward import Backward
+from tinygrad_mlp.check.claims import Array, Claim
+from tinygrad_mlp.check.diagnosis.factors import best_factor
+from tinygrad_mlp.check.rounding import largest
+from tinygrad_mlp.check.truth import Truth
+from tinygrad_mlp.usercode.source import Clock, Stop
+
+T = TypeVar("T")
+Marks = dict[str, int]  # for each gradient, how many things are wrong with it
+
+_CLOSE = 1e-7  # relative. Nearer than that, the full comparison is asked
+_EXCUSING = 0.05  # seconds for the full comparison to see that a tiny difference is harmless
+
+
+class Match(NamedTuple):
+    """A value is `factor` times the true gradient of this number."""
+
+    number: int
+    factor: float
+
+
+class Judge:
+    """Judges at a random point near the person's where the mistake shows there, as that hides fewest."""
+
+    def __init__(self, given: Truth) -> None:
+        self.pair, self.reading = given.pair, given.reading
+        began = time.perf_counter()
+        self.reading.claims(self.pair)
+        self._patience = 0.2 + 20 * (time.perf_counter() - began)
+        self.truths = [*filter(None, [_nearby(given)]), given]
+        reports = [truth.report(truth.claims, 0) for truth in self.truths[:-1]]
+        self.truth = self.truths[0] if reports and reports[0].verdict == "fail" else given
+        self.point = self.truth.point
+        assert self.truth.reference is not None
+        reference = self.truth.reference
+        shapes = {name: auto.shape for name, auto in reference.auto.items()}
+        self.has_a_wrong_shape = any(c.hand.shape != shapes.get(c.name, c.hand.shape) for c in given.claims)
+        self._allowed = {name: 2 * largest(reference.tolerance(name)) for name in reference.auto}
+
+    def attempt(self, run: Callable[[], T]) -> T | None:
+        """None if the edited code raises, exits or takes too long."""
+        with suppress(Exception, SystemExit, Stop), Clock.limited(self._patience):
+            return run()
+        return None
+
+    def claims(self) -> list[Claim]:
+        return self.reading.claims(self.pair, self.point)
+
+    def marks(self, claims: list[Claim]) -> Marks:
+        claims = self.truth.prepared(claims)
+        versions = self.truth.gradients(claims)
+        return {c.name: min(self._faults(c, autos[c.name]) for autos in versions) for c in claims}
+
+    def _faults(self, claim: Claim, auto: Array) -> int:
+        """0 if it is right, 1 for a factor or a shape, 2 for both, 3 if it is near, and more if it is not."""
+        hand, misshapen = claim.hand, claim.hand.shape != auto.shape
+        if hand.size != auto.size:
+            return 6
+        allowed = _CLOSE * largest(auto) + self._allowed[claim.name] + 2 * claim.noise
+        hand, auto = hand.ravel(), auto.ravel()
+        if np.abs(hand - auto).max(initial=0) <= allowed:
+            return misshapen
+        t = best_factor(hand, auto)
+        if hand.size > 1 and t and np.abs(hand / t - auto).max() <= allowed * max(1, 1 / abs(t)):
+            is_convention = claim.intermediate and t > 1 and abs(t - round(t)) < 1e-6
+            return misshapen + (not is_convention)
+        return 3 + misshapen + bool(largest(hand - auto) > 0.03 * largest(auto) or np.isnan(t))
+
+    def passes(self) -> bool:
+        """Whether the code as it now stands has the loss it had, and passes in full at both points."""
+
+        def passes_at(truth: Truth) -> bool:
+            claims = self.reading.claims(self.pair, truth.point)
+            return truth.has_the_same_loss() and truth.report(claims, _EXCUSING).verdict == "pass"
+
+        with suppress(Exception, Stop):
+            return len(self.truths) > 1 and all(map(passes_at, self.truths))
+        return False
+
+    @cached_property
+    def _gradients(self) -> dict[int, tuple[Array, Array]]:
+        """Of every record, by size: as rows of length 1, also transposed, and their lengths."""
+        run = self.truth.run
+        if run is None or self.truth.value.size > 1:
+            found = list(self.truth.gradients(self.truth.claims)[0].values())
+        else:
+            found = list(Backward(run, []).pull({}, run.nodes).values())
+        by_size = defaultdict(list)
+        for g in found:
+            if g.size > 1 and np.ptp(g) > 0:
+                by_size[g.size] += [g.ravel(), g.T.ravel()] if sum(n > 1 for n in g.shape) > 1 else [g.ravel()]
+        lengths = {size: np.linalg.norm(rows, axis=1) for size, rows in by_size.items()}
+        return {size: (np.array(rows) / lengths[size][:, None], lengths[size]) for size, rows in by_size.items()}
+
+    def match(self, x: Array) -> Match | None:
+        """The true gradient, of a parameter or of any step of the forward, that `x` is a multiple of."""
+        if x.size not in self._gradients or x.dtype.kind != "f":
+            return None
+        rows, lengths = self._gradients[x.size]
+        along = np.nan_to_num(rows @ x.ravel())
+        found = np.flatnonzero(np.abs(along) > (1 - 1e-9) * np.linalg.norm(x.ravel()))
+        if not found.size:
+            return None
+        factors = along[found] / lengths[found]
+        return Match(int(found[0]), float(factors[np.abs(factors - 1).argmin()]))
+
+
+def _nearby(given: Truth) -> Truth | None:
+    """Moved by a third of each parameter's size; or by a part of each entry, if the loss needs their signs."""
+    pair, rng = given.pair, np.random.default_rng(1)
+    start = {c.name: np.asarray(pair.start(c.name)) for c in given.claims if not c.intermediate}
+    for freely in (True, False):
+        point = {}
+        for name, x in start.items():
+            size = (float(np.sqrt(np.mean(x**2.0))) or 0.3) if freely else 0.1 * np.abs(x)
+            moved = x + size * rng.uniform(-0.5, 0.5, x.shape)
+            point[name] = moved.astype(np.result_type(x, 1.0))[()]
+        with suppress(Exception):
+            if np.isfinite(pair.value(point)).all():
+                return Truth(pair, given.reading, point)
+    return None

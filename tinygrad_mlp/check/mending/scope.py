@@ -1,0 +1,175 @@
+"""What a person could have written at one place in their code: the values and functions in scope there."""
+
+import ast
+import inspect
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from types import FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.check.claims import Array
+from tinygrad_mlp.usercode.effects import only_computes
+from tinygrad_mlp.usercode.source import Program, Unit
+from tinygrad_mlp.usercode.state import is_own, parts
+
+_MOST_ITEMS = 12  # of one container
+_COMPUTING_LIBRARIES = ("numpy", "scipy", "math", "torch")
+_COUNT = re.compile(r"(.*\.)?(m|n|N|M|B|bs|.*(batch|sample|example|train|data|num|size|len|count).*)")
+
+
+def numbers_of(value: Any) -> Array | None:
+    """A number, an array or a tensor of any library as an array; None for anything else."""
+    if hasattr(value, "detach") and hasattr(value, "numpy"):
+        value = value.detach().numpy()
+    if not isinstance(value, int | float | np.ndarray | np.generic):
+        return None
+    return array if (array := np.asarray(value)).dtype.kind in "fiub" else None
+
+
+class Scope:
+    """The variables of a frame that is running `unit`, while it waits."""
+
+    def __init__(self, frame: FrameType, unit: Unit, program: Program) -> None:
+        self.locals = dict(frame.f_locals)
+        if frame.f_code.co_name in ("<listcomp>", "<dictcomp>") and frame.f_back:
+            self.locals = frame.f_back.f_locals | self.locals
+        self.variables = frame.f_globals | self.locals
+        self.program = program
+        self.nodes = [node for s in unit.statements for node in ast.walk(s.node)]
+        self.np = next((name for name, x in self.variables.items() if x is np), "")
+        self.np += "." if self.np else ""
+
+    def value(self, text: str) -> Any:
+        return eval(f"({text})", self.variables)
+
+    def numbers(self, text: str) -> Array | None:
+        try:
+            return numbers_of(self.value(text))
+        except Exception:  # such as an index that is out of range here
+            return None
+
+    def may_edit(self, node: ast.Call) -> bool:
+        """Whether the call is known only to compute, so that its arguments may be changed."""
+        if only_computes(node):
+            return True
+        with suppress(Exception):
+            f = self.value(ast.unparse(node.func))
+            f = f.__func__ if isinstance(f, MethodType) else f
+            home = getattr(f, "__module__", None) or type(f).__module__
+            own = is_own(f if isinstance(f, FunctionType) else type(f))
+            return own or home.partition(".")[0] in _COMPUTING_LIBRARIES or isinstance(f, np.vectorize)
+        return False
+
+    @cached_property
+    def _names(self) -> list[str]:
+        used = [node.id for node in self.nodes if isinstance(node, ast.Name)]
+        return [n for n in dict.fromkeys([*self.locals, *used]) if n in self.variables and n.isidentifier()]
+
+    @cached_property
+    def values(self) -> dict[str, Array]:
+        """By their spelling: variables, what those hold, and the function's own look-ups."""
+        spellings = [text for name in self._names for text in self._inside(name, self.variables[name], 2)]
+        spellings += [ast.unparse(node) for node in self.nodes if _is_look_up(node)]
+        found = {text: self.numbers(text) for text in dict.fromkeys(spellings)}
+        return {text: x for text, x in found.items() if x is not None}
+
+    def _inside(self, text: str, x: Any, depth: int) -> Iterator[str]:
+        yield text
+        if not depth or isinstance(x, ModuleType | type | FunctionType | MethodType) or np.isscalar(x):
+            return
+        if isinstance(x, list | tuple | dict):
+            named = [repr(key) for key in x if isinstance(key, str)] if isinstance(x, dict) else []
+            keys = self._indices or list(map(str, range(min(len(x), _MOST_ITEMS))))
+            yield from (f"{text}[{key}]" for key in [*named[: 4 * _MOST_ITEMS], *keys])
+        elif is_own(type(x)):
+            for name, part in parts(x).items():
+                yield from self._inside(f"{text}.{name}", part, depth - 1)
+
+    @cached_property
+    def _indices(self) -> list[str]:
+        slices = [node.slice for node in self.nodes if isinstance(node, ast.Subscript) and _is_look_up(node)]
+        single = [ast.unparse(x) for x in slices if not isinstance(x, ast.Tuple | ast.Slice)]
+        return list(dict.fromkeys(single))[:_MOST_ITEMS]
+
+    @cached_property
+    def arrays(self) -> dict[str, Array]:
+        return {text: x for text, x in self.values.items() if x.ndim}
+
+    @cached_property
+    def scalars(self) -> dict[str, float]:
+        return {text: x.item() for text, x in self.values.items() if not x.ndim and x.dtype != bool}
+
+    @cached_property
+    def counts(self) -> dict[str, float]:
+        """Spellings of what could be the `m` of a 1/m, the likeliest for each number."""
+        named = {text: x for text, x in self.scalars.items() if _COUNT.fullmatch(text) and "shape" not in text}
+        plain = {text: x for text, x in self.arrays.items() if "[" not in text}
+        sides = {f"{text}.shape[{i}]": n for text, x in plain.items() for i, n in enumerate(x.shape)}
+        sizes = {f"{text}.size": x.size for text, x in plain.items()}
+        found: dict[float, str] = {}
+        for text, count in (named | sides | sizes).items():
+            if count > 1 and count == round(count):
+                found.setdefault(count, text)
+        return {text: count for count, text in found.items()}
+
+    @cached_property
+    def leaks(self) -> list[str]:
+        """The small numbers that the code holds, one of which may be a leaky relu's slope."""
+        nodes = [node for statement in self.program.statements for node in ast.walk(statement.node)]
+        written = [x.value for x in nodes if isinstance(x, ast.Constant) and type(x.value) is float]
+        return [text for text, x in (self.scalars | {repr(x): x for x in written}).items() if 0.001 <= x <= 0.3][:4]
+
+    @cached_property
+    def functions(self) -> dict[str, list[inspect.Parameter]]:
+        """The person's own functions and methods that return something, with their parameters."""
+        found = dict(self.variables)
+        for name in self._names:
+            if is_own(type(x := self.variables[name])):
+                methods = [key for kind in type(x).__mro__ for key in parts(kind) if not key.startswith("__")]
+                found |= {f"{name}.{key}": inspect.getattr_static(x, key) for key in [*methods, *parts(x)]}
+        short = {
+            f.__code__.co_name
+            for unit, functions in self.program.functions.items()
+            for f in functions
+            if _is_formula(unit)
+        }
+        signatures = {}
+        for text, f in found.items():
+            f = getattr(f, "__func__", f) if isinstance(f, MethodType | staticmethod) else f
+            if isinstance(f, FunctionType) and is_own(f) and (f.__name__ in short or self._is_unseen(f)):
+                signatures[text] = list(inspect.signature(self.value(text)).parameters.values())
+        return signatures
+
+    def _is_unseen(self, f: FunctionType) -> bool:
+        """A helper that nothing calls any more, as when its call was the thing forgotten."""
+        unit = next(iter(Program([f]).functions), None)
+        return unit is not None and _is_formula(unit)
+
+
+def _is_look_up(node: ast.AST) -> bool:
+    """`self.W[l]` or `cache["A" + str(l)]`, which can be evaluated without any effect."""
+    calls = [x for x in ast.walk(node) if isinstance(x, ast.Call)]
+    is_transpose = getattr(node, "attr", "") == "T"
+    return (
+        isinstance(node, ast.Attribute | ast.Subscript)
+        and not is_transpose
+        and all(getattr(x.func, "id", "") in ("str", "len", "range") for x in calls)
+    )
+
+
+def _is_formula(unit: Unit) -> bool:
+    """Whether a function only works out a value, so that calling it on trial can do no harm."""
+    nodes = list(ast.walk(unit.function))
+    stores = [x for x in nodes if isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Store)]
+    calls = [x for x in nodes if isinstance(x, ast.Call) and not only_computes(x)]
+    returns = isinstance(unit.function, ast.Lambda) or any(isinstance(x, ast.Return) for x in nodes)
+    own_calls = all(ACTIVATION.search(ast.unparse(x.func)) for x in calls)
+    plain = not any(isinstance(x, ast.Global | ast.While) for x in nodes) and not unit.unchecked_lines
+    return returns and own_calls and plain and not stores and len(unit.statements) <= 8
+
+
+ACTIVATION = re.compile(r"sig|tanh|relu|elu|logistic|softplus|activ|nonlin|prime|deriv|transfer", re.IGNORECASE)

@@ -1,0 +1,95 @@
+"""The expressions of a program at which a mistake could be made, and how to watch them as they run."""
+
+import ast
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tinygrad_mlp.usercode.source import Program, Statement, call
+
+_COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.DictComp)
+SCOPES = (*_COMPREHENSIONS, ast.SetComp, ast.Lambda)  # what is inside them has variables of its own
+
+
+@dataclass(eq=False)
+class Site:
+    """The expression `node` in `tree`, which was parsed from `text`: the statement as it now stands."""
+
+    statement: Statement
+    text: str
+    tree: Any
+    node: ast.expr
+    number: int
+
+    def span(self, node: Any) -> tuple[int, int]:
+        lines = self.text.split("\n")
+
+        def offset(line: int, column: int) -> int:  # the parser counts bytes
+            before = sum(len(earlier) + 1 for earlier in lines[: line - 1])
+            return before + len(lines[line - 1].encode()[:column].decode())
+
+        return offset(node.lineno, node.col_offset), offset(node.end_lineno, node.end_col_offset)
+
+    def source(self, node: Any) -> str:
+        return self.text[slice(*self.span(node))]
+
+    @property
+    def is_value(self) -> bool:
+        """Whether it is all that the statement assigns or returns."""
+        return self.node is getattr(self.tree, "value", None) and not self.statement.is_header
+
+
+def sites_of(program: Program, statement: Statement) -> list[Site]:
+    text, tree = program.text(statement), program.parsed(statement)
+    return [Site(statement, text, tree, node, i) for i, node in enumerate(_expressions(statement, tree))]
+
+
+def _expressions(statement: Statement, tree: Any) -> list[ast.expr]:
+    if getattr(tree, "value", None) is None:
+        return []
+    targets = getattr(tree, "targets", None) or [getattr(tree, "target", None)]
+    unpacked = isinstance(targets[0], ast.Tuple) or (isinstance(tree, ast.Expr) and not statement.is_header)
+    if unpacked and isinstance(tree.value, ast.Call):
+        roots = [*tree.value.args, *(keyword.value for keyword in tree.value.keywords)]
+    else:
+        roots = [tree.value]
+    for target in filter(None, targets):
+        roots += [node.slice for node in ast.walk(target) if isinstance(node, ast.Subscript)]
+    for node in ast.walk(tree):
+        if isinstance(node, _COMPREHENSIONS):
+            roots += [node.value if isinstance(node, ast.DictComp) else node.elt, node.generators[0].iter]
+        elif isinstance(node, ast.Lambda):
+            roots.append(node.body)
+    return list(dict.fromkeys(part for root in roots for part in _single_values(root)))
+
+
+def _single_values(node: Any) -> Iterator[ast.expr]:
+    if isinstance(node, ast.Tuple | ast.List | ast.Dict | ast.Slice):
+        for part in node.values if isinstance(node, ast.Dict) else ast.iter_child_nodes(node):
+            yield from _single_values(part) if isinstance(part, ast.expr) else ()
+    elif not isinstance(node, (*SCOPES, ast.Starred, ast.Yield)) and not isinstance(
+        getattr(node, "value", None), str
+    ):
+        yield node
+
+
+class _Wrapper(ast.NodeTransformer):
+    def __init__(self, hooks: dict[ast.AST, Callable[[Any], Any]]) -> None:
+        self.hooks = hooks
+
+    def visit(self, node: Any) -> Any:
+        self.generic_visit(node)
+        return call(self.hooks[node], node) if node in self.hooks else node
+
+
+def watched(hooks: dict[Site, Callable[[Any], Any]]) -> dict[Statement, ast.stmt]:
+    """The statements of these sites, with each site's value passed through its hook."""
+    by_statement: dict[Statement, list[Site]] = {}
+    for site in hooks:
+        by_statement.setdefault(site.statement, []).append(site)
+    trees = {}
+    for statement, sites in by_statement.items():
+        tree = statement.parsed(sites[0].text)
+        nodes = _expressions(statement, tree)
+        trees[statement] = _Wrapper({nodes[site.number]: hooks[site] for site in sites}).visit(tree)
+    return trees

@@ -1,0 +1,126 @@
+"""Run the search, and write the line, the fix and the cause into the report."""
+
+import ast
+import re
+import time
+import warnings
+
+from tinygrad_mlp.check import notes
+from tinygrad_mlp.check.mending.candidates import Edit
+from tinygrad_mlp.check.mending.edits import CLOSE, OPEN, runnable
+from tinygrad_mlp.check.mending.judge import Judge
+from tinygrad_mlp.check.mending.search import Search
+from tinygrad_mlp.check.report import Cause, Location, Mistake, Report
+from tinygrad_mlp.check.truth import Truth
+from tinygrad_mlp.usercode.effects import reaches_outside
+from tinygrad_mlp.usercode.source import Statement
+
+# For each kind of edit, the kinds of the tape's stories that may be a deeper way to say the same.
+_DEEPER = {
+    "activation": ("activation", "softmax", "derivative"),
+    "derivative": ("activation", "softmax", "derivative", "loss", "tie", "epsilon"),
+    "wrong-operand": ("activation", "softmax", "loss"),
+    "missing-path": ("missing-path", "activation", "softmax", "loss", "tie", "epsilon"),
+    "axis": ("softmax",),
+}
+_OMISSION = re.compile(r"left out|lacks|lost|ignored|was not|did not|only one")
+
+
+def mend(report: Report, truth: Truth, seconds: float) -> None:
+    program = truth.pair.program
+    if not program.functions or report.first_wrong == "loss":
+        return
+    if outside := [s for s in truth.pair.executed(truth.reading.turns) if reaches_outside(s.node)]:
+        report.notes.append(notes.REACHES_OUTSIDE.format(outside[0].line))
+        return
+    deadline = time.perf_counter() + seconds
+    with warnings.catch_warnings(action="ignore"):  # which would be about our edits
+        search = Search(Judge(truth), deadline)
+        edits = search.run() if search.wrong else None
+    if edits:
+        _with_a_fix(report, edits)
+    else:
+        _without_a_fix(report, search)
+
+
+def _with_a_fix(report: Report, edits: list[Edit]) -> None:
+    story = report.cause if report.match is not None and report.changes == 1 else None
+    is_one_kind = len({edit.kind for edit in edits}) == 1
+    by_statement: dict[Statement, list[Edit]] = {}
+    for edit in edits:
+        by_statement.setdefault(edit.statement, []).append(edit)
+    for own in by_statement.values():
+        cause = Cause(own[0].kind, "; and ".join(_sentence(edit) for edit in own) + ".")
+        if story and is_one_kind and len(own) == 1:
+            cause = _deeper(cause, story, own[0], len(edits) == 1)
+        location, fix = _shown(own[-1])
+        report.mistakes.append(Mistake(location, fix, cause))
+    report.cause, report.match = report.mistakes[0].cause, None
+    report.notes = [note for note in report.notes if not notes.is_a_guess(note)]
+
+
+def _deeper(cause: Cause, story: Cause, edit: Edit, is_alone: bool) -> Cause:
+    """The tape's story, if the edit bears it out. Several can give the same numbers, and the code decides."""
+    shrinks = len(runnable(_tidy(edit.text))) < len(edit.statement.text)
+    if story.kind in _DEEPER.get(cause.kind, ()) and not (shrinks and _OMISSION.search(story.text)):
+        return story if is_alone else Cause(story.kind, cause.text)
+    if (cause.kind, story.kind) == ("activation", "wrong-operand"):
+        return Cause(story.kind, cause.text)
+    return cause
+
+
+def _sentence(edit: Edit) -> str:
+    words = re.sub("\x01(.*?)\x01", lambda new: _tidy(new[1]), edit.words, flags=re.DOTALL)
+    return re.sub(r"\s+", " ", words)
+
+
+def _tidy(text: str) -> str:
+    """Without those of our parentheses that change nothing."""
+    meaning = _meaning(text)
+    while (start := text.rfind(OPEN)) >= 0:
+        end = text.index(CLOSE, start)
+        before, inner, after = text[:start], text[start + 1 : end], text[end + 1 :]
+        # Those of the person may have become needless too, as in `g * (1 - a)` without its `1 -`.
+        options = [(before[:-1] + inner + after[1:])] * (before[-1:] + after[:1] == "()" and inner.isidentifier())
+        options += [before + inner + after, f"{before}({inner}){after}"]
+        text = next(option for option in options if _meaning(option) == meaning)
+    return text
+
+
+def _meaning(text: str) -> str | None:
+    try:
+        return ast.dump(ast.parse(runnable(text)))
+    except SyntaxError:
+        return None
+
+
+def _shown(edit: Edit) -> tuple[Location, str]:
+    statement = edit.statement
+    if edit.moved_to is None:
+        return _location(statement), statement.shown(_tidy(edit.text))
+    first, last = statement.node, edit.moved_to.node
+    lines = [line.rstrip() for line in statement.unit.lines[first.lineno - 1 : last.end_lineno]]
+    count = first.end_lineno - first.lineno + 1
+    source, fix = "\n".join(lines).strip(), "\n".join([*lines[count:], *lines[:count]]).strip()
+    return Location(statement.unit.file, statement.line, source, first.col_offset), fix
+
+
+def _location(statement: Statement) -> Location:
+    line = statement.unit.lines[statement.line - 1]
+    return Location(statement.unit.file, statement.line, statement.shown(), len(line) - len(line.lstrip()))
+
+
+def _without_a_fix(report: Report, search: Search) -> None:
+    """Name a line only if one alone feeds just the wrong gradients and comes after all that is cleared."""
+    if report.changes > 1 and any(_computes(s.site.node) for s in search.suspects):
+        # with several changes, the tape can match numbers by a story that is not so
+        report.cause, report.match, report.right = None, None, None
+    exact = [s for s in search.suspects if s.feeds == search.wrong and not s.feeds_the_loss]
+    last_cleared = max((i for i, suspect in enumerate(exact) if suspect.is_cleared), default=-1)
+    computing = [s for s in exact[last_cleared + 1 :] if _computes(s.site.node)]
+    if len({suspect.site.statement for suspect in computing}) == 1:
+        report.mistakes.append(Mistake(_location(computing[0].site.statement), None, report.cause))
+
+
+def _computes(node: ast.expr) -> bool:
+    return any(isinstance(part, ast.BinOp | ast.Call) for part in ast.walk(node))

@@ -1,0 +1,266 @@
+"""Where a person's gradients are once `hand` has run: returned, stored, or only in an update."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.check import notes, updates
+from tinygrad_mlp.check.claims import Array, Claim, Source, is_numeric
+from tinygrad_mlp.check.pair import Pair, Point, as_numbers
+from tinygrad_mlp.check.returned import Placement, Quantities
+from tinygrad_mlp.check.spelling import LOSS, OPTIMISER_STATE, beside, spelling
+from tinygrad_mlp.explain.recorded import Entry, Path, entries_of, holds_floats, with_arrays
+from tinygrad_mlp.usercode.names import Assignment, listening
+from tinygrad_mlp.usercode.source import Clock, Stop
+from tinygrad_mlp.usercode.state import State, at, is_number
+
+_MOST_ROWS, _MOST_ENTRIES = 10_000, 25_000_000  # of a Jacobian
+_MOST_HELD = 400  # arrays and numbers for which it is tried whether the loss reads them
+_PATIENCE = 1.0  # seconds, after which a `hand` that has changed the weights is taken to be training
+
+
+@dataclass
+class Reading:
+    """One way to understand `hand`. See `Pair.run` for `alone` and `turns`."""
+
+    quantities: Quantities
+    sources: list[Source]
+    loss: Path | None = None  # where it returns a loss of its own
+    notes: list[str] = field(default_factory=list)
+    obstacle: str | None = None  # why its numbers cannot be judged
+    alone: bool = False
+    turns: int | None = None
+
+    def claims(self, pair: Pair, point: Point = {}) -> list[Claim]:
+        outcome = pair.run_for(self.turns, point, self.alone)
+        return [self._claim(pair, point, s, as_numbers(at(outcome, s.path))) for s in self.sources]
+
+    def fits_the_step(self, pair: Pair) -> bool:
+        return pair.lr is None and any(source.is_update for source in self.sources)
+
+    def _claim(self, pair: Pair, point: Point, source: Source, found: Array) -> Claim:
+        if source.is_update:
+            return updates.claim_from(source.name, pair.start(source.name, point), found, pair.lr)
+        return Claim(source.name, self._as_jacobian(source.name, found), source.intermediate)
+
+    def _as_jacobian(self, name: str, hand: Array) -> Array:
+        """A Jacobian may come as a matrix, outputs by inputs; an elementwise function's, as its diagonal."""
+        out, shape = self.quantities.value, self.quantities.shape(name)
+        inputs = math.prod(shape)
+        if out.size == 1:
+            return hand.reshape(shape) if hand.shape == out.shape + shape else hand
+        if not 0 < out.size <= _MOST_ROWS or out.size * inputs > _MOST_ENTRIES:
+            raise ValueError(
+                f"The function returns shape {out.shape}, so d{name} is a Jacobian of {out.size:,} by "
+                f"{inputs:,}. The limits are 1 to {_MOST_ROWS:,} rows and {_MOST_ENTRIES:,} entries. "
+                "Return a scalar, or use smaller inputs."
+            )
+        hand = np.diagflat(hand) if hand.shape == shape == out.shape else hand
+        return hand.reshape(out.shape + shape) if hand.shape == (out.size, inputs) else hand
+
+
+class Reader:
+    """Runs the two functions once, and looks at what they did."""
+
+    def __init__(self, pair: Pair) -> None:
+        self.pair = pair
+        heard: list[Assignment] = []
+        with listening(pair.program, heard.append):
+            value, cache = pair.forward()
+        counts = Counter(assigned.name for assigned in heard)
+        variables = {a.name: a.value for a in heard if counts[a.name] == 1 and is_number(a.value)}
+        named = entries_of(with_arrays(dict(cache))) if isinstance(cache, dict) and not pair.is_joint else []
+        caches = set() if pair.is_joint else {name for name in pair.held if self._is_rewritten(name)}
+        before = {} if pair.is_joint else _numbers({"held": pair.state.roots})
+
+        self._variables: dict[int, Assignment] = {}
+        with listening(pair.program, lambda assigned: self._variables.update({id(assigned.value): assigned})):
+            self.is_endless = not self._finishes(caches)
+        self.result = pair.outcome["returned"]
+        self.after = _numbers({key: pair.outcome[key] for key in ("held", "arguments")})
+        self.written = [
+            path
+            for path, (x, saved) in self.after.items()
+            if path[0] == "held" and not (path in before and before[path][0] is x and np.array_equal(before[path][1], saved))
+        ]
+        changed = {name: path for name, (path, _) in updates.stepped(pair, self._variables).items()}
+        changed |= {name: path for name in pair.entries if (path := pair.changed_at(name, pair.outcome))}
+        self.changed = {n: changed[n] for n in pair.entries if n in changed and n not in caches and not LOSS.fullmatch(n)}
+        self.result = _frozen(self.result, self._variables)
+
+        floats = [n for n in pair.held if n not in caches and (holds_floats(pair.start(n)) or n in self.changed)]
+        likeliest = sorted(floats, key=lambda name: name not in self.changed)[:_MOST_HELD]
+        held = [pair.entries[name] for name in floats if name in likeliest and pair.matters(name)]
+        self.quantities = Quantities(pair.arguments, held, named, variables, np.array(as_numbers(value), float))
+
+    def _is_rewritten(self, name: str) -> bool:
+        """Whether the loss put something else there: a cache, or the state of a recurrence."""
+        pair, outcome = self.pair, {"held": self.pair.state.roots}
+        with suppress(LookupError):
+            rebound = name not in pair.base and at(outcome, pair.paths(name)[0]) is not pair.held[name].value
+            return rebound or pair.changed_at(name, outcome) is not None
+        return True
+
+    def _finishes(self, caches: set[str]) -> bool:
+        pair = self.pair
+        with suppress(Stop), Clock.limited(_PATIENCE):
+            pair.run()
+            return True
+        changed = [name for name in pair.entries if name not in caches and pair.changed_at(name, pair.outcome)]
+        if any(map(pair.matters, changed)):
+            pair.run_for(updates.first_step(pair, [name for name in changed if pair.matters(name)]))
+            return False
+        pair.run()
+        return True
+
+    def readings(self) -> Iterator[list[Reading]]:
+        """The likely readings, and then the same for a `hand` that does not follow the loss."""
+        found = self._readings()
+        yield found
+        with suppress(Exception):  # it needs the loss's cache
+            alone = [replace(reading, alone=True) for reading in found]
+            pairs = zip(found[0].claims(self.pair), alone[0].claims(self.pair), strict=True)
+            if not all(np.array_equal(a.hand, b.hand, equal_nan=True) for a, b in pairs):
+                yield alone
+
+    def _readings(self) -> list[Reading]:
+        pair, quantities = self.pair, self.quantities
+        if not quantities.parameters:
+            raise TypeError(
+                "The loss reads no numbers that could have a gradient. Pass the parameters after the two "
+                "functions, or pass methods of the object that holds them."
+            )
+        updated = [Source(n, path, is_update=True) for n, path in self.changed.items() if self._is_parameter(n)]
+        stored = self._stored()
+        self._forget_leftovers(updated, stored)
+        stepped = self._returned_updates()
+        found = [self._of_an_update(sources, stored) for sources in (stepped or updated,) if sources]
+        if updated and any(source.name in pair.held for source in updated) and not stepped:
+            return [self._with_the_returned(reading) for readings in found for reading in readings]
+        found_so_far = [reading for readings in found for reading in readings]
+        try:
+            placements = self._placements()
+        except (ValueError, TypeError):
+            if not (found_so_far or stored):
+                raise
+            placements = []
+        if stored and not found_so_far and not any(self._has_parameters(p) for p in placements):
+            return [self._with_the_returned(Reading(quantities, stored))]
+        returned = [Reading(quantities, p.sources, p.loss, notes.on_unknown(p.unknown)) for p in placements]
+        if found_so_far and not stepped:  # it wrote to its arguments, and may return gradients or a loss
+            return [*(r for r, p in zip(returned, placements, strict=True) if not p.misfit), *found_so_far]
+        return [*found_so_far, *returned]
+
+    def _has_parameters(self, placement: Placement) -> bool:
+        return not placement.misfit and any(source.name in self.pair.held for source in placement.sources)
+
+    def _is_parameter(self, name: str) -> bool:
+        return name in self.quantities.parameters and self.pair.is_trained(name) and self.pair.matters(name)
+
+    def _names(self) -> dict[int, str]:
+        return {key: assigned.name for key, assigned in self._variables.items()}
+
+    def _placements(self) -> list[Placement]:
+        only_the_loss = self.pair.is_joint and is_numeric(self.result)
+        if self.result is None or only_the_loss:
+            raise TypeError(
+                f"hand returned {'only the loss' if only_the_loss else 'None'}, stored no gradient under a name "
+                "such as dW or grads['W'], and changed nothing that the loss reads. Is a return missing?"
+            )
+        return self.quantities.placements(self.result, self._names())
+
+    def _with_the_returned(self, reading: Reading) -> Reading:
+        """A layer returns the gradients of its inputs, besides what it does about its own parameters."""
+        with suppress(ValueError, TypeError):
+            if self.pair.is_layer:
+                taken = {source.name for source in reading.sources}
+                more = [source for source in self._placements()[0].sources if source.name not in taken]
+                return replace(reading, sources=[*more, *reading.sources])
+        return reading
+
+    def _stored(self) -> list[Source]:
+        """Arrays whose names say whose gradients they are, if `hand` wrote any of them."""
+        parameters = self.quantities.parameters
+        own = {path for name in parameters for path in self.pair.paths(name)}
+        found: dict[str, Source] = {}
+        for path in sorted(self.after.keys() - own, key=lambda path: (path not in self.written, len(path), str(path))):
+            said = spelling(path[2:])
+            if said.stems == said.words or path[0] != "held":
+                continue
+            about = [name for name in parameters if self._is_gradient(path, name)]
+            same = [name for name in about if np.shape(self.after[path][1]) == self.quantities.shape(name)]
+            if len(names := same or about * bool(spelling(path[-1:]).stems or said.numbers)) == 1:
+                found.setdefault(names[0], Source(names[0], path))
+        wrote = any(source.path in self.written for source in found.values())
+        return [found[name] for name in parameters if name in found and wrote]
+
+    def _is_gradient(self, path: Path, name: str) -> bool:
+        pairs = [beside(path, other) for other in self.pair.paths(name)]
+        pairs += [(spelling(path[2:]), spelling(self.pair.entries[name].path))] * (name not in self.pair.held)
+        return any(gradient.is_gradient_of(parameter) for gradient, parameter in pairs)
+
+    def _forget_leftovers(self, updated: list[Source], stored: list[Source]) -> None:
+        """Momentum, and sums of earlier gradients, start from 0."""
+        pair, paths = self.pair, {source.path for source in stored}
+        shapes = {self.quantities.shape(source.name) for source in updated}
+        for name, path in self.changed.items():
+            start = pair.start(name)
+            carried = np.shape(start) in shapes and any(OPTIMISER_STATE.fullmatch(str(key)) for key in path[2:])
+            if name not in self.quantities.parameters and np.ndim(start) and (carried or path in paths):
+                pair.base[name] = np.zeros_like(start)
+
+    def _returned_updates(self) -> list[Source]:
+        """The parameters after a step, if that is what `hand` returns."""
+        pair, names = self.pair, self._names()
+        with suppress(ValueError, TypeError):
+            placement, returned = self._placements()[0], {"returned": self.result}
+            sources = [source for source in placement.sources if not source.intermediate]
+
+            def variables(path: Path) -> Path:
+                holders = [at(returned, path[: i + 1]) for i in range(len(path))]
+                return tuple(names[id(x)] for x in holders if id(x) in names)
+
+            triples = [(pair.entries[s.name], as_numbers(at(returned, s.path)), variables(s.path)) for s in sources]
+            if triples and not placement.misfit and not pair.is_layer and updates.are_new_values(triples, pair.lr):
+                return [replace(source, is_update=True) for source in sources]
+        return []
+
+    def _of_an_update(self, sources: list[Source], stored: list[Source]) -> list[Reading]:
+        pair = self.pair
+        turns = updates.first_step(pair, [s.name for s in sources if s.path[0] != "returned"])
+        first = Reading(self.quantities, sources, notes=[notes.FIRST_STEP] * bool(turns), turns=turns)
+        if updates.is_adaptive(first.claims(pair)):
+            if not stored:
+                return [replace(first, obstacle=notes.ADAPTIVE)]
+            return [replace(first, sources=stored, notes=[notes.ADAPTIVE_AND_STORED])]
+        return [first, Reading(self.quantities, sources)][: 1 + bool(turns and not self.is_endless)]
+
+
+def _numbers(roots: dict[str, Any]) -> dict[Path, tuple[Any, Any]]:
+    """The numbers and arrays behind `roots`, each with a copy of it."""
+    return {path: (held.value, held.saved) for held in State(roots).held for path in held.paths}
+
+
+def _frozen(x: Any, variables: dict[int, Assignment]) -> Any:
+    """A copy that the next run cannot change, whose parts keep their names."""
+    if isinstance(x, dict):
+        new: Any = {key: _frozen(item, variables) for key, item in x.items()}
+    elif isinstance(x, list | tuple):
+        items = [_frozen(item, variables) for item in x]
+        new = items if isinstance(x, list) else tuple.__new__(type(x), items)
+    else:
+        new = x.copy() if isinstance(x, np.ndarray) else x
+    if id(x) in variables and x is not None:
+        variables[id(new)] = replace(variables[id(x)], value=(x, new))
+    return new
+
+
+def parameters_left(reading: Reading, checked: set[str], pair: Pair) -> list[Entry]:
+    """The floats that the loss reads or names, and that no row covers."""
+    entries = [e for e in reading.quantities.all.values() if holds_floats(e.value) and f"d{e.name}" not in checked]
+    return [e for e in entries if np.ndim(e.value) or e.name not in pair.held]

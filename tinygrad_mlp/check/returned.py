@@ -1,0 +1,278 @@
+"""Which quantity each gradient that `hand` returns belongs to: by position, by key, by name or by shape."""
+
+import difflib
+import itertools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_mlp.autograd import tree
+from tinygrad_mlp.autograd.errors import UnsupportedError
+from tinygrad_mlp.check.claims import Array, Source, is_numeric
+from tinygrad_mlp.check.pair import as_numbers
+from tinygrad_mlp.check.spelling import LOSS, spelling
+from tinygrad_mlp.explain.recorded import Entry, Path, endings, holds_floats, spelled
+from tinygrad_mlp.usercode.state import is_table
+
+_DECORATIONS = [
+    re.compile(pattern) for pattern in (r"^d_?", r"^d[A-Za-z]+?_?d_?", r"^g(rad)?_?", r"_?grads?$")
+]
+_MOST_PLACEMENTS, _MOST_GUESSES = 500, 8
+
+
+class Part(NamedTuple):
+    """Something that `hand` returned, where it stands in the result, and what their code calls it."""
+
+    value: Any
+    path: Path
+    label: Path = ()
+
+    def inside(self, variables: Mapping[int, str] = {}) -> list["Part"]:
+        if not isinstance(self.value, dict | list | tuple):
+            return []
+        keys = getattr(self.value, "_fields", None) or [key for key, _ in tree.entries(self.value)]
+        found = []
+        for key, (_, x) in zip(keys, tree.entries(self.value), strict=True):
+            # A place in the outermost tuple says less than the variable that was put there.
+            label = (*self.label, key) if self.label or isinstance(key, str) else ()
+            found.append(Part(x, (*self.path, key), label or _label(x, variables)))
+        return found
+
+    def leaves(self, variables: Mapping[int, str] = {}) -> list["Part"]:
+        if isinstance(self.value, dict | list | tuple) and not is_table(self.value):
+            return [leaf for part in self.inside(variables) for leaf in part.leaves(variables)]
+        return [] if self.value is None else [self]
+
+
+def _label(x: Any, variables: Mapping[int, str]) -> Path:
+    return (variables[id(x)],) if id(x) in variables else ()
+
+
+@dataclass
+class Placement:
+    """One way to read the result. `misfit` counts the shapes that are wrong if it is so."""
+
+    sources: list[Source] = field(default_factory=list)
+    misfit: int = 0
+    loss: Path | None = None  # where `hand` returns a loss of its own
+    unknown: list[str] = field(default_factory=list)
+
+
+Pairs = list[tuple[Path, Part]]  # each part with the path of the quantity that it is taken for
+
+
+class Quantities:
+    """Everything that can have a gradient: arguments, held parameters, and the forward's intermediates."""
+
+    def __init__(
+        self,
+        arguments: list[Entry],
+        held: list[Entry],
+        named: list[Entry],
+        variables: Mapping[str, Any],
+        value: Array,
+    ) -> None:
+        self.arguments = {e.name: e for e in arguments if is_numeric(e.value)}
+        self.parameters = self.arguments | {e.name: e for e in held}
+        self.all = {e.name: e for e in named if holds_floats(e.value)} | self.parameters
+        self.all = self.parameters | self.all
+        self.variables, self.value = variables, value
+        self._argument_names = list(dict.fromkeys(e.path[0] for e in arguments))
+        self._by_ending: dict[str, list[str]] = defaultdict(list)
+        for entry in self.all.values():
+            for ending in endings(entry.path):
+                self._by_ending[ending].append(entry.name)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return np.shape(self.all[name].value if name in self.all else self.variables[name])
+
+    def placements(self, result: Any, variables: Mapping[int, str]) -> list[Placement]:
+        """What `hand` may have meant: the readings whose shapes fit best, then the literal one."""
+        whole = Part(result, ("returned",), () if isinstance(result, tuple | dict) else _label(result, variables))
+        found, refusals = [], []
+        for part, loss in self._with_and_without_a_loss(whole, variables):
+            try:
+                literal = self._by_position(part)
+            except ValueError as refusal:
+                literal, refusals = [], [*refusals, refusal]
+            guessed = []
+            if len(self.parameters) > len(self.arguments) or not literal or literal[0].misfit:
+                guessed = self.by_name_or_shape(part.leaves(variables))
+            for placement in [*guessed, *literal]:
+                placement.loss = loss
+                found.append(placement)
+        if not found:
+            raise refusals[0] if refusals else self._ambiguous()
+        fitting = [p for p in found if p.misfit == min(p.misfit for p in found)]
+        return list({tuple(p.sources): p for p in [*fitting, *found[-1:]][::-1]}.values())[::-1]
+
+    def _ambiguous(self) -> ValueError:
+        return ValueError(
+            "It is not clear whose gradients hand returns. Return them as a dict, with keys among "
+            f"{', '.join(f'd{name}' for name in list(self.parameters)[:30])}."
+        )
+
+    def _with_and_without_a_loss(self, whole: Part, variables: Mapping[int, str]) -> list[tuple[Part, Path | None]]:
+        """The result as it is, or without the loss that it also holds."""
+        items = whole.inside(variables) if isinstance(whole.value, tuple | dict) else []
+        single = [part for part in items if is_numeric(part.value) and np.size(part.value) == 1 == self.value.size]
+        named = [part for part in single if part.label and LOSS.fullmatch(str(part.label[0]))]
+        equal = [part for part in single if self.value.any() and np.allclose(part.value, self.value, 1e-6, 0)]
+        unnamed = [part for part in single[:1] if part is items[0] and not part.label and len(single) < len(items)]
+        if len(items) < 2 or not (losses := named or equal or unnamed):
+            return [(whole, None)]
+        rest = [part for part in items if part is not losses[0]]
+        if isinstance(whole.value, dict):
+            without = _Gathered({part.path[-1]: part for part in rest})
+        else:
+            without = rest[0] if len(rest) == 1 else _Gathered(tuple(rest))
+        return [(without, losses[0].path)] if named else [(without, losses[0].path), (whole, None)]
+
+    def _by_position(self, whole: Part) -> list[Placement]:
+        found, refusals = [], []
+        for pairs in itertools.islice(self._laid_over_the_arguments(whole), _MOST_PLACEMENTS):
+            try:
+                found.append(self._placement(pairs))
+            except ValueError as refusal:
+                refusals.append(refusal)
+                continue
+            if not found[-1].misfit:
+                break
+        if refusals and not found:
+            raise refusals[0]
+        return [min(found, key=lambda placement: placement.misfit), found[0]] if found else []
+
+    def _laid_over_the_arguments(self, whole: Part) -> Iterator[Pairs]:
+        """The most literal ways first."""
+        entries, items = list(self.arguments.values()), whole.inside()
+        sequence = isinstance(whole.value, tuple | list)
+        if isinstance(whole.value, dict):
+            yield [pair for item in items for pair in _under(item.path[-1], item)]
+        if sequence and len(items) == len(self._argument_names):
+            yield [pair for name, item in zip(self._argument_names, items, strict=True) for pair in _under(name, item)]
+        for pool in ([e for e in entries if holds_floats(e.value)], entries):
+            names = list(dict.fromkeys(e.path[0] for e in pool))
+            for chosen in itertools.combinations(names, len(items)) if sequence else ():
+                yield [pair for name, item in zip(chosen, items, strict=True) for pair in _under(name, item)]
+            for name in names:
+                yield _under(name, whole)
+                if sequence and whole.path and all(isinstance(x, int | float | np.number) for x in whole.value):
+                    yield [((name,), whole)]
+            if sequence and len(flat := whole.leaves()) <= len(pool):
+                yield [(e.path, leaf) for e, leaf in zip(pool, flat, strict=False)]
+
+    def _placement(self, pairs: Pairs) -> Placement:
+        found: dict[str, Part] = {}
+        unknown = []
+        for path, part in pairs:
+            if (name := self._find(path)) is None:
+                unknown.append(spelled(path))
+            elif found.setdefault(name, part) is not part:
+                raise ValueError(f"hand gives two gradients for {name}; the second is {spelled(path)!r}.")
+        left = [f"d{name}" for name in self.all if name not in found]
+        for key in unknown:
+            close = difflib.get_close_matches(key, left, n=1, cutoff=0.7)
+            # dA2 of a loop's second turn has no variable of its own, and that is no mistake.
+            if close or not found or not re.fullmatch(r"d_?[A-Za-z]\w*", key):
+                raise ValueError(
+                    f"hand's {key!r} matches no argument and no named intermediate. "
+                    + (f"Did you mean {close[0]!r}? " if close else "")
+                    + f"Gradients can be given for {', '.join(list(self.all)[:30])}."
+                )
+        if not found:
+            raise ValueError("hand returned no gradient, so there is nothing to check.")
+        return self._placed(found, unknown)
+
+    def _placed(self, found: Mapping[str, Part], unknown: list[str]) -> Placement:
+        misfit, outputs = 0, self.value.shape if self.value.size > 1 else ()
+        for name, part in found.items():
+            try:
+                hand, shape = as_numbers(part.value), outputs + self.shape(name)
+            except UnsupportedError as error:
+                raise TypeError(f"hand's gradient for {name} is not an array of real numbers.") from error
+            misfit += (hand.shape != shape) + (hand.size != math.prod(shape))
+        sources = [Source(name, part.path, name not in self.parameters) for name, part in found.items()]
+        return Placement(sources, misfit, unknown=unknown)
+
+    def _find(self, path: Path) -> str | None:
+        spellings = [
+            [key, *(p.sub("", key) for p in _DECORATIONS)] if isinstance(key, str) else [key] for key in path
+        ]
+        for start in range(len(path)):
+            for keys in itertools.product(*spellings[start:]):
+                ending = spelled(keys)
+                found = [ending] if ending in self.all else self._by_ending.get(ending, [])
+                if len(found) == 1:
+                    return found[0]
+                if found:
+                    raise ValueError(
+                        f"hand's {spelled(path)!r} could mean {' or '.join(found)}. Use one of those."
+                    )
+        return next((key for key in spellings[-1][1:] if key != path[-1] and key in self.variables), None)
+
+    def by_name_or_shape(self, leaves: list[Part]) -> list[Placement]:
+        """By their names where those tell. Else by shape: in order, from the last layer back, or anyhow."""
+        if not leaves or not all(is_numeric(leaf.value) or is_table(leaf.value) for leaf in leaves):
+            return []
+        pool = [e for e in self.parameters.values() if holds_floats(e.value) or e.name not in self.arguments]
+        about = [[e for e in pool if _is_about(leaf, e)] for leaf in leaves]
+        shaped = [[e for e in pool if np.shape(e.value) == np.shape(leaf.value)] for leaf in leaves]
+        sized = [[e for e in pool if np.size(e.value) == np.size(leaf.value)] for leaf in leaves]
+        likeliest = [
+            [e for e in same if e in named] or named or same or like or pool
+            for named, same, like in zip(about, shaped, sized, strict=True)
+        ]
+        has_parameters = len(self.parameters) > len(self.arguments)
+        if not has_parameters and not all(about):
+            return []
+        found = [self._placed(chosen, []) for chosen in _choices(leaves, likeliest)]
+        if has_parameters and not any(placement.misfit == 0 for placement in found):
+            found += [self._placed(chosen, []) for chosen in _choices(leaves, shaped)]
+        return found
+
+
+def _is_about(leaf: Part, entry: Entry) -> bool:
+    said = spelling(leaf.label)
+    return bool(said.stems) and any(said.is_about(spelling(entry.path[i:])) for i in range(len(entry.path)))
+
+
+def _choices(leaves: list[Part], candidates: list[list[Entry]]) -> Iterator[dict[str, Part]]:
+    """Ways to give each leaf a candidate of its own. Those with the fewest choose first."""
+    order = sorted(range(len(leaves)), key=lambda i: len(candidates[i]))
+
+    def extended(chosen: dict[int, str], direction: int) -> Iterator[dict[int, str]]:
+        if len(chosen) == len(leaves):
+            yield chosen
+            return
+        i = order[len(chosen)]
+        for entry in candidates[i][::direction]:
+            if entry.name not in chosen.values() and next(work) < _MOST_PLACEMENTS + len(leaves):
+                yield from extended(chosen | {i: entry.name}, direction)
+
+    work = itertools.count()
+    forward, backward = extended({}, 1), extended({}, -1)
+    ways = itertools.chain(itertools.islice(forward, 1), itertools.islice(backward, 1), forward)
+    for chosen in itertools.islice(ways, _MOST_GUESSES):
+        yield {chosen[i]: leaf for i, leaf in enumerate(leaves)}
+
+
+class _Gathered(Part):
+    """Some parts of the result, as if they were all of it."""
+
+    def __new__(cls, items: Any) -> "_Gathered":
+        return super().__new__(cls, items, ())
+
+    def inside(self, variables: Mapping[int, str] = {}) -> list[Part]:
+        return [part for _, part in tree.entries(self.value)]
+
+
+def _under(name: Any, part: Part) -> Pairs:
+    """The leaves of `part`, as the gradient of `name` and of what is inside that."""
+    if not isinstance(part.value, dict | list | tuple) or (is_table(part.value) and holds_floats(np.array(part.value))):
+        return [] if part.value is None else [((name,), part)]
+    return [((name, *path), leaf) for item in part.inside() for path, leaf in _under(item.path[-1], item)]

@@ -1,0 +1,255 @@
+"""One turn of a training loop as the two functions: all of it is `hand`, and its way to the loss is `loss`."""
+
+import ast
+import itertools
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import FrameType, FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.check.claims import is_numeric
+from tinygrad_mlp.check.pair import Pair, Point, as_numbers
+from tinygrad_mlp.check.spelling import LOSS
+from tinygrad_mlp.check.updates import is_a_step, stepped
+from tinygrad_mlp.explain.recorded import holds_floats
+from tinygrad_mlp.usercode.effects import callee
+from tinygrad_mlp.usercode.names import Assignment, listening
+from tinygrad_mlp.usercode.source import Statement, Stop, Unit, block, call
+from tinygrad_mlp.usercode.state import at, put_at
+from tinygrad_mlp.usercode.taping import taped_expression
+
+_PLAINLY = re.compile(r"loss|cost|J|L|mse|objective|nll", re.I)
+_ERROR = re.compile(r"(?!d_?e|.*(grad|delta|hidden)).*err.*|E|sse", re.I)
+_ANOTHER = re.compile(r"val|test|smooth|best|prev|old|min_|last", re.I)
+_STEPPING = re.compile(r"update|step|descen|optim|sgd", re.I)
+_NO_LOSS = (
+    "The loop at line {} updates weights, but no variable in it looks like their loss. Say what the loss is, "
+    'as in --loss "np.mean((out - y)**2)".'
+)
+_BAD_LOSS = "In the loop at line {}, `{}` never gives a number that depends on the weights that it updates."
+
+
+class CannotTell(Exception):
+    """With no message: this is no training loop."""
+
+
+class _Moment(NamedTuple):
+    """Just after the `count`th run of a statement."""
+
+    statement: Statement
+    count: int
+
+
+class _Measured(Stop):
+    pass
+
+
+class Turn(Pair):
+    """`expression` is the loss. It is taken where it has its last value, with any earlier update undone."""
+
+    def __init__(self, step: FunctionType, unit: Unit, line: int, loss: str | None, lr: float | None) -> None:
+        super().__init__(step, step, (), lr, {step.__code__: unit})
+        self._point: Point | None = None  # that of the run, while the loss is being measured
+        self._counts: Counter[Statement] = Counter()
+        self._statements = [s for s in self.program.statements if not s.is_header and not isinstance(s.node, ast.Return)]
+        with self.borrowed():
+            self._updates = self._find_updates()
+            if not self._updates:
+                raise CannotTell
+            for self.expression in [loss] if loss else self._likely_losses():
+                if self._measures():
+                    return
+        if any(np.size(self.start(name)) > 1 for name in self._updates) or loss:
+            raise CannotTell(_BAD_LOSS.format(line, loss) if loss else _NO_LOSS.format(line))
+        raise CannotTell
+
+    def _after_each(self, listener: Callable[[Statement, FrameType], None]) -> None:
+        def heard(statement: Statement) -> None:
+            listener(statement, sys._getframe(1))
+
+        trees = {s: block(s.parsed(), ast.Expr(call(partial(heard, s)))) for s in self._statements}
+        with self.program.changed(trees):
+            self.run()
+
+    def _find_updates(self) -> dict[str, list[Statement]]:
+        """The entries that the turn moves by a step, each with the statements that do it."""
+        heard: dict[int, Assignment] = {}
+        with listening(self.program, lambda assigned: heard.update({id(assigned.value): assigned})):
+            self.run()
+        idle = {n: [s] for n, (_, s) in stepped(self, heard).items() if not self.changed_at(n, self.outcome)}
+        moved = [name for name in self.held if self.changed_at(name, self.outcome) and not LOSS.fullmatch(name)]
+        last = {name: np.array(self.start(name)) for name in moved}
+        changes: dict[Statement, list[tuple[str, Any, Any]]] = {}
+        self._ran: dict[Statement, None] = {}
+
+        def listener(statement: Statement, frame: FrameType) -> None:
+            self._ran.pop(statement, None)
+            self._ran[statement] = None
+            for name in moved:
+                if (path := self.changed_at(name, self.outcome, last)) and is_numeric(now := as_numbers_at(self.outcome, path)):
+                    changes.setdefault(statement, []).append((name, last[name], now))
+                    last[name] = now
+
+        self._after_each(listener)
+        found: dict[str, list[Statement]] = {}
+        others = {name for s, made in changes.items() for name, *_ in made if not _is_a_step(s, made)}
+        for statement, made in changes.items():
+            for name in dict.fromkeys(name for name, _, new in made if name not in others and holds_floats(new)):
+                found.setdefault(name, []).append(statement)
+        return found | idle
+
+    def is_trained(self, name: str) -> bool:
+        return name in self._updates
+
+    def _likely_losses(self) -> Iterator[str]:
+        """Variables that are named like a loss; then what such a one would be given, had its line run."""
+        ran = [s.node for s in self._ran]
+        units = {s.unit for s in self._ran}
+        idle = [s.node for s in self._statements if s.unit in units and s not in self._ran]
+        printed = [node for unit in units for node in unit.outputs]
+        for pattern in (_PLAINLY, LOSS, _ERROR):
+            assigned = [(name, node) for node in ran[::-1] if (name := _loss_assigned(node, pattern))]
+            # `total = loss + penalty` is the loss, however plain the name of its first term.
+            for name, _ in assigned:
+                wider = (_loss_assigned(node, LOSS) for node in ran[::-1] if _adds_to(node, name))
+                yield from [*filter(None, wider), name]
+            for node in [*ran[::-1], *idle, *printed]:
+                yield from _losses_given(node, pattern)
+
+    def _measures(self) -> bool:
+        """Prepare to measure `expression`, and say whether the weights bear on it."""
+        self._code = taped_expression(self.expression)
+        self._moment, self._matters = self._last_moment(), {}
+        if self._moment is None:
+            return False
+        updating = [statement for statements in self._updates.values() for statement in statements]
+        places = {s: s.later()[0] for s in [*updating, self._moment.statement]}
+        self.program.added = {place: ast.Expr(call(partial(self._passed, s))) for s, place in places.items()}
+        with suppress(Exception), self.program.changed(self.program.added):
+            return bool(np.isfinite(self.value())) and any(map(self.matters, self._updates))
+        return False
+
+    def _evaluated(self, frame: FrameType) -> Any:
+        """In the frame, or in the nearest of its callers that has the variables."""
+        while True:
+            try:
+                return eval(self._code, {**frame.f_globals, **frame.f_locals})
+            except NameError:
+                if frame.f_back is None or frame.f_code.co_name == "turn":
+                    raise
+                frame = frame.f_back
+
+    def _last_moment(self) -> _Moment | None:
+        counts: Counter[Statement] = Counter()
+        moments: list[tuple[_Moment, Any]] = []
+        words, busy = set(re.findall(r"\w+", self.expression)), []
+
+        def listener(statement: Statement, frame: FrameType) -> None:
+            if busy:  # the expression calls the person's functions
+                return
+            counts[statement] += 1
+            busy.append(True)
+            with suppress(Exception):
+                value = as_numbers(self._evaluated(frame))
+                is_new = not moments or not np.array_equal(value, moments[-1][1])
+                if is_new and np.isfinite(value).all() and (value.size == 1 or (value >= 0).all()):
+                    moments.append((_Moment(statement, counts[statement]), value))
+            busy.clear()
+
+        self.program.added = {}
+        self._after_each(listener)
+        # `dscores = probs; dscores[rows, y] -= 1` changes what a loss made of `probs` would be.
+        while len(moments) > 1 and _writes_to_another(moments[-1][0].statement.node, words):
+            moments.pop()
+        return moments[-1][0] if moments else None
+
+    def forward(self, point: Point = {}) -> tuple[Any, Any]:
+        self.reset(point)
+        self._counts.clear()
+        self._point = {name: x.copy() if isinstance(x, Tensor) else x for name, x in point.items()}
+        try:
+            self.hand()
+        except _Measured as measured:
+            return measured.args[0], None
+        finally:
+            self._point = None
+        raise RuntimeError(f"`{self.expression}` was not reached this time.")
+
+    def _passed(self, statement: Statement) -> None:
+        if (point := self._point) is None:
+            return
+        outcome = {"held": self.state.roots}
+        for name, statements in self._updates.items():
+            for path in self.paths(name) if statement in statements else ():
+                start = self.start(name, point)
+                with suppress(LookupError, AttributeError):
+                    put_at(outcome, path, start.copy() if hasattr(start, "copy") else start)
+        self._counts[statement] += 1
+        if _Moment(statement, self._counts[statement]) == self._moment:
+            self._point = None
+            value = self._evaluated(sys._getframe(1))
+            raise _Measured(np.sum(value) if np.ndim(value) else value)
+
+
+def as_numbers_at(outcome: dict[str, Any], path: tuple[Any, ...]) -> Any:
+    with suppress(Exception):
+        return as_numbers(at(outcome, path))
+    return None
+
+
+def _is_a_step(statement: Statement, changes: list[tuple[str, Any, Any]]) -> bool:
+    """Whether a statement adds to what was there, rather than putting something else in its place."""
+    alike = [(old, new) for _, old, new in changes if old.shape == new.shape and old.size > 1]
+    is_small = any(np.linalg.norm(new - old) < 0.5 * np.linalg.norm(old) for old, new in alike)
+    return is_small or is_a_step(statement.node) or bool(_STEPPING.search(statement.text))
+
+
+def _writes_to_another(node: Any, words: set[str]) -> bool:
+    """Whether the statement writes in place, into something that is not among these names."""
+    in_place = isinstance(node, ast.AugAssign) or any(isinstance(x, ast.Subscript) for x in _targets(node))
+    roots = [re.findall(r"\w+", ast.unparse(x).partition("[")[0])[-1] for x in _targets(node)]
+    return in_place and words.isdisjoint(roots)
+
+
+def _targets(node: Any) -> list[Any]:
+    whole = getattr(node, "targets", [node.target] if hasattr(node, "target") else [])
+    return [part for target in whole for part in getattr(target, "elts", [target])]
+
+
+def _is_named(node: Any, pattern: re.Pattern[str]) -> bool:
+    while isinstance(node, ast.Subscript):
+        node = node.slice if isinstance(getattr(node.slice, "value", None), str) else node.value
+    name = getattr(node, "id", None) or getattr(node, "attr", None) or str(getattr(node, "value", ""))
+    return bool(pattern.fullmatch(name)) and not _ANOTHER.search(name)
+
+
+def _loss_assigned(node: Any, pattern: re.Pattern[str]) -> str | None:
+    return next((ast.unparse(target) for target in _targets(node) if _is_named(target, pattern)), None)
+
+
+def _adds_to(node: Any, name: str) -> bool:
+    value = node.value if isinstance(node, ast.Assign) else None
+    is_sum = isinstance(value, ast.BinOp) and isinstance(value.op, ast.Add)
+    terms = [ast.unparse(side) for side in (value.left, value.right)] if is_sum and value else []  # type: ignore[attr-defined]
+    return name in terms and ast.unparse(node.targets[0]) not in terms
+
+
+def _losses_given(node: Any, pattern: re.Pattern[str]) -> Iterator[str]:
+    """What is assigned or appended to something named like a loss, or printed after such a word."""
+    value = getattr(node, "value", None)
+    if isinstance(node, ast.Assign) and _is_named(node.targets[0], pattern):
+        yield ast.unparse(node.value)
+    elif isinstance(value, ast.Call) and callee(value) == "append" and _is_named(vars(value.func)["value"], pattern):
+        yield ast.unparse(value.args[0])
+    elif isinstance(value, ast.Call) and callee(value) == "print":
+        texts = [x.value for x in ast.walk(value) if isinstance(x, ast.Constant) and isinstance(x.value, str)]
+        if any(map(pattern.fullmatch, itertools.chain(*(re.findall(r"[A-Za-z]{2,}", text) for text in texts)))):
+            calls = (x for x in ast.walk(value) if isinstance(x, ast.Call | ast.BinOp) and "abs(" not in ast.unparse(x))
+            yield from (ast.unparse(x) for x in calls if callee(x) not in ("print", "str", "format", "round") if isinstance(x, ast.Call))

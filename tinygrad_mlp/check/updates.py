@@ -1,0 +1,145 @@
+"""Gradients that show only in an update of the weights."""
+
+import ast
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.check.claims import Array, Claim, Gradients
+from tinygrad_mlp.check.pair import Pair, as_numbers
+from tinygrad_mlp.check.rounding import largest
+from tinygrad_mlp.check.spelling import RATE, spelling
+from tinygrad_mlp.explain.recorded import Entry, Path, holds_floats
+from tinygrad_mlp.usercode.names import Assignment
+from tinygrad_mlp.usercode.source import Statement, Stop
+from tinygrad_mlp.usercode.state import at
+
+_MOST_TURNS = 20_000  # of loops, in which a second step is looked for
+
+
+def claim_from(name: str, before: Any, after: Array, lr: float | None) -> Claim:
+    """The gradient that a step implies. Storing the new weights has rounded it to their last digit."""
+    before = np.asarray(before)
+    if after.size == before.size == 1:  # `b -= lr * delta` makes a number into an array of one
+        after = after.reshape(before.shape)
+    eps = float(np.finfo(np.result_type(after, 1.0)).eps)
+    with suppress(ValueError):  # not if the step has changed the shape
+        step = before.astype(after.dtype if after.dtype.kind == "f" else float) - after
+        noise = 4 * eps * max(largest(before), largest(after))
+        return Claim(name, np.asarray(step / (lr or 1)), False, noise=noise / (lr or 1))
+    return Claim(name, after, False)
+
+
+def fitted_step(claims: list[Claim], pairs: list[tuple[Array, Array]], likely: list[float]) -> tuple[float, float]:
+    """The size of step that makes most of the claims right, and its relative error.
+
+    `pairs` holds each claim's numbers and the true ones. They are in backward order, since a mistake spoils
+    what comes after it. Between equals, a step that is among the `likely` ones wins.
+    """
+    fits, guesses = [], []
+    for claim, pair in zip(claims, pairs, strict=True):
+        hand, auto = map(np.ravel, pair)
+        if auto.size != hand.size or not largest(auto) or not largest(hand):
+            continue
+        large = np.abs(auto) >= 0.3 * largest(auto)
+        step = float(np.median(hand[large] / auto[large]))
+        error = 4 * claim.noise / largest(hand) + 8 * float(np.finfo(hand.dtype).eps)
+        guesses.append(largest(hand) / largest(auto))
+        if step and np.mean(np.abs(hand - step * auto) <= (1e-4 + error) * largest(hand)) > 0.8:
+            fits.append((abs(step), error, np.count_nonzero(auto) > 1))
+    # A single number fits any step, so it is heard only if nothing else speaks.
+    telling = [fit for fit in fits if fit[2]] or (fits if len(fits) == len(guesses) else [])
+    if not telling:
+        return next(iter(likely), guesses[0] if guesses else 1.0), 0.0
+
+    def alike(step: float) -> list[tuple[float, float, bool]]:
+        return [fit for fit in fits if abs(fit[0] - step) <= (1e-4 + fit[1]) * step]
+
+    best = max(telling, key=lambda fit: (len(alike(fit[0])), any(np.isclose(fit[0], likely, 1e-4, 0))))
+    return min(alike(best[0]), key=lambda fit: (not fit[2], fit[1]))[:2]
+
+
+def per_step(claim: Claim, step: float, error: float) -> Claim:
+    noise = claim.noise + error * largest(claim.hand)
+    return dataclasses.replace(claim, hand=np.asarray(claim.hand / step), noise=noise / step)
+
+
+def rates_in(pair: Pair) -> list[float]:
+    """The numbers that the person's code calls a learning rate."""
+    named = [e.value for e in pair.entries.values() if RATE.fullmatch(str(e.path[-1])) and not np.ndim(e.value)]
+    return [float(rate) for rate in named if rate > 0]
+
+
+def is_adaptive(claims: list[Claim]) -> bool:
+    """Whether every weight moved equally far, as in the first step of Adam, RMSprop or Adagrad."""
+    sizes = np.abs(np.concatenate([claim.hand.ravel() for claim in claims]))
+    moved = sizes[sizes > 0]
+    distinct = len(np.unique(moved.round(12))) > 1 or len(moved) >= 8
+    return len(moved) >= 4 and distinct and bool(np.mean(moved > 0.95 * moved.max()) > 0.7)
+
+
+def are_new_values(returned: list[tuple[Entry, Array, Path]], lr: float | None) -> bool:
+    """Whether these are the parameters after a step: by their variables, or as they lie near the old ones."""
+    said = [(entry, spelling(variable)) for entry, _, variable in returned]
+    if any(words.stems != words.words for _, words in said):  # named as gradients
+        return False
+    own_names = all(words.words and words.words <= spelling(entry.path).words for entry, words in said)
+    own_names |= all(variable[:1] == entry.path[:1] for entry, _, variable in returned)
+    old = np.concatenate([np.ravel(entry.value) for entry, _, _ in returned])
+    new = np.concatenate([value.ravel() for _, value, _ in returned])
+    step, size = np.linalg.norm(new - old), np.linalg.norm(old)
+    sideways = abs(np.vdot(new - old, old)) < 0.99 * step * size
+    return lr is not None or own_names or bool(old.size >= 4 and sideways and step < 0.3 * size)
+
+
+def is_a_step(node: Any) -> bool:
+    """Whether a statement is written as one: `W -= ...`, `W = W - ...` or `Ws = [W - ... for W in Ws]`."""
+    if isinstance(node, ast.AugAssign):
+        return True
+    targets, value = {ast.unparse(target) for target in getattr(node, "targets", ())}, getattr(node, "value", None)
+    if isinstance(value, ast.ListComp):
+        return any(ast.unparse(part) in targets for part in ast.walk(value.generators[0].iter))
+    return isinstance(value, ast.BinOp) and bool(targets & {ast.unparse(value.left), ast.unparse(value.right)})
+
+
+def stepped(pair: Pair, assignments: Mapping[int, Assignment]) -> dict[str, tuple[Path, Statement]]:
+    """The entries that the last run gave a step, which may have been 0. Assignments are by their values' ids."""
+    found = {}
+    for name in pair.entries:
+        for path in pair.paths(name):
+            with suppress(LookupError, TypeError):
+                statement = assignments[id(value := at(pair.outcome, path))].statement
+                if is_a_step(statement.node) and holds_floats(value):
+                    found[name] = path, statement
+    return found
+
+
+def first_step(pair: Pair, names: list[str]) -> int | None:
+    """After how many turns of its loops `hand` has made one step, if it goes on to move a weight again."""
+    last = {name: np.array(pair.start(name), float) for name in names}
+    moved = {name: np.zeros(x.shape, bool) for name, x in last.items()}
+    turns, found = itertools.count(), {"latest": 0, "again": 0}
+
+    def look() -> None:
+        turn, now = next(turns), {name: _current(pair, name) for name in names}
+        fresh = {name: x != last[name] for name, x in now.items() if x.shape == last[name].shape}
+        if any((mask & moved[name]).any() for name, mask in fresh.items()):
+            found["again"] = 1
+        if found["again"] or turn > _MOST_TURNS:
+            raise Stop
+        for name, mask in fresh.items():
+            found["latest"] = turn if mask.any() else found["latest"]
+            moved[name], last[name] = moved[name] | mask, now[name]
+
+    with suppress(Stop):
+        pair.run(on_turn=look)
+        look()
+    return found["latest"] if found["again"] else None
+
+
+def _current(pair: Pair, name: str) -> Array:
+    return as_numbers(at(pair.outcome, pair.changed_at(name, pair.outcome) or pair.paths(name)[0]))

@@ -1,0 +1,60 @@
+"""Which calls only compute, and which reach outside the program."""
+
+import ast
+import re
+from typing import Any
+
+import numpy as np
+
+_OUTPUT = re.compile(
+    r"save\w*|dump|write\w*|tofile|to_(csv|pickle|json)|flush|show|imshow|plot|scatter|pause|sleep|"
+    r"debug|info|warning|set_description|set_postfix"
+)
+_OUTSIDE = re.compile(
+    r"(os(?!\.path)|subprocess|shutil|socket|requests|urllib|multiprocessing)\..*|"
+    r"(.*\.)?(system|Popen|unlink|mkdir|touch|save\w*|dump|write\w*|tofile|input|exec|eval)"
+)
+_PLOTTING = {"plt", "pyplot", "pylab", "sns"}
+_FORMATTING = {"print", "str", "repr", "format", "round", "float", "int", "len", "abs", "sum", "item"}
+_COMPUTING = {
+    *_FORMATTING - {"print"},
+    *("range", "reversed", "zip", "enumerate", "min", "max", "pow", "list", "tuple", "append", "insert"),
+    *("at", "mm", "t", "clone", "clamp", "unsqueeze", "view", "sigmoid", "expit", "softmax", "logsumexp"),
+    *(name for space in (np, np.ndarray, np.linalg) for name in dir(space) if not name.startswith("_")),
+} - {"load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "test", "info", "dumps"}
+
+
+def callee(node: ast.Call) -> str:
+    """The last name of what is called: `dot` for `np.dot` and for `X.T.dot`."""
+    return str(getattr(node.func, "attr", None) or getattr(node.func, "id", ""))
+
+
+def only_computes(node: ast.Call) -> bool:
+    return callee(node) in _COMPUTING and not _OUTPUT.fullmatch(callee(node))
+
+
+def _opens_to_write(node: Any) -> bool:
+    if not isinstance(node, ast.Call) or callee(node) != "open":
+        return False
+    texts = [getattr(x, "value", "") for x in [*node.args, *(keyword.value for keyword in node.keywords)]]
+    return any(isinstance(text, str) and re.fullmatch(r"[wax][bt+]*", text) for text in texts)
+
+
+def is_output(statement: ast.AST) -> bool:
+    """Whether the statement only prints, plots, waits or writes a file. Copies leave those out."""
+    if isinstance(statement, ast.With):
+        return any(_opens_to_write(item.context_expr) for item in statement.items)
+    if not (isinstance(statement, ast.Expr) and isinstance(node := statement.value, ast.Call)):
+        return False
+    if callee(node) == "print":  # but not print(net.train(X, y)), which does the work
+        return all(only_computes(x) for x in ast.walk(node) if isinstance(x, ast.Call) and x is not node)
+    return bool(_OUTPUT.fullmatch(callee(node))) or ast.unparse(node.func).partition(".")[0] in _PLOTTING
+
+
+def reaches_outside(statement: ast.AST) -> bool:
+    """Whether the statement may start a program, or change a file, in a way that a copy cannot leave out."""
+    return any(
+        _opens_to_write(node) or _OUTSIDE.fullmatch(ast.unparse(node.func))
+        for node in ast.walk(statement)
+        if isinstance(node, ast.Call)
+    )

@@ -1,0 +1,74 @@
+"""The names that a person's code gives to its values, heard as it runs."""
+
+import ast
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tinygrad_mlp.usercode.source import Program, Rewrite, Statement, block, call, embedded
+
+
+@dataclass(frozen=True, eq=False)
+class Assignment:
+    """`name` is `W` for `self.W = ...`, `Z1` for `cache["Z1"] = ...` and `a[2]` for `a[l] = ...`."""
+
+    name: str
+    value: Any
+    statement: Statement
+    depth: int  # of the call that made it
+
+
+Listener = Callable[[Assignment], None]
+_listening = threading.local()
+
+
+def _assigned(statement: Statement, name: str, value: Any) -> None:
+    frame, depth = sys._getframe(), 0
+    while frame.f_back:
+        frame, depth = frame.f_back, depth + 1
+    if listener := getattr(_listening, "listener", None):
+        listener(Assignment(name, value, statement, depth))
+
+
+def _stored(statement: Statement, name: str, container: Any, key: Any) -> None:
+    if isinstance(container, list | dict) and isinstance(key, int | str):
+        _assigned(statement, key if isinstance(key, str) else f"{name}[{key}]", container[key])
+    else:
+        _assigned(statement, name, container)
+
+
+def _loaded(node: ast.expr) -> Any:
+    return ast.parse(ast.unparse(node), mode="eval").body
+
+
+def _reports(statement: Statement, target: Any) -> Iterator[ast.expr]:
+    if isinstance(target, ast.Tuple | ast.List):
+        yield from (report for part in target.elts for report in _reports(statement, part))
+        return
+    if any(isinstance(x, ast.Call) and getattr(x.func, "id", "") != "str" for x in ast.walk(target)):
+        return  # reading it back would make that call again
+    holder = target.value if isinstance(target, ast.Subscript) else target
+    if name := getattr(holder, "id", None) or getattr(holder, "attr", None):
+        read = _loaded(target)
+        where = [embedded(statement), ast.Constant(name)]
+        yield call(_assigned, *where, read) if holder is target else call(_stored, *where, read.value, read.slice)
+
+
+def telling_names(statement: Statement, tree: Any) -> ast.stmt:
+    """The statement, and then a report of each value that it assigned."""
+    targets = getattr(tree, "targets", [tree.target] if hasattr(tree, "target") else [])
+    reports = [ast.Expr(report) for target in targets for report in _reports(statement, target)]
+    return block(tree, *reports) if reports else tree
+
+
+@contextmanager
+def listening(program: Program, listener: Listener, rewrite: Rewrite = telling_names) -> Iterator[None]:
+    before, _listening.listener = getattr(_listening, "listener", None), listener
+    try:
+        with program.rewritten(rewrite):
+            yield
+    finally:
+        _listening.listener = before

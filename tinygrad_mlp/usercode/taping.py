@@ -1,0 +1,160 @@
+"""Plain NumPy code on the tape, untouched: its copy calls stand-ins where a call would lose a gradient."""
+
+import ast
+import copy
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp import numpy as recording_numpy
+from tinygrad_mlp.autograd import ops, tree
+from tinygrad_mlp.autograd.core.tape import Node
+from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
+from tinygrad_mlp.usercode.names import Assignment, listening, telling_names
+from tinygrad_mlp.usercode.source import Program, Statement, call, unboxed
+
+_MATH = """exp expm1 log1p log2 log10 sqrt sin cos tan sinh cosh tanh asin acos atan atan2 fabs pow hypot
+    isnan isinf isfinite""".split()  # noqa: SIM905
+
+
+def _is_recorded(x: Any) -> bool:
+    return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree.flatten(x)[0])
+
+
+def _if_recorded(original: Callable[..., Any], ours: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return (ours if _is_recorded(args) else original)(*args, **kwargs)
+
+
+def _scalar(x: Any) -> Any:
+    return x.reshape(())[()]
+
+
+def _listed(x: Any) -> Any:
+    return [_listed(row) for row in x] if x.ndim else x
+
+
+def _is_instance(x: Any, kinds: Any) -> bool:
+    return isinstance(x, kinds) or isinstance(x._value if isinstance(x, Tensor) else x, kinds)
+
+
+def _entry_by_entry(function: np.vectorize, *args: Any) -> Any:
+    shape = np.broadcast_shapes(*map(np.shape, args))
+    spread = [np.broadcast_to(x, shape) for x in args]
+    entries = [stand_in(function.pyfunc)(*(x[i] for x in spread)) for i in np.ndindex(shape)]
+    return recording_numpy.array(entries).reshape(shape)
+
+
+def _of_scalars(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: function(*(_scalar(x) if hasattr(x, "reshape") else x for x in args))
+
+
+_STAND_INS: dict[Any, Callable[..., Any]] = {
+    **{getattr(math, name): _of_scalars(getattr(np, name.replace("fabs", "abs"))) for name in _MATH},
+    math.log: _of_scalars(lambda x, base=None: np.log(x) if base is None else np.log(x) / np.log(base)),
+    math.fsum: sum,
+    float: _scalar,
+    np.float64: partial(recording_numpy.asarray, dtype=np.float64),
+    np.float32: partial(recording_numpy.asarray, dtype=np.float32),
+    copy.copy: lambda x: x.copy(),
+    copy.deepcopy: partial(tree.map_leaves, lambda x: x.copy() if isinstance(x, Tensor) else copy.deepcopy(x)),
+    isinstance: _is_instance,
+    np.isscalar: lambda x: np.isscalar(x._value if isinstance(x, Tensor) else x),
+}
+_BY_NAME = {"expit": ops.sigmoid, "log_expit": ops.log_sigmoid}  # SciPy's, which is not imported for them
+
+
+def stand_in(f: Any) -> Any:
+    """What to call in place of `f`, so that Tensors among the arguments stay on the tape."""
+    name, owner = getattr(f, "__name__", ""), getattr(f, "__self__", None)
+    if isinstance(owner, Tensor):
+        return {"item": partial(_scalar, owner), "tolist": partial(_listed, owner)}.get(name, f)
+    if type(owner) is np.ndarray:
+        if name == "copy":
+            return partial(recording_numpy.copy, owner)
+        return partial(_if_recorded, f, lambda *args, **kwargs: getattr(Tensor(owner), name)(*args, **kwargs))
+    if isinstance(f, np.vectorize):
+        return partial(_if_recorded, f, partial(_entry_by_entry, f))
+    if isinstance(f, np.ufunc) and name in _BY_NAME:
+        return partial(_if_recorded, f, _BY_NAME[name])
+    if f.__hash__ and f in _STAND_INS:
+        return partial(_if_recorded, f, _STAND_INS[f])
+    if f is np.r_ or f is np.c_:
+        return recording_numpy.r_ if f is np.r_ else recording_numpy.c_
+    return getattr(recording_numpy, name) if vars(np).get(name) is f else f
+
+
+def _resized(x: Any, *shape: Any, **options: Any) -> Any:
+    if isinstance(x, Tensor):
+        return x.reshape(*shape)
+    x.resize(*shape, **options | ({"refcheck": False} if isinstance(x, np.ndarray) else {}))
+    return x
+
+
+class _StandingIn(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> ast.Call:
+        self.generic_visit(node)
+        node.func = call(stand_in, node.func)
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.Subscript:
+        self.generic_visit(node)
+        if ast.unparse(node.value).rpartition(".")[2] in ("r_", "c_"):
+            node.value = call(stand_in, node.value)
+        return node
+
+
+def _on_the_tape(statement: Statement, code: Any) -> ast.stmt:
+    if isinstance(code, ast.Assert):  # it has held on arrays
+        return ast.Pass()
+    called = getattr(code.value, "func", None) if isinstance(code, ast.Expr) else None
+    if getattr(called, "attr", "") == "resize" and not statement.is_header:  # a Tensor's shape is for life
+        array, resizing = ast.unparse(vars(called)["value"]), code.value
+        code = statement.parsed(f"{array} = _({array})")
+        code.value = ast.Call(vars(call(_resized))["func"], [*code.value.args, *resizing.args], resizing.keywords)
+    code.value = _StandingIn().visit(code.value)
+    return telling_names(statement, code)
+
+
+def taped_expression(text: str) -> CodeType:
+    """An expression of the person's, compiled with stand-ins."""
+    expression = ast.fix_missing_locations(_StandingIn().visit(ast.parse(text, mode="eval")))
+    return unboxed(compile(expression, "<loss>", "eval"))
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What the person calls a record, and the statement in which they do."""
+
+    name: str
+    statement: Statement
+    depth: int
+
+
+@dataclass
+class Taped:
+    origins: dict[Node, Origin] = field(default_factory=dict)
+    variables: dict[str, Tensor] = field(default_factory=dict)  # the record that each name was given last
+
+    def note(self, assigned: Assignment) -> None:
+        node = assigned.value._current_node() if isinstance(assigned.value, Tensor) else None
+        if node is None:
+            return
+        self.variables.pop(assigned.name, None)
+        self.variables[assigned.name] = wrap(assigned.value._value, node)
+        # `hidden = relu(z)` says more than the `out` inside relu, and `self.x = x` says nothing new.
+        if node not in self.origins or assigned.depth < self.origins[node].depth:
+            self.origins[node] = Origin(assigned.name, assigned.statement, assigned.depth)
+
+
+@contextmanager
+def taping(program: Program) -> Iterator[Taped]:
+    """Run `program` with stand-ins, and note the names that it gives to records."""
+    taped = Taped()
+    with listening(program, taped.note, _on_the_tape):
+        yield taped
