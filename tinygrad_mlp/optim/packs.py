@@ -37,13 +37,12 @@ class Pack:
         runner = mode.runner
         steps = runner.expose(self.steps)
         steps += 1
-        averages = {name: runner.expose(x) for name, x in self.state.items()}
-        move = method(self.join(grads), lr, runner.as_float(self.steps), **averages)
         # Behind a dead unit, an average would sink into subnormal numbers and stay there.
         if runner.possibly(due := steps[()] & 63 == 0):
-            for name, x in self.state.items():
-                x.data = runner.xp.flush(averages[name], due)
-        return self.split(move)
+            for x in self.state.values():
+                x.data = runner.xp.flush(runner.expose(x), due)
+        averages = {name: runner.expose(x) for name, x in self.state.items()}
+        return self.split(method(self.join(grads), lr, runner.as_float(self.steps), **averages))
 
     def join(self, values: Sequence[Value]) -> Value:
         return values[0] if len(values) == 1 else np.concatenate(values, axis=None)

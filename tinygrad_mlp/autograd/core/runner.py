@@ -44,7 +44,7 @@ class Runner:
 
     def set_grad(self, x: "Tensor", grad: Value) -> None:
         if grad is not None:
-            grad.setflags(write=False)  # it may share memory, so `.grad` copies it on first use
+            grad.setflags(False)  # read-only: it may share memory, so `.grad` copies it on first use
         x._grad = grad
 
 
@@ -76,12 +76,16 @@ mode = Mode()
 class switched:
     """Change settings of `mode` for the length of a `with` block."""
 
-    def __init__(self, **settings: Any) -> None:
-        self._settings = settings
+    def __init__(self, recording: bool | None = None, runner: Any = None) -> None:
+        self._settings = recording, runner
 
     def __enter__(self) -> None:
-        self._before = {name: getattr(mode, name) for name in self._settings}
-        vars(mode).update(self._settings)
+        self._before = mode.recording, mode.runner
+        recording, runner = self._settings
+        if recording is not None:
+            mode.recording = recording
+        if runner is not None:
+            mode.runner = runner
 
     def __exit__(self, *error: object) -> None:
-        vars(mode).update(self._before)
+        mode.recording, mode.runner = self._before

@@ -23,8 +23,12 @@ def apply(op: Op, *operands: Any, **params: Any) -> "Tensor":
     runner, recording = mode.runner, mode.recording
     values, parents = [], []
     for x in operands:
-        values.append(runner.read(x) if isinstance(x, Tensor) else runner.constant(x, recording))
-        parents.append(x._node if isinstance(x, Tensor) else None)
+        if isinstance(x, Tensor):
+            values.append(runner.read(x))
+            parents.append(x._node)
+        else:
+            values.append(runner.constant(x, recording))
+            parents.append(None)
     out = runner.run(op, values, params)
     recorded = recording and op.rules and any(parents)
     return wrap(out, runner.record(op, values, params, parents, out) if recorded else None)
@@ -78,7 +82,7 @@ class Tensor(ArrayLike):
                 f"backward() needs a scalar, and this Tensor has shape {root.shape}. "
                 "Reduce it with .sum() or .mean(), or pass grad= with that shape."
             )
-        seed = self._as_gradient(np.ones(root.shape) if grad is None else grad)
+        seed = self._as_gradient(np.array(1, ndmin=len(root.shape)) if grad is None else grad)
         found = []
         with switched(recording=False), np.errstate(all="ignore"):
             for node, g in runner.walk({root: seed[()]}, partial(pull, runner.xp)):
@@ -172,8 +176,8 @@ class Tensor(ArrayLike):
         return node
 
     def _as_gradient(self, grad: Any) -> Any:
-        value = mode.runner.new(grad, self.dtype)
-        if value.shape != self.shape:
+        value = mode.runner.new(grad, self._value.dtype)
+        if value.shape != self._value.shape:
             raise ShapeError(
                 f"A gradient of shape {value.shape} does not fit a Tensor of shape {self.shape}."
             )
