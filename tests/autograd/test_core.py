@@ -41,9 +41,9 @@ class Counting(Stacked):
     def __init__(self):
         self.ops = []
 
-    def run(self, op, values, params):
+    def run(self, op, values, params, parents):
         self.ops.append(op.name)
-        return self.inner.run(op, values, params)
+        return self.inner.run(op, values, params, parents)
 
 
 def test_stacked_runners_each_see_every_op_until_their_block_ends():

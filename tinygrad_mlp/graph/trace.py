@@ -12,7 +12,7 @@ import numpy as np
 from tinygrad_mlp.autograd import ops, tree
 from tinygrad_mlp.autograd.core.op import Op, Value
 from tinygrad_mlp.autograd.core.runner import switched
-from tinygrad_mlp.autograd.core.tape import Node, Pull, Walk
+from tinygrad_mlp.autograd.core.tape import Node, Parents, Pull, Walk
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import TraceError, user_line
 from tinygrad_mlp.autograd.ops.links import View, logs_of, view
@@ -178,9 +178,9 @@ class Trace(Tracer):
 
     # The rest is what a runner is asked.
 
-    def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any]) -> Any:
+    def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], parents: Parents) -> Any:
         try:
-            return super().run(op, values, params)
+            return super().run(op, values, params, parents)
         except Exception:  # if the function carries on, it has branched on the values
             self.object_to(RunEagerly(f"it catches an error that {op.name} raised"))
             raise

@@ -13,6 +13,7 @@ from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.array.backward import TENSORS
 from tinygrad_mlp.autograd.core.op import Op
 from tinygrad_mlp.autograd.core.runner import Stacked
+from tinygrad_mlp.autograd.core.tape import Parents
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.graph.program import Var, constant
 from tinygrad_mlp.graph.standin import stand_in
@@ -55,8 +56,8 @@ class Tracer(Stacked):
             self.values.append(var)
         return var
 
-    def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any]) -> Any:
-        out = self.inner.run(op, values, params)
+    def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], parents: Parents) -> Any:
+        out = self.inner.run(op, values, params, parents)
         return self.bind(out, self.note(op, [self.var(value) for value in values], params, out))
 
     def plain(self, value: Any, copy: bool = False) -> Any:

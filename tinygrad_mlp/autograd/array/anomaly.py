@@ -9,7 +9,7 @@ import numpy as np
 from tinygrad_mlp.autograd.core.errors import ShapeError
 from tinygrad_mlp.autograd.core.op import Op, Rules, Value
 from tinygrad_mlp.autograd.core.runner import Stacked
-from tinygrad_mlp.autograd.core.tape import Node, Pull, Shares, Walk
+from tinygrad_mlp.autograd.core.tape import Node, Parents, Pull, Shares, Walk
 from tinygrad_mlp.autograd.errors import AnomalyError, user_line
 
 _OVERFLOW = "Scale the inputs down, lower the learning rate, or use float64."
@@ -43,9 +43,9 @@ def detect_anomaly() -> Iterator[None]:
 class Anomalies(Stacked):
     """The runner that looks at every result and every share of a gradient."""
 
-    def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any]) -> Any:
+    def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], parents: Parents) -> Any:
         with np.errstate(all="ignore"):
-            out = self.inner.run(op, values, params)
+            out = self.inner.run(op, values, params, parents)
         _check_result(op, values, out)
         return out
 

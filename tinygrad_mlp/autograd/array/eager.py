@@ -11,7 +11,7 @@ from tinygrad_mlp.autograd.array.backward import SPARSELY, sparse_adder
 from tinygrad_mlp.autograd.convert import as_array, floating, refuse_if_recorded, snapshot
 from tinygrad_mlp.autograd.core.op import Op, Value
 from tinygrad_mlp.autograd.core.runner import Runner
-from tinygrad_mlp.autograd.core.tape import Node, Pull, Walk, walk
+from tinygrad_mlp.autograd.core.tape import Node, Parents, Pull, Walk, walk
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.ops.zeros import sparing_zeros
 
@@ -22,7 +22,7 @@ class Eager(Runner):
     xp = SPARSELY
     differentiating = False  # whether this is inside a function given to `grad` or its family
 
-    def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any]) -> Any:
+    def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], parents: Parents) -> Any:
         try:
             return op.forward(*values, **params) if params else op.forward(*values)
         except ValueError as error:

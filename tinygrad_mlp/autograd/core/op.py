@@ -57,6 +57,7 @@ class Op:
     keeps_zeros: bool = False  # its rules turn a zero gradient into zero whatever the inputs hold
     composite: bool = False  # `forward` also runs on Tensors, so it can be taken apart
     expand: Callable[..., Any] | None = None  # the same in simpler ops, where `forward` is for arrays only
+    batch: Callable[..., Any] | None = None  # how it runs on a batch, where its kind does not say
     explain: Callable[..., str] | None = None  # words for inputs whose shapes `forward` refused
     hint: str = ""  # the usual fix when it yields a NaN or an infinity
     doc: str = ""

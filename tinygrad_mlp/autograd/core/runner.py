@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from tinygrad_mlp.autograd.core.op import Op, Value
-from tinygrad_mlp.autograd.core.tape import Arrays, Node, Pull, Walk, add, walk
+from tinygrad_mlp.autograd.core.tape import Arrays, Node, Parents, Pull, Walk, add, walk
 
 if TYPE_CHECKING:
     from tinygrad_mlp.autograd.core.tensor import Tensor
@@ -19,7 +19,7 @@ class Runner:
     xp = Arrays()
     record = Node
 
-    def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any]) -> Any:
+    def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], parents: Parents) -> Any:
         return op.forward(*values, **params)
 
     def walk(self, seeds: Mapping[Node, Value], pull: Pull) -> Walk:

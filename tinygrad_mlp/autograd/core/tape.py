@@ -51,6 +51,7 @@ class Node:
         return self.inputs is None
 
 
+Parents = Sequence[Node | None]
 Shares = list[tuple[Node, Value]]
 Pull = Callable[..., Shares]  # `pull` with its `xp` given, or a wrapper around that
 Walk = Iterator[tuple[Node, Value]]

@@ -29,7 +29,7 @@ def apply(op: Op, *operands: Any, **params: Any) -> "Tensor":
         else:
             values.append(runner.constant(x, recording))
             parents.append(None)
-    out = runner.run(op, values, params)
+    out = runner.run(op, values, params, parents)
     recorded = recording and op.rules and any(parents)
     return wrap(out, runner.record(op, values, params, parents, out) if recorded else None)
 
