@@ -92,8 +92,9 @@ def call(function, *args, **kwargs):
 class Draw:
     """Short words for the arguments of a case. Values are in general position, away from kinks."""
 
-    def __init__(self, draw):
+    def __init__(self, draw, hollow=False):
         self.draw = draw
+        self.hollow = hollow  # whether every shape is empty, even where a case does not expect it
         self.rng = np.random.default_rng(draw(st.integers(0, 2**16)))
 
     def pick(self, *options):
@@ -108,6 +109,8 @@ class Draw:
     def shape(self, dims=0, most=3, empty=True):
         """Often with equal sides, where a mix-up of axes still gives the right shape."""
         ndim, kind = self.int(dims, most), self.pick("equal", "any", "any", "equal", "empty")
+        if self.hollow:
+            return tuple(self.draw(st.permutations([0, *(self.int(1, 2) for _ in range(ndim - 1))])))
         if kind == "equal":
             return (self.pick(2, 3),) * ndim
         return tuple(self.int(0 if empty and kind == "empty" else 1, 3) for _ in range(ndim))
@@ -177,5 +180,5 @@ class Draw:
 
 
 @st.composite
-def calls(draw, case):
-    return case(Draw(draw))
+def calls(draw, case, hollow=False):
+    return case(Draw(draw, hollow))

@@ -11,6 +11,7 @@ from tests.autograd.calls import call
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.array.dispatch import UFUNCS
 from tinygrad_mlp.autograd.core.op import POSITIVE, REALS, REGISTRY, named
+from tinygrad_mlp.explain import standalone
 
 
 def elementwise(function, count=1, domain=REALS):
@@ -264,6 +265,7 @@ CASES = {name: ufunc(name) for name in UFUNCS} | {
     "keep_zero": lambda d: call(ops.keep_zero, x := d.array(), d.of(x.shape)).against(
         lambda g, x: x.copy("K")
     ),
+    "corner": ours(lambda x: ops.corner(x, np.ceil(x) != 1), lambda x: x * (np.ceil(x) != 1)),
     "flush": lambda d: call(lambda x: ops.flush(np.floor(x), np.True_), d.array()).against(np.floor),
     "checked": ours(lambda x: ops.checked(x, x == x, error=ValueError), np.copy),
     "clip": lambda d: call(np.clip, d.array(), *d.pick((-1, 1), (None, 0.5), (d.of(()), None), (1, -1))),
@@ -332,6 +334,12 @@ CASES = {name: ufunc(name) for name in UFUNCS} | {
     },
     "logabsdet": lambda d: call(named("logabsdet"), d.matrix()).against(
         lambda a: np.log(abs(np.linalg.det(a)))
+    ),
+    "cofactors": lambda d: call(ops.cofactors, d.matrix()).against(
+        lambda a: standalone.cofactors(a).astype(a.dtype)
+    ),
+    "cofactor_slopes": lambda d: call(ops.cofactor_slopes, a := d.matrix(), d.of(a.shape)).against(
+        lambda a, e: standalone.cofactor_slopes(a, e).astype(a.dtype)
     ),
     "det_sign": lambda d: call(named("det_sign"), d.matrix()).against(lambda a: np.sign(np.linalg.det(a))),
     "cholesky": lambda d: call(np.linalg.cholesky, positive_definite(d.matrix()), upper=d.flag()),
@@ -407,3 +415,10 @@ CASES = {name: ufunc(name) for name in UFUNCS} | {
     "diag": lambda d: call(np.diag, d.array(1, 2), d.int(-2, 2)),
     "fill_diagonal": lambda d: call(in_place(np.fill_diagonal), d.filled(2, 2), d.pick(math.pi, d.of(2))),
 }
+
+# Ops that only the engine calls, and calls whose casts are tested in test_numpy_code.py.
+FOR_FLOATS = {
+    "rescued log", "nll", "gate", "keep_zero", "flush", "checked", "corner", "scatter", "sparing_matmul",
+    "transposed matmul", "cofactors", "cofactor_slopes", "logabsdet", "det_sign",
+    "add.at", "power of a negative",
+}  # fmt: skip

@@ -1,6 +1,7 @@
 """What cannot be done right is refused, with its cause and its fix."""
 
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -45,7 +46,7 @@ def test_a_recorded_tensor_cannot_slip_into_an_array(escape):
 def test_inside_grad_a_value_must_be_detached_before_it_is_read(look):
     with pytest.raises(tm.TapeError, match=r"Inside grad.*detach\(\)"):
         tm.grad(lambda x: x * look(x))(2.0)
-    assert tm.grad(lambda x: x * look(x.detach()))(2.0) == look(tm.Tensor(2.0, True))
+    assert tm.grad(lambda x: x * look(x.detach()))(2.0) == look(tm.Tensor(2.0, look is not math.exp))
 
 
 def wrong_vjp(vjp, forward=np.add):
@@ -183,3 +184,46 @@ def test_a_bad_label_is_refused_in_native_code_too(label):
     assert encode(np.array([0.0, 2.0])).tolist() == [[1, 0, 0], [0, 0, 1]]
     with pytest.raises(ValueError, match="row 1"):
         encode(np.array([0.0, label]))
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "math.log(s)",
+        "log(s * float(s))",
+        "math.pow(s, float(2))",
+        "float(math.sqrt(s))",
+        "math.exp(s.astype(float))",
+        "list(map(math.log, [s]))",
+        "math.fsum([s, s])",
+        "np.float64(s)",
+    ],
+)
+def test_a_function_of_plain_numbers_cannot_drop_a_share(spelling):
+    names = {"math": math, "log": math.log, "np": np, "s": tm.Tensor(2.0, True)}
+    with pytest.raises(tm.TapeError, match="detach"):
+        eval(spelling, names)
+    with tm.no_grad():
+        assert np.isfinite(eval(spelling, names))
+
+
+def test_a_number_that_is_asked_for_is_given():
+    loss = tm.Tensor(1.0, True) * 2
+    for _ in range(100):  # the interpreter rewrites calls that are hot
+        assert float(loss) == math.sqrt(float(loss * 2 if loss else loss)) == sum(map(float, [loss])) == 2
+    assert "%.1f" % loss == "2.0" and math.isfinite(loss) and math.floor(loss) == 2  # noqa: UP031
+    assert max([loss], key=float) is loss
+    loss.backward()
+    assert math.exp(loss) == math.exp(2)
+
+
+def test_the_grad_of_a_result_says_why_it_is_none():
+    w = tm.Tensor([1.0, 2.0], True)
+    column, kept = w.reshape(-1, 1), w * 2
+    kept.retain_grad()
+    with warnings.catch_warnings(action="error"):
+        assert kept.grad is w.grad is w.detach().grad is None
+    (column * kept).sum().backward()
+    with pytest.warns(UserWarning, match=r"leaves.*retain_grad") as caught:
+        assert column.grad is None
+    assert caught[0].filename == __file__

@@ -1,5 +1,8 @@
 """Points at which a literal rule gives NaN, infinity or a wrong number."""
 
+import itertools
+import math
+
 import mpmath
 import numpy as np
 import pytest
@@ -58,6 +61,14 @@ EXACT = {
     "norm at 0": (np.linalg.norm, [0, 0], [0, 0]),
     "its square": (lambda x: np.linalg.norm(x) ** 2, [0, 0], [0, 0]),
     "a p-norm at 0": (lambda x: np.linalg.norm(x, 3), [0, 0], [0, 0]),
+    "a huge norm": (np.linalg.norm, [3e200, 4e200], [0.6, 0.8]),
+    "a tiny norm": (np.linalg.norm, [3e-200, 4e-200], [0.6, 0.8]),
+    "a huge p-norm": (lambda x: np.linalg.norm(x, 3), [1e200, 1e200], [2 ** (-2 / 3)] * 2),
+    "a huge spread": (np.std, [-1e200, 1e200], [-0.5, 0.5]),
+    "a singular det": (np.linalg.det, [[1, 3], [2, 6]], [[6, -2], [-3, 1]]),
+    "a det that underflows": (lambda a: np.linalg.det(a) * 1e200, np.eye(2) * 1e-200, np.eye(2)),
+    "clip between equal bounds": (lambda x: np.clip(x, 1, 1), 1.0, 0),
+    "clip between recorded bounds": (lambda x: np.clip(x[0], x[1], x[1]), [1, 1], [0, 1]),
     "hypot at 0": (lambda x: np.hypot(x[0], x[1]), [0, 0], [0, 0]),
     "std of a constant": (np.std, [0.1, 0.1, 0.1], [0, 0, 0]),
     "a tiny divisor": (lambda y: 1e-200 / y, 1e-200, -1e200),
@@ -69,6 +80,16 @@ EXACT = {
         lambda x: np.logaddexp(x[0], x[1]),
         [[800, -INF], [-800, -INF]],
         [[1, 0.5], [0, 0.5]],
+    ),
+    "a logsumexp of nothing": (
+        lambda x: tm.logsumexp(np.stack([tm.logsumexp(x[:2] - INF), x[2]])),
+        [1, 2, 3],
+        [0, 0, 1],
+    ),
+    "a logsumexp of infinity": (
+        lambda x: np.minimum(tm.logsumexp(x + np.array([INF, 0])), 1),
+        [1, 2],
+        [0, 0],
     ),
     "a masked softmax": (lambda x: tm.softmax(x + np.array([0, 0, -INF]))[0], [1, 1, 1], [0.25, -0.25, 0]),
     "a masked loss": (lambda x: tm.nn.cross_entropy(x, [0]), [[0, 0, -INF]], [[-0.5, 0.5, 0]]),
@@ -264,3 +285,84 @@ def test_cholesky_of_a_batch_whose_length_is_not_its_side():
     variances = np.arange(1.0, 7).reshape(3, 2)
     slopes = tm.grad(lambda v: np.linalg.cholesky(v[..., None] * np.eye(2)).sum())(variances)
     assert_close(slopes, 0.5 / np.sqrt(variances))
+
+
+def eager_and_compiled(f):
+    return [f, tm.jit(f, backend="numpy"), tm.jit(f)]
+
+
+@pytest.mark.parametrize("scale", [1e20, 1, 1e-25])
+def test_a_float32_norm_whose_squares_are_out_of_range(scale):
+    for f in eager_and_compiled(tm.value_and_grad(np.linalg.norm)):
+        length, slope = f(np.float32([3, 4]) * scale)
+        np.testing.assert_allclose([length / scale, *slope], [5, 0.6, 0.8], 1e-6)
+
+
+ROWS = np.zeros((10**6, 2), np.float32)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda b: (ROWS + b).mean(),
+        lambda b: (ROWS.reshape(1000, 1000, 2) + b).mean(),
+        lambda b: ((ROWS + 1) @ b).mean() / 2,
+        lambda b: b[np.arange(10**6) % 2].mean(),
+        lambda b: np.cumsum(b[0] + ROWS[:, 0])[-1] / 2e6 + b[1] / 2,
+    ],
+)
+def test_a_million_float32_shares_add_up(f):
+    b = np.float32([0.1, 0.1])
+    assert_close(tm.grad(f)(b), [0.5, 0.5], 2e-5)
+    assert_close(tm.grad(f)(tm.Tensor(b, True)), [0.5, 0.5], 2e-5)
+
+
+def by_permutations(a):
+    rows = range(len(a))
+    signs = {p: np.linalg.det(np.eye(len(a))[list(p)]) for p in itertools.permutations(rows)}
+    return sum(sign * math.prod(a[i, p[i]] for i in rows) for p, sign in signs.items())
+
+
+@pytest.mark.parametrize(
+    "a",
+    [
+        np.arange(1, 10).reshape(3, 3) / 10,
+        np.zeros((3, 3)),
+        np.ones((3, 3)),
+        np.eye(3),
+        np.array([[1.0, 2, 0], [2, 4, 0], [1, 5, 3]]) * np.outer([1e-9, 1, 1e9], [1e3, 1, 1e-3]),
+    ],
+)
+def test_det_is_a_polynomial_to_every_order(a):
+    ours, theirs, units = np.linalg.det, by_permutations, np.abs(a).max(1, keepdims=True) + (not a.any())
+    scaled = [lambda x, f=f: f(x * units) / units.prod() for f in (ours, theirs)]
+    for _ in range(3):
+        scaled = list(map(tm.jacobian, scaled))
+        assert_close(scaled[0](a / units), scaled[1](a / units), 1e-9)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float64, 1e-10)])
+@pytest.mark.parametrize("probability", [tm.sigmoid, lambda z: tm.softmax(np.stack([z, 0 * z]), 0)[0]])
+@pytest.mark.parametrize(
+    "log_against",
+    [
+        lambda p: np.log(1 - p),
+        lambda p: np.log1p(-p),
+        lambda p: np.log(np.subtract(1.0, p[None].flatten())[np.arange(7)]),
+        lambda p: np.log2(1 - p) * math.log(2),
+        lambda p: scipy.special.xlogy(1, 1 - p),
+        lambda p: np.log(p) - scipy.special.logit(p),
+    ],
+)
+def test_the_log_of_one_minus_a_probability(log_against, probability, dtype, tolerance):
+    z = np.array([-5, 0, 4, 12, 20, 40, 1000], dtype)
+
+    def total(z):
+        logs = log_against(probability(z))
+        return logs.sum(), logs
+
+    for f in eager_and_compiled(tm.value_and_grad(total, has_aux=True))[:2]:
+        (_, logs), slopes = f(z)
+        np.testing.assert_allclose(logs, scipy.special.log_expit(-z), tolerance, tolerance)
+        assert_close(slopes, -scipy.special.expit(z), tolerance)

@@ -178,9 +178,69 @@ def test_looking_at_a_recorded_tensor_simply_works():
         lambda x: np.var(x, ddof=24) + np.cov(x, ddof=4),
         lambda x: np.stack([np.convolve(x[:, 0], x[0, :n], "same") for n in (1, 2, 3, 4)]),
         lambda x: np.linalg.matrix_power(x[:4], 7),
+        lambda x: np.std(x[x > 9]) + np.std(x[:1], 0, ddof=1),
+        lambda x: np.std(x, 0, where=x > 1),
+        lambda x: x * np.size(x, axis=-1),
+        lambda x: np.add(x[0], 1, out=np.zeros_like(x)) + np.clip(x[0], 0, 1, out=np.zeros_like(x)),
+        lambda x: np.add(x, 1, where=True, casting="same_kind"),
+        lambda x: np.multiply(x, 9, out=np.zeros_like(x, int), casting="unsafe"),
+        lambda x: x.astype(np.float32, order="F", casting="same_kind") + x.item(3),
+        lambda x: (x > 0).sum(dtype=np.int8) + (x * 50).astype(np.int8).cumsum(dtype=np.int8),
+        lambda x: np.clip(abs(x * 50).astype(np.uint8), -1, 300),
+        lambda x: np.convolve(x[0], np.array([np.inf, 1])),
     ],
 )
 @pytest.mark.filterwarnings("ignore")
 def test_rarer_spellings(f):
     assert_close(f(tm.Tensor(X, True)), f(X))
     assert f(tm.Tensor(X, True)).dtype == f(X).dtype
+
+
+@pytest.mark.parametrize("total", [np.zeros(1), np.zeros(1, np.int16), np.zeros(1, np.uint8)])
+@pytest.mark.parametrize("terms", [np.ones(3, bool), np.full(3, 200, np.uint8), 100])
+def test_add_at_adds_in_the_dtype_of_the_total(total, terms):
+    ours, theirs = tm.Tensor(total), total.copy()
+    np.add.at(ours, [0, 0, 0], terms)
+    np.add.at(theirs, [0, 0, 0], terms)
+    assert ours.tolist() == theirs.tolist()
+
+
+def test_reshape_copies_when_told_to():
+    x = tm.Tensor(np.zeros((2, 3)))
+    x.reshape(6, copy=True)[0] = 1
+    np.reshape(x, 6, copy=False)[1] = 2
+    assert x[0].tolist() == [0, 2, 0]
+    with pytest.raises(ValueError, match=r"reshape|copy"):
+        x.T.reshape(6, copy=False)
+
+
+class Plain:
+    def __radd__(self, other):
+        return "theirs"
+
+    __rmul__ = __rpow__ = __rmatmul__ = __gt__ = __eq__ = __radd__
+
+
+class OptedOut(Plain):
+    __array_ufunc__ = None
+
+    def __array__(self, dtype=None, copy=None):
+        return np.ones(2)
+
+
+class Overriding:
+    def __array_ufunc__(self, *args, **kwargs):
+        return "theirs"
+
+    __array_function__ = __array_ufunc__
+
+
+@pytest.mark.parametrize("other", [Plain(), OptedOut(), Overriding()])
+def test_a_foreign_operand_gets_its_turn(other):
+    x = tm.Tensor([1.0, 2.0], True)
+    assert [x + other, x * other, x**other, x @ other, x < other, x == other] == ["theirs"] * 6
+    if isinstance(other, Overriding):
+        assert np.add(x, other) == np.concatenate([x, other]) == "theirs"
+    else:
+        with pytest.raises(TypeError):
+            x += other

@@ -1,15 +1,17 @@
 """Every op and every NumPy function that Tensors take, in every mode."""
 
+import contextlib
 import inspect
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from hypothesis.errors import InvalidArgument
 
 import tinygrad_mlp as tm
 from tests.autograd.calls import assert_close, calls, fewer, finite_jacobian, joined, slope, values
-from tests.autograd.cases import CASES
+from tests.autograd.cases import CASES, FOR_FLOATS
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.array.dispatch import UFUNCS
 from tinygrad_mlp.autograd.core.op import REGISTRY
@@ -127,6 +129,40 @@ def test_values(name, data):
     check_method(call, name)
     with np.errstate(all="ignore"):  # ties and zeros
         check_forward(call, [np.asarray(np.round(x / 2) * 2) for x in call.inputs], 1e-12)
+
+
+def odd_inputs(inputs, rng):
+    for dtype in (bool, np.uint8, np.int8, np.int64):
+        yield [(x > 0.5) if dtype is bool else np.round(x * 40).astype(int).astype(dtype) for x in inputs]
+    yield [x.astype(rng.choice([np.float32, np.int16, bool])) for x in inputs]
+    yield [np.where(rng.random(x.shape) < 0.3, np.nan, x) for x in inputs]
+
+
+def check_like_numpy(call, inputs):
+    """Wherever NumPy has an answer, it is ours. A reference of our own works in floats."""
+    inputs = list(map(np.asarray, inputs))
+    try:
+        expected = leaves(call.expected([x.astype(float) for x in inputs] if call.reference else inputs))
+    except (TypeError, ValueError, IndexError, ArithmeticError):
+        return
+    for ours, theirs in zip(leaves(call.on(map(tm.Tensor, inputs))), expected, strict=True):
+        ours, theirs = values(ours), np.asarray(theirs)
+        assert ours.dtype == theirs.dtype or call.reference, [x.dtype for x in inputs]
+        tolerance = np.finfo(ours.dtype).eps ** 0.6 if ours.dtype.kind == "f" else 0
+        assert_close(ours * 1.0, theirs * 1.0, tolerance)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", [name for name in CASES if name not in FOR_FLOATS])
+@fewer(6)
+@given(data=st.data())
+def test_bool_small_integer_nan_and_empty_inputs(name, data):
+    call = data.draw(calls(CASES[name]))
+    for inputs in odd_inputs(call.inputs, np.random.default_rng(0)):
+        check_like_numpy(call, inputs)
+    with contextlib.suppress(ValueError, IndexError, InvalidArgument):  # not every case can be drawn empty
+        call = data.draw(calls(CASES[name], hollow=True))
+    check_like_numpy(call, call.inputs)
 
 
 def check_compiled(call, backend):

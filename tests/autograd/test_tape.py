@@ -1,5 +1,6 @@
 """Recording, the backward walk, and the life of a tape."""
 
+import asyncio
 import copy
 import gc
 import pickle
@@ -213,3 +214,44 @@ def test_grad_releases_its_records():
     inside = []
     tm.grad(lambda x: inside.append(x * x) or inside[0])(1.0)
     assert inside[0]._node.released
+
+
+def records():
+    return (tm.Tensor(1.0, True) * 2).requires_grad
+
+
+def test_no_grad_holds_in_a_generator_and_only_there():
+    @tm.no_grad()
+    def steps():
+        try:
+            yield (yield records()), records()
+        except KeyError:
+            yield records()
+        return "done"
+
+    running = steps()
+    assert (next(running), records(), running.send(7)) == (False, True, (7, False))
+    assert (running.throw(KeyError()), records()) == (False, True)
+    with pytest.raises(StopIteration, match="done"):
+        next(running)
+
+
+def test_no_grad_holds_in_asynchronous_functions_and_only_there():
+    @tm.no_grad()
+    async def once():
+        await asyncio.sleep(0)
+        return records()
+
+    @tm.no_grad()
+    async def twice():
+        yield records()
+        await asyncio.sleep(0)
+        yield records()
+
+    async def other():
+        return [(inside, records()) async for inside in twice()]
+
+    async def both():
+        return await asyncio.gather(once(), other())
+
+    assert asyncio.run(both()) == [False, [(False, True)] * 2]

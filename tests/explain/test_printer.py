@@ -36,6 +36,7 @@ CALLS = {
     "checked": lambda a, b: ops.checked(a.detach(), b < 9, error=ValueError),
     "cholesky": lambda a, b: np.linalg.cholesky(a @ a.T + EYE),
     "concatenate": lambda a, b: np.concatenate([a[:, :1], b[:, 1:]], axis=1),
+    "corner": lambda a, b: ops.corner(a, np.floor(b)),
     "cumsum": lambda a, b: np.cumsum(a, axis=1),
     "gate": lambda a, b: ops.gate(a > 0, b),
     "getitem": lambda a, b: a[None, ..., ::-1][0, np.array([2, 2, 0])],

@@ -1,6 +1,8 @@
 """Users' data as arrays that the tape can trust."""
 
+import functools
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
 from tinygrad_mlp.autograd.errors import UnsupportedError
 
+_NUMPYS_OWN = np.ndarray.__array_ufunc__
 # Below this, copying again is cheaper than finding an earlier copy.
 _SHARED_FROM_BYTES = 1 << 14
 _copies: "weakref.WeakValueDictionary[object, NDArray[Any]]" = weakref.WeakValueDictionary()
@@ -83,3 +86,18 @@ def refuse_if_recorded(x: Tensor, use: str, instead: str = "") -> None:
             f"{use} would take a recorded Tensor off the tape and lose its gradient. {instead}"
             "To treat it as a constant, call detach() first."
         )
+
+
+def is_foreign(x: Any) -> bool:
+    """Whether this operand is not ours to convert, so that it gets its turn (NEP 13)."""
+    return _is_foreign_type(x.__class__)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_foreign_type(kind: type) -> bool:
+    if issubclass(kind, Tensor) or hasattr(kind, "to_numpy"):  # a table's columns are data
+        return False
+    if getattr(kind, "__array_ufunc__", _NUMPYS_OWN) is not _NUMPYS_OWN:
+        return True
+    is_data = hasattr(kind, "__array__") or hasattr(kind, "__array_interface__")
+    return not (is_data or issubclass(kind, int | float | complex | Sequence))

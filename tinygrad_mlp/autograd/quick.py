@@ -5,6 +5,7 @@ The choice of a spelling depends on shapes alone: ops ask at each call, and emit
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ _LONGEST_SUM = 1024
 _BLAS = {np.dtype(np.float32), np.dtype(np.float64)}
 _SHORT_ROW = 16
 _MODERATE = 40.0  # exp(-2 · 40) / _LONGEST_SUM is still a normal float32
+_DEEPEST_PRODUCT, _STRETCH = 1 << 15, 1 << 12
 _SMALL_PRODUCT = 16384  # above this, `dot` loses more by clearing its result than it saves in the call
 
 # np.vdot, which never warns, without the look for overrides that takes as long as a small product.
@@ -40,10 +42,34 @@ def adder(shape: Shape, dtype: np.dtype[Any], axis: Shape) -> Any:
     return np.ones(shape[axis[0]], dtype)
 
 
+def needs_doubles(dtype: np.dtype[Any], terms: int) -> bool:
+    """Whether adding so many numbers one after another would lose digits: a million float32 lose 1%."""
+    return terms > _LONGEST_SUM and dtype.char in "ef"
+
+
+def plain_total(x: Any, axis: Shape, keepdims: Any) -> Any:
+    """NumPy's own sum, to the bit, wherever that is accurate. It adds in pairs only along a run of memory."""
+    if type(x) is np.ndarray and needs_doubles(x.dtype, x.size):
+        in_sequence = list(axis)
+        for last in reversed(range(x.ndim if x.flags.c_contiguous else 0)):
+            if last not in axis:
+                break
+            in_sequence.remove(last)
+        if needs_doubles(x.dtype, math.prod(x.shape[i] for i in in_sequence)):
+            return np.add.reduce(x, axis, np.float64, keepdims=keepdims).astype(x.dtype)
+    return np.add.reduce(x, axis=axis, keepdims=keepdims)
+
+
+def running_total(x: Any, axis: int) -> Any:
+    if needs_doubles(x.dtype, x.shape[axis]):
+        return np.cumsum(x, axis, np.float64).astype(x.dtype)
+    return np.cumsum(x, axis)
+
+
 def total(x: Any, axis: Shape, keepdims: Any) -> Any:
     ones = adder(x.shape, x.dtype, axis) if type(x) is np.ndarray else None
     if ones is None:
-        return np.add.reduce(x, axis=axis, keepdims=keepdims)
+        return plain_total(x, axis, keepdims)
     if axis[0]:
         return x.dot(ones)[:, None] if keepdims else x.dot(ones)
     return ones.dot(x)[None] if keepdims else ones.dot(x)
@@ -79,6 +105,8 @@ def positive_part(x: Any) -> Any:
 @functools.lru_cache(maxsize=256)
 def multiplier(a: Shape, b: Shape, b_by_columns: bool) -> Callable[..., Any]:
     """The quickest `function(a, b, out=None)` for the product of arrays of these shapes."""
+    if a and a[-1] > _DEEPEST_PRODUCT and b[-2:][:1] == a[-1:]:
+        return _in_stretches
     if len(a) != 2 or len(b) != 2 or (1, 1) in (a, b):  # `dot` takes a lone 0 times NaN as 0
         return np.matmul
     (rows, depth), columns = a, b[1]
@@ -86,6 +114,17 @@ def multiplier(a: Shape, b: Shape, b_by_columns: bool) -> Callable[..., Any]:
         return _turned
     # matmul has no BLAS for an outer product.
     return np.ndarray.dot if rows * columns < _SMALL_PRODUCT or depth == 1 else np.matmul
+
+
+def _in_stretches(a: Any, b: Any, out: Any = None) -> Any:
+    """A product over so many terms that BLAS, adding them in sequence, would lose digits in float32."""
+    if np.result_type(a, b) != np.float32:
+        return np.matmul(a, b, out)
+    total = np.float64(0)
+    for start in range(0, a.shape[-1], _STRETCH):
+        part = slice(start, start + _STRETCH)
+        total = total + a[..., part] @ (b[part] if b.ndim == 1 else b[..., part, :])
+    return np.positive(total, out, dtype=np.float32)
 
 
 def _turned(a: Any, b: Any, out: Any = None) -> Any:

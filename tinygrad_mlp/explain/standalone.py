@@ -81,6 +81,25 @@ def rescued_log(p, log_p):
     return np.where(p < 1e-292, log_p, np.log(np.maximum(p, 1e-292)))
 
 
+def corner(g, length):
+    return np.where(length != 0, g, 0)
+
+
+def cofactors(a):
+    """The gradient of det: entry i, j is the determinant with row i replaced by unit vector j."""
+    eye = np.eye(a.shape[-1])
+    return np.linalg.det(np.where(eye[:, None, :, None], eye[:, None], a[..., None, None, :, :]))
+
+
+def cofactor_slopes(a, e):
+    """The derivative of the cofactors along e: each other row in turn is replaced by that of e."""
+    eye, total = np.eye(a.shape[-1]), 0
+    for row in eye[:, :, None]:
+        b = np.where(row, e, a)[..., None, None, :, :]
+        total = total + (1 - row) * np.linalg.det(np.where(eye[:, None, :, None], eye[:, None], b))
+    return total
+
+
 def nll(log_p, target, count):
     """-Σ target log_p / count, with 0 · -inf as 0."""
     return -np.sum(target * np.where(target == 0, 0, log_p)) / count

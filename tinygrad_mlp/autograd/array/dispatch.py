@@ -18,15 +18,19 @@ from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import UnsupportedError
 from tinygrad_mlp.autograd.ops.table import FUNCTIONS
 
+# Ufuncs that are spelled with other ops, which would each promote integers in their own way.
+_COMPOSED: dict[str, Callable[..., Any]] = {
+    "fabs": ops.absolute, "conjugate": ops.positive, "deg2rad": ops.deg2rad, "radians": ops.deg2rad,
+    "rad2deg": ops.rad2deg, "degrees": ops.rad2deg, "vecdot": ops.vecdot,
+    "expit": ops.sigmoid, "log_expit": ops.log_sigmoid, "xlogy": ops.xlogy, "ndtr": ops.normal_cdf,
+    "logit": ops.logit,
+}  # fmt: skip
 UFUNCS: dict[str, Callable[..., Any]] = {
     op.name: op for op in REGISTRY if isinstance(getattr(np, op.name, None), np.ufunc)
-} | {
-    "log": ops.log, "matmul": ops.matmul, "fabs": ops.absolute, "positive": ops.positive,
-    "conjugate": ops.positive, "deg2rad": ops.deg2rad, "radians": ops.deg2rad, "rad2deg": ops.rad2deg,
-    "degrees": ops.rad2deg, "power": ops.raised, "multiply": ops.times, "square": ops.squared,
-    "vecdot": ops.vecdot, "fmax": ops.fmax, "fmin": ops.fmin,
-    "expit": ops.sigmoid, "log_expit": ops.log_sigmoid, "xlogy": ops.xlogy, "ndtr": ops.normal_cdf,
-    "erf": ops.erf, "logit": ops.logit,
+} | _COMPOSED | {
+    "log": ops.log, "log1p": ops.log1p, "log2": ops.log2, "log10": ops.log10, "matmul": ops.matmul,
+    "subtract": ops.minus, "negative": ops.negated, "positive": ops.positive, "power": ops.raised,
+    "multiply": ops.times, "square": ops.squared, "fmax": ops.fmax, "fmin": ops.fmin, "erf": ops.erf,
 }  # fmt: skip
 
 # These give NumPy's own masks, counts and indices rather than Tensors.
@@ -42,12 +46,13 @@ _INSPECTING = """allclose isclose array_equal array_equiv nonzero flatnonzero ar
     array2string array_str array_repr may_share_memory shares_memory""".split()  # noqa: SIM905
 _SHAPE_ONLY = """result_type can_cast iscomplexobj isrealobj
     tril_indices_from triu_indices_from diag_indices_from""".split()  # noqa: SIM905
+_DEFAULTS = {"where": True, "dtype": None, "subok": True, "order": "K", "casting": "same_kind"}
 _ALONG_AN_AXIS: dict[str, Callable[..., Any]] = {
     "add.reduce": np.sum,
     "multiply.reduce": np.prod,
     "maximum.reduce": np.max,
     "minimum.reduce": np.min,
-    "logaddexp.reduce": lambda x, **kwargs: ops.logsumexp(x, **kwargs),
+    "logaddexp.reduce": lambda x, **kwargs: ops.logsumexp(*_promoted(np.exp, (x,)), **kwargs),
     "add.accumulate": np.cumsum,
     "multiply.accumulate": np.cumprod,
 }
@@ -58,16 +63,30 @@ def without_gradient(result: Tensor) -> Any:
     return mode.runner.plain(result._value)
 
 
+def _promoted(function: np.ufunc, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The operands in the dtype of the ufunc's result."""
+    given = [x if type(x) in (int, float) else as_tensor(x) for x in inputs]
+    if all(x.dtype.char in "fd" for x in given if isinstance(x, Tensor)):
+        return tuple(given)
+    dtype = function(*(np.empty((0, 0), x.dtype) if isinstance(x, Tensor) else x for x in given)).dtype
+    return tuple(x.astype(dtype, copy=False) if isinstance(x, Tensor) else x for x in given)
+
+
 def ufunc(function: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = function.__name__
     ours = UFUNCS.get(name)
     if ours is not None and method == "__call__" and not kwargs:
-        result = ours(*inputs)
+        result = ours(*(_promoted(function, inputs) if name in _COMPOSED else inputs))
         return without_gradient(result) if name in GRADIENT_FREE else result
+    if idle := [key for key, value in kwargs.items() if _DEFAULTS.get(key, _DEFAULTS) is value]:
+        return ufunc(function, method, inputs, {key: kwargs[key] for key in kwargs.keys() - idle})
     if "out" in kwargs and function.nout == 1:
         (target,) = kwargs.pop("out")
+        unsafe = kwargs.get("casting") == "unsafe" and kwargs.pop("casting")
         if method != "__call__" or "where" not in kwargs:
-            return _write_out(name, target, ufunc(function, method, inputs, kwargs))
+            result = ufunc(function, method, inputs, kwargs)
+            result = result.astype(target.dtype) if unsafe else result
+            return _write_out(name, target, _spread(result, target) if method == "__call__" else result)
         mask = kwargs.pop("where")
         with np.errstate(all="ignore"):  # the entries left out are usually those that would warn
             return _write_out(name, target, ops.where(mask, ufunc(function, method, inputs, kwargs), target))
@@ -102,7 +121,8 @@ def function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
             result = _on_values(function, name + _listed(unknown), args, kwargs)
             return result if target is None else _write_out(name, target, result)
         if target is not None:
-            return _write_out(name, target, ours(*args, **kwargs))
+            result = ours(*args, **kwargs)
+            return _write_out(name, target, _spread(result, target) if name == "clip" else result)
     result = ours(*args, **kwargs)
     return without_gradient(result) if name in GRADIENT_FREE else result
 
@@ -127,6 +147,11 @@ def _listed(kwargs: dict[str, Any]) -> str:
 
 def _blank(x: Any) -> Any:
     return np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, Tensor) else x
+
+
+def _spread(result: Any, target: Any) -> Any:
+    """A ufunc broadcasts its operands to the shape of `out=`."""
+    return result if result.shape == target.shape else np.broadcast_to(result, target.shape).copy()
 
 
 def _write_out(name: str, target: Any, result: Any) -> Any:

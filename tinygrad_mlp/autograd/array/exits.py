@@ -1,29 +1,30 @@
 """How values leave a Tensor, guarded so that no gradient is lost unseen."""
 
-import dis
 import sys
+import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tinygrad_mlp.autograd.array import writes
+from tinygrad_mlp.autograd.array import callers, writes
 from tinygrad_mlp.autograd.convert import refuse_if_recorded
 from tinygrad_mlp.autograd.core.errors import ShapeError, TapeError
 from tinygrad_mlp.autograd.core.runner import mode, switched
 from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.autograd.errors import user_line
 
 AS_NUMBER = ".item() or float()"
 _NOT_AN_ARRAY = (
     "Write a @ x for a.dot(x), np.stack for np.array([...]), and np.zeros_like(x) for an array to fill; "
     "wrap other code in custom_op. "
 )
-
-
-def called_by_assignment() -> bool:
-    """Whether the method that asks was called by a statement of the form `a[i] = b`."""
-    caller = sys._getframe(2)
-    return dis.opname[caller.f_code.co_code[caller.f_lasti]] == "STORE_SUBSCR"
+_NOT_A_NUMBER = "Write np.log(x) for math.log(x), and so on. For a number to report, pass x.item(). "
+_NOT_A_LEAF = (
+    "This .grad stays None: backward() fills it only on leaves, and this Tensor is the result of an op. "
+    "Read the .grad of the leaf that it came from, or call retain_grad() on it before backward()."
+)
+_GRAD: Any = vars(Tensor)["grad"]
 
 
 class Exits(Tensor):
@@ -50,15 +51,24 @@ class Exits(Tensor):
         with switched(recording=False):
             writes.assign(self, values)
 
+    def _grad_or_why_not(self) -> NDArray[Any] | None:
+        """The sum of the gradients of every `backward` so far, or None."""
+        grad = _GRAD.fget(self)
+        if grad is None and not self.is_leaf and self._recorded_node(".grad").owner is None:
+            warnings.warn(_NOT_A_LEAF, stacklevel=2)
+        return grad  # type: ignore[no-any-return]
+
+    grad = property(_grad_or_why_not, _GRAD.fset)
+
     def numpy(self) -> NDArray[Any]:
         """A copy of the values."""
         mode.runner.leave(self, ".numpy()")
         return mode.runner.plain(self._read(), copy=True)  # type: ignore[no-any-return]
 
-    def item(self) -> Any:
-        """The only value, as a Python number."""
+    def item(self, *index: Any) -> Any:
+        """The only value, or the one at `index`, as a Python number."""
         mode.runner.leave(self, AS_NUMBER)
-        return self._concrete(AS_NUMBER).item()
+        return self._concrete(AS_NUMBER).item(*index)
 
     def tolist(self) -> Any:
         mode.runner.leave(self, ".tolist()")
@@ -80,9 +90,12 @@ class Exits(Tensor):
         return array
 
     def __float__(self) -> float:
-        if called_by_assignment():  # array[i] = x
+        number, caller, node = float(self.item()), sys._getframe(1), self._current_node()
+        if node is not None and callers.is_assigning(caller):  # array[i] = x
             refuse_if_recorded(self, "Storing in a NumPy array", _NOT_AN_ARRAY)
-        return float(self.item())
+        elif node is not None and not node.released and not callers.wants_a_plain_number(caller):
+            refuse_if_recorded(self, "A function of plain numbers", f"\n  {user_line()}\n{_NOT_A_NUMBER}")
+        return number
 
     def __int__(self) -> int:
         return int(self._concrete("int()").item())

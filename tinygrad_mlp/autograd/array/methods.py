@@ -1,19 +1,22 @@
 """What makes a Tensor read like an ndarray: operators, methods and NumPy's protocols."""
 
+import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.array import dispatch, writes
-from tinygrad_mlp.autograd.array.exits import called_by_assignment
+from tinygrad_mlp.autograd.array import callers, dispatch, writes
+from tinygrad_mlp.autograd.convert import is_foreign
 from tinygrad_mlp.autograd.core.op import Op
 from tinygrad_mlp.autograd.core.tensor import Tensor, apply
 from tinygrad_mlp.autograd.errors import UnsupportedError
 from tinygrad_mlp.autograd.ops.links import View, root_of
 
 Method = Callable[..., Tensor]
+_USUAL = frozenset({Tensor, float, int, np.ndarray})
 
 
 def _method(function: Method) -> Method:
@@ -34,21 +37,35 @@ def _numpy_method(function: Callable[..., Any]) -> Method:
     return method
 
 
-def _operators(op: Op) -> tuple[Method, Method, Method]:
-    """`x + y`, `y + x` and `x += y`, for one op."""
-
-    def forward(self: Tensor, other: Any) -> Tensor:
-        return apply(op, self, other)
-
-    def reflected(self: Tensor, other: Any) -> Tensor:
-        return apply(op, other, self)
-
-    return forward, reflected, _in_place(op)
+def _defer(ufunc: np.ufunc, a: Any, b: Any) -> Any:
+    """Leave `a + b` to a foreign operand, as an ndarray would."""
+    other = b if isinstance(a, Tensor) else a
+    return NotImplemented if getattr(other, "__array_ufunc__", None) is None else ufunc(a, b)
 
 
-def _in_place(op: Method) -> Method:
-    def method(self: Tensor, other: Any) -> Tensor:
-        result = op(self, other)
+def _operators(ufunc: np.ufunc, function: Any = None) -> tuple[Method, Method, Method]:
+    """`x + y`, `y + x` and `x += y`."""
+    ours = function or dispatch.UFUNCS[ufunc.__name__]
+    run = partial(apply, ours) if isinstance(ours, Op) else ours
+
+    def forward(self: Tensor, other: Any) -> Any:
+        if type(other) in _USUAL or not is_foreign(other):
+            return run(self, other)
+        return _defer(ufunc, self, other)
+
+    def reflected(self: Tensor, other: Any) -> Any:
+        if type(other) in _USUAL or not is_foreign(other):
+            return run(other, self)
+        return _defer(ufunc, other, self)
+
+    return forward, reflected, _in_place(ufunc, forward)
+
+
+def _in_place(ufunc: np.ufunc, forward: Method) -> Method:
+    def method(self: Tensor, other: Any) -> Any:
+        if type(other) not in _USUAL and is_foreign(other):
+            return ufunc(self, other, out=(self,))
+        result = forward(self, other)
         # NumPy's scalars are immutable: after `total = loss; total += penalty`, `loss` is as it was.
         if not isinstance(self._value, np.ndarray) and not (self.is_leaf and self.requires_grad):
             return result
@@ -58,19 +75,21 @@ def _in_place(op: Method) -> Method:
     return method
 
 
-def _comparison(op: Op) -> Callable[..., Any]:
+def _comparison(ufunc: np.ufunc) -> Callable[..., Any]:
+    op: Any = dispatch.UFUNCS[ufunc.__name__]
+
     def method(self: Tensor, other: Any) -> Any:
-        if other is None or isinstance(other, str):
-            return NotImplemented
-        return dispatch.without_gradient(apply(op, self, other))
+        if type(other) in _USUAL or not (isinstance(other, str) or is_foreign(other)):
+            return dispatch.without_gradient(apply(op, self, other))
+        return _defer(ufunc, self, other)
 
     return method
 
 
-def _not_a_matrix(other: Any) -> Any:
-    if type(other) is np.matrix:
+def _times(a: Any, b: Any) -> Tensor:
+    if type(a) is np.matrix or type(b) is np.matrix:
         raise UnsupportedError("For np.matrix, * is a matrix product. Use @, or np.asarray it first.")
-    return other
+    return ops.times(a, b) if a is b else apply(ops.multiply, a, b)
 
 
 class ArrayMethods(Tensor):
@@ -103,47 +122,33 @@ class ArrayMethods(Tensor):
     def mT(self) -> Tensor:
         return ops.swapaxes(self, -1, -2)
 
-    __add__, __radd__, __iadd__ = _operators(ops.add)
-    __sub__, __rsub__, __isub__ = _operators(ops.subtract)
-    __imul__ = _in_place(lambda a, b: a * b)
-    __truediv__, __rtruediv__, __itruediv__ = _operators(ops.divide)
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(ops.floor_divide)
-    __mod__, __rmod__, __imod__ = _operators(ops.remainder)
-    __rpow__, __ipow__ = _operators(ops.power)[1:]
-    __and__, __rand__, __iand__ = _operators(ops.bitwise_and)
-    __or__, __ror__, __ior__ = _operators(ops.bitwise_or)
-    __xor__, __rxor__, __ixor__ = _operators(ops.bitwise_xor)
-    __rshift__, __rrshift__, __irshift__ = _operators(ops.right_shift)
-    __imatmul__ = _in_place(ops.matmul)
-    __neg__ = _method(ops.negative)
+    __add__, __radd__, __iadd__ = _operators(np.add)
+    __sub__, __isub__ = _operators(np.subtract, ops.subtract)[::2]
+    __rsub__ = _operators(np.subtract)[1]  # which knows `1 - p`
+    __mul__, __rmul__, __imul__ = _operators(np.multiply, _times)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(np.remainder)
+    __pow__, __rpow__, __ipow__ = _operators(np.power)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
+    __and__, __rand__, __iand__ = _operators(np.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
+    __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
+    __neg__ = ops.negated
     __pos__ = conj = _method(ops.positive)
     __abs__ = _method(ops.absolute)
     __invert__ = _method(ops.invert)
-    __lt__, __le__ = _comparison(ops.less), _comparison(ops.less_equal)
-    __gt__, __ge__ = _comparison(ops.greater), _comparison(ops.greater_equal)
-    __eq__, __ne__ = _comparison(ops.equal), _comparison(ops.not_equal)
+    __lt__, __le__ = _comparison(np.less), _comparison(np.less_equal)
+    __gt__, __ge__ = _comparison(np.greater), _comparison(np.greater_equal)
+    __eq__, __ne__ = _comparison(np.equal), _comparison(np.not_equal)
     __hash__ = object.__hash__
-
-    def __mul__(self, other: Any) -> Tensor:
-        return ops.times(self, other) if other is self else apply(ops.multiply, self, _not_a_matrix(other))
-
-    def __rmul__(self, other: Any) -> Tensor:
-        return apply(ops.multiply, _not_a_matrix(other), self)
-
-    def __pow__(self, other: Any) -> Tensor:
-        return ops.raised(self, other)
 
     def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
         return self // other, self % other
 
     def __round__(self, ndigits: int | None = None) -> Any:
         return int(self.round()) if ndigits is None else self.round(ndigits)
-
-    def __matmul__(self, other: Any) -> Tensor:
-        return ops.matmul(self, other)
-
-    def __rmatmul__(self, other: Any) -> Tensor:
-        return ops.matmul(other, self)
 
     def __getitem__(self, key: Any) -> Tensor:
         return ops.getitem(self, key)
@@ -153,7 +158,7 @@ class ArrayMethods(Tensor):
         is_row = (
             type(key) is int and type(self) is Tensor and isinstance(getattr(values, "_link", None), View)
         )
-        if is_row and root_of(values) is root_of(self) and not called_by_assignment():
+        if is_row and root_of(values) is root_of(self) and not callers.is_assigning(sys._getframe(1)):
             raise UnsupportedError(
                 "NumPy's shuffle would overwrite rows of a Tensor. Write x = x[rng.permutation(len(x))]."
             )
@@ -162,8 +167,8 @@ class ArrayMethods(Tensor):
     def fill(self, value: Any) -> None:
         self[...] = value
 
-    def reshape(self, *shape: Any, order: str = "C") -> Tensor:
-        return ops.reshape(self, shape[0] if len(shape) == 1 else shape, order)
+    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Tensor:
+        return ops.reshape(self, shape[0] if len(shape) == 1 else shape, order, copy=copy)
 
     def transpose(self, *axes: Any) -> Tensor:
         return ops.transpose(self, axes[0] if len(axes) == 1 else axes or None)
@@ -174,7 +179,15 @@ class ArrayMethods(Tensor):
     def flatten(self, order: str = "C") -> Tensor:
         return ops.copy(ops.ravel(self, order))
 
-    def sort(self, axis: int = -1, kind: str | None = None) -> None:
+    def astype(
+        self, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
+    ) -> Tensor:
+        if casting != "unsafe":
+            np.empty(0, self.dtype).astype(dtype, casting=casting)  # NumPy judges the cast
+        cast = ops.astype(self, dtype, copy)
+        return cast if order == "K" else ops.copy(cast, order)
+
+    def sort(self, axis: int = -1, kind: str | None = None, *, stable: bool | None = None) -> None:
         self[...] = ops.sort(self, axis)
 
     sum, mean, prod = _numpy_method(np.sum), _numpy_method(np.mean), _numpy_method(np.prod)
@@ -185,17 +198,16 @@ class ArrayMethods(Tensor):
     ravel, squeeze, swapaxes = _numpy_method(np.ravel), _numpy_method(np.squeeze), _numpy_method(np.swapaxes)
     repeat, take = _numpy_method(np.repeat), _numpy_method(np.take)
     clip, round = _numpy_method(np.clip), _numpy_method(np.round)
-    astype = _numpy_method(np.astype)
     argmax, argmin, argsort = _numpy_method(np.argmax), _numpy_method(np.argmin), _numpy_method(np.argsort)
     any, all, nonzero = _numpy_method(np.any), _numpy_method(np.all), _numpy_method(np.nonzero)
 
     add = _method(ops.add)
-    subtract = _method(ops.subtract)
+    subtract = _method(ops.minus)
     multiply = _method(ops.multiply)
     divide = _method(ops.divide)
     power = _method(ops.raised)
     matmul = _method(ops.matmul)
-    negative = _method(ops.negative)
+    negative = _method(ops.negated)
     abs = _method(ops.abs)
     square = _method(ops.squared)
     sqrt = _method(ops.sqrt)
@@ -227,9 +239,14 @@ class ArrayMethods(Tensor):
     norm = _method(ops.norm)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        for x in (*inputs, *kwargs.get("out", ())):
+            if type(x) not in _USUAL and hasattr(x, "__array_ufunc__") and is_foreign(x):
+                return NotImplemented
         return dispatch.ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if len(types) > 1 and not all(issubclass(kind, Tensor | np.ndarray) for kind in types):
+            return NotImplemented
         return dispatch.function(function, args, kwargs)
 
     def __len__(self) -> int:

@@ -2,10 +2,13 @@
 
 from tinygrad_mlp.autograd.ops.activations import *
 from tinygrad_mlp.autograd.ops.arithmetic import *
+from tinygrad_mlp.autograd.ops.corners import *
 from tinygrad_mlp.autograd.ops.derived import *
+from tinygrad_mlp.autograd.ops.determinants import *
 from tinygrad_mlp.autograd.ops.indexing import *
 from tinygrad_mlp.autograd.ops.linalg import *
 from tinygrad_mlp.autograd.ops.logic import *
+from tinygrad_mlp.autograd.ops.norms import *
 from tinygrad_mlp.autograd.ops.primitives import *
 from tinygrad_mlp.autograd.ops.probability import *
 from tinygrad_mlp.autograd.ops.products import *

@@ -10,7 +10,7 @@ from tinygrad_mlp.autograd.convert import as_array, as_tensor
 from tinygrad_mlp.autograd.core.op import POSITIVE, UNIT, Op, Value
 from tinygrad_mlp.autograd.core.tensor import Tensor, apply
 from tinygrad_mlp.autograd.errors import LOG_DOMAIN, require
-from tinygrad_mlp.autograd.ops.links import moved
+from tinygrad_mlp.autograd.ops.odds import moved
 from tinygrad_mlp.autograd.ops.table import implements
 
 _ZERO_DIVISOR = "Keep the divisor away from 0, for example by adding a small epsilon."
@@ -83,16 +83,6 @@ sqrt = Op(
     doc="`√x`, entry by entry.",
 )
 cbrt = Op("cbrt", np.cbrt, [lambda xp, g, out, x: g / (3 * out * out)], domain=POSITIVE)
-hypot = Op(
-    "hypot",
-    np.hypot,
-    [
-        lambda xp, g, out, a, b: g * a / (out + (out == 0)),
-        lambda xp, g, out, a, b: g * b / (out + (out == 0)),
-    ],
-    domain=POSITIVE,
-    doc="`√(a² + b²)`, entry by entry. Its gradient at 0 is 0.",
-)
 
 exp = Op(
     "exp",
@@ -105,29 +95,26 @@ exp2 = Op("exp2", np.exp2, [lambda xp, g, out, x: g * out * math.log(2)])
 expm1 = Op(
     "expm1", np.expm1, [lambda xp, g, out, x: g * xp.exp(x)], doc="`eˣ - 1`, entry by entry. Accurate near 0."
 )
-log2 = Op(
+log2_op = Op(
     "log2",
     np.log2,
     [lambda xp, g, out, x: g / (x * math.log(2))],
     domain=POSITIVE,
     hint=LOG_DOMAIN,
-    doc="`log x / log 2`, entry by entry.",
 )
-log10 = Op(
+log10_op = Op(
     "log10",
     np.log10,
     [lambda xp, g, out, x: g / (x * math.log(10))],
     domain=POSITIVE,
     hint=LOG_DOMAIN,
-    doc="`log x / log 10`, entry by entry.",
 )
-log1p = Op(
+log1p_op = Op(
     "log1p",
     np.log1p,
     [lambda xp, g, out, x: g / (1 + x)],
     domain=UNIT,
     hint=LOG_DOMAIN,
-    doc="`log(1 + x)`, entry by entry. Accurate near 0.",
 )
 
 sin = Op("sin", np.sin, [lambda xp, g, out, x: g * xp.cos(x)], doc="`sin x`, entry by entry.")

@@ -10,9 +10,10 @@ import numpy as np
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.convert import as_tensor
 from tinygrad_mlp.autograd.core.tensor import Tensor
-from tinygrad_mlp.autograd.ops.arithmetic import divide, log1p, multiply
+from tinygrad_mlp.autograd.ops.arithmetic import divide, multiply
 from tinygrad_mlp.autograd.ops.linalg import inv
-from tinygrad_mlp.autograd.ops.primitives import add, log_op
+from tinygrad_mlp.autograd.ops.primitives import add
+from tinygrad_mlp.autograd.ops.probability import log, log1p
 from tinygrad_mlp.autograd.ops.products import dot, matmul
 from tinygrad_mlp.autograd.ops.rearranging import diff, pad, sort, take
 from tinygrad_mlp.autograd.ops.reductions import Axis, axes_of, count_nonzero, max, min, sum
@@ -24,13 +25,14 @@ implements(np.real)(lambda val: val)
 
 
 def logit(p: Any) -> Tensor:
-    return log_op(p) - log1p(-p)
+    return log(p) - log1p(-p)
 
 
 def vecdot(a: Any, b: Any) -> Tensor:
     if np.shape(a)[-1:] != np.shape(b)[-1:]:
         raise ValueError(f"vecdot needs last axes of one length, not shapes {np.shape(a)} and {np.shape(b)}.")
-    return sum(multiply(a, b), -1)
+    terms = multiply(a, b)
+    return sum(terms, -1, terms.dtype)
 
 
 def _without_nan(a: Any, b: Any) -> tuple[Tensor, Tensor]:
@@ -153,7 +155,11 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
     if mode not in starts or short.ndim != 1 or long.ndim != 1 or not m:
         raise ValueError(f"convolve takes two non-empty vectors and a mode out of {', '.join(starts)}.")
     windows = np.arange(*starts[mode])[:, None] + np.arange(m)
-    return matmul(pad(long, m - 1)[windows], short[::-1])
+    entries = pad(long, m - 1)[windows]
+    if mode == "valid":
+        return matmul(entries, short[::-1])
+    inside = (windows >= m - 1) & (windows < n + m - 1)  # the padding must not meet a NaN or an infinity
+    return vecdot(entries, where(inside, short[::-1], np.zeros((), short.dtype)))
 
 
 @implements(np.linalg.multi_dot)

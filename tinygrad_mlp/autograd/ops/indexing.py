@@ -16,8 +16,10 @@ from tinygrad_mlp.autograd.core.op import Op, Shape, Value
 from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.autograd.core.tensor import Tensor, apply
-from tinygrad_mlp.autograd.ops.links import moved, view
+from tinygrad_mlp.autograd.ops.links import view
+from tinygrad_mlp.autograd.ops.odds import moved
 from tinygrad_mlp.autograd.ops.selection import where_op
+from tinygrad_mlp.autograd.quick import needs_doubles
 
 ARRAY = "array"
 Key = tuple[Any, ...]
@@ -33,10 +35,14 @@ def full_key(key: Key, arrays: tuple[Any, ...]) -> Key:
 
 
 def add_at(total: Any, g: Any, *arrays: Any, key: Key) -> None:
-    if arrays:  # the same position may come up twice
-        np.add.at(total, full_key(key, arrays), g)
-    else:
+    if not arrays:
         total[key] += g
+    elif total.size <= 4 * g.size and needs_doubles(total.dtype, max(index.size for index in arrays)):
+        wide = total.astype(np.float64)
+        np.add.at(wide, full_key(key, arrays), g.astype(np.float64))
+        total[...] = wide
+    else:
+        np.add.at(total, full_key(key, arrays), g)  # the same position may come up twice
 
 
 def _scatter(g: Any, *arrays: Any, key: Key, shape: Shape) -> Any:
@@ -141,7 +147,10 @@ def getitem(x: Any, index: Any) -> Tensor:
 def added_at(x: Tensor, index: Any, values: Any) -> Tensor:
     """What `x` would hold after `np.add.at(x, index, values)`."""
     key, arrays = _parse(index)
-    spread = np.broadcast_to(as_tensor(values), getitem(x.detach(), index).shape)
+    terms = as_tensor(values)
+    whole = x.dtype.kind in "iu" and terms.dtype.kind != "f"
+    terms = terms.astype(x.dtype if whole else np.promote_types(x.dtype, terms.dtype), copy=False)
+    spread = np.broadcast_to(terms, getitem(x.detach(), index).shape)
     return x + apply(scatter, spread, *arrays, key=key, shape=x.shape)
 
 

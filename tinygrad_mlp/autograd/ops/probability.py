@@ -1,6 +1,7 @@
 """Probabilities and their logarithms."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,14 +13,24 @@ from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tensor import Tensor, apply, wrap
 from tinygrad_mlp.autograd.errors import ALL_MASKED
 from tinygrad_mlp.autograd.ops.activations import softplus
-from tinygrad_mlp.autograd.ops.arithmetic import multiply
-from tinygrad_mlp.autograd.ops.links import Logs, Probability, logs_of
+from tinygrad_mlp.autograd.ops.arithmetic import (
+    exp,
+    log1p_op,
+    log2_op,
+    log10_op,
+    multiply,
+    negative,
+    subtract,
+)
+from tinygrad_mlp.autograd.ops.links import Logs, logs_of, root_of
+from tinygrad_mlp.autograd.ops.odds import Negated, Odds, odds_of
 from tinygrad_mlp.autograd.ops.primitives import log_op, sigmoid_op, softmax_op
 from tinygrad_mlp.autograd.ops.reductions import Axis, axes_of
 from tinygrad_mlp.autograd.ops.selection import checked, where_op
 from tinygrad_mlp.autograd.quick import flat_dot, largest, small_softmax, total
 
 _MOST_UNIT_ROWS = 256
+_NUMBERS = (int, float, np.float32, np.float64)
 
 
 def _log_softmax(z: Value, axis: Shape) -> Value:
@@ -37,6 +48,11 @@ def _logsumexp(z: Value, axis: Shape, keepdims: bool) -> Value:
     return logs + shift.reshape(logs.shape)
 
 
+def _logsumexp_rule(xp: Any, g: Value, out: Value, z: Value, axis: Shape, keepdims: bool) -> Value:
+    """Scores that are all masked have no softmax, and an outer softmax or logsumexp gives them no weight."""
+    return xp.keep_zero(g, g * xp.softmax(z, axis=axis))
+
+
 log_softmax_op = Op(
     "log_softmax",
     _log_softmax,
@@ -48,7 +64,7 @@ log_softmax_op = Op(
 logsumexp_op = Op(
     "logsumexp",
     _logsumexp,
-    [lambda xp, g, out, z, axis, keepdims: g * xp.softmax(z, axis=axis)],
+    [_logsumexp_rule],
     kind="reduce",
     composite=True,
 )
@@ -75,12 +91,13 @@ rescued_log = Op(
     composite=True,
     domain=POSITIVE,
 )
+LogForm = Callable[[Tensor], Tensor]
 
 
-def _with_logs(p: Tensor, log_form: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:
-    """`p`, with the way to its logarithm from the scores `z` as they are now."""
+def _with_logs(p: Tensor, z: Tensor, log_p: LogForm, log_against: LogForm) -> Tensor:
+    """`p`, with the ways to `log p` and `log(1 - p)` from the scores `z` as they are now."""
     scores, node = (z._read(), None) if p._node is None else (p._node.inputs[0], z._node)  # type: ignore[index]
-    p._link = Probability(lambda: log_form(wrap(scores, node)))
+    p._link = Odds(lambda: log_p(wrap(scores, node)), lambda: log_against(wrap(scores, node)))
     return p
 
 
@@ -96,12 +113,24 @@ def sigmoid(z: Any) -> Tensor:
     Tensor([0.5, 1. ])
     """
     scores = z if type(z) is Tensor and z._node is not None else _scores(z)
-    return _with_logs(apply(sigmoid_op, scores), log_sigmoid, scores)
+    return _with_logs(apply(sigmoid_op, scores), scores, log_sigmoid, _log_against_sigmoid)
 
 
 def log_sigmoid(z: Any) -> Tensor:
     """`log σ(z)`, without underflow."""
     return -softplus(-_scores(z))
+
+
+def _log_against_sigmoid(z: Tensor) -> Tensor:
+    return -softplus(z)
+
+
+def _log_against_softmax(z: Tensor, axis: Shape) -> Tensor:
+    """`log(1 - p)`. Only one `p` of a row can be near 1, and `1 - p` is then the sum of the others."""
+    logs = log_softmax_op(z, axis=axis)
+    likely = logs > -0.5
+    others = logsumexp_op(where_op(likely, -np.inf, logs), axis=axis, keepdims=True)
+    return where_op(likely, others, log1p_op(-exp(where_op(likely, -1, logs))))
 
 
 def softmax(z: Any, axis: Axis = -1) -> Tensor:
@@ -112,7 +141,10 @@ def softmax(z: Any, axis: Axis = -1) -> Tensor:
     """
     scores = _scores(z)
     axes = axes_of(scores, axis)
-    return _with_logs(apply(softmax_op, scores, axis=axes), lambda z: log_softmax_op(z, axis=axes), scores)
+    p = apply(softmax_op, scores, axis=axes)
+    return _with_logs(
+        p, scores, lambda z: log_softmax_op(z, axis=axes), lambda z: _log_against_softmax(z, axes)
+    )
 
 
 def log_softmax(z: Any, axis: Axis = -1) -> Tensor:
@@ -124,6 +156,8 @@ def log_softmax(z: Any, axis: Axis = -1) -> Tensor:
 def logsumexp(z: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """`log Σ exp(z)`, without overflow."""
     scores = _scores(z)
+    if not scores.size:
+        return scores.sum(axis, keepdims=keepdims) - np.inf
     return apply(logsumexp_op, scores, axis=axes_of(scores, axis), keepdims=keepdims)
 
 
@@ -138,9 +172,62 @@ def log(x: Any) -> Tensor:
 
 def log_from(p: Any, logs: Logs | None) -> Tensor:
     """`log p`, which is taken from `logs` where `p` has underflowed."""
-    if logs is not None and mode.runner.possibly((p._read() < _floor(p.dtype)).any()):
-        return apply(rescued_log, p, logs())
-    return apply(log_op, p)
+    return apply(log_op, p) if (rescued := _rescued(p, logs)) is None else rescued
+
+
+def _rescued(p: Any, logs: Logs | None) -> Tensor | None:
+    """`log p`, if `p` is a probability of which some entries have too few digits left."""
+    if logs is None:
+        return None
+    subtracted = getattr(root_of(p)._link, "subtracted", False)
+    floor = float(np.finfo(p.dtype).eps) ** 0.4 if subtracted else _floor(p.dtype)
+    if not mode.runner.possibly((p._read() < floor).any()):
+        return None
+    return apply(rescued_log, where_op(p < floor, 0, p) if subtracted else p, logs())
+
+
+def _complement(q: Tensor, odds: Odds | None) -> Tensor:
+    """`q`, which is `1 - p` for a `p` with these odds."""
+    if odds is not None:
+        q._link = Odds(odds.against, odds.logs, subtracted=True)
+    return q
+
+
+def minus(a: Any, b: Any) -> Tensor:
+    """`a - b`."""
+    result = apply(subtract, a, b)
+    is_from_one = getattr(b, "_link", None) is not None and type(a) in _NUMBERS and a == 1
+    return _complement(result, odds_of(b)) if is_from_one else result
+
+
+def negated(x: Any) -> Tensor:
+    """`-x`."""
+    result = apply(negative, x)
+    if getattr(x, "_link", None) is not None and (odds := odds_of(x)) is not None:
+        result._link = Negated(odds)
+    return result
+
+
+def log1p(x: Any) -> Tensor:
+    """`log(1 + x)`, accurate near 0. `log1p(-p)` is right even where a probability has rounded to 1."""
+    if isinstance(link := getattr(x, "_link", None), Negated):
+        q = _complement(1 + x, link.odds)
+        if (rescued := _rescued(q, logs_of(q))) is not None:
+            likely = x < -0.5
+            return where_op(likely, rescued, log1p_op(where_op(likely, 0, x)))
+    return apply(log1p_op, x)
+
+
+def _log_in_base(op: Op, base: float) -> Callable[[Any], Tensor]:
+    def logarithm(x: Any) -> Tensor:
+        rescued = _rescued(x, logs_of(x) if isinstance(x, Tensor) else None)
+        return apply(op, x) if rescued is None else rescued / math.log(base)
+
+    logarithm.__doc__ = f"`log x / log {base}`, entry by entry."
+    return logarithm
+
+
+log2, log10 = _log_in_base(log2_op, 2), _log_in_base(log10_op, 10)
 
 
 def xlogy(x: Any, y: Any) -> Tensor:

@@ -100,7 +100,7 @@ def _contract(x: Tensor, xs: list[Any], y: Tensor, ys: list[Any], keep: set[Any]
     if not summed:
         product = left * right
     elif batch and not rows and not columns:
-        product = (left[:, 0, :] * right[:, :, 0]).sum(-1)
+        product = (left[:, 0, :] * right[:, :, 0]).sum(-1, np.promote_types(x.dtype, y.dtype))
     else:
         product = apply(matmul_op, left, right)
     labels = batch + rows + columns
@@ -149,7 +149,7 @@ def _simplified(
             x = diagonal(x, 0, first, second)
             labels = [other for i, other in enumerate(labels) if i not in (first, second)] + [label]
     alone = tuple(i for i, label in enumerate(labels) if label not in needed)
-    return x.sum(alone) if alone else x, [label for label in labels if label in needed]
+    return x.sum(alone, x.dtype) if alone else x, [label for label in labels if label in needed]
 
 
 def _einsum_terms(arguments: Sequence[Any]) -> tuple[list[tuple[Tensor, list[Any]]], list[Any]]:
@@ -164,6 +164,8 @@ def _einsum_terms(arguments: Sequence[Any]) -> tuple[list[tuple[Tensor, list[Any
         operands, arrow = arguments[0 : len(arguments) // 2 * 2 : 2], "->" * (len(arguments) % 2)
         wanted = specs.pop() if arrow else ""
     tensors = [as_tensor(x) for x in operands]
+    dtype = np.result_type(*(x.dtype for x in tensors))
+    tensors = [x.astype(dtype, copy=False) for x in tensors]
     # NumPy judges the subscripts, on operands of one entry each.
     np.einsum(
         (",".join(specs) + arrow + wanted).replace("…", "..."), *(np.ones((1,) * x.ndim) for x in tensors)

@@ -10,13 +10,12 @@ from numpy.typing import DTypeLike
 from tinygrad_mlp.autograd.convert import as_tensor
 from tinygrad_mlp.autograd.core.op import Op, Shape, Value
 from tinygrad_mlp.autograd.core.tensor import Tensor, apply
-from tinygrad_mlp.autograd.errors import UnsupportedError
-from tinygrad_mlp.autograd.ops.arithmetic import divide, power
+from tinygrad_mlp.autograd.ops.arithmetic import divide
 from tinygrad_mlp.autograd.ops.logic import equal, greater
 from tinygrad_mlp.autograd.ops.selection import maximum, minimum, where_op
 from tinygrad_mlp.autograd.ops.shapes import concatenate, moveaxis
 from tinygrad_mlp.autograd.ops.table import implements
-from tinygrad_mlp.autograd.quick import largest
+from tinygrad_mlp.autograd.quick import largest, plain_total, running_total
 
 Axis = int | tuple[int, ...] | None
 
@@ -34,20 +33,15 @@ def _count(x: Value, axis: Shape) -> int:
     return x.size if len(axis) == x.ndim else math.prod([x.shape[i] for i in axis])
 
 
-def _total(x: Value, axis: Shape, keepdims: Any) -> Value:
-    """NumPy's own sum, so that users' code gives the same bits on Tensors as on arrays."""
-    return np.add.reduce(x, axis=axis, keepdims=keepdims)
-
-
 def _split_among_ties(xp: Any, g: Value, out: Value, x: Value, axis: Shape, keepdims: bool) -> Value:
     chosen = (x == out) | (x != x)
     return xp.gate(chosen, g / xp.sum(xp.astype(chosen, dtype=g.dtype), axis=axis, keepdims=True))
 
 
-sum_op = Op("sum", _total, [lambda xp, g, out, x, axis, keepdims: g], kind="reduce", keeps_zeros=True)
+sum_op = Op("sum", plain_total, [lambda xp, g, out, x, axis, keepdims: g], kind="reduce", keeps_zeros=True)
 mean_op = Op(
     "mean",
-    lambda x, axis, keepdims: _total(x, axis, keepdims) / _count(x, axis),
+    lambda x, axis, keepdims: plain_total(x, axis, keepdims) / _count(x, axis),
     [lambda xp, g, out, x, axis, keepdims: g / _count(x, axis)],
     kind="reduce",
     keeps_zeros=True,
@@ -63,14 +57,6 @@ min_op = Op(
     selects=True,
     keeps_zeros=True,
 )
-# At 0 the slope could be any direction; it is taken as 0, which is right for the squared norm too.
-norm_op = Op(
-    "norm",
-    lambda x, axis, keepdims: np.sqrt(_total(x * x, axis, keepdims)),
-    [lambda xp, g, out, x, axis, keepdims: g * (x / (out + (out == 0)))],
-    kind="reduce",
-    composite=True,
-)
 
 
 def _reverse_cumsum(xp: Any, g: Value, out: Value, x: Value, axis: int) -> Value:
@@ -78,30 +64,35 @@ def _reverse_cumsum(xp: Any, g: Value, out: Value, x: Value, axis: int) -> Value
     return xp.cumsum(g[backward], axis=axis)[backward]
 
 
-cumsum_op = Op("cumsum", np.cumsum, [_reverse_cumsum], kind="other", keeps_zeros=True)
+cumsum_op = Op("cumsum", running_total, [_reverse_cumsum], kind="other", keeps_zeros=True)
 
 
 def _as(a: Any, dtype: DTypeLike | None) -> Tensor:
     return as_tensor(a) if dtype is None else as_tensor(a).astype(dtype)
 
 
-def _inexact(a: Any, dtype: DTypeLike | None = None) -> Tensor:
+def _back_to(dtype: DTypeLike | None, total: Tensor) -> Tensor:
+    """Small integers are added up in wide ones, unless a dtype was asked for."""
+    return total if dtype is None else total.astype(dtype, copy=False)
+
+
+def inexact(a: Any, dtype: DTypeLike | None = None) -> Tensor:
     x = _as(a, dtype)
     return x if x.dtype.kind == "f" else x.astype(np.float64)
 
 
-def _reduce(op: Op, x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
+def reduced(op: Op, x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
     return apply(op, x, axis=axes_of(x, axis), keepdims=bool(keepdims))
 
 
-def _only(x: Tensor, where: Any, neutral: Any) -> Tensor:
+def only(x: Tensor, where: Any, neutral: Any) -> Tensor:
     """`x`, with `neutral` in the places that a reduction's `where=` leaves out."""
     if where is True:
         return x
     return where_op(np.broadcast_to(where, x.shape), x, as_tensor(neutral).astype(x.dtype))
 
 
-def _counted(x: Tensor, axis: Axis, keepdims: bool, where: Any) -> Any:
+def counted(x: Tensor, axis: Axis, keepdims: bool, where: Any) -> Any:
     """How many entries go into each result of a reduction."""
     if where is True:
         return _count(x, axes_of(x, axis))
@@ -118,7 +109,7 @@ def sum(
     >>> sum([[1.0, 2.0], [3.0, 4.0]], axis=0)
     Tensor([4., 6.])
     """
-    result = _reduce(sum_op, _only(_as(a, dtype), where, 0), axis, keepdims)
+    result = _back_to(dtype, reduced(sum_op, only(_as(a, dtype), where, 0), axis, keepdims))
     return result if initial is None else result + _as(initial, result.dtype)
 
 
@@ -127,10 +118,10 @@ def mean(
     a: Any, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False, where: Any = True
 ) -> Tensor:
     """`Σ a / n` over `axis`, or over everything."""
-    x = _inexact(a, dtype)
+    x = inexact(a, dtype)
     if where is True:
-        return _reduce(mean_op, x, axis, keepdims)
-    return divide(sum(x, axis, keepdims=keepdims, where=where), _counted(x, axis, keepdims, where))
+        return reduced(mean_op, x, axis, keepdims)
+    return divide(sum(x, axis, keepdims=keepdims, where=where), counted(x, axis, keepdims, where))
 
 
 def _extreme(op: Op, a: Any, axis: Axis, keepdims: bool, initial: Any, where: Any) -> Tensor:
@@ -140,11 +131,11 @@ def _extreme(op: Op, a: Any, axis: Axis, keepdims: bool, initial: Any, where: An
             raise ValueError(
                 f"{op.name} with where= also needs initial=, for the places where nothing is left."
             )
-        return _reduce(op, x, axis, keepdims)
+        return reduced(op, x, axis, keepdims)
     if not x.size:
         return sum(x, axis, keepdims=keepdims, initial=initial).astype(x.dtype)
     pair = maximum if op is max_op else minimum
-    return pair(_reduce(op, _only(x, where, initial), axis, keepdims), _as(initial, x.dtype))
+    return pair(reduced(op, only(x, where, initial), axis, keepdims), _as(initial, x.dtype))
 
 
 @implements(np.max, np.amax)
@@ -182,7 +173,9 @@ def all(a: Any, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
 def average(a: Any, axis: Axis = None, weights: Any = None, *, keepdims: bool = False) -> Tensor:
     if weights is None:
         return mean(a, axis, keepdims=keepdims)
-    x, w = as_tensor(a), as_tensor(weights)
+    x = inexact(a)
+    w = as_tensor(weights)
+    w = w.astype(np.promote_types(x.dtype, w.dtype), copy=False)
     if w.shape != x.shape:
         if not isinstance(axis, int) or w.shape != (x.shape[axis],):
             raise ValueError(f"Weights of shape {w.shape} fit neither shape {x.shape} nor its axis {axis}.")
@@ -190,70 +183,11 @@ def average(a: Any, axis: Axis = None, weights: Any = None, *, keepdims: bool = 
     return sum(x * w, axis, keepdims=keepdims) / sum(w, axis, keepdims=keepdims)
 
 
-def _deviations(x: Tensor, axis: Axis, ddof: float, where: Any) -> tuple[Tensor, Any]:
-    """The differences from the mean, and their degrees of freedom with the reduced axes kept."""
-    freedom = np.maximum(_counted(x, axis, True, where) - ddof, 0)
-    deviations = _only(x - mean(x, axis, keepdims=True, where=where), where, 0)
-    return deviations, float(freedom) if where is True else freedom
-
-
-@implements(np.var)
-def var(
-    a: Any, axis: Axis = None, dtype: DTypeLike | None = None, *,
-    ddof: float = 0, keepdims: bool = False, where: Any = True, correction: float | None = None,
-) -> Tensor:  # fmt: skip
-    """`Σ (a - mean)² / (n - ddof)` over `axis`. `correction` is another name for `ddof`."""
-    deviations, freedom = _deviations(_inexact(a, dtype), axis, correction or ddof, where)
-    squares = sum(deviations * deviations, axis, keepdims=keepdims)
-    return divide(squares, freedom if where is True else freedom.reshape(squares.shape))
-
-
-@implements(np.std)
-def std(
-    a: Any, axis: Axis = None, dtype: DTypeLike | None = None, *,
-    ddof: float = 0, keepdims: bool = False, where: Any = True, correction: float | None = None,
-) -> Tensor:  # fmt: skip
-    """`√var`. Its gradient is 0 where all entries are equal."""
-    deviations, freedom = _deviations(_inexact(a, dtype), axis, correction or ddof, where)
-    return _reduce(norm_op, deviations / freedom**0.5, axis, keepdims)
-
-
-@implements(np.linalg.norm)
-def norm(x: Any, ord: float | str | None = None, axis: Axis = None, keepdims: bool = False) -> Tensor:
-    """`(Σ |x|ᵖ)^(1/p)` with p = `ord`, or a matrix's Frobenius, 1 or inf norm. Its gradient at 0 is 0."""
-    x = _inexact(x)
-    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
-    if ord is None or (ord == "fro" and len(axes) != 1):
-        return _reduce(norm_op, x, axes, keepdims)
-    if len(axes) == 1 and not isinstance(ord, str):
-        return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
-    if len(axes) != 2 or isinstance(ord, str) or abs(ord) not in (1, math.inf):
-        raise UnsupportedError(f"norm with ord={ord!r} over these axes cannot be recorded. See custom_op.")
-    sums = sum(abs(x), axes[0] if abs(ord) == 1 else axes[1], keepdims=True)
-    return _reduce(max_op if ord > 0 else min_op, sums, axes, keepdims)
-
-
-@implements(np.linalg.vector_norm)
-def vector_norm(x: Any, *, axis: Axis = None, keepdims: bool = False, ord: float = 2) -> Tensor:
-    x = _inexact(x)
-    if ord == 2:
-        return _reduce(norm_op, x, axis, keepdims)
-    if math.isinf(ord):
-        return _reduce(max_op if ord > 0 else min_op, abs(x), axis, keepdims)
-    if ord == 0:
-        return count_nonzero(x, axis, keepdims=keepdims).astype(x.dtype)
-    powers = sum(abs(x) ** ord, axis, keepdims=keepdims)
-    return power(where_op(powers == 0, 0, powers), 1 / ord)
-
-
-implements(np.linalg.matrix_norm)(lambda x, *, keepdims=False, ord="fro": norm(x, ord, (-2, -1), keepdims))
-
-
 @implements(np.cumsum)
 def cumsum(a: Any, axis: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
     """`out[i] = a[0] + ... + a[i]` along `axis`, or along the flattened array."""
     x = _as(a, dtype).reshape(-1) if axis is None else _as(a, dtype)
-    return apply(cumsum_op, x, axis=normalize_axis_index(axis or 0, x.ndim))
+    return _back_to(dtype, apply(cumsum_op, x, axis=normalize_axis_index(axis or 0, x.ndim)))
 
 
 @implements(np.prod)
@@ -261,7 +195,7 @@ def prod(
     a: Any, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False, where: Any = True
 ) -> Tensor:
     """`Π a` over `axis`, multiplied out in pairs: no rule divides, so zeros are right at every order."""
-    x = _only(_factors(a, dtype), where, 1)
+    x = only(_factors(a, dtype), where, 1)
     axes = axes_of(x, axis)
     shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
     rows = moveaxis(x, axes, range(len(axes))).reshape(_count(x, axes), *shape)

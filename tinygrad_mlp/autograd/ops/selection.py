@@ -11,6 +11,7 @@ from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import UnsupportedError
 from tinygrad_mlp.autograd.ops.table import implements
 
+_NUMBERS = (int, float)
 _BITS: dict[Any, Any] = {np.dtype(np.float32): np.dtype(np.int32), np.dtype(np.float64): np.dtype(np.int64)}
 
 
@@ -74,13 +75,6 @@ minimum = Op(
     keeps_zeros=True,
     doc="`min(a, b)`, entry by entry. A tie splits the gradient evenly.",
 )
-absolute = Op(
-    "absolute",
-    np.absolute,
-    [lambda xp, g, out, x: g * xp.sign(x)],
-    doc="`|x|`, entry by entry. Its slope at 0 is 0.",
-)
-abs = absolute
 
 
 def _nearly_subnormal(x: Value, due: Value = True) -> Value:
@@ -127,8 +121,17 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     if (a_min is not None and min is not None) or (a_max is not None and max is not None):
         raise UnsupportedError("clip was given the same bound under both of its names.")
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
-    raised = as_tensor(a).copy() if low is None else maximum(a, low)
-    return raised if high is None else minimum(raised, high)
+    x = as_tensor(a)
+    if x.dtype.kind in "iu":  # a Python integer may lie beyond the dtype
+        low = None if type(low) is int and low <= np.iinfo(x.dtype).min else low
+        high = None if type(high) is int and high >= np.iinfo(x.dtype).max else high
+    raised = x.copy() if low is None else maximum(x, low)
+    clipped = raised if high is None else minimum(raised, high)
+    apart = low is None or high is None or (type(low) in _NUMBERS and type(high) in _NUMBERS and low != high)
+    if apart or not clipped.requires_grad:
+        return clipped
+    pinned = where_op((x == low) & (x == high), high, clipped)  # between equal bounds, `a` has no say
+    return pinned if pinned.ndim else pinned[()]
 
 
 @implements(np.nan_to_num)

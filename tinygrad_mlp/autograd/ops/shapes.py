@@ -66,7 +66,7 @@ concatenate_op = Op(
 
 implements(np.shape)(lambda a: a.shape)
 implements(np.ndim)(lambda a: a.ndim)
-implements(np.size)(lambda a, axis=None: a.size if axis is None else a.shape[axis])
+implements(np.size)(lambda a, axis=None: np.size(np.broadcast_to(False, a.shape), axis))
 
 
 def _as_shape(shape: Any) -> Shape:
@@ -75,12 +75,16 @@ def _as_shape(shape: Any) -> Shape:
 
 
 @implements(np.reshape)
-def reshape(a: Any, shape: Any, order: str = "C") -> Tensor:
+def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tensor:
     if order == "F":
-        return transpose(reshape(transpose(a), _as_shape(shape)[::-1]))
+        return transpose(reshape(transpose(a), _as_shape(shape)[::-1], copy=copy))
     if order != "C":
         raise UnsupportedError(f"order={order!r} depends on memory layout. Use 'C' or 'F'.")
-    return view(reshape_op, as_tensor(a), shape=_as_shape(shape))
+    x = as_tensor(a)
+    if copy is False:
+        np.reshape(x._read(), shape, copy=False)  # NumPy judges whether that can be done
+    shaped = view(reshape_op, x, shape=_as_shape(shape))
+    return shaped.copy() if copy else shaped
 
 
 @implements(np.transpose)

@@ -1,6 +1,6 @@
 """Squares of `abs`, `hypot` and `norm`. Each has a corner at 0, and its square has none.
 
-The chain rule through the corner would give a second derivative of 0 there, so the square is taken as `Σ x²`.
+A second derivative through the corner would be refused, so the square is taken as `Σ x²`.
 """
 
 from typing import Any
@@ -9,10 +9,11 @@ import numpy as np
 
 from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tensor import Tensor, apply, wrap
-from tinygrad_mlp.autograd.ops.arithmetic import hypot, multiply, power, square
+from tinygrad_mlp.autograd.ops.arithmetic import multiply, power, square
+from tinygrad_mlp.autograd.ops.corners import absolute, hypot
+from tinygrad_mlp.autograd.ops.norms import norm_op
 from tinygrad_mlp.autograd.ops.primitives import add
-from tinygrad_mlp.autograd.ops.reductions import norm_op, sum_op
-from tinygrad_mlp.autograd.ops.selection import absolute
+from tinygrad_mlp.autograd.ops.reductions import sum_op
 
 _NUMBERS = (int, float)
 _SQUARES: dict[Any, Any] = {

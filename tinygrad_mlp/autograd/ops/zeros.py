@@ -9,19 +9,22 @@ import numpy as np
 from tinygrad_mlp.autograd import quick
 from tinygrad_mlp.autograd.core.op import EachInput, Op, Rules, Value
 from tinygrad_mlp.autograd.core.tape import Node, Pull, Shares
+from tinygrad_mlp.autograd.ops.corners import minding_corners
 from tinygrad_mlp.autograd.ops.primitives import matmul_op
 
 
 def sparing_zeros(pull: Pull, seeds: Iterable[Node]) -> Pull:
     """Wrap `pull` for one walk. A seed that is no scalar may select too, by holding zeros."""
     selected: set[Node | None] = {node for node in seeds if node.shape}
+    minding = minding_corners(pull)  # a corner selects, so other records need not pay for this
 
     def sparing(node: Any, g: Value) -> Shares:
         if node in selected:
             selected.update(node.parents)
-            return pull(node, g, sparing_rules(node.op))
+            return minding(node, g, sparing_rules(node.op))
         if node.op.selects:
             selected.update(node.parents)
+            return minding(node, g)
         return pull(node, g)
 
     return sparing
