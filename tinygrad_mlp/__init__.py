@@ -23,6 +23,8 @@ _PUBLIC = {
     "autograd.array.listing": "tape",
     "autograd.array.random": "RandomStream",
     "autograd.array.recording": "no_grad",
+    "autograd.transforms.batching": "vmap",
+    "autograd.transforms.scan": "scan",
     "autograd.transforms.custom": "custom_op",
     "autograd.transforms.derivatives": "grad hessian hvp jacobian jvp value_and_grad vjp",
     "compiler": "jit RetraceWarning",
@@ -48,8 +50,10 @@ if TYPE_CHECKING:
     from tinygrad_mlp.autograd.core.tensor import *
     from tinygrad_mlp.autograd.errors import *
     from tinygrad_mlp.autograd.ops import *
+    from tinygrad_mlp.autograd.transforms.batching import vmap as vmap
     from tinygrad_mlp.autograd.transforms.custom import *
     from tinygrad_mlp.autograd.transforms.derivatives import *
+    from tinygrad_mlp.autograd.transforms.scan import scan as scan
     from tinygrad_mlp.check import *
     from tinygrad_mlp.compiler import *
     from tinygrad_mlp.explain import *

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import tinygrad_mlp as tm
 from tests.autograd.calls import assert_close, finite_jacobian, slope
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.transforms import batching
+from tinygrad_mlp.autograd.transforms import jacobians
 
 STEPS = [
     operator.add,
@@ -69,7 +69,7 @@ def test_random_graphs_in_every_mode(f, seed):
 
 
 def test_a_large_jacobian_goes_in_several_passes(monkeypatch):
-    monkeypatch.setattr(batching, "_ELEMENTS_PER_PASS", 100)
+    monkeypatch.setattr(jacobians, "_ELEMENTS_PER_PASS", 100)
     x = np.arange(7.0)
     assert_close(tm.jacobian(lambda x: np.cumsum(x * x))(x), np.tri(7) * 2 * x)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 # A leaf is None. A container is (type, keys or None, the structures of its items).
 Structure = Any
+NOTHING: Structure = (type(None), None, ())  # None, where it is taken for an empty container
 _CONTAINERS = (dict, list, tuple)
 
 
@@ -32,12 +33,20 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
     return leaves, _flatten(tree, leaves)
 
 
-def _flatten(tree: Any, leaves: list[Any]) -> Structure:
+def flatten_present(tree: Any) -> tuple[list[Any], Structure]:
+    """The same, but None is no leaf: it holds nothing."""
+    leaves: list[Any] = []
+    return leaves, _flatten(tree, leaves, True)
+
+
+def _flatten(tree: Any, leaves: list[Any], skip_none: bool = False) -> Structure:
     kind = type(tree)
+    if skip_none and tree is None:
+        return NOTHING
     if kind is dict or kind is OrderedDict:
-        return kind, tuple(tree), tuple([_flatten(item, leaves) for item in tree.values()])
+        return kind, tuple(tree), tuple([_flatten(item, leaves, skip_none) for item in tree.values()])
     if kind is list or kind is tuple or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
-        return kind, None, tuple([_flatten(item, leaves) for item in tree])
+        return kind, None, tuple([_flatten(item, leaves, skip_none) for item in tree])
     leaves.append(tree)
     return None
 
@@ -49,6 +58,8 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
 def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
+    if structure is NOTHING:
+        return None
     kind, keys, parts = structure
     items = [_build(part, leaves) for part in parts]
     if keys is not None:
@@ -60,6 +71,8 @@ def flatten_like(structure: Structure, tree: Any) -> list[Any]:
     """The parts of `tree` that stand where `structure` has leaves. Dicts are matched by key."""
     if structure is None:
         return [tree]
+    if structure is NOTHING and tree is None:
+        return []
     _, keys, parts = structure
     if keys is None and isinstance(tree, list | tuple) and len(tree) == len(parts):
         items = list(tree)

@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.autograd.transforms.loops import loop_op
 from tinygrad_mlp.compiler.emitter.blocks import count_uses, in_blocks
 from tinygrad_mlp.compiler.emitter.calls import Calls
 from tinygrad_mlp.compiler.emitter.neighbours import scale_together
 from tinygrad_mlp.compiler.passes.general import optimise
 from tinygrad_mlp.compiler.planning import memory
 from tinygrad_mlp.compiler.planning.lower import lower
-from tinygrad_mlp.compiler.planning.schedule import Step, schedule
-from tinygrad_mlp.compiler.routine import Routine
+from tinygrad_mlp.compiler.planning.places import Task
+from tinygrad_mlp.compiler.planning.schedule import Kind, Step, schedule
+from tinygrad_mlp.compiler.routine import Repeat, Routine
 from tinygrad_mlp.compiler.source import Source, indented
 
 # `run(arrays, repeats)` returns something true if an op failed, which leaves the state as it was.
@@ -23,12 +25,40 @@ Run = Callable[[tuple[Any, ...], int], Any]
 
 
 def compile_routine(routine: Routine, native: bool) -> Run:
+    _prepare(routine, native)
+    return _built(routine, native)
+
+
+def _prepare(routine: Routine, native: bool) -> None:
     optimise(routine, fusing=native)
+    for repeat in (value.params["repeat"] for value in routine.values if value.op is loop_op):
+        _prepare(repeat.step, native)
+        repeat.run = functools.partial(_in_python, repeat, native)
+        if native:
+            from tinygrad_mlp.compiler.native import kernels
+
+            repeat.kernels = kernels.of_step(_planned(repeat.step, kernels.kind_of))
+
+
+def _planned(routine: Routine, kind_of: Callable[[Task], Kind] | None) -> list[Step]:
+    """Without `kind_of`, every task is a call of NumPy."""
     fresh = {i for i, var in enumerate(routine.arrays) if var in routine.fresh}
+    tasks, stores = lower(routine, kind_of is not None)
+    return memory.plan(schedule(tasks, stores, fresh, kind_of or (lambda task: "numpy")), fresh)
+
+
+def _in_python(repeat: Repeat, native: bool) -> Callable[[tuple[Any, ...]], bool]:
+    """A loop around the compiled step. It returns True if an op failed."""
+    run, fixed = _built(repeat.step, native), repeat.first_moving
+    order = range(repeat.length)[:: -1 if repeat.reverse else 1]
+    return lambda arrays: any(run((*arrays[:fixed], *[x[i, ...] for x in arrays[fixed:]]), 1) for i in order)
+
+
+def _built(routine: Routine, native: bool) -> Run:
     if native:
         from tinygrad_mlp.compiler.native import kernels
 
-        steps = memory.plan(schedule(*lower(routine, True), fresh, kernels.kind_of), fresh)
+        steps = _planned(routine, kernels.kind_of)
         runs = [list(run) for _, run in itertools.groupby(steps, lambda step: step.kind == "numpy")]
         segments = kernels.build(steps, [run for run in runs if run[0].kind != "numpy"])
         if segments is not None:
@@ -38,7 +68,7 @@ def compile_routine(routine: Routine, native: bool) -> Run:
             return _driver(
                 routine, steps, [run if run[0].kind == "numpy" else next(remaining) for run in runs]
             )
-    steps = memory.plan(schedule(*lower(routine, False), fresh, lambda task: "numpy"), fresh)
+    steps = _planned(routine, None)
     return _driver(routine, steps, [steps])
 
 

@@ -21,3 +21,21 @@ class Routine:
     stores: list[tuple[Var, Var]]
     fresh: set[Var]
     fixed: dict[int, NDArray[Any]] = field(default_factory=dict)  # by position, those that every call passes
+
+
+@dataclass(eq=False)
+class Repeat:
+    """A loop. The arrays of its `step` are carries, shared values, slices, and rows of stacked results.
+
+    `carried` and `stacked` say which of the loop's results those are.
+    """
+
+    step: Routine
+    length: int
+    reverse: bool
+    carried: list[int]
+    stacked: list[int]
+    first_moving: int  # from this position on, each step gets another row of the array
+    # The back end fills in the kernels of a step that is all native, and a maker of the loop in Python.
+    kernels: Any = None
+    run: Any = None

@@ -1,5 +1,6 @@
 """The simplifier for programs that are to be run: constants fold, repeats merge, and every cast is an op."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +12,8 @@ from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.array.eager import EAGER
 from tinygrad_mlp.autograd.core.op import Op, Shape
 from tinygrad_mlp.autograd.core.runner import switched
+from tinygrad_mlp.autograd.transforms.loops import loop_op
+from tinygrad_mlp.graph.body import Body
 from tinygrad_mlp.graph.program import Program, Var
 from tinygrad_mlp.graph.simplify import Simplifier
 from tinygrad_mlp.graph.tracer import Tracer
@@ -41,6 +44,8 @@ class Canonical(Simplifier):
     def rewritten(self, old: Var) -> Var:
         op, args = old.op, [self.of(arg) for arg in old.args]
         assert op is not None
+        if op is loop_op:
+            return self.emit(op, args, {"loop": self._body(old.params["loop"], args)}, (), old.dtype)
         if (parts := self.parts(replace(old, args=tuple(args)))) is not None:
             return self.cast(self._expanded(parts, old), old.dtype)
         if op.kind == "elementwise":
@@ -49,6 +54,15 @@ class Canonical(Simplifier):
             a, b = (self.cast(x, old.dtype) for x in args)
             return self.product(op, a, self.swap(b) if old.params.get("transposed") else b, old.shape)
         return self.emit(op, args, old.params, old.shape, old.dtype)
+
+    def _body(self, body: Body, operands: list[Var]) -> Body:
+        inside = copy.copy(self)
+        Canonical.__init__(inside)
+        for var, given in zip(body.parts(body.inputs)[2], body.parts(operands)[2], strict=True):
+            if given.constant is not None:
+                inside.new[var] = inside.constant(given.constant)
+        inside.run(body.values)
+        return replace(body, values=inside.values, results=list(map(inside.of, body.results)), stops=set())
 
     def _expanded(self, parts: Callable[..., Any], old: Var) -> Var:
         with switched(runner=EAGER, recording=False), Tracer() as tracer:

@@ -17,8 +17,8 @@ from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import TraceError, user_line
 from tinygrad_mlp.autograd.ops.links import View, logs_of, view
 from tinygrad_mlp.graph.program import Output, Program, State, Var, constant, variable
+from tinygrad_mlp.graph.staging import Staging
 from tinygrad_mlp.graph.standin import StandIn, stand_in
-from tinygrad_mlp.graph.tracer import Tracer
 
 _LOOKING = "Choose with np.where(condition, a, b), or return the value and look at it outside the function."
 _INTO_ARRAYS = (
@@ -73,7 +73,7 @@ class _Borrowed:
     written_at: str = ""
 
 
-class Trace(Tracer):
+class Trace(Staging):
     def __init__(self) -> None:
         super().__init__()
         self.objection: BaseException | None = None  # stands even if the function catches it
@@ -181,7 +181,9 @@ class Trace(Tracer):
     def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], parents: Parents) -> Any:
         try:
             return super().run(op, values, params, parents)
-        except Exception:  # if the function carries on, it has branched on the values
+        except Exception as error:  # if the function carries on, it has branched on the values
+            if self.guessed and not isinstance(error, TraceError):
+                raise RunEagerly(f"{op.name} failed on what was guessed for the result of a scan") from None
             self.object_to(RunEagerly(f"it catches an error that {op.name} raised"))
             raise
 

@@ -44,6 +44,12 @@ class Tracer(Stacked):
         known = self._known.get(id(value))
         return known and known[1]
 
+    def known_values(self) -> list[Any]:
+        held = [value for value, _ in list(self._known.values())]
+        return [
+            x for value in held if (x := value() if isinstance(value, weakref.ref) else value) is not None
+        ]
+
     def var(self, value: Any) -> Var:
         return self.find(value) or constant(value)
 

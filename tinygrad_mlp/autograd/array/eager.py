@@ -77,6 +77,13 @@ class Eager(Runner):
         """Do something that changes Python's objects once and for all, and no result."""
         chore()
 
+    def member(self) -> Any:
+        """A number that tells the members of a batch apart."""
+        return 0
+
+    def scan(self, loop: Any) -> Any:
+        return loop.unrolled()
+
     def show(self, value: Any) -> str:
         return np.array2string(np.asarray(value), separator=", ", prefix="Tensor(")
 

@@ -7,9 +7,11 @@ import numpy as np
 
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.array import writes
+from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tensor import Tensor
 
 _STEP = 0x9E3779B97F4A7C15  # 2⁶⁴ over the golden ratio: an odd step that visits every state
+_APART = 0xD1B54A32D192ED03  # any other odd number, to part the members of a batch
 
 
 class RandomStream:
@@ -32,7 +34,12 @@ class RandomStream:
             raise ValueError(f"One draw is limited to 2**32 numbers, and shape {shape} asks for more.")
         state = self.state.numpy() + _STEP
         writes.assign(self.state, state)
-        key = _mix(state, (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), last=31)  # SplitMix64
+        key = _mix(
+            state ^ (mode.runner.member() * _APART),
+            (30, 0xBF58476D1CE4E5B9),
+            (27, 0x94D049BB133111EB),
+            last=31,
+        )  # SplitMix64
         stride, offset = (key >> 32).astype(np.uint32) | 1, key.astype(np.uint32)
         counters = np.arange(math.prod(shape), dtype=np.uint32).reshape(shape or 1) * stride + offset
         bits = _mix(counters, (16, 0x7FEB352D), (15, 0x846CA68B), last=16)  # lowbias32

@@ -4,6 +4,7 @@ from tinygrad_mlp.autograd.ops.activations import *
 from tinygrad_mlp.autograd.ops.arithmetic import *
 from tinygrad_mlp.autograd.ops.derived import *
 from tinygrad_mlp.autograd.ops.indexing import *
+from tinygrad_mlp.autograd.ops.keys import *
 from tinygrad_mlp.autograd.ops.linalg import *
 from tinygrad_mlp.autograd.ops.logic import *
 from tinygrad_mlp.autograd.ops.primitives import *

@@ -1,8 +1,4 @@
-"""NumPy's indexing, for reading and for writing.
-
-The arrays in an index are inputs of the op, so that they are saved and traced like any other. `key` is the
-index with `ARRAY` in their places.
-"""
+"""NumPy's indexing, for reading and for writing."""
 
 import math
 import operator
@@ -16,20 +12,12 @@ from tinygrad_mlp.autograd.core.op import Op, Shape, Value
 from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.autograd.core.tensor import Tensor, apply
+from tinygrad_mlp.autograd.ops.keys import ARRAY, Key, full_key, picking, scattering, writing
 from tinygrad_mlp.autograd.ops.links import moved, view
 from tinygrad_mlp.autograd.ops.selection import where_op
 
-ARRAY = "array"
-Key = tuple[Any, ...]
 _MOST_COPIED = 2 << 30
 _PLAIN = (int, type(None))
-
-
-def full_key(key: Key, arrays: tuple[Any, ...]) -> Key:
-    if not arrays:
-        return key
-    remaining = iter(arrays)
-    return tuple([next(remaining) if part is ARRAY else part for part in key])
 
 
 def add_at(total: Any, g: Any, *arrays: Any, key: Key) -> None:
@@ -69,6 +57,7 @@ getitem_op = Op(
     lambda x, *arrays, key: x[full_key(key, arrays) if arrays else key],
     [lambda xp, g, out, x, *arrays, key: xp.scatter(g, *arrays, key=key, shape=x.shape)],
     kind="view",
+    batch=picking,
     selects=True,
     keeps_zeros=True,
 )
@@ -77,6 +66,7 @@ scatter = Op(
     _scatter,
     [lambda xp, g, out, x, *arrays, key, shape: xp.getitem(g, *arrays, key=key)],
     kind="other",
+    batch=scattering,
     keeps_zeros=True,
 )
 setitem_op = Op(
@@ -84,6 +74,7 @@ setitem_op = Op(
     _setitem,
     [lambda xp, g, out, x, values, *arrays, key: xp.setitem(g, 0, *arrays, key=key), _written],
     kind="other",
+    batch=writing,
     selects=True,
     keeps_zeros=True,
     explain=lambda x, values, *arrays, key: (

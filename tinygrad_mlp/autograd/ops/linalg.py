@@ -15,18 +15,20 @@ solve_op = Op(
     "solve",
     np.linalg.solve,
     [lambda xp, g, out, a, b: -xp.solve(a.mT, g) @ out.mT, lambda xp, g, out, a, b: xp.solve(a.mT, g)],
-    kind="other",
+    kind="matrices",
     hint=_SINGULAR,
 )
-inv_op = Op("inv", np.linalg.inv, [lambda xp, g, out, a: -out.mT @ g @ out.mT], kind="other", hint=_SINGULAR)
+inv_op = Op(
+    "inv", np.linalg.inv, [lambda xp, g, out, a: -out.mT @ g @ out.mT], kind="matrices", hint=_SINGULAR
+)
 logabsdet = Op(
     "logabsdet",
     lambda a: np.linalg.slogdet(a).logabsdet,
     [lambda xp, g, out, a: g[..., None, None] * xp.inv(a).mT],
-    kind="other",
+    kind="matrices",
     hint=_SINGULAR,
 )
-det_sign = Op("det_sign", lambda a: np.linalg.slogdet(a).sign, kind="other")
+det_sign = Op("det_sign", lambda a: np.linalg.slogdet(a).sign, kind="matrices")
 
 
 def _cholesky_rule(xp: Any, g: Value, L: Value, a: Value) -> Value:
@@ -40,7 +42,7 @@ def _cholesky_rule(xp: Any, g: Value, L: Value, a: Value) -> Value:
     return (s + s.mT) * phi
 
 
-cholesky_op = Op("cholesky", np.linalg.cholesky, [_cholesky_rule], kind="other", hint=_SINGULAR)
+cholesky_op = Op("cholesky", np.linalg.cholesky, [_cholesky_rule], kind="matrices", hint=_SINGULAR)
 
 
 class Slogdet(NamedTuple):

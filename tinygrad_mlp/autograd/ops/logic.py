@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike
 from tinygrad_mlp.autograd.convert import as_tensor
 from tinygrad_mlp.autograd.core.op import POSITIVE, Op
 from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.autograd.ops.batching import along_axes
 from tinygrad_mlp.autograd.ops.table import implements
 
 equal = Op("equal", np.equal)
@@ -38,9 +39,9 @@ floor_divide = Op("floor_divide", np.floor_divide, domain=POSITIVE)
 heaviside = Op("heaviside", np.heaviside)
 round_op = Op("round", np.round)
 
-argmax_op = Op("argmax", np.argmax, kind="other")
-argmin_op = Op("argmin", np.argmin, kind="other")
-argsort_op = Op("argsort", np.argsort, kind="other")
+argmax_op = Op("argmax", np.argmax, kind="other", batch=along_axes)
+argmin_op = Op("argmin", np.argmin, kind="other", batch=along_axes)
+argsort_op = Op("argsort", np.argsort, kind="other", batch=along_axes)
 
 
 @implements(np.round, np.around)

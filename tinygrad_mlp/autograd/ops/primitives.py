@@ -7,6 +7,7 @@ import numpy as np
 from tinygrad_mlp.autograd import quick
 from tinygrad_mlp.autograd.core.op import POSITIVE, Op, Shape, Value
 from tinygrad_mlp.autograd.errors import ALL_MASKED, LOG_DOMAIN, matmul_mismatch
+from tinygrad_mlp.autograd.ops.batching import along_axes, multiplying
 
 
 def _by_left(xp: Any, g: Value, out: Value, a: Value, b: Value, transposed: bool = False) -> Value:
@@ -26,7 +27,9 @@ def _by_right(xp: Any, g: Value, out: Value, a: Value, b: Value, transposed: boo
 
 
 # With `transposed`, the second operand is stored as its transpose: a layer's `x @ W.T` in one record.
-matmul_op = Op("matmul", quick.product, [_by_left, _by_right], kind="other", explain=matmul_mismatch)
+matmul_op = Op(
+    "matmul", quick.product, [_by_left, _by_right], kind="other", batch=multiplying, explain=matmul_mismatch
+)
 
 add = Op(
     "add",
@@ -63,6 +66,7 @@ softmax_op = Op(
     [lambda xp, g, out, z, axis: out * (g - xp.sum(g * out, axis=axis, keepdims=True))],
     kind="other",
     composite=True,
+    batch=along_axes,
     hint=ALL_MASKED,
 )
 

@@ -1,6 +1,7 @@
 """Probabilities and their logarithms."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +14,12 @@ from tinygrad_mlp.autograd.core.tensor import Tensor, apply, wrap
 from tinygrad_mlp.autograd.errors import ALL_MASKED
 from tinygrad_mlp.autograd.ops.activations import softplus
 from tinygrad_mlp.autograd.ops.arithmetic import multiply
+from tinygrad_mlp.autograd.ops.batching import Batch, along_axes, broadcasting
 from tinygrad_mlp.autograd.ops.links import Logs, Probability, logs_of
 from tinygrad_mlp.autograd.ops.primitives import log_op, sigmoid_op, softmax_op
 from tinygrad_mlp.autograd.ops.reductions import Axis, axes_of
 from tinygrad_mlp.autograd.ops.selection import checked, where_op
+from tinygrad_mlp.autograd.ops.zeros import sparing_matmul
 from tinygrad_mlp.autograd.quick import flat_dot, largest, small_softmax, total
 
 _MOST_UNIT_ROWS = 256
@@ -43,6 +46,7 @@ log_softmax_op = Op(
     [lambda xp, g, out, z, axis: g - xp.exp(out) * xp.sum(g, axis=axis, keepdims=True)],
     kind="other",
     composite=True,
+    batch=along_axes,
     hint=ALL_MASKED,
 )
 logsumexp_op = Op(
@@ -191,6 +195,7 @@ one_hot = Op(
     _one_hot,
     kind="other",
     expand=_one_hot_expanded,
+    batch=broadcasting,
     doc="`one_hot(labels, classes=, dtype=)`: rows of 0 with a 1 at each label. Any other label is an error.",
 )
 
@@ -204,6 +209,15 @@ def _nll(log_p: Any, target: Any, count: float) -> Any:
     return quick / -count if quick == quick else _nll_sparing(log_p, target, count)
 
 
+def _nll_of_each(op: Op, batch: Batch, *pair: Tensor, count: float) -> Tensor:
+    log_p, target = map(batch.spread, pair, batch.mapped)
+    size = math.prod(log_p.shape[1:])
+    return (
+        sparing_matmul(log_p.reshape(batch.size, 1, size), target.reshape(batch.size, size, 1))[:, 0, 0]
+        / -count
+    )
+
+
 nll = Op(
     "nll",
     _nll,
@@ -213,5 +227,6 @@ nll = Op(
     ],
     kind="other",
     expand=_nll_sparing,
+    batch=_nll_of_each,
     doc="`nll(log_p, target, count=)`: `-Σ target log_p / count` for equal shapes, with 0 · -inf as 0.",
 )

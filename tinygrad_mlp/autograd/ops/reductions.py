@@ -12,6 +12,7 @@ from tinygrad_mlp.autograd.core.op import Op, Shape, Value
 from tinygrad_mlp.autograd.core.tensor import Tensor, apply
 from tinygrad_mlp.autograd.errors import UnsupportedError
 from tinygrad_mlp.autograd.ops.arithmetic import divide, power
+from tinygrad_mlp.autograd.ops.batching import along_axes
 from tinygrad_mlp.autograd.ops.logic import equal, greater
 from tinygrad_mlp.autograd.ops.selection import maximum, minimum, where_op
 from tinygrad_mlp.autograd.ops.shapes import concatenate, moveaxis
@@ -78,7 +79,7 @@ def _reverse_cumsum(xp: Any, g: Value, out: Value, x: Value, axis: int) -> Value
     return xp.cumsum(g[backward], axis=axis)[backward]
 
 
-cumsum_op = Op("cumsum", np.cumsum, [_reverse_cumsum], kind="other", keeps_zeros=True)
+cumsum_op = Op("cumsum", np.cumsum, [_reverse_cumsum], kind="other", batch=along_axes, keeps_zeros=True)
 
 
 def _as(a: Any, dtype: DTypeLike | None) -> Tensor:

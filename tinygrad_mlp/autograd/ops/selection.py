@@ -9,6 +9,7 @@ from tinygrad_mlp.autograd.convert import as_tensor
 from tinygrad_mlp.autograd.core.op import Op, Value
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import UnsupportedError
+from tinygrad_mlp.autograd.ops.batching import looped, passing
 from tinygrad_mlp.autograd.ops.table import implements
 
 _BITS: dict[Any, Any] = {np.dtype(np.float32): np.dtype(np.int32), np.dtype(np.float64): np.dtype(np.int64)}
@@ -90,6 +91,7 @@ def _nearly_subnormal(x: Value, due: Value = True) -> Value:
 flush = Op(
     "flush",
     lambda x, due: _gate(~_nearly_subnormal(x), x) if due else x,
+    batch=looped,
     expand=lambda x, due: np.where(_nearly_subnormal(x, due), 0, x),
     doc="`x`, with nearly subnormal entries set to 0 if the scalar `due` is true. Subnormals are slow.",
 )
@@ -105,6 +107,7 @@ checked = Op(
     "checked",
     _checked,
     [lambda xp, g, out, x, ok, error: g],
+    batch=passing,
     keeps_zeros=True,
     doc="`x`, provided that the mask `ok` holds everywhere: a check that compiles.",
 )

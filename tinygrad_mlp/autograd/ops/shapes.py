@@ -14,6 +14,7 @@ from tinygrad_mlp.autograd.convert import as_tensor
 from tinygrad_mlp.autograd.core.op import EachInput, Op, Shape, Value
 from tinygrad_mlp.autograd.core.tensor import Tensor, apply
 from tinygrad_mlp.autograd.errors import UnsupportedError
+from tinygrad_mlp.autograd.ops.batching import joining, reshaping, stretching, transposing
 from tinygrad_mlp.autograd.ops.links import view
 from tinygrad_mlp.autograd.ops.table import implements
 
@@ -24,6 +25,7 @@ reshape_op = Op(
     "reshape",
     lambda x, shape: x.reshape(shape),
     [lambda xp, g, out, x, shape: xp.reshape(g, shape=x.shape)],
+    batch=reshaping,
     kind="view",
     keeps_zeros=True,
     explain=lambda old, shape: f"Cannot reshape {old}, which has {math.prod(old)} entries, to {shape}.",
@@ -32,6 +34,7 @@ transpose_op = Op(
     "transpose",
     lambda x, axes: x.transpose(axes),
     [lambda xp, g, out, x, axes: xp.transpose(g, axes=tuple(map(axes.index, range(len(axes)))))],
+    batch=transposing,
     kind="view",
     keeps_zeros=True,
 )
@@ -39,6 +42,7 @@ broadcast_op = Op(
     "broadcast_to",
     np.broadcast_to,
     [lambda xp, g, out, x, shape: g],
+    batch=stretching,
     kind="view",
     keeps_zeros=True,
     explain=lambda old, shape: (
@@ -55,6 +59,7 @@ concatenate_op = Op(
     "concatenate",
     lambda *pieces, axis, ends: np.concatenate(pieces, axis),
     EachInput(_piece),
+    batch=joining,
     kind="other",
     keeps_zeros=True,
     explain=lambda *shapes, axis, ends: (

@@ -9,6 +9,7 @@ import numpy as np
 from tinygrad_mlp.autograd import quick
 from tinygrad_mlp.autograd.core.op import EachInput, Op, Rules, Value
 from tinygrad_mlp.autograd.core.tape import Node, Pull, Shares
+from tinygrad_mlp.autograd.ops.batching import multiplying
 from tinygrad_mlp.autograd.ops.primitives import matmul_op
 
 
@@ -103,5 +104,6 @@ sparing_matmul = Op(
     _sparing_product,
     [partial(_sparing_share, 0), partial(_sparing_share, 1)],
     kind="other",
+    batch=multiplying,
     keeps_zeros=True,
 )

@@ -1,1 +1,1 @@
-"""Functions that turn a function into another: `grad` and its family, and `custom_op`."""
+"""Functions that turn a function into another: `grad` and its family, `vmap`, `scan` and `custom_op`."""

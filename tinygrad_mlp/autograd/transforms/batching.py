@@ -1,98 +1,216 @@
-"""Whole Jacobians in one pass: a recorded linear map, run again on many vectors at once.
+"""`vmap`: the function runs once, as if on one member, and a runner applies each op to the whole batch."""
 
-The vectors lie along a new last axis, which leaves axis numbers and every kind of index as they were.
-"""
-
-import math
-from collections.abc import Collection, Sequence
-from operator import attrgetter
+import functools
+import gc
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd import ops, tree
 from tinygrad_mlp.autograd.array.backward import TENSORS
 from tinygrad_mlp.autograd.convert import as_tensor
-from tinygrad_mlp.autograd.core.tape import Node
-from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.autograd.core.errors import ShapeError
+from tinygrad_mlp.autograd.core.op import Op
+from tinygrad_mlp.autograd.core.runner import mode, switched
+from tinygrad_mlp.autograd.core.tape import Parents
+from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
+from tinygrad_mlp.autograd.errors import TraceError
+from tinygrad_mlp.autograd.ops.batching import BY_KIND, Batch, looped
+from tinygrad_mlp.autograd.transforms.loops import Loop, Scan
+from tinygrad_mlp.autograd.transforms.owning import Owning
+from tinygrad_mlp.autograd.transforms.recording import fresh_record, results_of
+from tinygrad_mlp.autograd.transforms.wrapping import transform
 
-# Intermediate values held at once; a larger job goes in several passes.
-_ELEMENTS_PER_PASS = 1 << 23
+
+@functools.cache
+def _weakly(scalar: type) -> type:
+    """NumPy's scalars cannot be referred to weakly, but those of a subclass can."""
+    return type(scalar.__name__, (scalar,), {})
 
 
-def replay_on_basis(start: Node, active: Collection[Node], outputs: Sequence[Tensor]) -> list[Tensor]:
-    """The matrices of the linear map that the `active` records compute, each of shape start + output."""
-    nodes = sorted(active, key=attrgetter("seq"))[1:]
-    size = math.prod(start.shape)
-    width = max(1, _ELEMENTS_PER_PASS // max(1, size + sum(math.prod(node.shape) for node in nodes)))
-    blocks: list[list[Any]] = [[] for _ in outputs]
-    for first in range(0, max(size, 1), width):
-        count = min(width, size - first)
-        basis = np.eye(size, count, -first, start.dtype)
-        values = {start: Tensor(basis.reshape(*start.shape, count))}
-        for node in nodes:
-            values[node] = _replay(node, list(map(values.get, node.parents)), count)  # type: ignore[arg-type]
-        for block, x in zip(blocks, outputs, strict=True):
-            found = values.get(x._node)  # type: ignore[arg-type]
-            block.append(
-                np.zeros((count, *x.shape), x.dtype)
-                if found is None
-                else ops.transpose(found, (-1, *range(x.ndim)))
+class Batching(Owning):
+    """An owned value is the first member of a batch, and means the whole of it."""
+
+    transform, varies = "vmap", "from member to member"
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self._wholes: dict[int, tuple[Any, Tensor]] = {}
+
+    def find(self, value: Any) -> Tensor | None:
+        known = self._wholes.get(id(value))
+        return None if known is None else known[1]
+
+    def first(self, whole: Tensor, array: bool = False) -> Any:
+        """The value that stands for `whole`. The batch is let go when that value is."""
+        values = whole._value if self.size else np.zeros((1, *whole.shape[1:]), whole.dtype)
+        value = values[0, ...]
+        if not (array or value.ndim or value.dtype == bool):  # there is only one np.True_
+            value = _weakly(value.dtype.type)(value)
+        key, wholes = id(value), self._wholes
+        wholes[key] = weakref.ref(value, lambda _: wholes.pop(key)), whole
+        return value
+
+    def own_array(self, value: Any) -> Any:
+        return self.first(self._wholes[id(value)][1], array=True)
+
+    def _operands(self, values: Sequence[Any], parents: Parents) -> tuple[Batch, list[Any]]:
+        """For the inner runner. A whole batch is on the tape only where its member is."""
+        wholes = list(map(self.find, values))
+        operands = [
+            TENSORS.operand(value, parent) if whole is None else whole if parent else whole.detach()
+            for value, parent, whole in zip(values, parents, wholes, strict=True)
+        ]
+        return Batch(self.size, [whole is not None for whole in wholes]), operands
+
+    def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], parents: Parents) -> Any:
+        if self._wholes.keys().isdisjoint(map(id, values)):
+            return self.inner.run(op, values, params, parents)
+        try:
+            with switched(runner=self.inner):
+                batch, operands = self._operands(values, parents)
+                return self.first((op.batch or BY_KIND.get(op.kind, looped))(op, batch, *operands, **params))
+        except (ValueError, IndexError):
+            self.inner.run(op, values, params, parents)  # if shapes are at fault, this names a member's
+            raise
+
+    def run_loop(self, loop: Loop, values: Sequence[Any], parents: Parents) -> list[Any]:
+        """A loop over the batched step. A carry is batched from the start if it ever will be."""
+        if self._wholes.keys().isdisjoint(map(id, values)):
+            return self.inner.run_loop(loop, values, parents)  # type: ignore[no-any-return]
+        with switched(runner=self.inner):
+            batch, operands = self._operands(values, parents)
+            (carries, xs, shared), (given, in_xs, in_shared) = loop.parts(operands), loop.parts(batch.mapped)
+            count, batched = len(carries), loop.affected(batch.mapped)
+            batched[:count] = batched[len(batched) - count :]  # as the last results, the carries, are
+
+            def widened(values: list[Any], mapped: Sequence[bool]) -> list[Any]:
+                return [
+                    batch.spread(x, has) if due else x
+                    for x, has, due in zip(values, mapped, batched, strict=False)
+                ]
+
+            def step(carries: list[Any], slices: list[Any]) -> list[Any]:
+                mapped = [*batched[:count], *in_xs, *in_shared]
+                found, results = over_members(loop.step, [*carries, *slices, *shared], mapped, self.size)
+                return widened(results, found.mapped)
+
+            xs = [x.swapaxes(0, 1) if mapped else x for x, mapped in zip(xs, in_xs, strict=True)]
+            job = Scan(step, widened(carries, given), xs, loop.length, loop.reverse, pure=True)
+            results = mode.runner.scan(job)
+            return [
+                self.first(x if i < count else x.swapaxes(0, 1)) if batched[i] else x._read()
+                for i, x in enumerate(results)
+            ]
+
+    def member(self) -> Any:
+        with switched(runner=self.inner):
+            numbers = self.first(as_tensor(np.arange(self.size, dtype=np.uint64)))
+        return self.inner.member() * self.size + wrap(numbers)
+
+    def leaks(self) -> bool:
+        """Whether an owned value has outlived the function. A write of one is taken back."""
+        if self._wholes:
+            gc.collect()  # a local of the function may be in a cycle
+        return bool(self.outlived(lambda x: self.find(x._value) is not None) or self._wholes)
+
+
+def over_members(
+    f: Callable[..., list[Any]], operands: Sequence[Any], mapped: Sequence[bool], size: int
+) -> tuple[Batch, list[Any]]:
+    """`f(operands)` for all members, and which results have, like the `mapped` operands, an axis of them."""
+    runner = Batching(size)
+
+    def member(x: Tensor) -> Tensor:
+        whole = wrap(x._read(), x._node)
+        value = runner.first(whole)
+        return wrap(value, fresh_record(value) if whole._node and mode.recording else None)
+
+    def run(members: list[Any]) -> tuple[Batch, list[Any]]:
+        with runner:
+            results = list(map(as_tensor, f(members)))
+            values, parents = [x._read() for x in results], [x._node for x in results]
+        return runner._operands(values, parents)
+
+    try:
+        batch, wholes = run([member(x) if each else x for x, each in zip(operands, mapped, strict=True)])
+    finally:
+        leaks = runner.leaks()
+    if leaks:
+        raise TraceError(
+            "The function given to vmap keeps a value of one member: in a Tensor, a list or an attribute "
+            "from outside it. Return that value, and vmap will stack it for all the members."
+        )
+    return batch, wholes
+
+
+@transform
+def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+    """Turn a function of one example into a function of a batch, with no loop in Python.
+
+    `in_axes` says along which axis of each argument the examples lie, or None for an argument that they
+    share: one answer for all, or a tuple with one for each. `out_axes` says the same of the results. Either
+    may follow a container into its parts. Keyword arguments are mapped along their first axis.
+
+    >>> vmap(np.dot, in_axes=(0, None))(np.array([[1.0, 2.0], [3.0, 4.0]]), np.array([10.0, 1.0]))
+    array([12., 34.])
+    """
+
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = tree.flatten_present((args, kwargs))
+        axes = _axes(structure, (in_axes, 0), "in_axes")
+        each = [axis is not None for axis in axes]
+        operands = [_first(x, axis) if m else x for x, axis, m in zip(leaves, axes, each, strict=True)]
+        sizes = {len(x) for x, m in zip(operands, each, strict=True) if m}
+        if len(sizes) != 1:
+            raise ShapeError(
+                f"vmap needs mapped arguments, all of one length, and got lengths {sorted(sizes)}. "
+                "In in_axes, give None for an argument that the members share."
             )
-    return [
-        ops.reshape_op(block[0] if len(block) == 1 else ops.concatenate(block), shape=start.shape + x.shape)
-        for block, x in zip(blocks, outputs, strict=True)
-    ]
+        shape = None
+
+        def flat(members: list[Any]) -> list[Any]:
+            nonlocal shape
+            args, kwargs = tree.unflatten(structure, members)
+            results, shape = tree.flatten_present(f(*args, **kwargs))
+            return results
+
+        batch, wholes = over_members(flat, operands, each, sizes.pop())
+        places = _axes(shape, out_axes, "out_axes")
+        return tree.unflatten(
+            shape, results_of(list(map(functools.partial(_placed, batch), wholes, batch.mapped, places)))
+        )
+
+    return mapped
 
 
-def _replay(node: Node, batched: Sequence[Tensor | None], count: int) -> Tensor:
-    op, params = node.op, dict(node.params)
-    assert op is not None
-    saved = node.inputs or ()
-
-    def widened(position: int) -> Any:
-        if batched[position] is not None:
-            return batched[position]
-        x = TENSORS.operand(saved[position], node.parents[position])
-        return ops.reshape_op(x, shape=(*x.shape, 1)) if isinstance(x, Tensor) and x.ndim else x
-
-    if op.kind == "elementwise":
-        result, shape = op(*map(widened, range(len(saved))), **params), (*node.shape, count)
-        return result if result.shape == shape else ops.broadcast_to(result, shape)  # it passed a 0 through
-    inputs = list(map(TENSORS.operand, saved, node.parents))
-    if op in (ops.matmul_op, ops.sparing_matmul) and inputs[1].ndim > 1:
-        return _product(node, inputs, batched, count)
-    if "key" in params and any(part is ... for part in params["key"]):
-        params["key"] = (*params["key"], slice(None))
-    if "shape" in params:
-        params["shape"] = (*params["shape"], count)
-    if "axes" in params:
-        params["axes"] = (*params["axes"], len(params["axes"]))
-    if op is ops.setitem_op:
-        target, values = map(widened, range(2))
-        return op(ops.broadcast_to(target, (*node.shape, count)), values, *inputs[2:], **params)
-    if op.kind in ("reduce", "view") or op in (ops.scatter, ops.cumsum_op):
-        return op(batched[0], *inputs[1:], **params)
-    columns = [
-        op(*(x if b is None else b[..., i] for x, b in zip(inputs, batched, strict=True)), **node.params)
-        for i in range(count)
-    ]
-    return ops.stack(columns, axis=-1) if count else as_tensor(np.zeros((*node.shape, 0), node.dtype))
+def _first(x: Any, axis: Any) -> Tensor:
+    whole = as_tensor(x)
+    if not -whole.ndim <= axis < whole.ndim:
+        raise ShapeError(
+            f"vmap cannot map over axis {axis} of a value of shape {whole.shape}. If the members share it, "
+            "give None for it in in_axes. A list counts as a container: make a list of numbers an array."
+        )
+    return ops.moveaxis(whole, axis, 0) if axis else whole
 
 
-def _product(node: Node, inputs: Sequence[Any], batched: Sequence[Tensor | None], count: int) -> Tensor:
-    """One larger product, with the new axis folded into the rows or columns of its operand."""
-    assert node.op is not None
-    a, b = inputs  # the map is linear, so only one of them is batched
-    transposed = node.params.get("transposed", False)
-    if batched[0] is not None and (a.ndim, b.ndim) == (1, 2):  # the vectors are a matrix's columns already
-        return node.op(b if transposed else ops.transpose_op(b, axes=(1, 0)), batched[0])
-    if batched[1] is not None:
-        right = ops.swapaxes(batched[1], -2, -3) if transposed else batched[1]
-        right = right.reshape(*right.shape[:-2], right.shape[-2] * count)
-        return ops.reshape_op(node.op(a, right), shape=(*node.shape, count))
-    left = ops.swapaxes(batched[0], -1, -2)
-    if a.ndim > 1:
-        left = left.reshape(*a.shape[:-2], a.shape[-2] * count, a.shape[-1])
-    product = node.op(left, b, **node.params)
-    return ops.swapaxes(product.reshape(*node.shape[:-1], count, node.shape[-1]), -1, -2)
+def _placed(batch: Batch, x: Tensor, mapped: bool, axis: int | None) -> Any:
+    if axis is None and mapped:
+        raise ShapeError("A result with out_axes=None differs from member to member.")
+    return x if axis is None else ops.moveaxis(batch.spread(x, mapped), 0, axis)
+
+
+def _axes(structure: tree.Structure, axes: Any, name: str) -> list[int | None]:
+    """An axis for each leaf. One that stands for a container holds for all that is in it."""
+    if axes is None or isinstance(axes, int | np.integer) or structure == tree.NOTHING:
+        return [axes if axes is None else int(axes) for _ in tree.paths(structure)]
+    try:
+        if structure is None:
+            raise ValueError(f"Expected a number or None, and got {axes!r}.")
+        given = tree.flatten_like((*structure[:2], [None] * len(structure[2])), axes)
+    except ValueError as error:
+        raise ValueError(f"{name} does not fit. {error}") from None
+    return [axis for part, own in zip(structure[2], given, strict=True) for axis in _axes(part, own, name)]

@@ -1,13 +1,14 @@
 """`grad` and its family: functions that turn a function into its derivatives."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.autograd import tree
+from tinygrad_mlp.autograd.transforms.jacobians import jacobians
 from tinygrad_mlp.autograd.transforms.recording import Recording
+from tinygrad_mlp.autograd.transforms.wrapping import transform
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
@@ -33,6 +34,7 @@ def _record(f: Function, argnums: Argnums, has_aux: bool, args: Sequence[Any], k
     return Recording(at, args[numbers[0]] if single else tuple(args[i] for i in numbers), has_aux)
 
 
+@transform
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """Turn a scalar function into one that returns `(f(x), ∂f/∂x)`, or `((f(x), aux), ∂f/∂x)`.
 
@@ -42,7 +44,6 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
     (array(5.), array([2., 4.]))
     """
 
-    @functools.wraps(f, updated=())
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         run = _record(f, argnums, has_aux, args, kwargs)
         grads = run.gradient()
@@ -51,6 +52,7 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
     return evaluate
 
 
+@transform
 def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """Turn a scalar function into its gradient, which has the structure and shapes of the argument.
 
@@ -61,7 +63,6 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     array(12.)
     """
 
-    @functools.wraps(f, updated=())
     def gradient(*args: Any, **kwargs: Any) -> Any:
         run = _record(f, argnums, has_aux, args, kwargs)
         return (run.gradient(), run.aux) if has_aux else run.gradient()
@@ -100,6 +101,7 @@ def jvp(
     return (*results, run.aux) if has_aux else results
 
 
+@transform
 def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """Turn a function into its Jacobian: `J[i, j] = ∂f(x)[i] / ∂x[j]`, of shape `f(x).shape + x.shape`.
 
@@ -108,11 +110,10 @@ def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functi
            [3., 2.]])
     """
 
-    @functools.wraps(f, updated=())
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         run = _record(f, argnums, has_aux, args, kwargs)
         result = tree.unflatten(
-            run.structure, [tree.unflatten(run.point_structure, j) for j in run.jacobians()]
+            run.structure, [tree.unflatten(run.point_structure, j) for j in jacobians(run)]
         )
         return (result, run.aux) if has_aux else result
 

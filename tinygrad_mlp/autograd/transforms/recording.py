@@ -6,7 +6,6 @@ recorded and the answer is a Tensor; otherwise the answer is an array.
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,17 +14,15 @@ import numpy as np
 from tinygrad_mlp.autograd import ops, tree
 from tinygrad_mlp.autograd.array.backward import TENSORS, confined
 from tinygrad_mlp.autograd.convert import as_tensor, floating, refuse_if_recorded
-from tinygrad_mlp.autograd.core.errors import ShapeError
+from tinygrad_mlp.autograd.core.errors import ShapeError, TapeError
 from tinygrad_mlp.autograd.core.runner import Stacked, mode, switched
 from tinygrad_mlp.autograd.core.tape import Node, pull, tick
 from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
 from tinygrad_mlp.autograd.records import ancestors
-from tinygrad_mlp.autograd.transforms.batching import replay_on_basis
 
 Function = Callable[..., Any]
 
-# With no more outputs than this, a Jacobian is quickest one backward pass at a time.
-_FEW_ROWS = 4
+_FRESH: dict[str, Any] = {}
 _NUMBERS = (int, float, np.generic)
 
 
@@ -42,11 +39,12 @@ class Recording:
     """One run of `f(point)`, with `point` a nest of arrays, kept for walking back to that point."""
 
     def __init__(self, f: Function, point: Any, has_aux: bool = False) -> None:
+        point, as_given, passed = _unpacked(point)
         leaves, self.point_structure = tree.flatten(point)
         values = list(map(_argument, leaves))
         self.since = tick()
         self.inputs = list(map(_variable, values))
-        arguments = tree.unflatten(self.point_structure, [wrap(node.out, node) for node in self.inputs])
+        arguments = as_given(tree.unflatten(self.point_structure, [wrap(x.out, x) for x in self.inputs]))
         with switched(recording=True), Differentiating():
             result = f(arguments)
         self.aux = None
@@ -57,6 +55,26 @@ class Recording:
         leaves, self.structure = tree.flatten(result)
         self.outputs = list(map(_floats, leaves))
         self.active, self.nested = self._survey(self.outputs)
+        if self.nested and not mode.runner.differentiating:
+            self._refuse_other_ways_to({x._node for x in passed if isinstance(x, Tensor)} - {None})
+
+    def _refuse_other_ways_to(self, passed: set[Any]) -> None:
+        """A use of the very Tensor that was passed in would count for nothing, which is seldom meant."""
+        if not passed:
+            return
+        nodes = {x._node for x in self.outputs if x._node is not None}
+        for node in (stack := list(nodes)):
+            if node in passed:
+                raise TapeError(
+                    f"The function reaches {node.name or 'a Tensor that was passed in'} by another way than "
+                    "its argument, and that part of the gradient would be lost. Compute the result from the "
+                    "argument; for a model, pass the model: tm.grad(lambda m: m.loss(X, y))(model). If the "
+                    "other use is meant as a constant, detach() it or put it under no_grad()."
+                )
+            for parent in () if node in self.inputs else node.parents:
+                if parent is not None and parent not in nodes:
+                    nodes.add(parent)
+                    stack.append(parent)
 
     def _survey(self, outputs: Sequence[Tensor]) -> tuple[set[Node], bool]:
         """The records that lead from the point to `outputs`, and whether an outer tape leads there too."""
@@ -74,10 +92,10 @@ class Recording:
         return active, nested and mode.recording
 
     def _release_aux(self, x: Any) -> Any:
-        return _result(x, self._survey([x])[1]) if isinstance(x, Tensor) else x
+        return result_of(x, self._survey([x])[1]) if isinstance(x, Tensor) else x
 
     def value(self) -> Any:
-        return tree.unflatten(self.structure, [_result(x, self.nested) for x in self.outputs])
+        return tree.unflatten(self.structure, [result_of(x, self.nested) for x in self.outputs])
 
     def pull(self, cotangents: Sequence[Any], last: bool = False) -> list[Any]:
         """Gradients at the point, given one for each output (None for zero)."""
@@ -98,7 +116,9 @@ class Recording:
                     grads[node] = g
                 if last and not record:
                     node.release()
-        return [_result(grads[n] if n in grads else np.zeros(n.shape, n.dtype), record) for n in self.inputs]
+        return [
+            result_of(grads[n] if n in grads else np.zeros(n.shape, n.dtype), record) for n in self.inputs
+        ]
 
     def gradient(self) -> Any:
         """The gradient of a scalar result, in the structure of the point. It uses the recording up."""
@@ -118,37 +138,25 @@ class Recording:
         flipped.nested = self.nested  # our own records are older than its start, but are no outer tape
         return flipped
 
-    def rows(self, which: int) -> list[Any]:
-        """For each input, the Jacobian of output `which`, with shape output + input."""
-        out = self.outputs[which]
 
-        def pull_one(cotangent: Any) -> list[Any]:
-            return self.pull([cotangent if i == which else None for i in range(len(self.outputs))])
+def _unpacked(point: Any) -> tuple[Any, Function, list[Any]]:
+    """`point` with a dict of parameters for each model in it, the way back, and all that it holds."""
+    leaves, structure = tree.flatten(point)
+    if not any(hasattr(type(x), "with_parameters") for x in leaves):
+        return point, lambda same: same, leaves
+    named = [dict(x.named_parameters()) if hasattr(type(x), "with_parameters") else x for x in leaves]
 
-        if 0 < out.size <= _FEW_ROWS:
-            pulled = [pull_one(row.reshape(out.shape)) for row in np.eye(out.size, dtype=out.dtype)]
-            return [np.stack(rows).reshape(out.shape + rows[0].shape) for rows in zip(*pulled, strict=True)]
-        linear = Recording(pull_one, generic(out))
-        with np.errstate(all="ignore"), switched(recording=self.nested):
-            blocks = replay_on_basis(linear.inputs[0], linear.active, linear.outputs)
-        return [_result(block, self.nested) for block in blocks]
+    def as_given(nest: Any) -> Any:
+        pairs = zip(leaves, tree.flatten_like(structure, nest), strict=True)
+        return tree.unflatten(
+            structure, [x.with_parameters(v) if isinstance(v, dict) else v for x, v in pairs]
+        )
 
-    def jacobians(self) -> list[list[Any]]:
-        """The Jacobian of each output by each input, from whichever side has fewer entries."""
-        n_in = sum(math.prod(node.shape) for node in self.inputs)
-        n_out = sum(x.size for x in self.outputs)
-        opaque = any(node.op is not None and node.op.kind == "opaque" for node in self.active)
-        if n_out <= 4 * n_in + 32 or opaque:
-            return [self.rows(i) for i in range(len(self.outputs))]
-        flipped = self.transposed()
-        columns = [flipped.rows(j) for j in range(len(self.inputs))]
-        return [
-            [
-                np.moveaxis(column[i], range(x.ndim), range(-x.ndim, 0)).astype(x.dtype)
-                for x, column in zip(flipped.outputs, columns, strict=True)
-            ]
-            for i in range(len(self.outputs))
-        ]
+    # A model's own parameters are on no outer tape, unless an outer transform has put them there.
+    free = [
+        {k: p.detach() if p.is_leaf else p for k, p in x.items()} if isinstance(x, dict) else x for x in named
+    ]
+    return tree.unflatten(structure, free), as_given, tree.flatten(named)[0]
 
 
 def _enclosed(roots: list[Node], inputs: list[Node], since: int) -> set[Any] | None:
@@ -190,14 +198,33 @@ def generic(like: Any) -> Any:
     return np.sqrt(np.arange(2, like.size + 2, dtype=like.dtype)).reshape(like.shape)
 
 
+def fresh_record(value: Any, parent: Node | None = None) -> Node:
+    """A record to start from. Unlike a leaf, it lets the function write to its argument."""
+    return Node(ops.copy_op, [value], _FRESH, [parent], value)
+
+
+def is_variable(x: Tensor) -> bool:
+    """Whether `x` is, unchanged, what a transform handed to its function."""
+    return x._node is not None and x._node.params is _FRESH
+
+
 def _variable(x: Tensor) -> Node:
     value = x._read() if type(x) is Tensor else x.detach()._value
-    node = Node(ops.copy_op, [value], {}, [x._node if mode.recording else None], value)
+    parent = x._node if mode.recording else None
+    # The runner sees an op, which changes nothing, and so learns whether a gradient passes here.
+    node = fresh_record(mode.runner.run(ops.astype_op, [value], {"dtype": value.dtype}, [parent]), parent)
     node.name = x._name
     return node
 
 
-def _result(x: Any, recorded: bool) -> Any:
+def result_of(x: Any, recorded: bool) -> Any:
+    """A value as a transform hands it back: a Tensor if it is recorded, and else an array."""
     if not isinstance(x, Tensor):
         return np.array(x, order="C")
     return x.copy() if recorded else mode.runner.plain(x._read(), copy=True)
+
+
+def results_of(values: Sequence[Any]) -> list[Any]:
+    """Tensors if any of them is recorded, and else arrays."""
+    recorded = mode.recording and any(map(_is_recorded, values))
+    return [result_of(as_tensor(x) if recorded else x, recorded) for x in values]

@@ -7,10 +7,11 @@ import numpy as np
 
 from tinygrad_mlp.autograd import ops, quick
 from tinygrad_mlp.autograd.ops.zeros import has_nan
+from tinygrad_mlp.autograd.transforms.loops import loop_op
 from tinygrad_mlp.compiler.emitter.views import Views
-from tinygrad_mlp.compiler.passes.general import can_fail
+from tinygrad_mlp.compiler.passes.liveness import can_fail
 from tinygrad_mlp.compiler.planning.places import Buffer, Place, Task, whole
-from tinygrad_mlp.compiler.source import Source, indented
+from tinygrad_mlp.compiler.source import Source, as_tuple, indented
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "power": "**"}
 _SPREAD = 1 << 15  # entries up to which writing a broadcast out costs less than NumPy's looping over it
@@ -29,6 +30,9 @@ class Calls(Views):
         return self._lines(task)
 
     def _lines(self, task: Task) -> list[str]:
+        if task.op is loop_op:
+            run = self._source.name(task.params["repeat"].run())
+            return [f"if {run}({as_tuple(map(self.array, task.args))}): return True"]
         if task.op.kind == "opaque":  # its name and its keywords are the user's
             args = [*map(self.array, task.args), f"**{self._source.name(task.params)}"]
             return [f"{self.array(task.out)}[...] = {self._source.name(task.op.forward)}({', '.join(args)})"]

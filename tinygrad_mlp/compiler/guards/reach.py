@@ -30,6 +30,7 @@ import numpy as np
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.core.op import Op
 from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.autograd.transforms.wrapping import Transformed
 from tinygrad_mlp.compiler.guards import facts
 from tinygrad_mlp.compiler.guards.bytecode import Reads, is_library, is_users, reads
 from tinygrad_mlp.compiler.guards.facts import ATOMS, Fact
@@ -59,7 +60,7 @@ def _wrapped(value: Any) -> list[Any] | None:
         return gc.get_referents(value)
     if hasattr(type(value), "bit_generator"):
         return [value.bit_generator, value.bit_generator.seed_seq]
-    if hasattr(type(value), "__jitted__"):
+    if hasattr(type(value), "__jitted__") or isinstance(value, Transformed):
         return [value.__wrapped__]
     if hasattr(type(value), "tocsr"):  # a SciPy sparse matrix
         return [part for part in vars(value).values() if isinstance(part, np.ndarray | tuple | dict)]

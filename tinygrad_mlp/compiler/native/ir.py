@@ -228,6 +228,9 @@ class Pointer:
         """The pointer that is stored here."""
         return Pointer(self.function, self.function.assign(f"load ptr, {self}"), dtype)
 
+    def point_to(self, target: "Pointer") -> None:
+        self.function.emit(f"store {target}, {self}")
+
     def atomic_load(self) -> Value:
         return self.function.value(f"load atomic i64, {self} seq_cst, align 8", I64)
 

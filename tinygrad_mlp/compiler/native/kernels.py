@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd.transforms.loops import loop_op
 from tinygrad_mlp.compiler.native import indexed, machine, products, runtime, tiling
 from tinygrad_mlp.compiler.native.body import Kernel
 from tinygrad_mlp.compiler.native.elementwise import form_of, has_dtype
 from tinygrad_mlp.compiler.native.loops import write_loop
+from tinygrad_mlp.compiler.native.repeats import write_repeat
 from tinygrad_mlp.compiler.planning.places import Task
 from tinygrad_mlp.compiler.planning.schedule import Kind, Step
 
@@ -21,6 +23,8 @@ _PRODUCTS = (ops.matmul_op, ops.sparing_matmul)
 
 def kind_of(task: Task) -> Kind:
     op = task.op
+    if op is loop_op:
+        return "numpy" if task.params["repeat"].kernels is None else "kernel"
     if op.kind == "opaque" or not all(
         has_dtype(place.dtype) and place.size for place in (task.out, *task.args)
     ):
@@ -53,12 +57,22 @@ def _kernel(steps: list[Step]) -> Kernel:
             write_loop(kernel, step, target)
         elif step.kind == "product":
             products.write_outer(kernel, step, target)
+        elif step.head.op is loop_op:
+            write_repeat(kernel, step.head)
         elif step.head.op in _PRODUCTS:
             products.write_dot(kernel, step.head, target)
         else:
             indexed.write_indexed(kernel, step.head, target)
     kernel.function.finish()
     return kernel
+
+
+def of_step(steps: list[Step]) -> list[Kernel] | None:
+    """The kernels for a loop to call; None if its step leaves native code, or is worth threads."""
+    if any(step.kind == "numpy" for step in steps):
+        return None
+    kernels = list(map(_kernel, _grouped(steps)))
+    return None if any(kernel.chunks > 1 for kernel in kernels) else kernels
 
 
 def build(steps: list[Step], runs: list[list[Step]]) -> list[Callable[..., Any]] | None:
@@ -69,7 +83,7 @@ def build(steps: list[Step], runs: list[list[Step]]) -> list[Callable[..., Any]]
         for kernel in map(_kernel, _grouped(run)):
             kernels.append(kernel)
             if functions.setdefault(kernel.function.name, kernel.function) is kernel.function:
-                lines += kernel.function.definitions()[-1].count("\n")
+                lines += sum(text.count("\n") for text in kernel.function.definitions())
             if lines > MOST_LINES:
                 return None
     code = machine.load(functions.values())

@@ -5,13 +5,11 @@ from collections import Counter
 import numpy as np
 
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.core.op import Op, named
+from tinygrad_mlp.autograd.core.op import named
+from tinygrad_mlp.compiler.passes.liveness import drop_dead_values
 from tinygrad_mlp.compiler.passes.padding import split_at_padding
 from tinygrad_mlp.compiler.routine import Routine
 from tinygrad_mlp.graph.program import Var
-
-_RAISING = {"checked", "one_hot", "solve", "inv", "cholesky"}
-_INDEXING = {"getitem": 1, "scatter": 1, "setitem": 2}  # and how many inputs come before the index arrays
 
 
 def optimise(routine: Routine, fusing: bool) -> None:
@@ -25,22 +23,6 @@ def optimise(routine: Routine, fusing: bool) -> None:
         check_values_directly(routine)
     drop_dead_values(routine)
     hoist_scalars(routine)
-
-
-def can_fail(op: Op, inputs: int) -> bool:
-    """Whether the op may raise for some values of the right shapes."""
-    return op.kind == "opaque" or op.name in _RAISING or inputs > _INDEXING.get(op.name, inputs)
-
-
-def drop_dead_values(routine: Routine) -> None:
-    """Keep what is stored, and what eager code could have raised an error on."""
-    live = {value for _, value in routine.stores}
-    for value in reversed(routine.values):
-        assert value.op is not None
-        if value in live or (can_fail(value.op, len(value.args)) and value.op is not ops.scatter):
-            live.add(value)
-            live.update(value.args)
-    routine.values = [value for value in routine.values if value in live]
 
 
 def transpose_products(routine: Routine) -> None:

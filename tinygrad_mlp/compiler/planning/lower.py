@@ -6,8 +6,9 @@ import numpy as np
 
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.core.op import Shape
+from tinygrad_mlp.autograd.transforms.loops import loop_op, result_op
 from tinygrad_mlp.compiler.planning.places import Buffer, Place, Task, whole
-from tinygrad_mlp.compiler.routine import Routine
+from tinygrad_mlp.compiler.routine import Repeat, Routine
 from tinygrad_mlp.graph.program import Var
 
 # A tall matrix with rows shorter than this is kept by columns, so that loops over it run along the batch.
@@ -51,6 +52,7 @@ class _Lowering:
     def __init__(self, routine: Routine, native: bool) -> None:
         self.native = native
         self.tasks: list[Task] = []
+        self.results: dict[Var, dict[int, Place]] = {}  # of each loop
         self.made: dict[Buffer, Place] = {}
         self.places = {
             var: whole(Buffer(var.size, var.dtype, position), var.shape)
@@ -82,10 +84,26 @@ class _Lowering:
                 Task(ops.copy_op if source.dtype == out.dtype else ops.astype_op, [source], out)
             )
 
+    def repeat(self, value: Var, args: list[Place]) -> Place:
+        """A loop's step takes its arrays in C order, and changes the carries in place."""
+        repeat: Repeat = value.params["repeat"]
+        count, rows = len(repeat.carried), repeat.step.arrays[len(args) :]
+        carries = [self.copied(x) for x in args[:count]]
+        given = [x if x.strides == whole(x.buffer, x.shape).strides else self.copied(x) for x in args[count:]]
+        stacks = [whole(Buffer(repeat.length * x.size, x.dtype), (repeat.length, *x.shape)) for x in rows]
+        self.results[value] = dict(zip(repeat.carried + repeat.stacked, carries + stacks, strict=True))
+        done = whole(Buffer(1, np.dtype(bool)), ())
+        self.tasks.append(Task(loop_op, carries + given + stacks, done, value.params, carries + stacks))
+        return done
+
     def compute(self, value: Var) -> Place:
         op, params = value.op, value.params
         assert op is not None
         args = [self.place(arg) for arg in value.args]
+        if op is loop_op:
+            return self.repeat(value, args)
+        if op is result_op:
+            return self.results[value.args[0]][params["index"]]
         if op.kind == "view" and _is_basic(params.get("key", ())):
             view = args[0].viewed(op, params) or self.copied(args[0]).viewed(op, params)
             assert view is not None

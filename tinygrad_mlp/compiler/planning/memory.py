@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.core.op import Shape
-from tinygrad_mlp.compiler.passes.general import can_fail
+from tinygrad_mlp.compiler.passes.liveness import can_fail
 from tinygrad_mlp.compiler.planning.places import Buffer, Place, Task, address
 from tinygrad_mlp.compiler.planning.schedule import Step
 
@@ -40,7 +40,8 @@ class _Uses:
         self.last_failure = -1
         for index, step in enumerate(steps):
             for task in step.tasks:
-                self.writes[task.out.buffer].append((index, task))
+                for buffer in task.written:
+                    self.writes[buffer].append((index, task))
                 for place in task.args:
                     self.reads[place.buffer].append((index, task))
                 if can_fail(task.op, len(task.args)):

@@ -132,6 +132,11 @@ class Task:
     args: list[Place]
     out: Place
     params: Mapping[str, Any] = field(default_factory=dict)
+    also: Sequence[Place] = ()  # a loop writes some of its `args` too
+
+    @property
+    def written(self) -> list[Buffer]:
+        return [place.buffer for place in (self.out, *self.also)]
 
     @property
     def shape(self) -> Shape:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tinygrad_mlp.autograd.core.op import Shape
-from tinygrad_mlp.compiler.passes.general import can_fail
+from tinygrad_mlp.compiler.passes.liveness import can_fail
 from tinygrad_mlp.compiler.planning.places import Buffer, Place, Task
 
 # "loop": elementwise tasks and reductions. "product": a matmul that elementwise tasks follow tile by tile.
@@ -100,7 +100,8 @@ class Schedule:
                 earliest = max(earliest, self._settle(writer) + 1)
         fused += [t for t in group if t not in self._waiting]
         waiting = sorted((t for t in group if t in self._waiting), key=self._order.__getitem__)
-        earlier.append(task)
+        for buffer in task.written:
+            self._writers[buffer].append(task)
         for place in task.args:
             self._readers[place.buffer].append(task)
 
@@ -141,8 +142,7 @@ class Schedule:
             self._settle(task)
         for step in self.steps:
             members = set(step.tasks)
-            for task in members:
-                buffer = task.out.buffer
+            for buffer in (buffer for task in members for buffer in task.written):
                 outside = any(reader not in members for reader in self._readers[buffer])
                 if outside or not buffer.temporary or step.kind in ("kernel", "numpy"):
                     step.kept.add(buffer)

@@ -1,0 +1,172 @@
+"""`scan` under a trace: its step is traced by itself, and the loop is kept whole.
+
+An op that does not depend on the step goes to the trace around the loop, and so runs once.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd.array.backward import TENSORS
+from tinygrad_mlp.autograd.array.eager import EAGER
+from tinygrad_mlp.autograd.convert import as_tensor, same_bytes
+from tinygrad_mlp.autograd.core.op import Op
+from tinygrad_mlp.autograd.core.runner import mode
+from tinygrad_mlp.autograd.core.tape import Node, Parents
+from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
+from tinygrad_mlp.autograd.errors import TraceError, user_line
+from tinygrad_mlp.autograd.transforms.loops import Scan, is_number, loop_op, result_op
+from tinygrad_mlp.autograd.transforms.owning import Owning
+from tinygrad_mlp.autograd.transforms.recording import fresh_record
+from tinygrad_mlp.graph.body import Body
+from tinygrad_mlp.graph.program import Var, constant, ordered, variable
+from tinygrad_mlp.graph.tracer import Tracer
+
+_MOST_TRACES = 5
+_LEAKED = Var((), np.dtype(float))
+
+
+class Staging(Tracer):
+    """A tracer that keeps loops whole."""
+
+    guessed = False  # whether any value is a guess: to trace a loop, one step of it is enough
+
+    def var(self, value: Any) -> Var:
+        if (var := super().var(value)) is _LEAKED:
+            raise TraceError(
+                f"A value from inside a step of scan is used after it.\n  {user_line()}\n"
+                "Return it from the step, as y or in the carry."
+            )
+        return var
+
+    def scan(self, job: Scan) -> list[Any]:
+        """Trace the step until nothing new shows: the carries' dtypes, then any Tensors that it writes to."""
+        if job.length < 2:
+            return job.unrolled()
+        carries, earlier = job.carries, None
+        state: list[Tensor] = []
+        for _ in range(_MOST_TRACES):
+            step = _Step(job, carries, state)
+            for value in step.known_values():
+                self.know(value, _LEAKED)
+            written = [x for x in step.outlived(lambda x: True) if not any(x is known for known in state)]
+            if any(x._node is not None for x in written):
+                return job.unrolled()
+            if written or any(map(is_number, carries)):
+                pairs = zip(carries, step.body.results, strict=False)
+                carries = [as_tensor(x).astype(var.dtype) if is_number(x) else x for x, var in pairs]
+                state += written
+            elif job.pure or (earlier is not None and step.is_like(earlier)):
+                return _finished(step, job, carries, state)
+            else:
+                earlier = step
+        raise TraceError(
+            f"The function given to scan does something else each time that it is called.\n  {user_line()}\n"
+            "Keep a counter in the carry, and draw random numbers from a tm.RandomStream or pass them as xs."
+        )
+
+    def run_loop(self, loop: Body, values: Sequence[Any], parents: Parents) -> list[Any]:
+        self.guessed = True
+        args = tuple(map(self.operand, values, parents))
+        self.values.append(record := Var((), np.dtype(float), loop_op, args, {"loop": loop}))
+        results = []
+        for index, example in enumerate(loop.examples):
+            out = (
+                example if index < loop.carry_count else np.repeat(np.asarray(example)[None], loop.length, 0)
+            )
+            self.values.append(var := Var(out.shape, out.dtype, result_op, (record,), {"index": index}))
+            results.append(self.bind(out, var if out.size else constant(out)))
+        return results
+
+    def operand(self, value: Any, parent: Node | None) -> Var:
+        return self.var(value)
+
+
+def _finished(step: "_Step", job: Scan, carries: list[Any], state: list[Tensor]) -> list[Any]:
+    results = step.body([*map(as_tensor, (*carries, *state, *job.xs)), *step.shared()])
+    count = len(carries)
+    for x, last in zip(state, results[count:], strict=False):
+        mode.runner.write(x, last._read())
+    return [*results[:count], *results[count + len(state) : len(results) - step.body.carry_count]]
+
+
+class _Step(Owning, Staging):
+    """One run of a step. `state` are Tensors from outside that it writes to, which are carried too."""
+
+    transform, varies = "a compiled scan", "from step to step"
+    find, own_array = Tracer.find, Tracer.as_array
+
+    def __init__(self, job: Scan, carries: list[Any], state: list[Tensor]) -> None:
+        super().__init__()
+        self._captured: dict[tuple[int, Node | None], tuple[Any, Node | None, Var]] = {}
+        self._stops: dict[Var, Var] = {}
+        starts = [x if is_number(x) else as_tensor(x)._read() for x in (*carries, *state)]
+        firsts = [as_tensor(x)._read()[-1 if job.reverse else 0] for x in job.xs]
+        inputs = list(map(variable, (*(np.zeros(()) if is_number(x) else x for x in starts), *firsts)))
+        with self:
+            given = [
+                x if is_number(x) else self._input(x, var)
+                for x, var in zip((*starts, *firsts), inputs, strict=True)
+            ]
+            for x, now in zip(state, given[len(carries) :], strict=False):
+                self.write(x, now._value)
+            found = list(map(as_tensor, job.step(given[: len(carries)], given[len(starts) :])))
+            found[len(carries) : len(carries)] = state
+            examples = [x._read() for x in found]
+            results = [self.operand(value, x._node) for value, x in zip(examples, found, strict=True)]
+        self.body = Body(
+            *(len(starts), len(firsts), job.length, job.reverse),
+            inputs=[*inputs, *(var for *_, var in self._captured.values())],
+            values=self.values,
+            results=[*results, *inputs[: len(starts)]],
+            stops=set(self._stops.values()),
+            examples=[np.array(x)[()] for x in (*examples, *starts) if not is_number(x)],
+        )
+
+    def _input(self, value: Any, var: Var) -> Tensor:
+        """It is on a tape, so that the step shows where it lets gradients through."""
+        value = self.bind(np.array(value)[()], var)
+        return wrap(value, fresh_record(value) if mode.recording and value.dtype.kind == "f" else None)
+
+    def shared(self) -> list[Any]:
+        """The values from outside that the step used, each on its tape if a gradient can reach it."""
+        reached = set(ordered(self.body.results, self.body.stops))
+        pairs = ((value, node if var in reached else None) for value, node, var in self._captured.values())
+        return [TENSORS.operand(*pair) for pair in pairs]
+
+    def is_like(self, other: "_Step") -> bool:
+        mine, theirs = ([np.asarray(x) for x, *_ in step._captured.values()] for step in (self, other))
+        same_values = len(mine) == len(theirs) and all(map(same_bytes, mine, theirs))
+        return same_values and list(self.body.outline()) == list(other.body.outline())
+
+    def operand(self, value: Any, parent: Node | None) -> Var:
+        parent = parent if mode.recording else None
+        if self.find(value) is not None:
+            var = self.var(value)
+            if parent is not None or var.dtype.kind != "f" or var.constant is not None:
+                return var
+            if var not in self._stops:
+                self._stops[var] = self.note(ops.copy_op, [var], {}, value)
+            return self._stops[var]
+        if is_number(value) and self.inner.plain(value) is value:
+            return constant(value)
+        return self._captured.setdefault((id(value), parent), (value, parent, variable(value)))[2]
+
+    def _is_invariant(self, values: Sequence[Any]) -> bool:
+        return all(self.find(value) is None for value in values)
+
+    def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], parents: Parents) -> Any:
+        if self._is_invariant(values) and op.kind != "opaque":
+            return self.inner.run(op, values, params, parents)
+        out = EAGER.run(op, values, params, parents)
+        return self.bind(out, self.note(op, list(map(self.operand, values, parents)), params, out))
+
+    def run_loop(self, loop: Body, values: Sequence[Any], parents: Parents) -> list[Any]:
+        if self._is_invariant(values):
+            return self.inner.run_loop(loop, values, parents)  # type: ignore[no-any-return]
+        return super().run_loop(loop, values, parents)
+
+    def as_array(self, value: Any) -> Any:
+        return self.inner.as_array(value) if self.find(value) is None else super().as_array(value)
