@@ -34,7 +34,8 @@ def test_the_core_and_the_five_primitives_train_network_2():
         return {name.removeprefix("tinygrad_mlp.autograd.") for name in modules if ".core" not in name}
 
     assert outside_the_core(for_the_core) == {"ops"}
-    assert outside_the_core(loaded) == {"tinygrad_mlp.autograd", "ops", "ops.primitives", "quick", "errors"}
+    beside = {"quick", "errors", "convert", "ops.batching"}  # no op is in these
+    assert outside_the_core(loaded) == {"tinygrad_mlp.autograd", "ops", "ops.primitives", *beside}
 
 
 class Counting(Stacked):

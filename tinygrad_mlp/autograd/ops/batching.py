@@ -31,9 +31,12 @@ def padded(x: Tensor, ndim: int) -> Tensor:
 
 def broadcasting(op: Op, batch: Batch, *operands: Any, **params: Any) -> Tensor:
     """For an op that broadcasts over leading axes."""
-    pairs = list(zip(operands, batch.mapped, strict=True))
-    ndim = max(getattr(x, "ndim", 0) - mapped for x, mapped in pairs)
-    result = op(*(padded(x, ndim) if mapped else x for x, mapped in pairs), **params)
+    sizes = [getattr(x, "ndim", 0) - mapped for x, mapped in zip(operands, batch.mapped, strict=True)]
+    ndim, lined_up = max(sizes), list(operands)
+    for i, size in enumerate(sizes):
+        if size < ndim and batch.mapped[i]:
+            lined_up[i] = padded(operands[i], ndim)
+    result = op(*lined_up, **params)
     # An elementwise op may hand back an operand that the members share.
     return batch.spread(result, op.kind != "elementwise" or result.ndim > ndim)  # type: ignore[no-any-return]
 
@@ -87,6 +90,8 @@ def multiplying(op: Op, batch: Batch, a: Tensor, b: Tensor, transposed: bool = F
     (left, right), b = batch.mapped, b.mT if transposed else b
     a_ndim, b_ndim = a.ndim - left, b.ndim - right
     if not right and b_ndim <= 2 and a_ndim and b_ndim:
+        if a.ndim == 2:
+            return op(a, b)
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         return op(rows, b).reshape(*a.shape[:-1], *b.shape[1:])
     if not left and a_ndim <= 2 and 0 < b_ndim <= 2:

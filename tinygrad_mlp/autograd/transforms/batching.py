@@ -59,12 +59,14 @@ class Batching(Owning):
 
     def _operands(self, values: Sequence[Any], parents: Parents) -> tuple[Batch, list[Any]]:
         """For the inner runner. A whole batch is on the tape only where its member is."""
-        wholes = list(map(self.find, values))
-        operands = [
-            TENSORS.operand(value, parent) if whole is None else whole if parent else whole.detach()
-            for value, parent, whole in zip(values, parents, wholes, strict=True)
-        ]
-        return Batch(self.size, [whole is not None for whole in wholes]), operands
+        operands, mapped = [], []
+        for value, parent in zip(values, parents, strict=True):
+            mapped.append((whole := self.find(value)) is not None)
+            if whole is None:
+                operands.append(TENSORS.operand(value, parent))
+            else:
+                operands.append(whole if parent or whole._node is None else whole.detach())
+        return Batch(self.size, mapped), operands
 
     def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], parents: Parents) -> Any:
         if self._wholes.keys().isdisjoint(map(id, values)):
@@ -100,11 +102,13 @@ class Batching(Owning):
 
             xs = [x.swapaxes(0, 1) if mapped else x for x, mapped in zip(xs, in_xs, strict=True)]
             job = Scan(step, widened(carries, given), xs, loop.length, loop.reverse, pure=True)
-            results = mode.runner.scan(job)
-            return [
-                self.first(x if i < count else x.swapaxes(0, 1)) if batched[i] else x._read()
-                for i, x in enumerate(results)
-            ]
+            results = []
+            for i, x in enumerate(mode.runner.scan(job)):
+                whole = batch.spread(x, False) if not batched[i] else x if i < count else x.swapaxes(0, 1)
+                # Its record will be one member's, so no value that passes for shared may have it.
+                recorded = x.dtype.kind == "f" and any(parents)
+                results.append(self.first(whole) if batched[i] or recorded else x._read())
+            return results
 
     def member(self) -> Any:
         with switched(runner=self.inner):

@@ -54,7 +54,9 @@ class Recording:
             result, self.aux = result[0], tree.map_leaves(self._release_aux, result[1])
         leaves, self.structure = tree.flatten(result)
         self.outputs = list(map(_floats, leaves))
-        self.active, self.nested = self._survey(self.outputs)
+        roots = [node for x in self.outputs if (node := x._current_node()) is not None]
+        self._whole = _enclosed(roots, self.inputs, self.since)
+        self.active, self.nested = self._survey(roots) if self._whole is None else (self._whole, False)
         if self.nested and not mode.runner.differentiating:
             self._refuse_other_ways_to({x._node for x in passed if isinstance(x, Tensor)} - {None})
 
@@ -76,11 +78,8 @@ class Recording:
                     nodes.add(parent)
                     stack.append(parent)
 
-    def _survey(self, outputs: Sequence[Tensor]) -> tuple[set[Node], bool]:
-        """The records that lead from the point to `outputs`, and whether an outer tape leads there too."""
-        roots = [node for x in outputs if (node := x._current_node()) is not None]
-        if (active := _enclosed(roots, self.inputs, self.since)) is not None:
-            return active, False
+    def _survey(self, roots: list[Node]) -> tuple[set[Node], bool]:
+        """The records that lead from the point to `roots`, and whether an outer tape leads there too."""
         active = set(self.inputs)
         nested = any(root.seq < self.since for root in roots)
         for node in ancestors(roots, self.since):
@@ -92,7 +91,9 @@ class Recording:
         return active, nested and mode.recording
 
     def _release_aux(self, x: Any) -> Any:
-        return result_of(x, self._survey([x])[1]) if isinstance(x, Tensor) else x
+        if not isinstance(x, Tensor):
+            return x
+        return result_of(x, (node := x._current_node()) is not None and self._survey([node])[1])
 
     def value(self) -> Any:
         return tree.unflatten(self.structure, [result_of(x, self.nested) for x in self.outputs])
@@ -109,9 +110,9 @@ class Recording:
             if c is not None and x._node in self.active:
                 seed = as_tensor(c).astype(x.dtype) if record else xp.operand(runner.new(c, x.dtype))
                 seeds[x._node] = seeds[x._node] + seed if x._node in seeds else seed
-        grads, inputs = {}, set(self.inputs)
+        grads, inputs, step = {}, set(self.inputs), functools.partial(pull, xp)
         with switched(recording=record), np.errstate(all="ignore"):
-            for node, g in runner.walk(seeds, confined(functools.partial(pull, xp), self.active)):
+            for node, g in runner.walk(seeds, step if self._whole else confined(step, self.active)):
                 if node in inputs:
                     grads[node] = g
                 if last and not record:
@@ -166,8 +167,7 @@ def _enclosed(roots: list[Node], inputs: list[Node], since: int) -> set[Any] | N
     while stack:
         node = stack.pop()
         if node not in found:
-            op = node.op
-            if node.seq < since or op is None or op is ops.copy_op:  # another tape may start here
+            if node.seq < since or node.op is None or node.params is _FRESH:  # another tape may start here
                 return None
             found.add(node)
             stack += node.parents
