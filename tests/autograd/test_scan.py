@@ -5,6 +5,7 @@ import pytest
 
 import tinygrad_mlp as tm
 from tests.autograd.calls import assert_close, joined
+from tinygrad_mlp.graph.staging import Staging
 from tinygrad_mlp.graph.trace import trace
 
 rng = np.random.default_rng(0)
@@ -257,6 +258,18 @@ def test_a_recorded_tensor_that_a_step_writes_to_is_right():
     assert_close(
         tm.jit(tm.grad(f))(XS), tm.grad(lambda xs: by_loop(lambda t, x: (t * x + 1, x), 0, xs)[0].sum())(XS)
     )
+
+
+def test_a_long_python_loop_says_that_it_is_being_traced_and_mentions_scan(monkeypatch):
+    def unrolled(x):
+        for _ in range(100):
+            x = np.cos(x)
+        return x
+
+    monkeypatch.setattr(Staging, "_next_notice", 40)
+    with pytest.warns(UserWarning, match=r"(?s)still working.*x = np.cos\(x\).*tm.scan") as notices:
+        assert_close(tm.jit(unrolled, "numpy")(H), unrolled(H))
+    assert len(notices) == 2
 
 
 def counting(xs):

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import pickle
 import tracemalloc
 from collections import namedtuple
 
@@ -313,3 +314,41 @@ def test_a_large_constant_is_read_afresh_at_each_call_and_its_copy_goes_with_it(
     left = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert left < size / 4
+
+
+def test_a_use_of_the_very_tensor_that_was_passed_in_is_refused():
+    x = tm.Tensor([1.0, 2.0], requires_grad=True)
+    u = np.sin(x)
+    for f in (lambda _: u.sum(), lambda v: (v * u).sum(), lambda v: v @ x):
+        for transform in (tm.grad, tm.jacobian, tm.hessian, lambda f: lambda x: tm.vjp(f, x)):
+            with pytest.raises(tm.TapeError, match="by another way"):
+                transform(f)(x)
+    assert tm.grad(lambda v: v @ x.detach())(x).tolist() == [1, 2]
+    assert tm.grad(lambda v: v @ x)(x * 1).tolist() == [1, 2]
+    assert tm.grad(lambda x: x * tm.grad(lambda v: x * v)(x))(3.0) == 6  # nested, the two are told apart
+
+
+@pytest.mark.parametrize("way", [lambda f: f, tm.jit])
+@pytest.mark.parametrize("derivative", [tm.hessian(lambda x: np.sum(x**3)), tm.jacobian(np.sin)])
+def test_a_matrix_that_cannot_fit_is_refused_with_its_size(derivative, way):
+    with pytest.raises(tm.UnsupportedError, match="100,000 by 100,000 entries, 80 GB"):
+        way(derivative)(np.ones(100_000))
+
+
+@tm.grad
+def decorated(x):
+    return x**3
+
+
+def test_a_decorated_function_pickles_by_its_name_and_binds_as_a_method():
+    class Holder:
+        slope = tm.grad(lambda self, x: x**2, argnums=1)
+
+    assert pickle.loads(pickle.dumps(decorated)) is decorated
+    assert (decorated(2.0), Holder().slope(4.0)) == (12, 8)
+
+
+def test_a_custom_ops_higher_derivatives_at_a_recorded_point():
+    exp, x = tm.custom_op(np.exp, lambda g, out, x: g * out * (1 + 0 * x)), tm.Tensor(1.0, requires_grad=True)
+    tm.grad(tm.grad(exp))(x).backward()
+    assert x.grad == pytest.approx(np.e)

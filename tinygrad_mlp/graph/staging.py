@@ -3,6 +3,7 @@
 An op that does not depend on the step goes to the trace around the loop, and so runs once.
 """
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ class Staging(Tracer):
     """A tracer that keeps loops whole."""
 
     guessed = False  # whether any value is a guess: to trace a loop, one step of it is enough
+    _next_notice = 20_000  # ops
 
     def var(self, value: Any) -> Var:
         if (var := super().var(value)) is _LEAKED:
@@ -40,6 +42,17 @@ class Staging(Tracer):
                 "Return it from the step, as y or in the carry."
             )
         return var
+
+    def note(self, op: Op, args: Sequence[Var], params: Mapping[str, Any], out: Any) -> Var:
+        if len(self.values) >= self._next_notice:
+            self._next_notice *= 2
+            warnings.warn(
+                f"jit is still working, and has traced {len(self.values):,} operations. A Python loop is "
+                f"unrolled, so compiling takes time in proportion to its length.\n  {user_line()}\n"
+                "Written with tm.scan, a loop compiles as quickly as one step.",
+                stacklevel=1,
+            )
+        return super().note(op, args, params, out)
 
     def scan(self, job: Scan) -> list[Any]:
         """Trace the step until nothing new shows: the carries' dtypes, then any Tensors that it writes to."""

@@ -71,6 +71,7 @@ class Tensor(ArrayLike):
         self._name = name
         self.requires_grad = requires_grad
 
+    @np.errstate(all="ignore")
     def backward(self, grad: Any = None, retain_graph: bool = False) -> None:
         """Add the gradient of this scalar to `.grad` of every leaf behind it.
 
@@ -84,7 +85,7 @@ class Tensor(ArrayLike):
             )
         seed = self._as_gradient(np.array(1, ndmin=len(root.shape)) if grad is None else grad)
         found = []
-        with switched(recording=False), np.errstate(all="ignore"):
+        with switched(recording=False):
             for node, g in runner.walk({root: seed[()]}, partial(pull, runner.xp)):
                 if node.owner and (owner := node.owner()) is not None:
                     found.append((owner, g))

@@ -108,7 +108,7 @@ def _rule_of(function: Callable[..., Any], forward: Callable[..., Any], name: st
                     "miss how they vary. Compute them inside the vjp, from its arguments."
                 )
         try:
-            share = derivatives.vjp(varied, values[position])[1](g)[0]
+            share = derivatives.vjp(varied, as_tensor(values[position]).copy())[1](g)[0]
         except (TapeError, UnsupportedError) as error:
             raise UnsupportedError(
                 f"A higher derivative or jvp of {name} needs a vjp that also runs on Tensors. {error}"

@@ -6,7 +6,7 @@ recorded and the answer is a Tensor; otherwise the answer is an array.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,12 @@ class Differentiating(Stacked):
     """The runner inside a function that is being differentiated, where a plain number is a lost gradient."""
 
     differentiating = True
+    passed: Collection[Any] = ()
+
+    def __init__(self, passed: Collection[Any] = ()) -> None:
+        # The records of the Tensors that the outermost transform was given. Further in, an outer variable
+        # may well be used beside an inner one that starts from it.
+        self.passed = mode.runner.passed if mode.runner.differentiating else passed
 
     def leave(self, x: Tensor, use: str) -> None:
         refuse_if_recorded(x, f"Inside grad, {use}")
@@ -45,7 +51,8 @@ class Recording:
         self.since = tick()
         self.inputs = list(map(_variable, values))
         arguments = as_given(tree.unflatten(self.point_structure, [wrap(x.out, x) for x in self.inputs]))
-        with switched(recording=True), Differentiating():
+        nodes = {x._node for x in passed if isinstance(x, Tensor) and x._node is not None}
+        with switched(recording=True), Differentiating(nodes) as runner:
             result = f(arguments)
         self.aux = None
         if has_aux:
@@ -56,16 +63,16 @@ class Recording:
         self.outputs = list(map(_floats, leaves))
         roots = [node for x in self.outputs if (node := x._current_node()) is not None]
         self._whole = _enclosed(roots, self.inputs, self.since)
+        self.active: set[Any]
         self.active, self.nested = self._survey(roots) if self._whole is None else (self._whole, False)
-        if self.nested and not mode.runner.differentiating:
-            self._refuse_other_ways_to({x._node for x in passed if isinstance(x, Tensor)} - {None})
+        if self.nested and runner.passed:
+            self._refuse_other_ways(roots, runner.passed)
 
-    def _refuse_other_ways_to(self, passed: set[Any]) -> None:
+    def _refuse_other_ways(self, roots: list[Node], passed: Collection[Any]) -> None:
         """A use of the very Tensor that was passed in would count for nothing, which is seldom meant."""
-        if not passed:
-            return
-        nodes = {x._node for x in self.outputs if x._node is not None}
-        for node in (stack := list(nodes)):
+        nodes, stack, oldest = set(roots), list(roots), min(node.seq for node in passed)
+        while stack:
+            node = stack.pop()
             if node in passed:
                 raise TapeError(
                     f"The function reaches {node.name or 'a Tensor that was passed in'} by another way than "
@@ -73,7 +80,7 @@ class Recording:
                     "argument; for a model, pass the model: tm.grad(lambda m: m.loss(X, y))(model). If the "
                     "other use is meant as a constant, detach() it or put it under no_grad()."
                 )
-            for parent in () if node in self.inputs else node.parents:
+            for parent in () if node.params is _FRESH or node.seq < oldest else node.parents:
                 if parent is not None and parent not in nodes:
                     nodes.add(parent)
                     stack.append(parent)
@@ -103,7 +110,7 @@ class Recording:
         record = mode.recording and (self.nested or any(map(_is_recorded, cotangents)))
         runner = mode.runner
         xp = TENSORS if record else runner.xp
-        seeds: dict[Node, Any] = {}
+        seeds: dict[Any, Any] = {}
         for x, c in zip(self.outputs, cotangents, strict=True):
             if c is not None and np.shape(c) != x.shape:
                 raise ShapeError(f"A vector of shape {np.shape(c)} was given for a value of shape {x.shape}.")
