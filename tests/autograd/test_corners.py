@@ -28,6 +28,9 @@ REFUSED = {
     "a Matérn kernel": lambda x: (1 + norm(x)) * np.exp(-norm(x)),
     "two corners that cancel": lambda x: abs(x) @ abs(-x),
     "the length of a difference": lambda x: np.cos(np.hypot(x[0] - x[1], x[1] - x[0])),
+    "the norms of rows": lambda x: np.cos(norm(np.stack([x, x + 1]), axis=1)).sum(),
+    "under vmap": lambda x: tm.vmap(lambda row: np.cos(norm(row)))(np.stack([x, x + 1])).sum(),
+    "in a loop": lambda x: tm.scan(lambda total, item: (total + np.cos(abs(item)), None), 0.0, x)[0],
     "a spread": lambda x: np.cosh(np.std(x)),
     "behind a selection": lambda x: np.where(x < 1, np.cos(abs(x)), 0).sum(),
 }
@@ -86,3 +89,12 @@ def test_a_fourth_derivative_is_refused_where_the_second_is_right():
     assert second(0.0) == 0
     with pytest.raises(tm.TapeError, match="exactly 0"):
         tm.grad(tm.grad(second))(0.0)
+
+
+@pytest.mark.parametrize("f", [abs, norm])
+def test_a_corner_is_refused_in_a_batch_of_gradients(f):
+    slopes = tm.vmap(tm.grad(lambda row: np.cos(f(row)).sum()))
+    with pytest.raises(tm.TapeError, match="exactly 0"):
+        tm.jacobian(slopes)(np.zeros((3, 2)))
+    with pytest.raises(tm.TapeError, match="exactly 0"):
+        tm.hessian(lambda x: np.cos(f(x)).sum() * np.arange(6))(np.zeros(2))

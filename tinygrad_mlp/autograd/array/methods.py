@@ -239,9 +239,10 @@ class ArrayMethods(Tensor):
     norm = _method(ops.norm)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        for x in (*inputs, *kwargs.get("out", ())):
-            if type(x) not in _USUAL and hasattr(x, "__array_ufunc__") and is_foreign(x):
-                return NotImplemented
+        if kwargs or len(inputs) > 1:
+            for x in inputs + kwargs.get("out", ()):
+                if type(x) not in _USUAL and hasattr(x, "__array_ufunc__") and is_foreign(x):
+                    return NotImplemented
         return dispatch.ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:

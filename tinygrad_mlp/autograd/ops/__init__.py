@@ -6,6 +6,7 @@ from tinygrad_mlp.autograd.ops.corners import *
 from tinygrad_mlp.autograd.ops.derived import *
 from tinygrad_mlp.autograd.ops.determinants import *
 from tinygrad_mlp.autograd.ops.indexing import *
+from tinygrad_mlp.autograd.ops.keys import *
 from tinygrad_mlp.autograd.ops.linalg import *
 from tinygrad_mlp.autograd.ops.logic import *
 from tinygrad_mlp.autograd.ops.norms import *

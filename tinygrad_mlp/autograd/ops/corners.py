@@ -20,6 +20,7 @@ from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tape import Node, Pull, Shares
 from tinygrad_mlp.autograd.errors import user_line
 from tinygrad_mlp.autograd.ops.selection import checked, gate
+from tinygrad_mlp.autograd.ops.shapes import reshape_op
 
 
 def _no_second_derivative() -> TapeError:
@@ -58,13 +59,17 @@ def minding_corners(pull: Pull) -> Pull:
         shares = pull(node, g, rules)
         if node.op is corner and shares and shares[-1][0] is node.parents[1]:
             length, mark = shares.pop()
+            while length.op is reshape_op:  # a reduction's result was given back its axes
+                ((length, mark),) = pull(length, mark)
             marks[length] = marks.get(length, 0) + mark
         return shares
 
     return minding
 
 
-def share_of_length(xp: Any, g: Value, length: Value, slope: Value, heading: Callable[[], Value]) -> Value:
+def share_of_length(
+    xp: Any, g: Value, length: Value, slope: Value, heading: Callable[[], Value] = lambda: 1.0
+) -> Value:
     """`g * slope`, for a slope that is 0 where `length` is. `heading()` is some way out of that corner."""
     if not (mode.recording and mode.runner.possibly(np.any(length == 0))):
         return g * slope
@@ -79,7 +84,7 @@ def any_heading(x: Value) -> Value:
 absolute = Op(
     "absolute",
     np.absolute,
-    [lambda xp, g, out, x: share_of_length(xp, g, out, xp.sign(x), lambda: 1.0)],
+    [lambda xp, g, out, x: share_of_length(xp, g, out, xp.sign(x))],
     doc="`|x|`, entry by entry. Its slope at 0 is 0.",
 )
 abs = absolute
@@ -87,7 +92,7 @@ hypot = Op(
     "hypot",
     np.hypot,
     [
-        lambda xp, g, out, a, b: share_of_length(xp, g, out, a / (out + (out == 0)), lambda: 1.0),
+        lambda xp, g, out, a, b: share_of_length(xp, g, out, a / (out + (out == 0))),
         lambda xp, g, out, a, b: share_of_length(xp, g, out, b / (out + (out == 0)), lambda: math.e),
     ],
     domain=POSITIVE,

@@ -28,6 +28,9 @@ from tinygrad_mlp.autograd.ops.reductions import (
 from tinygrad_mlp.autograd.ops.selection import where_op
 from tinygrad_mlp.autograd.ops.table import implements
 
+_SHORT = 1024  # up to here, a dot product is as accurate as a sum
+_TINY = 1e-15  # below this length, squares may have lost digits in float32
+
 
 def _rescaled_length(x: Value, axis: Shape, keepdims: bool) -> Value:
     """Where the squares leave the dtype's range, a power of two brings them back, and changes no digit."""
@@ -38,11 +41,17 @@ def _rescaled_length(x: Value, axis: Shape, keepdims: bool) -> Value:
     return length / scale.reshape(length.shape)
 
 
-@np.errstate(over="ignore", under="ignore")
 def _length(x: Value, axis: Shape, keepdims: bool) -> Value:
-    length = np.sqrt(quick.plain_total(x * x, axis, keepdims))
-    is_safe = (length > 1e-15) & (length < np.inf)
-    return length if (is_safe.all() if length.ndim else is_safe) else _rescaled_length(x, axis, keepdims)
+    if len(axis) == x.ndim and x.size <= _SHORT:
+        length = np.sqrt(quick.flat_dot(x, x))
+        if _TINY < length < math.inf:
+            return np.array(length, ndmin=x.ndim) if keepdims else length
+    with np.errstate(over="ignore", under="ignore"):
+        length = np.sqrt(quick.plain_total(x * x, axis, keepdims))
+        is_safe = (
+            length.size and _TINY < length.item(length.argmin()) and length.item(length.argmax()) < math.inf
+        )
+        return length if is_safe else _rescaled_length(x, axis, keepdims)
 
 
 def _length_rule(xp: Any, g: Value, out: Value, x: Value, axis: Shape, keepdims: bool) -> Value:

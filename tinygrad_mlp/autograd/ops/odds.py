@@ -29,7 +29,7 @@ def odds_of(x: Any) -> Odds | None:
         return None
     link = x._link
     if link is source:
-        return source
+        return source  # type: ignore[no-any-return]
     return Odds(lambda: link.cut(source.logs()), lambda: link.cut(source.against()), source.subtracted)
 
 

@@ -9,22 +9,24 @@ import numpy as np
 from tinygrad_mlp.autograd import quick
 from tinygrad_mlp.autograd.core.op import EachInput, Op, Rules, Value
 from tinygrad_mlp.autograd.core.tape import Node, Pull, Shares
-from tinygrad_mlp.autograd.ops.corners import minding_corners
+from tinygrad_mlp.autograd.ops.batching import multiplying
+from tinygrad_mlp.autograd.ops.corners import corner, minding_corners
 from tinygrad_mlp.autograd.ops.primitives import matmul_op
 
 
 def sparing_zeros(pull: Pull, seeds: Iterable[Node]) -> Pull:
     """Wrap `pull` for one walk. A seed that is no scalar may select too, by holding zeros."""
     selected: set[Node | None] = {node for node in seeds if node.shape}
-    minding = minding_corners(pull)  # a corner selects, so other records need not pay for this
+    step = pull
 
     def sparing(node: Any, g: Value) -> Shares:
-        if node in selected:
+        nonlocal step
+        if node in selected or node.op.selects:
+            rules = sparing_rules(node.op) if node in selected else None
             selected.update(node.parents)
-            return minding(node, g, sparing_rules(node.op))
-        if node.op.selects:
-            selected.update(node.parents)
-            return minding(node, g)
+            if node.op is corner and step is pull:  # only a second derivative meets one
+                step = minding_corners(pull)
+            return step(node, g, rules)
         return pull(node, g)
 
     return sparing
@@ -106,5 +108,6 @@ sparing_matmul = Op(
     _sparing_product,
     [partial(_sparing_share, 0), partial(_sparing_share, 1)],
     kind="other",
+    batch=multiplying,
     keeps_zeros=True,
 )
