@@ -174,7 +174,7 @@ def test_loading_resizes_buffers_and_leaves_the_users_arrays_alone():
 
 @pytest.mark.parametrize("backend", ["numpy", None])
 def test_predictions_and_copies_of_the_state_compile(backend):
-    model, target = (tm.MLP([3, 4, 2], dropout=0.5, seed=seed) for seed in (0, 1))
+    model, target = (tm.MLP([3, 4, 2], head="softmax", dropout=0.5, seed=seed) for seed in (0, 1))
 
     def step(X):
         target.load_state_dict(model.state_dict())
@@ -189,7 +189,7 @@ def test_predictions_and_copies_of_the_state_compile(backend):
 
 
 def test_a_state_loads_whole_or_not_at_all():
-    model, other = tm.MLP([3, 4, 2], seed=0), tm.MLP([3, 4, 2], seed=1)
+    model, other = (tm.MLP([3, 4, 2], head="softmax", seed=seed) for seed in (0, 1))
     before = model.predict_proba(X)
     with pytest.raises(tm.ShapeError, match=r"2\.weight"):
         model.load_state_dict(tm.MLP([3, 4, 5]).state_dict())

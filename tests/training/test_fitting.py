@@ -60,34 +60,49 @@ def test_every_head_learns(settings, target):
     ("settings", "target", "loss", "head"),
     [
         ({"outputs": 1}, X[:, 0], "huber", "linear"),
-        ({"outputs": 2}, X[:, :2], lambda p, y: abs(p - y), "linear"),
         ({"outputs": 2}, X[:, :2] > 0, "binary_cross_entropy", "sigmoid"),
         ({}, np.eye(3)[y], "mse", "linear"),
         ({"outputs": 1}, X[:, 0] > 0, "mse", "linear"),
         ({"outputs": 1}, abs(X[:, 0]), "poisson", "poisson"),
-        ({"outputs": 1}, np.tanh(X[:, 0]), lambda p, y: (p - y) ** 2, "linear"),
-        ({"outputs": 2}, X[:, 0], lambda p, y: (p[:, 0] - y) ** 2 / np.exp(p[:, 1]) + p[:, 1], "linear"),
-        ({}, y, lambda z, y: tm.nn.cross_entropy(z, y), "softmax"),
-        ({}, np.eye(3)[y], lambda z, y: -y * tm.log_softmax(z), "softmax"),
         ({"outputs": 1, "head": "sigmoid"}, X[:, 0], "mse", "sigmoid"),
     ],
 )
-def test_a_guessed_head_follows_the_loss(settings, target, loss, head):
+def test_a_head_that_was_left_out_follows_a_built_in_loss(settings, target, loss, head):
     model = mlp(**settings)
     fit(model, X, target, loss=loss)
     assert model.head == head
 
 
-@pytest.mark.parametrize("target", [X[:, 0] > 0, abs(X[:, 0]) / 4])
+@pytest.mark.parametrize("target", [X[:, 0] > 0, abs(X[:, 0]) / 4, abs(X[:, 0]), X[:, 0] * 100])
 def test_a_head_that_cannot_be_told_is_asked_for(target):
     model = mlp(1)
+    fit(model, X, y == 0)  # what this settles, the next loss may undo
     fit(model, X, target, loss=lambda p, y: (p - y) ** 2)
     for call in (model.predict, model.predict_proba):
-        with pytest.raises(ValueError, match=r"Set model\.head"):
+        with pytest.raises(ValueError, match="head='linear'"):
             call(X)
     model.head = "linear"
     fit(model, X, target, loss=lambda p, y: (p - y) ** 2)
     assert_array_equal(model.predict(X), model(X).numpy()[:, 0])
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: tm.jit(f, "numpy")])
+def test_in_ones_own_loop_only_the_models_loss_settles_the_head(wrap):
+    def stepped(loss):
+        model = mlp(1)
+        optimizer = tm.optim.SGD(model.parameters(), 0.1)
+
+        def step(X, y):
+            loss(model, X, y).backward()
+            optimizer.step()
+
+        wrap(step)(X, (y == 0) * 1.0)
+        return model
+
+    model = stepped(tm.MLP.loss)
+    assert_array_equal(model.predict(X), model(X).numpy()[:, 0] > 0)
+    with pytest.raises(ValueError, match="head="):
+        stepped(lambda model, X, y: tm.nn.mse(model(X), y)).predict(X)
 
 
 def test_fractions_are_not_guessed_to_be_probabilities():

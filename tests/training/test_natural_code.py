@@ -23,11 +23,11 @@ def squares(p, y):
 def test_a_loss_built_on_the_heads_own_keeps_the_head():
     model = Decayed([4, 5, 1], seed=0)
     fit(model, X, BINARY)
-    assert model.head == "sigmoid"
+    assert set(model.predict(X)) <= {0, 1}
     model = mlp(1)
     assert_allclose(trained(X, BINARY, model, loss=model.head_loss), trained(X, BINARY, mlp(1)), atol=1e-6)
     fit(model, X, BINARY, loss=lambda z, y: model.head_loss(2 * z, y))
-    assert model.head == "sigmoid"
+    assert_array_equal(model.predict(X), model(X).numpy()[:, 0] > 0)
 
 
 @pytest.mark.parametrize("target", [REAL, abs(REAL) / 4])
@@ -37,7 +37,7 @@ def test_real_targets_need_a_linear_head(kind, target):
     before = weights(model)
     with pytest.raises(ValueError, match="head='linear'"):
         fit(model, X, target)
-    assert (model.head, model.head_is_guess, model.training) == ("sigmoid", True, True)
+    assert (model.head, model.training) == ("sigmoid", True)
     assert_array_equal(weights(model), before)
 
 
@@ -54,35 +54,13 @@ def test_a_fit_that_fails_in_its_first_epoch_leaves_the_model_as_it_was():
     assert_array_equal(weights(model), weights(mlp(1)))
 
 
-@pytest.mark.parametrize(
-    ("target", "loss", "head"),
-    [
-        (NAMES[BINARY], lambda z, y: tm.softplus(z) - z * y, "sigmoid"),
-        (BINARY, lambda z, y: nn.binary_cross_entropy(z, y), "sigmoid"),
-        (2 * BINARY - 1, lambda z, y: nn.binary_cross_entropy(z[:, 0], (y + 1) / 2), "sigmoid"),
-        (BINARY, lambda z, y: nn.binary_cross_entropy(z, y) + nn.mse(z, np.zeros(z.shape)), "sigmoid"),
-        (BINARY, lambda z, y: 2 * nn.huber(z, y), "linear"),
-        (abs(REAL), lambda z, y: nn.poisson(z, y), "poisson"),
-        (BINARY, lambda z, y: nn.mse(tm.sigmoid(z), y), "unknown"),
-        (BINARY, lambda z, y: nn.mse(z, y) + nn.binary_cross_entropy(z, y), "unknown"),
-    ],
-)
-def test_what_tells_the_head(target, loss, head):
-    model = mlp(1)
-    fit(model, X, target, loss=loss)
-    assert model.head == head
-
-
-def test_an_unknown_head_trains_from_the_guess_and_has_no_accuracy():
+def test_an_unsettled_head_has_no_accuracy_and_can_be_settled_later():
     model = mlp(1)
     with pytest.raises(ValueError, match=r"accuracy needs.*model\.head"):
         fit(model, X, BINARY, loss=squares, metrics=["accuracy"])
-    assert model.head == "sigmoid"
     fit(model, X, BINARY, loss=squares)
-    assert model.loss(X, BINARY).item() == nn.binary_cross_entropy(model(X), BINARY).item()
-    assert model.head == "unknown"
     fit(model, X, BINARY)
-    assert model.head == "sigmoid"
+    assert_array_equal(model.predict(X), model(X).numpy()[:, 0] > 0)
 
 
 @pytest.mark.parametrize(("target", "middle"), [(BINARY, 0.5), (2 * BINARY - 1, 0)])

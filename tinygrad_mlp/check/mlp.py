@@ -31,7 +31,7 @@ def compare_mlp(model: nn.MLP, X: Any, y: Any) -> Report:
         raise ValueError(
             f"There is no hand formula for the activation {label(model.activation)}. Give yours to compare."
         )
-    twin = nn.MLP(model.sizes, activation, model.loss_head, model.squash, dtype="float64")
+    twin = nn.MLP(model.sizes, activation, model.head, model.squash, dtype="float64")
     if model.classes is not None and (labels := text_labels(y)) is not None:
         y = encode(labels, model.classes)
     twin.loss(X, y)  # refuses bad data in the model's own words
@@ -54,9 +54,7 @@ def compare_mlp(model: nn.MLP, X: Any, y: Any) -> Report:
 
     def by_hand(params: Gradients) -> Gradients:
         columns = {name: x.reshape(len(x), -1) for name, x in params.items()}
-        grads = hand.backward(
-            columns, hand.forward(columns, X.T, model.loss_head, model.squash, activation), Y.T
-        )
+        grads = hand.backward(columns, hand.forward(columns, X.T, model.head, model.squash, activation), Y.T)
         fused = () if model.squash else ("dP", f"dA{depth}")  # the stable losses start from the scores
         as_rows: dict[str, Any] = {"W": np.asarray, "b": np.ravel}
         return {
@@ -74,6 +72,6 @@ def compare_mlp(model: nn.MLP, X: Any, y: Any) -> Report:
 
 def _targets(y: Array, model: nn.MLP, rows: int) -> Array:
     outputs = model.sizes[-1]
-    if model.loss_head == "softmax" and y.size == rows:
+    if model.head == "softmax" and y.size == rows:
         return np.asarray(np.eye(outputs)[y.reshape(rows).astype(int)])
     return y.astype(np.float64).reshape(rows, outputs)

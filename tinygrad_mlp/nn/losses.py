@@ -4,7 +4,6 @@ With `sample_weight`, one number a row, the mean is `Σ w loss / Σ w`.
 """
 
 import math
-import threading
 from typing import Any
 
 import numpy as np
@@ -15,19 +14,6 @@ from tinygrad_mlp.autograd.core.errors import ShapeError
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.ops.links import logs_of
 from tinygrad_mlp.nn.inputs import binary, counts, floats, numeric, weights_of
-
-
-class _Listening(threading.local):
-    calls: list[tuple[str, Any, Any]] | None = None  # a list, while `fit` tries out the user's loss
-
-
-listening = _Listening()
-
-
-def announce(head: str, scores: Any, y: Any) -> None:
-    """Tell `fit`, if it listens, that these scores are being read as this head reads them."""
-    if listening.calls is not None:
-        listening.calls.append((head, scores, y))
 
 
 def cross_entropy(
@@ -42,7 +28,6 @@ def cross_entropy(
     >>> round(cross_entropy([[0.0, 0.0]], [1]).item(), 4)  # log 2
     0.6931
     """
-    announce("softmax", scores, y)
     z = _outputs(scores)
     target = hard = _distribution(z, y)
     classes = z.shape[-1]
@@ -81,7 +66,6 @@ def binary_cross_entropy(scores: Any, y: Any, *, sample_weight: Any = None) -> T
     >>> round(binary_cross_entropy([[0.0]], [1]).item(), 4)
     0.6931
     """
-    announce("sigmoid", scores, y)
     z = _outputs(scores)
     target = binary(_paired(z, y), "y")
     return weighted_mean(ops.softplus(z) - z * target, sample_weight)
@@ -93,7 +77,6 @@ def mse(predictions: Any, y: Any, *, sample_weight: Any = None) -> Tensor:
     >>> mse([[1.0], [3.0]], [1.0, 1.0]).item()
     2.0
     """
-    announce("linear", predictions, y)
     p = _outputs(predictions)
     return weighted_mean(ops.square(p - _paired(p, y)), sample_weight)
 
@@ -106,7 +89,6 @@ def huber(predictions: Any, y: Any, *, delta: float = 1.0, sample_weight: Any = 
     """
     if not delta > 0:
         raise ValueError(f"delta must be positive, not {delta}.")
-    announce("linear", predictions, y)
     p = _outputs(predictions)
     error = p - _paired(p, y)
     clipped = ops.clip(error, -float(delta), float(delta))
@@ -119,7 +101,6 @@ def poisson(scores: Any, y: Any, *, sample_weight: Any = None) -> Tensor:
     >>> poisson([0.0, 0.0], [1, 0]).item()
     0.5
     """
-    announce("poisson", scores, y)
     z = _outputs(scores)
     target = counts(_paired(z, y), "y")
     return weighted_mean(ops.xlogy(target, target) - z * target - target + ops.exp(z), sample_weight)

@@ -1,6 +1,7 @@
 """The multi-layer perceptron."""
 
 import itertools
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn import losses
 from tinygrad_mlp.nn.activations import RECTIFIERS, Activation, identity, label, name_of, resolve
@@ -23,10 +25,9 @@ _LOSSES = {
     "poisson": losses.poisson,
 }
 REGRESSION = ("linear", "poisson")
-UNKNOWN = "unknown"  # the head after a loss and targets that fit more than one
 
 
-def _usual_head(outputs: int) -> str:
+def usual_head(outputs: int) -> str:
     return "sigmoid" if outputs == 1 else "softmax"
 
 
@@ -35,8 +36,9 @@ class MLP(Module):
 
     `sizes` runs from the features to the outputs. Calling the model gives the scores, the last `Z`.
     `head` says what they mean: "softmax" (classes), "sigmoid" (yes or no, for each output), "linear"
-    (regression) or "poisson" (logarithms of mean counts). It is sigmoid for one output and softmax for
-    several, unless given. With `squash`, the last layer has a sigmoid too, and the loss is `-log Σ y P`.
+    (regression) or "poisson" (logarithms of mean counts). Left out, it is settled by training: `loss`
+    takes it as sigmoid for one output and softmax for several, and a built-in loss in `fit` brings its own.
+    With `squash`, the last layer has a sigmoid too, and the loss is `-log Σ y P`.
     `dropout` follows every hidden layer.
 
     >>> model = MLP([3, 4, 2], seed=0)
@@ -58,8 +60,8 @@ class MLP(Module):
         if np.ndim(sizes) != 1 or len(sizes) < 2:
             raise ValueError(f"sizes lists the features, any hidden layers and the outputs. Got {sizes!r}.")
         sizes = [count(size, "Each of sizes") for size in sizes]
-        self.head = head or _usual_head(sizes[-1])
-        self.head_is_guess = head is None and not squash  # `fit` may then put it right from the loss
+        self.head = head or usual_head(sizes[-1])
+        self._head_given = self._head_settled = head is not None or bool(squash)
         if self.head == "softmax" and sizes[-1] == 1:
             raise ValueError("A softmax of one output is always 1. Use head='sigmoid', or an output a class.")
         if squash and self.head != "softmax":
@@ -77,6 +79,7 @@ class MLP(Module):
                 x.name = f"{x.name}{l}"
             self.layers.append(layer)
         self.dropout = Dropout(dropout, seed=rng) if dropout else None
+        self._start: int | None = self._fingerprint()
 
     @property
     def head(self) -> str:
@@ -84,23 +87,36 @@ class MLP(Module):
 
     @head.setter
     def head(self, head: str) -> None:
-        if head not in (*_LOSSES, UNKNOWN):
+        if head not in _LOSSES:
             raise ValueError(f"head must be one of {list(_LOSSES)}, not {head!r}.")
-        self._head, self.head_is_guess = head, False
+        self._head, self._head_given, self._head_settled = head, True, True
 
-    @property
-    def loss_head(self) -> str:
-        """The head whose loss `loss` is. While the head is unknown, it is guessed as in a new model."""
-        return _usual_head(self.sizes[-1]) if self._head == UNKNOWN else self._head
+    def _settle_head(self, head: str | None) -> None:
+        """Training says what the outputs mean, or with None that it cannot tell. A given head stays."""
+        if not self._head_given:
+            self._head, self._head_settled = head or self._head, head is not None
 
-    def known_head(self) -> str:
-        if self._head == UNKNOWN:
+    def _knows_head(self) -> bool:
+        return self._head_settled or self._is_new()  # random weights have no meaning to get wrong
+
+    def _known_head(self) -> str:
+        if not self._knows_head():
             raise ValueError(
-                "This MLP was trained with your own loss on targets from 0 to 1, so its outputs may be "
-                "values or scores. Set model.head = 'linear' for values, or 'sigmoid' or 'softmax' for "
-                "scores. model(X) gives them as they are."
+                "This MLP was made without head= and has not been trained by model.loss or by fit with a "
+                "built-in loss, so its outputs may be values or scores. Make it with head='linear' for "
+                "values, or 'sigmoid' or 'softmax' for scores, or set model.head now. "
+                "model(X) gives the outputs as they are."
             )
         return self._head
+
+    def _is_new(self) -> bool:
+        """Whether the weights are still the random ones that it was made with."""
+        return self._start is not None and self._start == self._fingerprint()
+
+    def _fingerprint(self) -> int:
+        return hash(
+            tuple(zlib.crc32(x._value.tobytes()) for x in self.find(Tensor).values() if x.dtype.kind == "f")
+        )
 
     @property
     def sizes(self) -> list[int]:
@@ -131,9 +147,10 @@ class MLP(Module):
         """The head's loss on scores that the model gave."""
         if self.squash:
             return losses.likelihood_loss(ops.softmax(scores), y, sample_weight=sample_weight)
-        head = self.loss_head
-        losses.announce(head, self, y)  # whatever was done to the scores, the loss depends on this head
-        return _LOSSES[head](scores, y, sample_weight=sample_weight)
+        loss = _LOSSES[self._head](scores, y, sample_weight=sample_weight)
+        if not self._head_settled:
+            mode.runner.aside(lambda: self._settle_head(self._head))
+        return loss
 
     def loss(self, X: Any, y: Any, *, sample_weight: Any = None) -> Tensor:
         """The mean cross-entropy, binary cross-entropy, squared error or Poisson loss, as the head has it."""
@@ -143,13 +160,13 @@ class MLP(Module):
 
     def predict_proba(self, X: Any) -> Array:
         """The softmax or sigmoid of the scores, (rows, outputs), without dropout."""
-        if self.known_head() in REGRESSION:
+        if self._known_head() in REGRESSION:
             raise ValueError(f"A {self.head} head gives no probabilities. Use predict.")
         return infer(self, X, self.dtype, ops.softmax if self.head == "softmax" else ops.sigmoid)
 
     def predict(self, X: Any) -> Array:
         """Labels, 0 or 1 for each sigmoid output, or values, without dropout. One output gives (rows,)."""
-        result = infer(self, X, self.dtype, ops.exp if self.known_head() == "poisson" else identity)
+        result = infer(self, X, self.dtype, ops.exp if self._known_head() == "poisson" else identity)
         if self.head not in REGRESSION:
             result = result.argmax(axis=-1) if self.head == "softmax" else (result > 0).astype(np.intp)
         if self.head != "softmax" and result.shape[-1] == 1:

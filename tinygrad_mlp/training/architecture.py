@@ -7,9 +7,10 @@ from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn import ACTIVATIONS, MLP, Dropout, LayerNorm, Linear, Module, Sequential
 from tinygrad_mlp.nn.activations import label, name_of
 from tinygrad_mlp.nn.inputs import Array
-from tinygrad_mlp.nn.mlp import UNKNOWN
+from tinygrad_mlp.nn.mlp import usual_head
 
 _BUILT_IN = (MLP, Sequential, Linear, LayerNorm, Dropout)
+_UNKNOWN = "unknown"  # in place of a head that `predict` would ask for
 
 
 class CustomCode(Exception):
@@ -53,7 +54,8 @@ def traits(model: Module) -> dict[str, dict[str, Any]]:
     for path, module in {"": model, **model.find(Module)}.items():
         if isinstance(module, MLP):
             found[path] = {"activation": _name(module.activation), "squash": module.squash}
-            found[path] |= {"head": module.head, "head_is_guess": module.head_is_guess}
+            found[path]["head"] = module.head if module._knows_head() else _UNKNOWN
+            found[path]["head_is_guess"] = not module._head_given
         elif isinstance(module, Sequential):
             found[path] = {"layers": [_name(layer) for layer in module.layers]}
         elif isinstance(module, LayerNorm):
@@ -69,7 +71,7 @@ def require_traits(model: Module, saved: Mapping[str, Mapping[str, Any]]) -> Non
     """Refuse a model in which the saved weights would mean something else."""
     for path, own in traits(model).items():
         for key, value in saved.get(path, {}).items():
-            is_open = key == "head" and (own.get("head_is_guess") or value == UNKNOWN)
+            is_open = key == "head" and (own.get("head_is_guess") or value == _UNKNOWN)
             if key != "head_is_guess" and not is_open and own.get(key) != value:
                 raise ValueError(
                     f"{path or 'The model'} has {key}={own.get(key)!r} here and {value!r} in the file. "
@@ -80,8 +82,13 @@ def require_traits(model: Module, saved: Mapping[str, Mapping[str, Any]]) -> Non
 
 def restore_heads(model: Module, saved: Mapping[str, Mapping[str, Any]]) -> None:
     for path, module in {"": model, **model.find(Module)}.items():
-        if isinstance(module, MLP) and module.head_is_guess and path in saved:
-            module.head, module.head_is_guess = saved[path]["head"], saved[path]["head_is_guess"]
+        if isinstance(module, MLP) and path in saved:
+            head = saved[path]["head"]
+            if module.head == _UNKNOWN:  # as format 1 has it in the architecture
+                module._head = usual_head(module.sizes[-1])
+            module._settle_head(None if head == _UNKNOWN else head)
+            if not saved[path]["head_is_guess"] and head != _UNKNOWN:
+                module.head = head
 
 
 def build(description: Any, arrays: Mapping[str, Array]) -> Module:
@@ -112,8 +119,8 @@ def _smallest(entry: Mapping[str, Any]) -> Any:
     """A module of the entry's kind and settings, with token sizes."""
     match entry["type"]:
         case "MLP":
-            mlp = MLP([1, 2], entry["activation"], entry["head"], entry["squash"], entry["dropout"])
-            mlp.head_is_guess = True  # until `restore_heads`
+            mlp = MLP([1, 2], entry["activation"], None, entry["squash"], entry["dropout"])
+            mlp._head = entry["head"]  # `restore_heads` says whether it is settled
             return mlp
         case "Sequential":
             return Sequential()

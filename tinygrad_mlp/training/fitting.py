@@ -17,7 +17,6 @@ from tinygrad_mlp.nn.module import count, labels_of
 from tinygrad_mlp.nn.table import Table, as_input
 from tinygrad_mlp.optim import Adam, Optimizer
 from tinygrad_mlp.training.data import Examples, Task, features
-from tinygrad_mlp.training.heads import head_for
 from tinygrad_mlp.training.history import History
 from tinygrad_mlp.training.loop import Feed, Loop
 from tinygrad_mlp.training.metrics import mean_loss, record, resolve_metrics
@@ -29,9 +28,8 @@ from tinygrad_mlp.training.objective import (
     objective_of,
     resolve_loss,
 )
-from tinygrad_mlp.training.pairing import TRIAL_ROWS, pairing_shape
+from tinygrad_mlp.training.pairing import TRIAL_ROWS, pairing_shape, tape_of
 from tinygrad_mlp.training.progress import Progress
-from tinygrad_mlp.training.trial import tape_of
 from tinygrad_mlp.training.weights import Keeper
 
 _USUAL_METRIC = {
@@ -108,15 +106,18 @@ def fit(
             outputs = _output_shape(model, table) if loss is not None or _maps_features(model) else None
             task = Task(head_of(model, loss), outputs, dtype, labels_of(model), class_weight)
             training, held_out = task.split(task.examples(table, y, sample_weight), validation)
+            if isinstance(model, MLP):
+                model._settle_head(task.head)  # if that is None, trying the loss out may yet settle it
             row_shape = pairing_shape(model, loss, training)
             objective = objective_of(model, loss, row_shape)
             idle = _idle_parameters(model, optimizer, objective, training, batch_size)
-            head = head_for(model, loss, objective, training, y) if isinstance(model, MLP) else None
+            head = _settled_head(model, loss, training)
     finally:
         undo()
-    training_metrics = resolve_metrics(() if metrics is None else metrics, task.head or head)
+    unsettled = isinstance(model, MLP) and head is None
+    training_metrics = resolve_metrics(() if metrics is None else metrics, task.head or head, unsettled)
     held_out_metrics = resolve_metrics(
-        _USUAL_METRIC[task.head] if metrics is None else metrics, task.head or head
+        _USUAL_METRIC[task.head] if metrics is None else metrics, task.head or head, unsettled
     )
     if early_stopping and held_out is None:
         raise ValueError("early_stopping watches the validation loss. Also pass validation=, such as 0.1.")
@@ -124,8 +125,8 @@ def fit(
 
     loop = _loop_for(model, loss, row_shape, optimizer, idle, backend)
 
-    if isinstance(model, MLP) and head is not None and model.head_is_guess:
-        model.head, model.head_is_guess = head, True
+    if isinstance(model, MLP):
+        model._settle_head(head)
     if task.classes is not None:
         model.classes = task.classes
     _seed_run(streams, optimizer, seed)
@@ -190,6 +191,18 @@ def _optimizer_for(model: Module, optimizer: Optimizer | None) -> tuple[Optimize
     return optimizer, parameters
 
 
+def _settled_head(model: Module, loss: Loss | None, examples: Examples) -> str | None:
+    if not (isinstance(model, MLP) and model._head_settled):
+        return None
+    by_default = not model._head_given and (loss is None or head_of(model, loss) is None)
+    if by_default and model.head == "sigmoid" and ((examples.y > 0) & (examples.y < 1)).any():
+        raise ValueError(
+            "y holds values between 0 and 1. Make the MLP with head='linear' to predict such values, "
+            "or with head='sigmoid' if they are the probabilities of a class."
+        )
+    return model.head
+
+
 def _idle_parameters(
     model: Module, optimizer: Optimizer, objective: Objective, examples: Examples, batch_size: int
 ) -> list[Tensor]:
@@ -246,7 +259,7 @@ def _undoing(
 ) -> Callable[[], None]:
     """A function that puts back the model's mode, head, classes and random streams as they are now."""
     was_training, classes = model.training, model.classes
-    head = (model.head, model.head_is_guess) if isinstance(model, MLP) else None
+    head = (model._head, model._head_settled) if isinstance(model, MLP) else None
     states = [(stream, stream.state.numpy()) for stream in streams]
 
     def undo() -> None:
@@ -254,7 +267,7 @@ def _undoing(
         if model.classes is not classes:
             model.classes = classes
         if isinstance(model, MLP) and head is not None:
-            model.head, model.head_is_guess = head
+            model._head, model._head_settled = head
         for stream, state in states:
             stream.state.data = state
 

@@ -8,7 +8,6 @@ import numpy as np
 from tinygrad_mlp.autograd.core.errors import ShapeError
 from tinygrad_mlp.nn import Module
 from tinygrad_mlp.nn.inputs import Array
-from tinygrad_mlp.nn.mlp import UNKNOWN
 from tinygrad_mlp.training.data import Examples
 from tinygrad_mlp.training.objective import Objective
 
@@ -52,7 +51,7 @@ def _errors(predictions: Array, y: Array) -> Array:
     return np.asarray(predictions - y)
 
 
-def resolve_metrics(metrics: Any, head: str | None) -> dict[str, Metric]:
+def resolve_metrics(metrics: Any, head: str | None, unsettled: bool = False) -> dict[str, Metric]:
     known: dict[str, Metric] = {
         "accuracy": {"sigmoid": binary_accuracy, "linear": _value_accuracy}.get(head or "", accuracy),
         "mae": mae,
@@ -71,7 +70,7 @@ def resolve_metrics(metrics: Any, head: str | None) -> dict[str, Metric]:
             raise ValueError(
                 f"Unknown metric {metric!r}. Pass a function of (outputs, y) or one of {list(known)}."
             )
-        if metric == "accuracy" and head == UNKNOWN:
+        if metric == "accuracy" and unsettled:
             raise ValueError(
                 "accuracy needs to know whether the outputs are scores or values, and your loss does not "
                 "tell. Set model.head = 'sigmoid' or 'softmax' for scores, or pass your own metric."

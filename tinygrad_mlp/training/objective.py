@@ -47,9 +47,9 @@ def resolve_loss(model: nn.Module, loss: Loss | str | None) -> Loss | None:
 def head_of(model: nn.Module, loss: Loss | None) -> str | None:
     """What the outputs mean to this loss, or None if only the user knows."""
     if loss is None:
-        if not isinstance(model, nn.MLP) or (model.head_is_guess and type(model).loss is not nn.MLP.loss):
+        if not isinstance(model, nn.MLP) or not (model._head_given or is_built_in(model, loss)):
             return None
-        return model.loss_head
+        return model.head
     plain = loss.func if isinstance(loss, functools.partial) else loss
     return next((head for known, head in _HEADS.items() if known is plain), None)
 

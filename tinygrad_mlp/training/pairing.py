@@ -1,15 +1,18 @@
 """Keeps the user's loss from broadcasting (n,) against (n, 1), which pairs each output with every target."""
 
+from typing import Any
+
 import numpy as np
 
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.core.errors import ShapeError
+from tinygrad_mlp.autograd.core.runner import switched
 from tinygrad_mlp.autograd.core.tape import Node
+from tinygrad_mlp.autograd.records import ancestors
 from tinygrad_mlp.nn import Module
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.training.data import Examples
 from tinygrad_mlp.training.objective import Loss, Objective, is_built_in, objective_of
-from tinygrad_mlp.training.trial import same_values, try_twice
 
 # Two sizes, so that another axis of the same length is not taken for the rows.
 TRIAL_ROWS = (7, 11)
@@ -36,7 +39,7 @@ def pairing_shape(model: Module, loss: Loss | None, examples: Examples) -> tuple
 def _crossing(objective: Objective, examples: Examples, if_it_fails: str | None = None) -> str | None:
     """In words, the op by which the loss crosses the rows, if there is one."""
     for rows in TRIAL_ROWS:
-        nodes, others = (run.nodes for run in try_twice(objective, examples, rows))
+        nodes, others = _two_tapes(objective, examples, rows)
         if nodes is None or others is None:
             return if_it_fails
         twins = others if len(others) == len(nodes) else [None] * len(nodes)  # the loss may branch on y
@@ -47,6 +50,24 @@ def _crossing(objective: Objective, examples: Examples, if_it_fails: str | None 
     return found
 
 
+def _two_tapes(objective: Objective, examples: Examples, count: int) -> list[list[Node] | None]:
+    """The loss on `count` rows, and again with their targets in reverse, which shows what comes from `y`."""
+    rows = examples.rows[np.linspace(0, len(examples.rows) - 1, count).astype(np.intp)]
+    column = examples.y[(examples.rows, *[0] * (examples.y.ndim - 1))]
+    rows[[0, -1]] = examples.rows[[column.argmin(), column.argmax()]]  # so that even a rare label moves
+    X, y, _ = examples.take(rows)
+    try:
+        return [tape_of(objective, X, targets) for targets in (y, y[::-1].copy())]
+    except Exception:  # it may need a real batch, or else the first step says why
+        return [None, None]
+
+
+def tape_of(objective: Objective, X: Any, y: Any) -> list[Node]:
+    with switched(recording=True), np.errstate(all="ignore"):
+        node = objective(X, y, None)._current_node()
+    return [] if node is None else ancestors([node])
+
+
 def _crossed_by(node: Node, twin: Node | None, rows: int) -> str | None:
     """`twin` is the same op under other targets, so an operand that differs there comes from them."""
     if node.op is None or node.shape.count(rows) < 2:
@@ -54,9 +75,9 @@ def _crossed_by(node: Node, twin: Node | None, rows: int) -> str | None:
     columns, others = _columns(node, rows), [] if twin is None else _columns(twin, rows)
     if len({x.ndim for x in columns}) < 2:
         return None
-    if others and all(map(same_values, columns, others)):
+    if others and all(map(_same_values, columns, others)):
         return None
-    if all(same_values(x, same[0]) for same in (columns, others) for x in same):
+    if all(_same_values(x, same[0]) for same in (columns, others) for x in same):
         return None  # one thing against itself is all pairs on purpose
     shapes = sorted({x.shape for x in columns})
     return f"{node.op.name} broadcasts {' against '.join(map(str, shapes))} to {node.shape}"
@@ -65,3 +86,7 @@ def _crossed_by(node: Node, twin: Node | None, rows: int) -> str | None:
 def _columns(node: Node, rows: int) -> list[Array]:
     operands = tree.flatten([node.inputs, dict(node.params)])[0]  # indices are among the params
     return [x for x in operands if isinstance(x, np.ndarray) and x.size == rows]
+
+
+def _same_values(a: Array, b: Array) -> bool:
+    return np.array_equal(a.ravel(), b.ravel(), equal_nan=a.dtype.kind == b.dtype.kind == "f")
