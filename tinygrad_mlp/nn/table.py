@@ -33,6 +33,7 @@ class Table:
                 f"{name} must be a table with one row for each example, and has shape {self.shape}. "
                 f"For one feature pass {name}.reshape(-1, 1), and for one example {name}.reshape(1, -1)."
             )
+        self.whole: Any = None  # after `load`, all rows as `dtype` and in C order, if they can be had
         width = math.prod(self.shape[1:])
         self.sparse = (
             takes_sparse and is_sparse(data) and width >= 1000 and data.nnz < len(self) * width / 100
@@ -73,24 +74,24 @@ class Table:
         for start in range(0, len(self), size):
             yield finite(self.take(slice(start, start + size)), self.dtype, self.name, start)
 
-    def check(self) -> None:
-        """Refuse a value that is not finite."""
-        if is_sparse(self._source):
-            finite(self._source, self.dtype, self.name)
-        else:
+    def load(self) -> None:
+        """Refuse a value that is not finite, and convert all rows now unless that would take much memory."""
+        source = self._source
+        if is_sparse(source):
+            source = finite(source, self.dtype, self.name)
+        ready = self.sparse or (
+            not is_sparse(source) and source.dtype == self.dtype and source.flags.c_contiguous
+        )
+        if is_mapped(source) or not (ready or len(self) * self._row_bytes <= _CONVERTED_BYTES):
             for _ in self.blocks(self.block_rows):
                 pass
-
-    def whole(self) -> Any:
-        """All rows at once and in C order, or None if that would load a file or take much memory."""
-        source = self._source
-        if self.sparse or (
-            not is_sparse(source) and source.dtype == self.dtype and source.flags.c_contiguous
-        ):
-            return source.astype(self.dtype, copy=False)
-        if len(self) * self._row_bytes > _CONVERTED_BYTES or is_mapped(source):
-            return None
-        return np.ascontiguousarray(self.take(slice(None)), self.dtype)
+            self.whole = source if ready else None
+        elif self.sparse:
+            self._source = self.whole = source
+        else:
+            self._source = self.whole = np.ascontiguousarray(
+                finite(self.take(slice(None)), self.dtype, self.name)
+            )
 
 
 def stored(data: Any, name: str) -> Array:

@@ -18,7 +18,7 @@ from tinygrad_mlp.nn.inference import infer
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.nn.table import Table
 from tinygrad_mlp.training import History, fit
-from tinygrad_mlp.training.data import Task, features
+from tinygrad_mlp.training.data import take_in
 from tinygrad_mlp.training.objective import objective_of
 from tinygrad_mlp.training.pairing import pairing_shape
 from tinygrad_mlp.training.weights import flatten, unflatten
@@ -197,8 +197,7 @@ def lbfgs(e: Any, X: Any, y: Array, weights: Array | None) -> None:
     if e.dropout:
         raise ValueError("lbfgs needs the same loss at every look, which dropout breaks. Use solver='adam'.")
     model, objective = e.model_.train(), e._objective()
-    task = Task(None, (e.n_outputs_,), model.dtype, None, None)
-    examples = task.examples(features(X, model.dtype, takes_sparse=True), y, weights)
+    examples = take_in(model, objective, model.dtype, X, y, weights)[1]
     loss_of = objective_of(model, objective, pairing_shape(model, objective, examples))
     parameters = model.parameters()
     total = len(y) if weights is None else weights.sum()

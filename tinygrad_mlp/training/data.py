@@ -1,5 +1,6 @@
 """Examples checked against the model before training starts."""
 
+import inspect
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd.array.recording import no_grad
 from tinygrad_mlp.autograd.core.errors import ShapeError
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn.inputs import (
@@ -21,8 +23,10 @@ from tinygrad_mlp.nn.inputs import (
     weights_of,
     within,
 )
-from tinygrad_mlp.nn.mlp import REGRESSION
+from tinygrad_mlp.nn.mlp import MLP, REGRESSION
+from tinygrad_mlp.nn.module import Module, labels_of
 from tinygrad_mlp.nn.table import Table, as_input, is_mapped, stored
+from tinygrad_mlp.training.objective import Loss, head_of
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Examples:
 
     def whole(self) -> Any:
         """The features in one piece, if they and the targets need no converting block by block."""
-        return self.X.whole() if self.y.dtype == self.y_dtype and self.y.flags.c_contiguous else None
+        return self.X.whole if self.y.dtype == self.y_dtype and self.y.flags.c_contiguous else None
 
     def take(self, rows: Array) -> tuple[Any, Array, Array | None]:
         """Features as the model takes them, targets and weights."""
@@ -68,7 +72,7 @@ class Task:
     class_weight: Any
 
     def examples(self, X: Table, y: Any, sample_weight: Any, name: str = "y") -> Examples:
-        X.check()
+        X.load()
         labels = text_labels(y)
         target = stored(y.numpy() if isinstance(y, Tensor) else y, name) if labels is None else labels
         if target.shape[:1] != (len(X),):
@@ -78,7 +82,7 @@ class Task:
         if labels is not None:
             target = self._encoded(labels, name)
         if is_mapped(target) and target.shape[1:] == self.outputs != () and self.head != "softmax":
-            Table(target, self.dtype, name).check()  # as large as the features, perhaps, so it stays on disk
+            Table(target, self.dtype, name).load()  # as large as the features, perhaps, so it stays on disk
             self._check_range(target, name)
             dtype = np.dtype(np.intp) if self._keeps_whole(target) else self.dtype
         else:
@@ -176,7 +180,7 @@ class Task:
         if validation is None:
             return examples, None
         if isinstance(validation, tuple | list) and len(validation) in (2, 3) and np.iterable(validation[0]):
-            X = features(validation[0], self.dtype, "The validation X", examples.X.takes_sparse)
+            X = _features(validation[0], self.dtype, "The validation X", examples.X.takes_sparse)
             if examples.X.dtype != self.dtype:
                 X.keep_integers()
             if X.shape[1:] != examples.X.shape[1:]:
@@ -207,7 +211,18 @@ class Task:
         return order.take((2 * np.arange(count) + 1) * len(y) // (2 * count))
 
 
-def features(X: Any, dtype: np.dtype[Any], name: str = "X", takes_sparse: bool = False) -> Table:
+def take_in(
+    model: Module, loss: Loss | None, dtype: np.dtype[Any], X: Any, y: Any, sample_weight: Any = None,
+    class_weight: Any = None, validation: Any = None,
+) -> tuple[Task, Examples, Examples | None]:  # fmt: skip
+    """The user's data, converted and checked once: the training rows, and any validation rows."""
+    table = _features(X, dtype, takes_sparse=type(model) is MLP)
+    outputs = _output_shape(model, table) if loss is not None or _maps_features(model) else None
+    task = Task(head_of(model, loss), outputs, dtype, labels_of(model), class_weight)
+    return task, *task.split(task.examples(table, y, sample_weight), validation)
+
+
+def _features(X: Any, dtype: np.dtype[Any], name: str = "X", takes_sparse: bool = False) -> Table:
     if isinstance(X, list | tuple) and not X:
         X = np.empty((0, 0))
     table = Table(X, dtype, name, takes_sparse)
@@ -246,3 +261,26 @@ def _class_targets(y: Array, outputs: tuple[int, ...], dtype: np.dtype[Any], nam
         for first in np.flatnonzero(~np.isin(y, np.arange(count)))[:1]:
             ops.one_hot(y.reshape(-1)[: first + 1], classes=count, dtype=dtype)  # names the label and its row
     return y.astype(np.intp, copy=False)
+
+
+def _maps_features(model: Module) -> bool:
+    """Whether `model(X)` is a valid call. A model with its own `loss` need not offer it."""
+    if type(model) is MLP:
+        return True
+    arguments = inspect.signature(model.forward).parameters.values()
+    required = [
+        a for a in arguments if a.default is a.empty and a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)
+    ]
+    return type(model).forward is not Module.forward and len(required) <= 1
+
+
+def _output_shape(model: Module, X: Table) -> tuple[int, ...] | None:
+    """The shape of one row's outputs. Finding it also shows whether the model takes these features."""
+    try:
+        with no_grad():
+            outputs = model(as_input(next(X.blocks(2)).copy()))
+    except (IndexError, TypeError):
+        if not X.keep_integers():  # which a model that indexes with its features needs
+            raise
+        return _output_shape(model, X)
+    return outputs.shape[1:] if isinstance(outputs, Tensor | np.ndarray) else None

@@ -1,6 +1,5 @@
 """`fit`: the epochs, and what happens between them."""
 
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +12,9 @@ from tinygrad_mlp.autograd.core.runner import switched
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.compiler import blas
 from tinygrad_mlp.nn import MLP, Module
-from tinygrad_mlp.nn.module import count, labels_of
-from tinygrad_mlp.nn.table import Table, as_input
+from tinygrad_mlp.nn.module import count
 from tinygrad_mlp.optim import Adam, Optimizer
-from tinygrad_mlp.training.data import Examples, Task, features
+from tinygrad_mlp.training.data import Examples, take_in
 from tinygrad_mlp.training.history import History
 from tinygrad_mlp.training.loop import Feed, Loop
 from tinygrad_mlp.training.metrics import mean_loss, record, resolve_metrics
@@ -94,8 +92,6 @@ def fit(
     optimizer, parameters = _optimizer_for(model, optimizer)
     loss = resolve_loss(model, loss)
     dtype = parameters[0].dtype
-    table = features(X, dtype, takes_sparse=type(model) is MLP)
-    backend = "eager" if table.sparse else backend  # sparse products are SciPy's, and do not compile
     row_flops = 2 * sum(x.size for x in parameters)  # of the forward pass
     set_training = _mode_switch(model)
     streams = list(model.find(RandomStream).values())
@@ -103,9 +99,9 @@ def fit(
     set_training(False)  # trying the model out must not move its statistics
     try:
         with blas.asleep(row_flops * max(TRIAL_ROWS), backend):
-            outputs = _output_shape(model, table) if loss is not None or _maps_features(model) else None
-            task = Task(head_of(model, loss), outputs, dtype, labels_of(model), class_weight)
-            training, held_out = task.split(task.examples(table, y, sample_weight), validation)
+            task, training, held_out = take_in(
+                model, loss, dtype, X, y, sample_weight, class_weight, validation
+            )
             if isinstance(model, MLP):
                 model._settle_head(task.head)  # if that is None, trying the loss out may yet settle it
             row_shape = pairing_shape(model, loss, training)
@@ -123,6 +119,7 @@ def fit(
         raise ValueError("early_stopping watches the validation loss. Also pass validation=, such as 0.1.")
     keeper = Keeper(model, parameters, early_stopping)
 
+    backend = "eager" if training.X.sparse else backend  # sparse products are SciPy's, and do not compile
     loop = _loop_for(model, loss, row_shape, optimizer, idle, backend)
 
     if isinstance(model, MLP):
@@ -131,7 +128,7 @@ def fit(
         model.classes = task.classes
     _seed_run(streams, optimizer, seed)
     history = History(optimizer)
-    may_pad = backend != "eager" and table.dtype == dtype and ignores_weightless_rows(model, loss)
+    may_pad = backend != "eager" and training.X.dtype == dtype and ignores_weightless_rows(model, loss)
     feed = Feed(training, batch_size, may_pad)
     bar = Progress(progress, epochs, len(training.rows), history)
     scored = len(training.rows) * bool(training_metrics) + (0 if held_out is None else 2 * len(held_out.rows))
@@ -272,29 +269,6 @@ def _undoing(
             stream.state.data = state
 
     return undo
-
-
-def _maps_features(model: Module) -> bool:
-    """Whether `model(X)` is a valid call. A model with its own `loss` need not offer it."""
-    if type(model) is MLP:
-        return True
-    arguments = inspect.signature(model.forward).parameters.values()
-    required = [
-        a for a in arguments if a.default is a.empty and a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)
-    ]
-    return type(model).forward is not Module.forward and len(required) <= 1
-
-
-def _output_shape(model: Module, X: Table) -> tuple[int, ...] | None:
-    """The shape of one row's outputs. Finding it also shows whether the model takes these features."""
-    try:
-        with no_grad():
-            outputs = model(as_input(next(X.blocks(2)).copy()))
-    except (IndexError, TypeError):
-        if not X.keep_integers():  # which a model that indexes with its features needs
-            raise
-        return _output_shape(model, X)
-    return outputs.shape[1:] if isinstance(outputs, Tensor | np.ndarray) else None
 
 
 def _seed_run(streams: list[RandomStream], optimizer: Optimizer, seed: int | None) -> None:
