@@ -21,7 +21,7 @@ from tinygrad_mlp.training import History, fit
 from tinygrad_mlp.training.data import take_in
 from tinygrad_mlp.training.objective import objective_of
 from tinygrad_mlp.training.pairing import pairing_shape
-from tinygrad_mlp.training.weights import flatten, unflatten
+from tinygrad_mlp.training.weights import EarlyStopping, flatten, unflatten
 
 _STEPS_WORTH_COMPILING = 200
 
@@ -36,15 +36,13 @@ class Stochastic:
         self._optimizer: Any = None
         self._objective: Any = None
         self._steps: Counter[int] = Counter()  # taken by partial_fit, for each number of rows
-        self._stalled = 0
-        self._best: Array | None = None
         self._last: Array | None = None  # the weights that early stopping replaced by the best ones
         estimator.loss_curve_ = []
         self._watch(estimator)
 
     def _watch(self, e: Any) -> None:
         """Start the attributes that record progress, by the validation score or else by the loss."""
-        self._early, self._stalled, self._best = e.early_stopping, 0, None
+        self._early, self._stopping = e.early_stopping, EarlyStopping()
         e.best_loss_ = None if self._early else np.inf
         e.best_validation_score_ = -np.inf if self._early else None
         e.validation_scores_ = [] if self._early else None
@@ -70,7 +68,7 @@ class Stochastic:
         if self._objective != (objective := e._objective()):
             self._objective = objective  # an equal one is kept, as `fit` has compiled it
         parameters = e.model_.parameters()
-        if self._best is not None and self._last is not None and (flatten(parameters) == self._best).all():
+        if self._last is not None and (flatten(parameters) == self._stopping.best).all():
             unflatten(parameters, self._last)
         e.n_iter_, self._converged = 0, False
         try:
@@ -95,9 +93,9 @@ class Stochastic:
                 warnings.warn(message, ConvergenceWarning, stacklevel=4)
         except KeyboardInterrupt:
             warnings.warn("Training interrupted by user.", stacklevel=4)
-        if self._best is not None:
+        if self._stopping.best is not None:
             self._last = flatten(parameters)
-            unflatten(parameters, self._best)
+            unflatten(parameters, self._stopping.best)
 
     def _backend(self, rows: int, batch_size: int, partial: bool) -> str | None:
         """Streams come in chunks of any size, and a size is worth compiling for only once it keeps coming."""
@@ -142,33 +140,31 @@ class Stochastic:
         e.loss_curve_.append(e.loss_)
         e.validation_loss_curve_.extend(history.val_loss[-1:])
         _say(e, f"Iteration {e.n_iter_}, loss = {e.loss_:.8f}")
-        self._stalled = 0 if self._gain(e, held_out) >= e.tol else self._stalled + 1
+        self._observe(e, held_out)
         policy = e.learning_rate if e.solver == "sgd" else "constant"
         if policy == "invscaling":
             self._set_rate(e.learning_rate_init / (e.t_ + 1) ** e.power_t)
-        if self._stalled > e.n_iter_no_change:
+        if self._stopping.stalled > e.n_iter_no_change:
             self._converged = policy != "adaptive" or self._optimizer.lr <= 1e-6
             if not self._converged:
                 self._set_rate(self._optimizer.lr / 5)
-                self._stalled = 0
+                self._stopping.stalled = 0
             action = "Stopping." if self._converged else f"The learning rate is now {self._optimizer.lr:g}."
             _say(e, f"No gain of tol={e.tol:g} in {e.n_iter_no_change} epochs. {action}")
         return self._converged
 
-    def _gain(self, e: Any, held_out: Any) -> float:
-        """By how much this epoch beats the best one so far, which it then becomes."""
+    def _observe(self, e: Any, held_out: Any) -> None:
         if not e.early_stopping:
-            gain, e.best_loss_ = e.best_loss_ - e.loss_, min(e.best_loss_, e.loss_)
-            return float(gain)
+            self._stopping.observe(e.loss_, tol=e.tol)
+            e.best_loss_ = self._stopping.lowest
+            return
         X, rows, y, weights = held_out
         with blas.asleep(2 * len(rows) * sum(x.size for x in self._optimizer.params), e.backend):
             score = e._validation_score(_scores(e.model_, X, rows), y, weights)
         e.validation_scores_.append(score)
         _say(e, f"Validation score: {score:f}")
-        gain = score - e.best_validation_score_
-        if gain > 0:
-            e.best_validation_score_, self._best = score, flatten(self._optimizer.params)
-        return float(gain)
+        self._stopping.observe(-score, flatten(self._optimizer.params), e.tol)
+        e.best_validation_score_ = -self._stopping.lowest
 
     def _set_rate(self, lr: float) -> None:
         # scikit-learn's velocity holds each gradient at the rate of its day; ours is multiplied by today's.

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,20 @@ def unflatten(tensors: Sequence[Tensor], values: Array) -> None:
         x.data[...] = part.reshape(x.shape)
 
 
+@dataclass
+class EarlyStopping:
+    """The lowest value so far, the state that gave it, and the epochs since one fell by at least `tol`."""
+
+    lowest: float = math.inf
+    best: Any = None
+    stalled: int = 0
+
+    def observe(self, value: float, state: Any = None, tol: float = math.ulp(0)) -> None:
+        self.stalled = 0 if self.lowest - value >= tol else self.stalled + 1
+        if value < self.lowest:
+            self.lowest, self.best = value, state
+
+
 class _Snapshot(NamedTuple):
     weights: Array
     buffers: list[tuple[Slot, Array]]
@@ -34,8 +49,7 @@ class Keeper:
     def __init__(self, model: Module, parameters: Sequence[Tensor], patience: int | None) -> None:
         self._model, self._parameters = model, parameters
         self._patience = 10 if patience is True else count(patience, "early_stopping") if patience else None
-        self._lowest = math.inf
-        self._best: _Snapshot | None = None
+        self._stopping = EarlyStopping()
         self._has_buffers = True  # or may get some in the first epoch
         self._last = self._snapshot()
         if not is_finite(self._last.weights):
@@ -57,17 +71,17 @@ class Keeper:
     def has_stalled(self, history: History) -> bool:
         if self._patience is None:
             return False
-        epoch = len(history.val_loss) - 1
-        if history.val_loss[epoch] < self._lowest:
-            self._lowest, self._best, history.best_epoch = history.val_loss[epoch], self._last, epoch
-        return epoch - (history.best_epoch or 0) >= self._patience
+        self._stopping.observe(history.val_loss[-1], self._last)
+        if not self._stopping.stalled:
+            history.best_epoch = len(history.val_loss) - 1
+        return self._stopping.stalled >= self._patience
 
     def restore_last(self) -> None:
         self._restore(self._last)
 
     def restore_best(self) -> None:
-        if self._best is not None:
-            self._restore(self._best)
+        if self._stopping.best is not None:
+            self._restore(self._stopping.best)
 
     def _restore(self, snapshot: _Snapshot) -> None:
         unflatten(self._parameters, snapshot.weights)
