@@ -39,7 +39,7 @@ def infer(model: Module, X: Any, dtype: np.dtype[Any], head: Activation = identi
         from tinygrad_mlp.compiler import jit
 
         with suppress(TraceError):  # the user's activation looks at values, and works eagerly
-            compiled = model._compiled().setdefault(f"infer {id(head)}", jit(predict))
+            compiled = model._cache().setdefault(f"infer {id(head)}", jit(predict))
             return _by_blocks(compiled, table, same_size=True)
     return _by_blocks(predict, table, same_size=False)
 

@@ -87,7 +87,7 @@ def floats(data: Any, dtype: np.dtype[Any], name: str) -> Any:
     cast = data if data.dtype == dtype else data.astype(dtype)
     if type(data) is Tensor or data.dtype.kind != "f":
         return cast
-    # What is left is jit's stand-in for an array.
+    # A subclass stands for a plain array, so it gets the same check, as an op.
     error = functools.partial(ValueError, f"{name} holds NaN or infinity. {_FINITE}")
     return ops.checked(cast, np.isfinite(cast), error=error)
 

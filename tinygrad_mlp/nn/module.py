@@ -14,11 +14,11 @@ from tinygrad_mlp.nn.state import read_state, write_state
 T = TypeVar("T")
 
 
-class Compiled:
-    """Holds a module's compiled functions as attributes. A copy or a pickle of it starts empty."""
+class Cache:
+    """Holds, as attributes, what can be made again. A copy or a pickle of it starts empty."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, ()
+        return Cache, ()
 
 
 class Module(Owner):
@@ -45,8 +45,8 @@ class Module(Owner):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
-    def _compiled(self) -> dict[str, Any]:
-        holder: Compiled = vars(self).setdefault("_functions", Compiled())
+    def _cache(self) -> dict[str, Any]:
+        holder: Cache = vars(self).setdefault("_cached", Cache())
         return vars(holder)
 
     def find(self, kind: type[T]) -> dict[str, T]:

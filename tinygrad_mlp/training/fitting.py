@@ -215,13 +215,13 @@ def _idle_parameters(
         )
     idle = [x for x in paths if x.requires_grad and x not in held]
     # An optimiser may be made for a part of the model, but the model must not have changed under it.
-    last, last_idle = model._compiled().get("idle", (None, ()))
+    last, last_idle = model._cache().get("idle", (None, ()))
     if idle and (stray or (last is optimizer and not set(idle) <= set(last_idle))):
         raise ValueError(
             f"The optimiser does not hold {[paths[x] for x in idle]}, as after a change of layers. "
             "Make a new one from model.parameters(), or freeze() what is not to be trained."
         )
-    model._compiled()["idle"] = optimizer, idle
+    model._cache()["idle"] = optimizer, idle
     return idle
 
 
@@ -230,10 +230,10 @@ def _loop_for(
 ) -> Loop:
     """The model's last loop if it is for the same objects, so that a second call compiles nothing."""
     key, name = (optimizer, loss, *idle), f"fit {backend} {row_shape}"
-    kept_key, loop = model._compiled().get(name, ((), None))
+    kept_key, loop = model._cache().get(name, ((), None))
     if list(map(id, key)) != list(map(id, kept_key)):
         loop = Loop(objective_of(model, loss, row_shape), optimizer, idle, backend)
-        model._compiled()[name] = key, loop
+        model._cache()[name] = key, loop
     return loop  # type: ignore[no-any-return]
 
 
