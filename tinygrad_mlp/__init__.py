@@ -29,7 +29,7 @@ _PUBLIC = {
     "autograd.transforms.derivatives": "grad hessian hvp jacobian jvp value_and_grad vjp",
     "compiler": "jit RetraceWarning",
     "nn": "MLP",
-    "training": "fit load save",
+    "training": "export fit load save",
     "explain": "derive draw",
     "check": "compare compare_mlp",
 }

@@ -78,12 +78,36 @@ def test_losses(ours, theirs, y):
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.2])
-def test_a_saved_mlp_loads_into_the_matching_sequential(dropout, tmp_path):
+@pytest.mark.parametrize("standardize", [False, True])
+def test_a_saved_mlp_loads_into_the_matching_sequential(dropout, standardize, tmp_path):
     from safetensors.torch import load_file
 
-    model = tm.MLP([5, 7, 3], "relu", dropout=dropout, seed=0).eval()
+    model = tm.MLP([5, 7, 3], "relu", dropout=dropout, seed=0)
+    tm.fit(model, X * 3 + 1, LABELS, epochs=1, standardize=standardize, backend="eager")
     tm.save(model, tmp_path / "model.safetensors")
     between = [torch.nn.ReLU(), torch.nn.Dropout(dropout)] if dropout else [torch.nn.ReLU()]
     theirs = torch.nn.Sequential(torch.nn.Linear(5, 7), *between, torch.nn.Linear(7, 3)).eval()
     theirs.load_state_dict(load_file(tmp_path / "model.safetensors"))
     np.testing.assert_allclose(theirs(torch.tensor(X).float()).detach(), model(X).numpy(), atol=1e-5)
+
+
+def test_embeddings_batch_normalisation_and_groups_follow_pytorch():
+    ours = tm.nn.Sequential(tm.nn.Embedding(3, 5, dtype="float64"), tm.nn.BatchNorm(5, dtype="float64"))
+    theirs = torch.nn.Sequential(torch.nn.Embedding(3, 5), torch.nn.BatchNorm1d(5)).double()
+    theirs.load_state_dict({key: torch.tensor(value) for key, value in ours.state_dict().items()})
+
+    def optimizer_of(optim, net):
+        groups = [
+            {"params": net[0].parameters(), "lr": 0.2, "weight_decay": 0},
+            {"params": net[1].parameters()},
+        ]
+        return optim.AdamW(groups, lr=0.05, weight_decay=0.1)
+
+    optimizer = optimizer_of(torch.optim, theirs)
+    for _ in range(4):
+        optimizer.zero_grad()
+        F.mse_loss(theirs(torch.tensor(LABELS)), torch.tensor(X)).backward()
+        optimizer.step()
+    tm.fit(ours, LABELS[:, None], X[:, None], 4, None, optimizer_of(tm.optim, ours), "mse")
+    for key, value in ours.state_dict().items():
+        np.testing.assert_allclose(value, theirs.state_dict()[key], atol=1e-9)

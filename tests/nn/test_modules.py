@@ -198,3 +198,24 @@ def test_a_state_loads_whole_or_not_at_all():
     np.testing.assert_array_equal(model.predict_proba(X), before)
     model.load_state_dict(other.state_dict())
     np.testing.assert_array_equal(model.predict_proba(X), other.predict_proba(X))
+
+
+def test_batch_normalisation_uses_the_batch_and_then_its_running_statistics():
+    layer = nn.BatchNorm(3, momentum=0.25, dtype="float64")
+    np.testing.assert_allclose(layer(X).numpy(), (X - X.mean(0)) / np.sqrt(X.var(0) + 1e-5))
+    expected = (X - X.mean(0) / 4) / np.sqrt(0.75 + X.var(0, ddof=1) / 4 + 1e-5)
+    np.testing.assert_allclose(layer(X[:1]).numpy(), expected[:1])
+    model = tm.MLP([3, 3, 3], layer, "linear")
+    model.predict(X)  # which must not move them
+    np.testing.assert_allclose(layer.eval()(X).numpy(), expected)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: tm.jit(tm.no_grad()(f))])
+def test_an_embedding_takes_only_its_codes(wrap):
+    layer = nn.Embedding(3, 2, seed=0)
+    look_up = wrap(layer)
+    for dtype in (int, float):
+        np.testing.assert_array_equal(look_up(np.array([2, 0], dtype)).numpy(), layer.weight.numpy()[[2, 0]])
+    for code in (-1, 3, 0.5, np.nan):
+        with pytest.raises(ValueError, match="codes 0 to 2"):
+            look_up(np.array([0, code]))

@@ -120,3 +120,32 @@ def test_a_step_changes_nothing_that_was_taken_from_a_parameter_before(shape, me
         np.testing.assert_array_equal(detached.numpy(), before)
         np.testing.assert_allclose(x.grad, before.sum())
         np.testing.assert_equal(state, saved)
+
+
+@pytest.mark.parametrize("method", [tm.optim.SGD, tm.optim.Adam, tm.optim.AdamW])
+def test_groups_move_as_optimisers_of_their_own_would(method):
+    def moved(make):
+        a, b = (tm.Tensor([1.0, -2.0], requires_grad=True) for _ in "ab")
+        optimizers = make(a, b)
+        for _ in range(3):
+            (a * a * b).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+                optimizer.lr /= 2
+        return [a.data, b.data]
+
+    np.testing.assert_allclose(
+        moved(
+            lambda a, b: [method([{"params": [a], "lr": 0.01, "weight_decay": 0}, b], 0.1, weight_decay=0.5)]
+        ),
+        moved(lambda a, b: [method([a], 0.01, weight_decay=0), method([b], 0.1, weight_decay=0.5)]),
+    )
+
+
+def test_bad_groups_are_refused():
+    w = tm.Tensor([1.0], requires_grad=True)
+    with pytest.raises(ValueError, match="two groups"):
+        tm.optim.SGD([w, {"params": w, "lr": 0.5}])
+    with pytest.raises(ValueError, match="momentum"):
+        tm.optim.SGD([{"params": [w], "momentum": 0.5}])

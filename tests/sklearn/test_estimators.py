@@ -79,8 +79,7 @@ SGD = {"solver": "sgd", "learning_rate_init": 0.05}
 )
 @pytest.mark.parametrize("weighted", [False, True])
 def test_unshuffled_training_equals_scikit_learns(kind, y, settings, weighted):
-    # Several batches are alike only without weights, and where no split has reordered the rows.
-    batch_size = "auto" if weighted or "early_stopping" in settings else 32
+    batch_size = "auto" if weighted else 32  # several batches are alike only without weights
     settings = SMALL | {"shuffle": False, "alpha": 0.3, "batch_size": batch_size} | settings
     weights = np.arange(80) % 4 if weighted else None
     ours = kind(**settings).fit(X, y, weights)
@@ -163,7 +162,11 @@ def test_trouble_is_reported():
 
 @pytest.mark.parametrize(
     ("estimator", "y"),
-    [(MLPClassifier(**SMALL), LABELS), (MLPRegressor(**SMALL, loss="poisson"), abs(X[:, 0]))],
+    [
+        (MLPClassifier(**SMALL), LABELS),
+        (MLPClassifier(**SMALL), X[:, :3].argmax(axis=1) + 1),
+        (MLPRegressor(**SMALL, loss="poisson"), abs(X[:, 0])),
+    ],
 )
 def test_the_saved_model_inside_predicts_the_same(tmp_path, estimator, y):
     tm.save(estimator.fit(X, y).model_, tmp_path / "model")
@@ -177,6 +180,88 @@ def test_a_custom_loss_pairs_the_rows_up(solver):
         for loss in (lambda p, y: (p.ravel() - y) ** 2, lambda p, y: (p - y) ** 2)
     )
     assert_allclose(flat, column)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "y"),
+    [
+        (
+            MLPClassifier(**SMALL, early_stopping=True, dropout=0.2, class_weight={"bee": 2}),
+            pd.Series(LABELS),
+        ),
+        (MLPClassifier(**SMALL, solver="lbfgs", class_weight={3: 2}), (X[:, 0] > 0) + 3),
+        (MLPClassifier(**SMALL | SGD, learning_rate="invscaling"), X > 0),
+        (MLPRegressor(**SMALL | {"random_state": np.random.RandomState(0)}), X[:, :2]),
+    ],
+)
+def test_a_saved_estimator_comes_back_and_carries_on(tmp_path, estimator, y):
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    tm.save(estimator.set_params(warm_start=True).fit(frame, y), tmp_path / "model")
+    loaded = tm.load(tmp_path / "model")
+    assert repr(loaded).split("RandomState")[0] == repr(estimator).split("RandomState")[0]
+    for name in vars(estimator):
+        if name.endswith("_") and name != "model_":
+            np.testing.assert_equal(getattr(loaded, name), getattr(estimator, name))
+    assert_array_equal(loaded.predict(frame), estimator.predict(frame), strict=True)
+    assert_array_equal(flat(loaded.fit(frame, y)), flat(estimator.fit(frame, y)))
+
+
+def test_an_estimator_that_a_file_cannot_hold_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="not fitted"):
+        tm.save(MLPRegressor(), tmp_path / "model")
+    with pytest.raises(ValueError, match="estimator's activation"):
+        tm.save(MLPRegressor(**SMALL, activation=np.sin).fit(X, X[:, 0]), tmp_path / "model")
+
+
+@pytest.mark.parametrize("solver", ["adam", "lbfgs"])
+def test_a_warm_fit_leaves_the_arrays_that_were_kept(solver):
+    estimator = MLPRegressor(**SMALL, solver=solver, warm_start=True).fit(X, X[:, 0])
+    kept, before = estimator.coefs_ + estimator.intercepts_, flat(estimator)
+    assert (flat(estimator.fit(X, X[:, 1])) != before).any()
+    assert_array_equal(np.concatenate(kept, axis=None), before)
+
+
+@pytest.mark.parametrize("y", [LABELS, X[:, 0] > 0, (X > 0) * 1, sparse.csr_matrix(X > 0), X[:, 0]])
+@pytest.mark.parametrize("change", [{}, {"out_activation_": "identity"}, {"activation": "tanh"}])
+def test_a_rebuilt_or_changed_estimator_predicts_as_scikit_learns(y, change):
+    kind = MLPRegressor if y.dtype == float else MLPClassifier
+    theirs = getattr(neural_network, kind.__name__)(
+        hidden_layer_sizes=(6, 5), max_iter=3, random_state=0
+    ).fit(X.astype("f4"), y)
+    fitted, rebuilt = kind(**SMALL).fit(X.astype("f4"), y), kind()
+    for name in ("coefs_", "intercepts_", "out_activation_", "n_layers_", "n_outputs_", "classes_"):
+        for ours in (fitted, rebuilt) if hasattr(theirs, name) else ():
+            setattr(ours, name, getattr(theirs, name))
+    for estimator in (theirs, fitted, rebuilt):
+        vars(estimator).update(change)
+    method = "predict" if kind is MLPRegressor else "predict_proba"
+    for ours in (fitted, rebuilt):  # float64 rows get float64 arithmetic
+        assert_allclose(getattr(ours, method)(X), getattr(theirs, method)(X), atol=1e-12, strict=True)
+    found, expected = fitted.predict(X), theirs.predict(X)
+    assert sparse.issparse(found) == sparse.issparse(y)
+    assert found.shape == expected.shape and (kind is MLPRegressor or not (found != expected).sum())
+
+
+def test_multi_label_targets_may_be_signs():
+    signs, bits = (MLPClassifier(**SMALL).fit(X, y) for y in (np.sign(X), X > 0))
+    assert_array_equal(flat(signs), flat(bits))
+
+
+def test_divergence_ends_early_stopping_on_its_best_epoch():
+    settings = SMALL | {"solver": "sgd", "learning_rate_init": 3, "batch_size": 72, "max_iter": 99}
+    estimator = MLPRegressor(**settings, activation="identity", early_stopping=True, n_iter_no_change=99)
+    with pytest.warns(ConvergenceWarning, match="diverged"):
+        estimator.fit(X, X[:, 0], X_val=X[:9], y_val=X[:9, 0])
+    assert estimator.score(X[:9], X[:9, 0]) == pytest.approx(np.nanmax(estimator.validation_scores_))
+
+
+def test_errors_name_the_users_labels_and_columns():
+    with pytest.raises(ValueError, match=r"\['b'\]"):
+        MLPClassifier(early_stopping=True).fit(X, ["a"] * 79 + ["b"])
+    with pytest.raises(ValueError, match=r"warm_start needs.*\['ant' 'bee'\]"):
+        MLPClassifier(**SMALL, warm_start=True).fit(X, LABELS).fit(X[:2], ["ant", "bee"])
+    with pytest.raises(ValueError, match="row 0, column 'age'"):
+        MLPClassifier().fit(pd.DataFrame(X, columns=list("abcd")).assign(age=np.nan), LABELS)
 
 
 def search(n_jobs):

@@ -45,3 +45,14 @@ def trained(X=X, y=y, model=None, **settings):
     model = model or mlp()
     fit(model, X, y, **settings)
     return weights(model)
+
+
+class Mixed(tm.nn.Module):
+    """Takes numbers and a category's code."""
+
+    def __init__(self):
+        self.norm, self.embedding = tm.nn.BatchNorm(4), tm.nn.Embedding(3, 2, seed=0)
+        self.last = tm.nn.Linear(6, 3, seed=1)
+
+    def forward(self, numbers, codes):
+        return self.last(np.concatenate([self.norm(numbers), self.embedding(codes)], axis=1))

@@ -1,12 +1,14 @@
 import json
 import os
 import pickle
+import stat
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors import safe_open
@@ -171,6 +173,76 @@ def test_format_1_still_loads():
     assert (type(optimizer), optimizer.lr, optimizer.epoch) == (tm.optim.Adam, 0.01, 7)
 
 
+def test_format_1_resumes():
+    model, optimizer = tm.load(Path(__file__).with_name("format-1.safetensors"), optimizer=True)
+    history = fit(model, [[100, 1], [1, 100]], ["no", "yes"], optimizer=optimizer)
+    assert (optimizer.epoch, history.standardized) == (10, ())
+
+
+def test_format_2_still_loads():
+    model, optimizer = tm.load(Path(__file__).with_name("format-2.safetensors"), optimizer=True)
+    # It holds the weights [[1, 2], [3, -4]], no biases, the means [10, 200] and the deviations [2, 100].
+    frame = pd.DataFrame({"weight": [300, 100], "age": [12, 12]})
+    assert_array_equal(model(frame).numpy(), [[3, -1], [-1, 7]])
+    assert model.predict(frame).tolist() == [-1, 1]
+    fit(model, frame, [1, -1], epochs=1, optimizer=optimizer)
+    # Adam's first step moves each entry by its rate, and the bias is in a group with a tenth of it.
+    assert_allclose(abs(model.layers[0].weight.data[:, 1] - [2, -4]), 0.01, rtol=1e-3)
+    assert optimizer._groups == ((1, None), (0.1, 0))
+
+
+@pytest.mark.parametrize("room", [0, files._MOST_EXACT_BYTES_IN_HEADER])
+def test_the_arrays_of_a_standardising_model_are_plain_layers(path, room, monkeypatch):
+    monkeypatch.setattr(files, "_MOST_EXACT_BYTES_IN_HEADER", room)
+    model, raw = mlp(2, head="linear"), X * 20 + 100
+    fit(model, raw, raw[:, :2])
+    tm.save(model, path)
+    W1, b1, W2, b2 = (load_file(path)[f"{i}.{name}"] for i in (0, 2) for name in ("weight", "bias"))
+    assert_allclose(np.tanh(raw @ W1.T + b1) @ W2.T + b2, model.predict(raw), rtol=1e-5)
+    assert_array_equal(tm.load(path).predict(raw), model.predict(raw))
+
+
+def test_every_built_in_layer_comes_back_also_inside_an_mlp(path):
+    inner = tm.MLP([8, 5, 3], head="softmax", seed=0)
+    inner.layers[0] = nn.Sequential(nn.Linear(8, 5), nn.BatchNorm(5, 0.1, 0.3))
+    model, codes = nn.Sequential(nn.Embedding(7, 8), inner), X.astype(int) + 3
+    fit(model, codes, codes % 3, loss="cross_entropy")
+    model.swapped = np.arange(3, dtype=">f4")
+    tm.save(model, path)
+    loaded = tm.load(path)
+    assert repr(loaded) == repr(model) and loaded.swapped.tolist() == [0, 1, 2]
+    assert_array_equal(loaded(codes).numpy(), model(codes).numpy())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: setattr(m, "forward", lambda x: 2 * tm.MLP.forward(m, x)), "MLP's forward was replaced"),
+        (lambda m: setattr(m.layers[0], "forward", tm.sin), "Linear's forward was replaced"),
+        (lambda m: setattr(m.layers[1], "weight", m.layers[0].weight.T), "weight is made from another"),
+        (lambda m: setattr(m.freeze().layers[1], "weight", m.layers[0].weight.T), "made from another"),
+        (lambda m: setattr(m.layers[1], "bias", np.ones(4)), "bias is made from"),
+    ],
+)
+def test_a_model_that_would_load_as_another_is_not_saved(path, change, message):
+    change(model := mlp(4))
+    with pytest.raises(ValueError, match=message):
+        tm.save(model, path)
+
+
+def test_a_pipe_is_not_replaced_and_the_folder_is_synced(path, monkeypatch):
+    os.mkfifo(pipe := path.with_name("pipe"))
+    with pytest.raises(OSError, match="pipe or device"):
+        tm.save(mlp(), pipe)
+    assert pipe.is_fifo()
+    synced = []
+    monkeypatch.setattr(
+        os, "fsync", lambda descriptor: synced.append(stat.S_ISDIR(os.fstat(descriptor).st_mode))
+    )
+    tm.save(mlp(), path)
+    assert synced == [False, True]
+
+
 def test_a_failed_save_leaves_the_old_file_and_no_other(path, monkeypatch):
     def full_disk(descriptor):
         raise OSError("No space left on device")
@@ -211,8 +283,8 @@ def test_every_cut_and_every_flipped_bit_is_noticed(path):
 def test_foreign_and_newer_files(path):
     with pytest.raises(ModelFileError, match="no optimiser"):
         tm.load(path, optimizer=True)
-    rewrite(path, version="2")
-    with pytest.raises(ModelFileError, match=r"version 2.*Upgrade"):
+    rewrite(path, version="3")
+    with pytest.raises(ModelFileError, match=r"version 3.*Upgrade"):
         tm.load(path)
     save_file({"w": X}, path)
     with pytest.raises(ModelFileError, match=r"not one that tm\.save wrote"):

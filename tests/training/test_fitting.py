@@ -434,3 +434,23 @@ def test_weights_whose_squares_overflow_are_still_finite():
     history = tm.fit(model, [[1, 0], [-1, 0]], [0, 1], epochs=2, backend="eager")
     assert np.isfinite(history.loss).all()
     assert (model.layers[0].weight.data[:, 1] == np.float32(1e30)).all()
+
+
+def test_a_rate_and_the_full_batch():
+    model = mlp()
+    expected = trained(
+        model=model, batch_size=72, validation=0.2, optimizer=tm.optim.Adam(model.parameters(), 0.1)
+    )
+    assert_array_equal(trained(lr=0.1, batch_size=None, validation=0.2), expected)
+    with pytest.raises(ValueError, match=r"set optimizer\.lr"):
+        fit(model, X, y, lr=0.1, optimizer=tm.optim.Adam(model.parameters()))
+
+
+def test_a_schedule_that_has_run_out_says_so():
+    model, schedule = mlp(), tm.optim.cosine(3)
+    optimizer = fit(model, X, y, schedule=schedule).optimizer
+    with pytest.raises(ValueError, match=r"schedule has run out.*has run 3"):
+        fit(model, X, y, schedule=schedule, optimizer=optimizer)
+    optimizer.epoch = 2
+    with pytest.warns(UserWarning, match="schedule has run out"):
+        fit(model, X, y, schedule=schedule, optimizer=optimizer)

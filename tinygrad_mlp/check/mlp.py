@@ -10,7 +10,7 @@ from tinygrad_mlp.check.claims import Array, Gradients
 from tinygrad_mlp.check.comparison import compare
 from tinygrad_mlp.check.report import Report
 from tinygrad_mlp.nn.activations import label, name_of
-from tinygrad_mlp.nn.inputs import encode, numeric, text_labels
+from tinygrad_mlp.nn.inputs import numeric
 
 
 def compare_mlp(model: nn.MLP, X: Any, y: Any) -> Report:
@@ -32,8 +32,11 @@ def compare_mlp(model: nn.MLP, X: Any, y: Any) -> Report:
             f"There is no hand formula for the activation {label(model.activation)}. Give yours to compare."
         )
     twin = nn.MLP(model.sizes, activation, model.head, model.squash, dtype="float64")
-    if model.classes is not None and (labels := text_labels(y)) is not None:
-        y = encode(labels, model.classes)
+    for layer, own in zip(twin.layers, model.layers, strict=True):
+        for name in layer._scale_names:
+            scale = getattr(own, name)
+            setattr(layer, name, None if scale is None else scale.astype(np.float64))
+    X, y = model._features(X), model._targets(y)
     twin.loss(X, y)  # refuses bad data in the model's own words
     X = numeric(X, "X").astype(np.float64).reshape(-1, model.sizes[0])
     y = numeric(y, "y")  # the tape gets the labels as training does, and the formulas get one-hot rows
@@ -54,7 +57,16 @@ def compare_mlp(model: nn.MLP, X: Any, y: Any) -> Report:
 
     def by_hand(params: Gradients) -> Gradients:
         columns = {name: x.reshape(len(x), -1) for name, x in params.items()}
-        grads = hand.backward(columns, hand.forward(columns, X.T, model.head, model.squash, activation), Y.T)
+        # The formulas get standardised features, and a last layer that gives the targets' own units.
+        first, last = twin.layers[0], twin.layers[-1]
+        A0 = X if first._input_scale is None else (X - first._input_mean.data) / first._input_scale.data
+        scale, mean = 1, 0
+        if last._output_scale is not None:
+            scale, mean = last._output_scale.data[:, None], last._output_mean.data[:, None]
+        W, b = f"W{depth}", f"b{depth}"
+        columns |= {W: scale * columns[W], b: scale * columns[b] + mean}
+        grads = hand.backward(columns, hand.forward(columns, A0.T, model.head, model.squash, activation), Y.T)
+        grads |= {f"d{name}": scale * grads[f"d{name}"] for name in (W, b)}
         fused = () if model.squash else ("dP", f"dA{depth}")  # the stable losses start from the scores
         as_rows: dict[str, Any] = {"W": np.asarray, "b": np.ravel}
         return {

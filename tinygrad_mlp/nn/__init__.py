@@ -1,7 +1,7 @@
 """Modules, the MLP and losses, all written with the engine's ops."""
 
 from tinygrad_mlp.nn.activations import ACTIVATIONS
-from tinygrad_mlp.nn.layers import Dropout, LayerNorm, Linear, Sequential
+from tinygrad_mlp.nn.layers import BatchNorm, Dropout, Embedding, LayerNorm, Linear, Sequential
 from tinygrad_mlp.nn.losses import binary_cross_entropy, cross_entropy, huber, likelihood_loss, mse, poisson
 from tinygrad_mlp.nn.mlp import MLP
 from tinygrad_mlp.nn.module import Module
@@ -9,7 +9,9 @@ from tinygrad_mlp.nn.module import Module
 __all__ = [
     "ACTIVATIONS",
     "MLP",
+    "BatchNorm",
     "Dropout",
+    "Embedding",
     "LayerNorm",
     "Linear",
     "Module",

@@ -10,8 +10,9 @@ from tinygrad_mlp.autograd.array.eager import EAGER
 from tinygrad_mlp.autograd.core.runner import mode, switched
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import TraceError
-from tinygrad_mlp.nn.activations import Activation, identity
-from tinygrad_mlp.nn.inputs import Array, is_sparse
+from tinygrad_mlp.nn.activations import Activation
+from tinygrad_mlp.nn.columns import names_of
+from tinygrad_mlp.nn.inputs import Array, floats, is_sparse
 from tinygrad_mlp.nn.layers import Predicting
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.table import Table, as_input, stored
@@ -21,7 +22,7 @@ _COMPILED_BLOCK_ROWS = 2048  # enough for threads to share every op
 _COMPILED_FROM_ROWS = 50_000
 
 
-def infer(model: Module, X: Any, dtype: np.dtype[Any], head: Activation = identity) -> Array:
+def infer(model: Module, X: Any, dtype: np.dtype[Any], head: Activation, takes_sparse: bool) -> Array:
     """`head(model(X))` for a model that starts with `Linear`, on one example or a table of any size."""
 
     def predict(block: Any) -> Tensor:
@@ -31,15 +32,16 @@ def infer(model: Module, X: Any, dtype: np.dtype[Any], head: Activation = identi
     if mode.runner is not EAGER:  # whatever is stacked on it must see each op
         return predict(X).numpy()
     with switched(recording=False):
-        X = X if type(X) is np.ndarray or is_sparse(X) else stored(X, "X")
+        if type(X) is not np.ndarray and not is_sparse(X):
+            X = floats(X, dtype, "X") if names_of(X) else stored(X, "X")  # an error names the column
     if X.ndim < 2 or X.shape[0] <= _BLOCK_ROWS:
         return predict(X).numpy()
-    table = Table(X, dtype, takes_sparse=True)
+    table = Table(X, dtype, takes_sparse=takes_sparse)
     if len(table) >= _COMPILED_FROM_ROWS and not table.sparse:
         from tinygrad_mlp.compiler import jit
 
         with suppress(TraceError):  # the user's activation looks at values, and works eagerly
-            compiled = model._cache().setdefault(f"infer {id(head)}", jit(predict))
+            compiled = model._cache().setdefault(f"infer {id(getattr(head, '__func__', head))}", jit(predict))
             return _by_blocks(compiled, table, same_size=True)
     return _by_blocks(predict, table, same_size=False)
 

@@ -1,4 +1,4 @@
-"""Features, targets and labels as users hold them, turned into numbers or refused with the row at fault."""
+"""Features and targets as users hold them, turned into numbers or refused with the cell at fault."""
 
 import functools
 import math
@@ -13,9 +13,9 @@ from tinygrad_mlp.autograd.core.errors import ShapeError
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import UnsupportedError
 from tinygrad_mlp.autograd.quick import flat_dot
+from tinygrad_mlp.nn.columns import Names, names_of
 
 Array = NDArray[Any]
-NEW_CLASSES = "To train on other classes, as after replacing the last layer, set model.classes = None."
 _ONE_BLAS_THREAD = 10_000  # a longer dot product wakes threads, which then spin against compiled code
 _FINITE = "Fill in or drop missing values, and scale very large ones."
 
@@ -24,16 +24,19 @@ def is_sparse(data: Any) -> bool:
     return hasattr(data, "tocsr")
 
 
-def place(index: Any, first_row: int = 0) -> str:
+def place(index: Any, first_row: int = 0, columns: Names | None = None) -> str:
     """An index into a table, in words."""
     row, *rest = map(int, index) if len(index) else [0]
-    return f"row {first_row + row}" + (f", column {', '.join(map(str, rest))}" if rest else "")
+    column = ", ".join(repr(columns[i] if columns else i) for i in rest)
+    return f"row {first_row + row}" + (f", column {column}" if rest else "")
 
 
 def numeric(data: Any, name: str) -> Array:
     """`data` as an array of any real dtype, copied only if it has to be."""
     if is_sparse(data):
         return as_array(data.toarray())
+    if type(data) is not np.ndarray and (columns := names_of(data)):
+        return _frame_values(data, name, columns)
     try:
         return as_array(data)
     except (UnsupportedError, ValueError) as error:
@@ -42,14 +45,33 @@ def numeric(data: Any, name: str) -> Array:
         raise ValueError(_why_not_numeric(data, name)) from error
 
 
-def _why_not_numeric(data: Any, name: str) -> str:
+def _frame_values(frame: Any, name: str, columns: Names) -> Array:
+    """Asked for as a whole, columns of several types would come as a Python object for each cell."""
+    is_pandas = hasattr(type(frame), "iloc")
+    if is_pandas and all(isinstance(t, np.dtype) and t.kind in "fiub" for t in set(frame.dtypes)):
+        return as_array(frame.to_numpy(np.result_type(*set(frame.dtypes))))
+    parts = []
+    for position, column in enumerate(columns):
+        values = frame.iloc[:, position] if is_pandas else frame[column]
+        try:
+            parts.append(as_array(values))
+        except UnsupportedError as error:
+            cells = np.asarray(values).astype(object)[:, None]
+            raise ValueError(_why_not_numeric(cells, name, Names([column]))) from error
+    return np.column_stack(parts)
+
+
+def _why_not_numeric(data: Any, name: str, columns: Names | None = None) -> str:
     cells = np.asarray(data, dtype=object)
     for index, cell in np.ndenumerate(cells):
         if np.ndim(cell) and np.shape(cell) != np.shape(cells.flat[0]):
             sizes = f"row 0 has {np.size(cells.flat[0])} values and {place(index)} has {np.size(cell)}"
             return f"The rows of {name} differ in length: {sizes}."
         if not np.ndim(cell) and np.asarray(cell).dtype.kind not in "fiub":
-            return f"{name} holds {cell!r} in {place(index)}, which is not a real number. Encode or drop it."
+            where = place(index, columns=columns)
+            return f"{name} holds {cell!r} in {where}, which is not a real number. Encode or drop it."
+    if columns:
+        return f"Column {columns[0]!r} of {name} does not hold real numbers. Encode or drop it."
     return f"{name} is not a table of real numbers. Convert it with np.array({name}.tolist(), float)."
 
 
@@ -60,7 +82,9 @@ def is_finite(values: Array) -> bool:
     return math.isfinite(total) or bool(np.isfinite(values).all())
 
 
-def finite(array: Any, dtype: np.dtype[Any], name: str, first_row: int = 0) -> Any:
+def finite(
+    array: Any, dtype: np.dtype[Any], name: str, first_row: int = 0, columns: Names | None = None
+) -> Any:
     """A dense or CSR `array` in `dtype`, provided that every value is finite there."""
     cast, dense = array, isinstance(array, np.ndarray)
     if array.dtype != dtype:
@@ -74,7 +98,7 @@ def finite(array: Any, dtype: np.dtype[Any], name: str, first_row: int = 0) -> A
             what = (
                 "NaN" if np.isnan(value) else value if np.isinf(value) else f"{value}, too large for {dtype},"
             )
-            raise ValueError(f"{name} holds {what} in {place(index, first_row)}. {_FINITE}")
+            raise ValueError(f"{name} holds {what} in {place(index, first_row, columns)}. {_FINITE}")
     return cast
 
 
@@ -83,7 +107,7 @@ def floats(data: Any, dtype: np.dtype[Any], name: str) -> Any:
     if type(data) is np.ndarray and data.dtype is dtype and math.isfinite(flat_dot(data, data)):
         return data
     if not isinstance(data, Tensor):
-        return finite(numeric(data, name), dtype, name)
+        return finite(numeric(data, name), dtype, name, columns=names_of(data))
     cast = data if data.dtype == dtype else data.astype(dtype)
     if type(data) is Tensor or data.dtype.kind != "f":
         return cast
@@ -119,33 +143,3 @@ def weights_of(given: Any, count: int, dtype: np.dtype[Any], name: str) -> Any:
     if weights.shape not in ((count,), (count, 1)):
         raise ShapeError(f"{name} needs {count} numbers, and has shape {weights.shape}.")
     return within(weights.reshape(count), math.inf, name, "A weight cannot be negative.")
-
-
-def text_labels(y: Any) -> Array | None:
-    """`y` as an array of strings if it holds any, else None."""
-    if isinstance(y, Tensor) or is_sparse(y):
-        return None
-    labels = y if isinstance(y, np.ndarray) else np.asarray(y, None if hasattr(y, "shape") else object)
-    if labels.dtype.kind in "US":
-        return labels.astype(str, copy=False)
-    if labels.dtype.kind not in "OT" or not any(isinstance(label, str) for label in labels.flat):
-        return None
-    for index, label in np.ndenumerate(labels):
-        if not isinstance(label, str):
-            raise ValueError(
-                f"y holds {label!r} in {place(index)}, among string labels. Label or drop that row."
-            )
-    return np.array(labels.tolist(), str)
-
-
-def encode(labels: Array, classes: Array, name: str = "y") -> Array:
-    """The position of each label among the sorted `classes`."""
-    positions = np.minimum(np.searchsorted(classes, labels), len(classes) - 1)
-    for index in np.argwhere(classes[positions] != labels)[:1]:
-        known = np.array2string(classes, separator=", ", threshold=20)
-        label = labels.item(*index)
-        raise ValueError(
-            f"{name} holds the unknown label {label!r} in row {index[0]}. The classes are {known}. "
-            + NEW_CLASSES
-        )
-    return np.asarray(positions)

@@ -1,5 +1,6 @@
 """The layers that models are made of."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,8 +16,8 @@ from tinygrad_mlp.autograd.core.runner import Stacked, mode
 from tinygrad_mlp.autograd.core.tensor import Tensor, apply
 from tinygrad_mlp.autograd.transforms.custom import custom_op
 from tinygrad_mlp.nn.activations import Activation, label, resolve
-from tinygrad_mlp.nn.inputs import finite, floats, is_sparse
-from tinygrad_mlp.nn.module import Module, count, float_dtype
+from tinygrad_mlp.nn.inputs import Array, finite, floats, is_sparse, numeric, place
+from tinygrad_mlp.nn.module import Module, float_dtype, whole_number
 
 
 class Linear(Module):
@@ -31,6 +32,12 @@ class Linear(Module):
     """
 
     _parameter_names = frozenset({"weight", "bias"})
+    # Where `fit` standardises an MLP's data, its first layer has the former pair and its last the latter.
+    _scale_names = ("_input_mean", "_input_scale", "_output_mean", "_output_scale")
+    _input_mean: Any = None
+    _input_scale: Any = None
+    _output_mean: Any = None
+    _output_scale: Any = None
 
     def __init__(
         self,
@@ -43,7 +50,7 @@ class Linear(Module):
         dtype: DTypeLike = "float32",
         seed: Any = None,
     ) -> None:
-        n_in, n_out, dtype = count(n_in, "n_in"), count(n_out, "n_out"), float_dtype(dtype)
+        n_in, n_out, dtype = whole_number(n_in, "n_in"), whole_number(n_out, "n_out"), float_dtype(dtype)
         if init not in ("glorot", "he"):
             raise ValueError(f"init must be 'glorot' or 'he', not {init!r}.")
         bound = gain * math.sqrt(6 / (n_in if init == "he" else n_in + n_out))
@@ -55,17 +62,32 @@ class Linear(Module):
     def forward(self, x: Any) -> Tensor:
         weight = self.weight
         if type(x) is not Tensor:
-            if type(x) is not np.ndarray and is_sparse(x):
+            if type(x) is not np.ndarray and is_sparse(x) and self._input_scale is None:
                 x = _fitting(finite(x.tocsr(copy=True), weight.dtype, "X"), weight)
                 return self._shifted(_sparse_product(x, weight))
             x = floats(x, weight.dtype, "X")
         if _fitting(x, weight).dtype != weight.dtype:
             x = x.astype(weight.dtype)
+        if self._input_scale is not None:
+            x = ops.subtract(x, self._input_mean) / self._input_scale
         z = apply(ops.matmul_op, x, weight, transposed=True) if x.ndim <= 2 else ops.matmul(x, weight.T)
         return self._shifted(z)
 
     def _shifted(self, z: Tensor) -> Tensor:
-        return z if self.bias is None else apply(ops.add, z, self.bias)
+        z = z if self.bias is None else apply(ops.add, z, self.bias)
+        return z if self._output_scale is None else z * self._output_scale + self._output_mean
+
+    def in_raw_units(self) -> tuple[Array, Array]:
+        """The `W` and `b` for which the layer gives `x Wᵀ + b`, with any standardising folded in."""
+        W = self.weight.numpy().astype(float)
+        b = np.zeros(len(W)) if self.bias is None else self.bias.numpy().astype(float)
+        if self._input_scale is not None:
+            W = W / self._input_scale.numpy()
+            b = b - W @ self._input_mean.numpy()
+        if self._output_scale is not None:
+            scale = self._output_scale.numpy()
+            W, b = W * scale[:, None], b * scale + self._output_mean.numpy()
+        return W.astype(self.weight.dtype), b.astype(self.weight.dtype)
 
     def settings(self) -> dict[str, Any]:
         n_out, n_in = self.weight.shape
@@ -84,7 +106,7 @@ class LayerNorm(Module):
     def __init__(self, size: int, eps: float = 1e-5, *, dtype: DTypeLike = "float32") -> None:
         if not eps >= 0:
             raise ValueError(f"eps cannot be negative, and is {eps}.")
-        self.weight = Tensor(np.ones(count(size, "size")), True, float_dtype(dtype), "gain")
+        self.weight = Tensor(np.ones(whole_number(size, "size")), True, float_dtype(dtype), "gain")
         self.bias = Tensor(np.zeros(size), True, dtype, "shift")
         self.eps = float(eps)
 
@@ -98,10 +120,99 @@ class LayerNorm(Module):
         return {"size": self.weight.size, "eps": self.eps, "dtype": self.weight.dtype.name}
 
 
+class BatchNorm(Module):
+    """`(x - mean) / sqrt(variance + eps) · weight + bias`, for each of the `size` entries of the last axis.
+
+    Training uses the batch's mean and variance, and moves `running_mean` and `running_var` that way by
+    `momentum`. After `eval()`, and for a batch of one row, which has no variance, those are used.
+
+    >>> BatchNorm(1, eps=0.0)([[1.0], [3.0]]).numpy().ravel()
+    array([-1.,  1.], dtype=float32)
+    """
+
+    _parameter_names = Linear._parameter_names
+
+    def __init__(
+        self, size: int, eps: float = 1e-5, momentum: float = 0.1, *, dtype: DTypeLike = "float32"
+    ) -> None:
+        if not (eps >= 0 and 0 <= momentum <= 1):
+            raise ValueError(
+                f"eps cannot be negative, and momentum is from 0 to 1. Got {eps} and {momentum}."
+            )
+        self.weight = Tensor(np.ones(whole_number(size, "size")), True, float_dtype(dtype), "gain")
+        self.bias = Tensor(np.zeros(size), True, dtype, "shift")
+        self.running_mean, self.running_var = Tensor(np.zeros(size, dtype)), Tensor(np.ones(size, dtype))
+        self.eps, self.momentum = float(eps), float(momentum)
+
+    def forward(self, x: Any) -> Tensor:
+        x = as_tensor(_fitting(floats(x, self.weight.dtype, "X"), self.weight))
+        axes, rows = tuple(range(x.ndim - 1)), math.prod(x.shape[:-1])
+        if rows > 1 and _is_training(self):
+            mean = ops.mean(x, axes)
+            centred = x - mean
+            variance = ops.mean(ops.square(centred), axes)
+            self._track(self.running_mean, mean.detach())
+            self._track(self.running_var, variance.detach() * (rows / (rows - 1)))
+        else:
+            centred, variance = x - self.running_mean, self.running_var
+        return ops.add(centred * (self.weight / ops.sqrt(variance + self.eps)), self.bias)
+
+    def _track(self, running: Tensor, now: Tensor) -> None:
+        running.data = running * (1 - self.momentum) + now * self.momentum
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "size": self.weight.size,
+            "eps": self.eps,
+            "momentum": self.momentum,
+            "dtype": self.weight.dtype.name,
+        }
+
+
+class Embedding(Module):
+    """A learned vector for each of `count` categories: codes of shape (...) give (..., size).
+
+    Codes are the whole numbers 0 to `count - 1`, in any dtype. The vectors start standard normal.
+
+    >>> Embedding(10, 4)([[1, 9], [0, 0], [2, 5]]).shape
+    (3, 2, 4)
+    """
+
+    _parameter_names = Linear._parameter_names
+
+    def __init__(self, count: int, size: int, *, dtype: DTypeLike = "float32", seed: Any = None) -> None:
+        shape = whole_number(count, "count"), whole_number(size, "size")
+        self.weight = Tensor(
+            np.random.default_rng(seed).standard_normal(shape), True, float_dtype(dtype), "E"
+        )
+
+    def forward(self, codes: Any) -> Tensor:
+        codes, count = codes if isinstance(codes, Tensor) else numeric(codes, "X"), len(self.weight)
+        known = (codes >= 0) & (codes < count)
+        if codes.dtype.kind == "f":
+            known = known & (codes == np.floor(codes))
+        rule = f"An Embedding of {count} categories takes the codes 0 to {count - 1}."
+        if isinstance(codes, Tensor):
+            error = functools.partial(ValueError, f"X holds an unknown code. {rule}")
+            return self.weight[
+                ops.checked(np.where(known, codes.detach(), 0).astype(np.intp), known, error=error)
+            ]
+        for index in np.argwhere(~known)[:1]:
+            raise ValueError(f"X holds {codes[tuple(index)]} in {place(index)}. {rule}")
+        return self.weight[codes.astype(np.intp)]
+
+    def settings(self) -> dict[str, Any]:
+        return {"count": self.weight.shape[0], "size": self.weight.shape[1], "dtype": self.weight.dtype.name}
+
+
 class Predicting(Stacked):
-    """Turns dropout off in one thread, where `eval()` would change the model under the others."""
+    """Acts as `eval()` in one thread, where the real one would change the model under the others."""
 
     predicting = True
+
+
+def _is_training(module: Module) -> bool:
+    return module.training and not getattr(mode.runner, "predicting", False)
 
 
 class Dropout(Module):
@@ -119,7 +230,7 @@ class Dropout(Module):
 
     def forward(self, x: Any) -> Tensor:
         x = as_tensor(x)
-        if not (self.training and self.p) or getattr(mode.runner, "predicting", False):
+        if not (self.p and _is_training(self)):
             return x  # type: ignore[no-any-return]
         kept = self.stream.uniform(x.shape) >= self.p
         return ops.multiply(x, kept.astype(x.dtype) * (1 / (1 - self.p)))

@@ -14,6 +14,7 @@ from tinygrad_mlp.autograd.core.errors import ShapeError
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.ops.links import logs_of
 from tinygrad_mlp.nn.inputs import binary, counts, floats, numeric, weights_of
+from tinygrad_mlp.nn.labels import class_weights
 
 
 def cross_entropy(
@@ -42,7 +43,7 @@ def cross_entropy(
     if sample_weight is not None:
         weights = _row_weights(sample_weight, z)
     if class_weight is not None:
-        weights = weights * weights_of(class_weight, classes, z.dtype, "class_weight")
+        weights = weights * class_weights(class_weight, range(classes), z.dtype)
     return ops.divide(ops.nll(log_p, target * weights, count=1), _nonzero((hard * weights).sum()))
 
 

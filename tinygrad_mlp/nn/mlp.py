@@ -13,10 +13,13 @@ from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn import losses
 from tinygrad_mlp.nn.activations import RECTIFIERS, Activation, identity, label, name_of, resolve
+from tinygrad_mlp.nn.columns import by_name
 from tinygrad_mlp.nn.inference import infer
-from tinygrad_mlp.nn.inputs import Array, encode, text_labels
+from tinygrad_mlp.nn.inputs import Array, numeric
+from tinygrad_mlp.nn.labels import are_numbers, encode, text_labels
 from tinygrad_mlp.nn.layers import Dropout, Linear
-from tinygrad_mlp.nn.module import Module, count
+from tinygrad_mlp.nn.module import Module, whole_number
+from tinygrad_mlp.nn.slots import slots_of
 
 _LOSSES = {
     "softmax": losses.cross_entropy,
@@ -59,7 +62,7 @@ class MLP(Module):
     ) -> None:
         if np.ndim(sizes) != 1 or len(sizes) < 2:
             raise ValueError(f"sizes lists the features, any hidden layers and the outputs. Got {sizes!r}.")
-        sizes = [count(size, "Each of sizes") for size in sizes]
+        sizes = [whole_number(size, "Each of sizes") for size in sizes]
         self.head = head or usual_head(sizes[-1])
         self._head_given = self._head_settled = head is not None or bool(squash)
         if self.head == "softmax" and sizes[-1] == 1:
@@ -114,21 +117,43 @@ class MLP(Module):
         return self._start is not None and self._start == self._fingerprint()
 
     def _fingerprint(self) -> int:
-        return hash(
-            tuple(zlib.crc32(x._value.tobytes()) for x in self.find(Tensor).values() if x.dtype.kind == "f")
-        )
+        values = (slot.item._value for slot in slots_of(self) if slot.is_parameter)
+        return hash(tuple(zlib.crc32(np.ascontiguousarray(x).data) for x in values))
 
     @property
     def sizes(self) -> list[int]:
-        return [self.layers[0].weight.shape[1], *(layer.weight.shape[0] for layer in self.layers)]
+        linears = list(self.find(Linear).values()) if set(map(type, self.layers)) != {Linear} else self.layers
+        return [linears[0].weight.shape[1], *(layer.weight.shape[0] for layer in linears)]
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.layers[0].weight.dtype
+        first = self.layers[0]
+        return first.weight.dtype if isinstance(first, Linear) else self.parameters()[0].dtype
+
+    @property
+    def _takes_sparse(self) -> bool:
+        return type(self.layers[0]) is Linear and self.layers[0]._input_scale is None
+
+    def _labels(self) -> Array | None:
+        return None if self.classes is None else np.asarray(self.classes)
+
+    def _features(self, X: Any) -> Any:
+        return X if self.columns is None else self._matched((X,))[0]
+
+    def _targets(self, y: Any) -> Any:
+        """`y` as `head_loss` takes it: columns in the order of training, and each label as its position."""
+        y, classes = by_name(y, self.target_columns, "y", "target_columns"), self._labels()
+        if classes is None or self._head in REGRESSION:
+            return y
+        if (labels := text_labels(y)) is not None:
+            return encode(labels, classes)
+        y = y if isinstance(y, Tensor) else numeric(y, "y")
+        are_labels = self._head == "sigmoid" or y.ndim < 2 or y.shape[-1] != len(classes)
+        return encode(y, classes) if are_labels and are_numbers(classes) else y
 
     def layer_outputs(self, X: Any) -> Iterator[tuple[Tensor, Tensor]]:
         """`(Z, A)` of each layer, before dropout. The last `A` is its `Z` itself, unless squashed."""
-        A = X
+        A = self._features(X)
         for layer in self.layers[:-1]:
             Z = layer(A)
             A = self.activation(Z)
@@ -144,7 +169,7 @@ class MLP(Module):
         return scores
 
     def head_loss(self, scores: Tensor, y: Any, *, sample_weight: Any = None) -> Tensor:
-        """The head's loss on scores that the model gave."""
+        """The head's loss on scores that the model gave. Labels are positions among the outputs here."""
         if self.squash:
             return losses.likelihood_loss(ops.softmax(scores), y, sample_weight=sample_weight)
         loss = _LOSSES[self._head](scores, y, sample_weight=sample_weight)
@@ -154,24 +179,32 @@ class MLP(Module):
 
     def loss(self, X: Any, y: Any, *, sample_weight: Any = None) -> Tensor:
         """The mean cross-entropy, binary cross-entropy, squared error or Poisson loss, as the head has it."""
-        if self.classes is not None and (labels := text_labels(y)) is not None:
-            y = encode(labels, self.classes)
-        return self.head_loss(self.forward(X), y, sample_weight=sample_weight)
+        if self.classes is not None or self.target_columns is not None:
+            y = self._targets(y)
+        return self.head_loss(self.forward(self._features(X)), y, sample_weight=sample_weight)
 
     def predict_proba(self, X: Any) -> Array:
         """The softmax or sigmoid of the scores, (rows, outputs), without dropout."""
         if self._known_head() in REGRESSION:
             raise ValueError(f"A {self.head} head gives no probabilities. Use predict.")
-        return infer(self, X, self.dtype, ops.softmax if self.head == "softmax" else ops.sigmoid)
+        return self._infer(X, ops.softmax if self.head == "softmax" else ops.sigmoid)
 
     def predict(self, X: Any) -> Array:
         """Labels, 0 or 1 for each sigmoid output, or values, without dropout. One output gives (rows,)."""
-        result = infer(self, X, self.dtype, ops.exp if self._known_head() == "poisson" else identity)
+        result = self._infer(X, ops.exp if self._known_head() == "poisson" else identity)
         if self.head not in REGRESSION:
             result = result.argmax(axis=-1) if self.head == "softmax" else (result > 0).astype(np.intp)
         if self.head != "softmax" and result.shape[-1] == 1:
             result = result[..., 0]
-        return result if self.classes is None or self.head in REGRESSION else self.classes[result]
+        classes = None if self.head in REGRESSION else self._labels()
+        if classes is None:
+            return result
+        if isinstance(result, Tensor) and classes.dtype.kind in "fiub":  # as it is inside `jit`
+            return Tensor(classes)[result].numpy()
+        return classes[result]
+
+    def _infer(self, X: Any, head: Activation = identity) -> Array:
+        return infer(self, self._features(X), self.dtype, head, self._takes_sparse)
 
     def _members(self) -> Iterable[tuple[Any, Any]]:
         # Numbered as in the Sequential that does the same, so that PyTorch's takes the state as it is.

@@ -7,7 +7,8 @@ import numpy as np
 
 from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tensor import Tensor
-from tinygrad_mlp.nn.inputs import Array
+from tinygrad_mlp.nn.columns import Names, as_names, by_name, names_of
+from tinygrad_mlp.nn.inputs import Array, finite, numeric
 from tinygrad_mlp.nn.slots import Owner, Slot, slots_of
 from tinygrad_mlp.nn.state import read_state, write_state
 
@@ -37,13 +38,34 @@ class Module(Owner):
     """
 
     training = True
-    classes: Array | None = None  # the string labels that `fit` met, in the order of the outputs
+    # What `fit` met in the data.
+    columns: Any = None  # the features' names; for several inputs, a tuple with those of each
+    target_columns: Any = None
+    classes: Any = None  # the labels in the order of the outputs, unless they were class numbers
+    _numbered = False  # whether they were
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} needs a forward method.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.columns is not None and args:
+            args = self._matched(args)
         return self.forward(*args, **kwargs)
+
+    def _matched(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The inputs, with each that has named columns as an array in the order of training."""
+        count = input_count(self)
+        if count > 1 and isinstance(inputs[0], tuple):
+            return self._matched(inputs[0]), *inputs[1:]
+        if isinstance(inputs[0], Tensor | np.ndarray) and count == 1:
+            return inputs
+        # Names that the user's module keeps for itself may be read by a `forward` that wants the DataFrame.
+        put_in_order = _as_ordered_array if count > 1 or type(self.columns) is Names else by_name
+        return *map(put_in_order, inputs, columns_of(self, count)), *inputs[count:]
+
+    def _labels(self) -> Array | None:
+        """`classes`, unless the user's module has that name for something else, such as their number."""
+        return self.classes if isinstance(self.classes, np.ndarray) else None
 
     def _cache(self) -> dict[str, Any]:
         holder: Cache = vars(self).setdefault("_cached", Cache())
@@ -77,14 +99,14 @@ class Module(Owner):
         return self
 
     def train(self, training: bool = True) -> Self:
-        """Switch dropout on, here and in every module inside."""
+        """Switch dropout and batch statistics on, here and in every module inside."""
         self.training = training
         for module in self.find(Module).values():
             module.training = training
         return self
 
     def eval(self) -> Self:
-        """Switch dropout off."""
+        """Switch dropout and batch statistics off."""
         return self.train(False)
 
     def state_dict(self) -> dict[str, Array]:
@@ -117,9 +139,32 @@ class Module(Owner):
         return f"{type(self).__name__}({arguments})"
 
 
-def labels_of(model: Module) -> Array | None:
-    """`model.classes`, unless the user's module has that name for something else, such as their number."""
-    return model.classes if isinstance(model.classes, np.ndarray) else None
+def columns_of(model: Module, inputs: int) -> list[Names | None]:
+    """`model.columns` for each of so many inputs, unless the module has that name for something else."""
+    names = model.columns
+    if _is_several(names):
+        return list(names) if len(names) == inputs else [None] * inputs
+    if isinstance(names, Names | None):
+        return [names if inputs == 1 else None] * inputs
+    by_hand = inputs == 1 and np.iterable(names) and all(isinstance(name, str) for name in names)
+    return [as_names(names) if by_hand else None] * inputs
+
+
+def input_count(model: Module) -> int:
+    """How many inputs `model.columns` speaks of."""
+    return len(model.columns) if _is_several(model.columns) else 1
+
+
+def _is_several(columns: Any) -> bool:
+    return type(columns) is tuple and any(type(names) is Names for names in columns)
+
+
+def _as_ordered_array(X: Any, columns: Names | None) -> Any:
+    X = by_name(X, columns)
+    if not columns or (names := names_of(X)) is None:
+        return X
+    values = numeric(X, "X")
+    return finite(values, values.dtype, "X", columns=names)
 
 
 def float_dtype(dtype: Any) -> np.dtype[Any]:
@@ -128,7 +173,7 @@ def float_dtype(dtype: Any) -> np.dtype[Any]:
     return np.dtype(dtype)  # type: ignore[no-any-return]
 
 
-def count(value: Any, name: str, least: int = 1) -> int:
+def whole_number(value: Any, name: str, least: int = 1) -> int:
     """`value` as a Python integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")

@@ -20,6 +20,7 @@ class Owner:
     """What the walk needs of a `Module`."""
 
     _parameter_names: frozenset[str] = frozenset()  # a frozen parameter is known by its name
+    _scale_names: tuple[str, ...] = ()  # buffers that never train, and that a state brings or takes away
 
     def _members(self) -> Iterable[tuple[Any, Any]]:
         return vars(self).items()
@@ -83,7 +84,9 @@ def state_of(model: Owner) -> dict[str, Slot]:
 
 
 def buffers_of(model: Owner) -> list[Slot]:
-    return [slot for slot in slots_of(model) if slot.is_state and not slot.is_parameter]
+    """The buffers that training may change."""
+    state = [slot for slot in slots_of(model) if slot.is_state and not slot.is_parameter]
+    return [slot for slot in state if slot.name not in slot.owner._scale_names]
 
 
 def put(holder: Any, key: Any, item: Any) -> None:

@@ -42,8 +42,9 @@ def _describe(buffer: Slot) -> dict[str, Any]:
 
 def write_state(model: Owner, state: Mapping[str, Any]) -> None:
     """Fill `model` from `state`, provided that both have the same parameters."""
-    own, buffers = state_of(model), buffers_in(state)
-    new = [path for path in state if path not in own]
+    scales, buffers = scale_places(model), buffers_in(state)
+    own = {path: slot for path, slot in state_of(model).items() if path not in scales}
+    new = [path for path in state if path not in own and path not in scales]
     missing = [path for path, slot in own.items() if slot.is_parameter and path not in state]
     extra = [path for path in new if path not in buffers]
     if missing or extra:
@@ -57,7 +58,20 @@ def write_state(model: Owner, state: Mapping[str, Any]) -> None:
     made = {p: (entry["key"], _KINDS[entry["kind"]](values[p])) for p, entry in buffers.items() if p in new}
     for slot in filled:
         slot.write(values[slot.path])
+    for path, (owner, name) in scales.items():  # weights mean nothing without their own scales
+        if path in values and getattr(owner, name) is not None:
+            getattr(owner, name).data = values[path]
+        elif path in values or getattr(owner, name) is not None:
+            setattr(owner, name, Tensor(values[path], dtype=owner.weight.dtype) if path in values else None)
     _add_buffers(model, made)
+
+
+def scale_places(model: Owner) -> dict[str, tuple[Any, str]]:
+    """By path, each layer and attribute that holds a scale or could."""
+    owners = {"": model} | {
+        f"{slot.path}.": slot.item for slot in slots_of(model) if isinstance(slot.item, Owner)
+    }
+    return {path + name: (owner, name) for path, owner in owners.items() for name in owner._scale_names}
 
 
 def _add_buffers(model: Owner, made: Mapping[str, tuple[Any, Any]]) -> None:

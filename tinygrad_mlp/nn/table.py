@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
+from tinygrad_mlp.nn.columns import names_of
 from tinygrad_mlp.nn.inputs import Array, finite, is_sparse, numeric
 
 _BLOCK_BYTES = 1 << 22
@@ -21,14 +22,22 @@ class Table:
     Sparse rows are made dense, unless they are wide and nearly empty and the model `takes_sparse`.
     """
 
-    def __init__(self, data: Any, dtype: np.dtype[Any], name: str = "X", takes_sparse: bool = False) -> None:
+    def __init__(
+        self,
+        data: Any,
+        dtype: np.dtype[Any],
+        name: str = "X",
+        takes_sparse: bool = False,
+        may_be_column: bool = False,
+    ) -> None:
         self.dtype, self.name, self.takes_sparse = dtype, name, takes_sparse
+        self.columns = names_of(data)
         if is_sparse(data):
             self._source = data.tocsr()
         else:
             self._source = stored(data.numpy() if isinstance(data, Tensor) else data, name)
         self.shape: tuple[int, ...] = self._source.shape
-        if len(self.shape) < 2:
+        if len(self.shape) < (1 if may_be_column else 2):
             raise ValueError(
                 f"{name} must be a table with one row for each example, and has shape {self.shape}. "
                 f"For one feature pass {name}.reshape(-1, 1), and for one example {name}.reshape(1, -1)."
@@ -72,7 +81,7 @@ class Table:
     def blocks(self, size: int) -> Iterator[Any]:
         """All rows in order, converted. A value that is not finite is refused."""
         for start in range(0, len(self), size):
-            yield finite(self.take(slice(start, start + size)), self.dtype, self.name, start)
+            yield finite(self.take(slice(start, start + size)), self.dtype, self.name, start, self.columns)
 
     def load(self) -> None:
         """Refuse a value that is not finite, and convert all rows now unless that would take much memory."""
@@ -89,9 +98,7 @@ class Table:
         elif self.sparse:
             self._source = self.whole = source
         else:
-            self._source = self.whole = np.ascontiguousarray(
-                finite(self.take(slice(None)), self.dtype, self.name)
-            )
+            self._source = self.whole = np.ascontiguousarray(next(self.blocks(len(self))))
 
 
 def stored(data: Any, name: str) -> Array:

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,18 @@ from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.optim.packs import Pack, make_packs
 
+Parameters = Iterable[Tensor | Mapping[str, Any]]
+Group = tuple[float, float | None]  # the ratio of its rate to the optimiser's, and any decay of its own
+
 
 class Optimizer:
     """Moves `params` against their `.grad`. A parameter that is frozen, or has no gradient, is left alone.
 
     `weight_decay` adds `weight_decay * w` to each gradient. Before that, `clip_norm` scales all gradients
     down together so that their joint norm does not pass it; `.grad` itself is not changed.
+
+    Among `params` may be groups with a rate or decay of their own: `{"params": [...], "lr": ...,
+    "weight_decay": ...}`. When `lr` changes, as under a schedule, a group's rate keeps its ratio to it.
 
     `epoch` and `seed` are `fit`'s place in the run, by which a later call carries it on.
     """
@@ -29,19 +35,15 @@ class Optimizer:
 
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Parameters,
         lr: float,
         weight_decay: float,
         clip_norm: float | None,
         state: Sequence[str],
     ) -> None:
-        if isinstance(params, Tensor) or not isinstance(params, Iterable):
-            raise TypeError("An optimiser takes a list of Tensors, such as model.parameters().")
-        given = list(params.values() if isinstance(params, dict) else params)
-        if not given or not all(isinstance(p, Tensor) and p.is_leaf for p in given):
-            raise ValueError("An optimiser needs at least one parameter, each a Tensor that no op produced.")
         require_range(weight_decay=weight_decay, clip_norm=clip_norm or 0)
-        self.params = tuple({id(p): p for p in given}.values())  # a shared parameter moves once
+        groups = _groups(params, lr)
+        self.params, self._groups = tuple(groups), tuple(groups.values())
         self.weight_decay = float(weight_decay)
         self.clip_norm = None if clip_norm is None else float(clip_norm)
         self._lr = Tensor(0.0)  # a Tensor, so that compiled steps read it afresh
@@ -69,18 +71,19 @@ class Optimizer:
 
     def step(self) -> None:
         """Update every parameter once."""
-        runner, lr, decay = mode.runner, self.lr, self.weight_decay
+        runner, lr = mode.runner, self.lr
         grads = [None if p._node is None else runner.grad(p) for p in self.params]
+        decays = [self.weight_decay if own is None else own for _, own in self._groups]
         if self.clip_norm is not None:
             grads = _clipped(grads, self.clip_norm)
-        if decay and not self._decoupled:
-            pairs = zip(self.params, grads, strict=True)
-            grads = [g if g is None else g + decay * runner.expose(p) for p, g in pairs]
+        if any(decays) and not self._decoupled:
+            each = zip(self.params, grads, decays, strict=True)
+            grads = [g + decay * runner.expose(p) if decay and g is not None else g for p, g, decay in each]
         for i, move in self._moves(grads, lr):
-            w = runner.expose(self.params[i])
-            if decay and self._decoupled:
-                w *= 1 - lr * decay
-            w -= move
+            w, ratio = runner.expose(self.params[i]), self._groups[i][0]
+            if decays[i] and self._decoupled:
+                w *= 1 - lr * (ratio * decays[i])
+            w -= move if ratio == 1 else ratio * move
 
     def _moves(self, grads: Sequence[Value], lr: Value) -> Iterator[tuple[int, Value]]:
         """By position, and one pack at a time, so that each move is used while it is in the cache."""
@@ -139,6 +142,33 @@ class Optimizer:
         return (
             f"{type(self).__name__}({', '.join(f'{key}={value}' for key, value in self.settings().items())})"
         )
+
+
+def _groups(params: Any, lr: float) -> dict[Tensor, Group]:
+    """Each parameter with its group. A shared one comes once, so that it moves once."""
+    if isinstance(params, Tensor) or not isinstance(params, Iterable):
+        raise TypeError("An optimiser takes a list of Tensors, such as model.parameters().")
+    found: dict[Tensor, Group] = {}
+    for entry in params.values() if isinstance(params, dict) else params:
+        members, group = _group(entry, lr) if isinstance(entry, Mapping) else ([entry], (1.0, None))
+        for p in [members] if isinstance(members, Tensor) else members:
+            if not (isinstance(p, Tensor) and p.is_leaf):
+                raise ValueError(f"A parameter is a Tensor that no op produced, not {p!r:.80}.")
+            if found.setdefault(p, group) != group:
+                raise ValueError(f"A parameter of shape {p.shape} is in two groups. Keep it in one.")
+    if not found:
+        raise ValueError("An optimiser needs at least one parameter.")
+    return found
+
+
+def _group(entry: Mapping[str, Any], lr: float) -> tuple[Any, Group]:
+    if "params" not in entry or not entry.keys() <= {"params", "lr", "weight_decay"}:
+        raise ValueError(f"A group has 'params', and may have 'lr' and 'weight_decay'. Got {list(entry)}.")
+    require_range(**{name: value for name, value in entry.items() if name != "params"})
+    if "lr" in entry and not lr:
+        raise ValueError("A group's rate keeps its ratio to the optimiser's lr, so that cannot be 0.")
+    ratio = float(entry["lr"] / lr) if "lr" in entry else 1.0
+    return entry["params"], (ratio, float(entry["weight_decay"]) if "weight_decay" in entry else None)
 
 
 def _clipped(grads: Sequence[Value], limit: float) -> list[Value]:

@@ -1,12 +1,9 @@
 """SGD, Adam and AdamW, with PyTorch's formulas."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from tinygrad_mlp.autograd.core.op import Value
-from tinygrad_mlp.autograd.core.tensor import Tensor
-from tinygrad_mlp.optim.base import Optimizer, require_range
+from tinygrad_mlp.optim.base import Optimizer, Parameters, require_range
 
 
 class SGD(Optimizer):
@@ -22,7 +19,7 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Parameters,
         lr: float = 1e-3,
         momentum: float = 0.0,
         nesterov: bool = False,
@@ -54,7 +51,7 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Parameters,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -88,7 +85,7 @@ class AdamW(Adam):
 
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Parameters,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,

@@ -1,9 +1,11 @@
 """What the classifier and the regressor share."""
 
+import itertools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 from sklearn import neural_network
@@ -13,15 +15,26 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from tinygrad_mlp import nn
+from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd.core.runner import Runner
 from tinygrad_mlp.nn.activations import Activation, resolve
+from tinygrad_mlp.nn.columns import Names, names_of
 from tinygrad_mlp.nn.inference import infer
-from tinygrad_mlp.nn.inputs import Array, finite, is_sparse, text_labels, weights_of
+from tinygrad_mlp.nn.inputs import Array, finite, is_sparse, numeric, weights_of
+from tinygrad_mlp.nn.labels import text_labels
 from tinygrad_mlp.sklearn.objective import LOSSES, Penalised, squared_error
+from tinygrad_mlp.sklearn.saving import described
 from tinygrad_mlp.sklearn.solvers import Stochastic, lbfgs
 
 # Values that are not finite are left to our own check, which names the row and column.
 _FEATURES = {"accept_sparse": "csr", "ensure_all_finite": False}
 _OUT_ACTIVATIONS = {"softmax": "softmax", "sigmoid": "logistic", "linear": "identity", "poisson": "exp"}
+_HEADS = {name: head for head, name in _OUT_ACTIVATIONS.items()}
+_LINKS: dict[str, Activation] = nn.ACTIVATIONS | {
+    "logistic": ops.sigmoid,
+    "softmax": ops.softmax,
+    "exp": ops.exp,
+}
 CONSTRAINTS = neural_network.MLPClassifier._parameter_constraints | {
     "activation": [StrOptions({"logistic", *nn.ACTIVATIONS}), callable],
     "dropout": [Interval(Real, 0, 1, closed="left")],
@@ -60,6 +73,9 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
     backend: str | None = None
 
     _parameter_constraints: ClassVar[dict[str, Any]]
+    # What an estimator starts with that was put together from `coefs_` and its companions.
+    _run = _random_state = cast(Any, None)
+    _sparse_y = False
 
     @abstractmethod
     def _learn_outputs(self, y: Any, classes: Any) -> tuple[int, str]:
@@ -71,6 +87,13 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
 
     @abstractmethod
     def _validation_score(self, scores: Array, target: Array, weights: Array | None) -> float: ...
+
+    @abstractmethod
+    def _from_scores(self, scores: Any) -> Any:
+        """What `predict_proba` gives, or a regressor's `predict`, in ops."""
+
+    def _check_same_outputs(self, y: Array, partial: bool) -> None:
+        """Refuse targets with which a fitted estimator cannot carry on."""
 
     def _weigh(self, y: Array, weights: Array | None, partial: bool) -> Array | None:
         return weights
@@ -94,7 +117,10 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
         if fresh:
             self._start(X, *self._learn_outputs(y, classes))
         else:
+            self._check_same_outputs(y, partial)
             self._adopt_weights()
+            for x in self.model_.parameters():  # the user may have kept `coefs_`, so training gets new arrays
+                Runner().write(x, x.numpy())
         self._configure()
         dtype = self.model_.dtype
         target = self._targets(y, dtype)
@@ -106,21 +132,40 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
         if validation is not None:
             X_val, y_val = self._checked(validation[0], validation[1], reset=False)
             validation = X_val, self._targets(y_val, dtype), self._weigh(y_val, None, partial)
-        if self.solver == "lbfgs":
-            lbfgs(self, X, target, weights)
-        else:
-            self._run: Stochastic | None = self._run or Stochastic(self, self._random_state)
-            self._run.run(self, X, target, weights, validation, partial)
-        self.model_.classes = text_labels(getattr(self, "classes_", []))
+        self.model_.classes = None  # the solvers pass positions
+        try:
+            if self.solver == "lbfgs":
+                lbfgs(self, X, target, weights)
+            else:
+                self._run = self._run or Stochastic(
+                    self, self._random_state or check_random_state(self.random_state)
+                )
+                self._run.run(self, X, target, weights, validation, partial)
+        finally:
+            self._tell_model()
         self._show_weights()
         return self
+
+    def _tell_model(self) -> None:
+        """Give `model_` the names and labels with which it predicts by itself as the estimator does."""
+        names, classes = getattr(self, "feature_names_in_", None), getattr(self, "classes_", None)
+        self.model_.columns = None if names is None else Names(names.tolist())
+        if classes is not None and len(classes) == max(2, self.model_.sizes[-1]) and not self._is_multilabel:
+            self.model_.classes = np.array(np.asarray(classes).tolist())  # strings may come as objects
+
+    @property
+    def _is_multilabel(self) -> bool:
+        return self.model_.head == "sigmoid" and self.model_.layers[-1].weight.shape[0] > 1
 
     def _checked(self, X: Any, y: Any, reset: bool) -> tuple[Any, Array]:
         values = np.asarray(y)  # a missing target is named here, as scikit-learn's message gives no row
         if values.dtype.kind == "f":
             finite(values, values.dtype, "y")
         text_labels(values)
+        _name_bad_cell(X)
         X, y = validate_data(self, X, y, multi_output=True, reset=reset, **_FEATURES)
+        if reset:
+            self._sparse_y = is_sparse(y)
         y = y.toarray() if is_sparse(y) else y
         if y.shape[1:] == (1,):
             y = column_or_1d(y, warn=not self.__sklearn_tags__().target_tags.multi_output)
@@ -150,9 +195,17 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
     def _configure(self) -> None:
         """Pass on the parameters that may change between warm starts."""
         model = self.model_
-        model.activation = resolve("sigmoid" if self.activation == "logistic" else self.activation)
+        model.activation = self._activation()
         if self.dropout != (0 if model.dropout is None else model.dropout.p):
             model.dropout = nn.Dropout(self.dropout, seed=self.t_) if self.dropout else None
+
+    def _activation(self) -> Activation:
+        return resolve("sigmoid" if self.activation == "logistic" else self.activation)
+
+    def _link(self, scores: Any) -> Any:
+        if self.out_activation_ not in _LINKS:
+            raise ValueError(f"out_activation_ must be one of {list(_LINKS)}, not {self.out_activation_!r}.")
+        return _LINKS[self.out_activation_](scores)
 
     def _objective(self) -> Penalised:
         loss = self.loss if callable(self.loss) else LOSSES[self.loss]
@@ -165,26 +218,55 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
         self.intercepts_ = [layer.bias.data.view() for layer in self.model_.layers]  # type: ignore[union-attr]
 
     def _adopt_weights(self) -> None:
-        """Take over any array that the user has put into `coefs_` or `intercepts_`."""
-        for layer, coef, intercept in zip(self.model_.layers, self.coefs_, self.intercepts_, strict=True):
-            for x, shown in ((layer.weight, coef), (layer.bias, intercept)):
-                own = x.data  # type: ignore[union-attr]
-                if getattr(shown, "base", None) is not own:
-                    if np.shape(shown) != own.T.shape:
-                        raise ValueError(
-                            f"Weights of shape {np.shape(shown)} replaced some of {own.T.shape}."
-                        )
-                    own.T[...] = shown
+        """Take over the arrays that the user has put into `coefs_` and `intercepts_`."""
+        shown = [x for pair in zip(self.coefs_, self.intercepts_, strict=True) for x in pair]
+        layers: Any = self.model_.layers if hasattr(self, "model_") else ()
+        own = [x.data for layer in layers for x in (layer.weight, layer.bias)]
+        if len(own) == len(shown) and all(
+            getattr(a, "base", None) is b for a, b in zip(shown, own, strict=True)
+        ):
+            return
+        if [np.shape(x) for x in shown] == [x.T.shape for x in own]:
+            for theirs, ours in zip(shown, own, strict=True):
+                ours.T[...] = theirs
+            return
+        single = all(np.asarray(x).dtype == np.float32 for x in shown)
+        self.model_, self._run = self._model_of_coefs(np.float32 if single else np.float64), None
+        self.n_outputs_, self.t_ = self.model_.sizes[-1], getattr(self, "t_", 0)
+        self._tell_model()
 
-    def _outputs(self, X: Any, head: Activation) -> Array:
+    def _model_of_coefs(self, dtype: Any) -> nn.MLP:
+        shapes = [np.shape(x) for x in (*self.coefs_, *self.intercepts_)]
+        sizes = [*shapes[0][:1], *(np.size(x) for x in self.intercepts_)]
+        if shapes != [*itertools.pairwise(sizes), *((n,) for n in sizes[1:])]:
+            raise ValueError(f"coefs_ and intercepts_ have shapes {shapes}, which do not make a network.")
+        model = nn.MLP(sizes, self._activation(), _HEADS.get(self.out_activation_, "linear"), dtype=dtype)
+        for layer, coef, intercept in zip(model.layers, self.coefs_, self.intercepts_, strict=True):
+            layer.weight.data, layer.bias.data = np.transpose(coef), intercept  # type: ignore[union-attr]
+        return model.eval()
+
+    def _fitted_model(self) -> nn.MLP:
+        """`model_`, as the fitted attributes now have it."""
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
-        # scikit-learn's checks take longer than a small prediction, and have nothing to say about these.
-        plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.shape[1:] == (self.n_features_in_,)
-        if not (plain and len(X)) or hasattr(self, "feature_names_in_"):
-            X = validate_data(self, X, reset=False, **_FEATURES)
         self._adopt_weights()
-        return infer(self.model_, X, self.model_.dtype, head)
+        self.model_.activation = self._activation()
+        return self.model_
+
+    def _outputs(self, X: Any, head: Callable[[Any], Any]) -> Array:
+        model = self._fitted_model()
+        # scikit-learn's checks take longer than a small prediction, and have nothing to say about these.
+        plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.shape[1:] == np.shape(self.coefs_[0])[:1]
+        if not (plain and len(X)) or hasattr(self, "feature_names_in_"):
+            _name_bad_cell(X)
+            X = validate_data(self, X, reset=False, **_FEATURES)
+        if X.dtype != model.dtype and np.result_type(X.dtype, model.dtype) == np.float64 != model.dtype:
+            model = self._model_of_coefs(np.float64)  # as NumPy's products would promote the weights
+        return infer(model, X, model.dtype, head, takes_sparse=True)
+
+    def _saved(self) -> tuple[Any, ...]:
+        """What `tm.save` writes."""
+        return described(self)
 
     def _is_stochastic(self) -> bool:
         if self.solver == "lbfgs":
@@ -195,7 +277,7 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if self.__sklearn_is_fitted__():  # a pickle turns views into copies
+        if self.__sklearn_is_fitted__() and hasattr(self, "model_"):  # a pickle turns views into copies
             self._adopt_weights()
             self._show_weights()
 
@@ -206,3 +288,10 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
+
+
+def _name_bad_cell(X: Any) -> None:
+    """A DataFrame's column names are gone by the time that the model looks at its values."""
+    if columns := names_of(X):
+        values = numeric(X, "X")
+        finite(values, values.dtype, "X", columns=columns)

@@ -47,7 +47,7 @@ class Penalised:
         self.built_in = self.loss in LOSSES.values()
 
     def __call__(self, scores: Tensor, y: Any, sample_weight: Any = None) -> Tensor:
-        value = self._averaged(scores, y, sample_weight)
+        value = self._averaged(scores, y, weights=sample_weight)
         if self.reported != 1:
             value = value + value.detach() * (self.reported - 1)
         if not (self.alpha and self.model.training):

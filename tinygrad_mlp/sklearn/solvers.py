@@ -14,11 +14,10 @@ from threadpoolctl import threadpool_limits
 
 from tinygrad_mlp import optim
 from tinygrad_mlp.compiler import blas
-from tinygrad_mlp.nn.inference import infer
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.nn.table import Table
-from tinygrad_mlp.training import History, fit
-from tinygrad_mlp.training.data import take_in
+from tinygrad_mlp.training import DivergenceError, History, fit
+from tinygrad_mlp.training.data import Split, take_in
 from tinygrad_mlp.training.objective import objective_of
 from tinygrad_mlp.training.pairing import pairing_shape
 from tinygrad_mlp.training.weights import EarlyStopping, flatten, unflatten
@@ -56,9 +55,8 @@ class Stochastic:
             self._watch(e)
         rows, held_out = len(y), None
         if e.early_stopping and validation is None:
-            validation = self._validation_rows(e, y)
-            held_out = X, validation, y[validation], None if weights is None else weights[validation]
-            rows -= len(validation)
+            training, held = validation = self._split(e, y)
+            rows, held_out = len(training), (X, held, y[held], None if weights is None else weights[held])
         elif e.early_stopping:
             X_val, y_val, weights_val = validation
             held_out = X_val, np.arange(len(y_val)), y_val, weights_val
@@ -84,6 +82,7 @@ class Stochastic:
                 validation=validation,
                 seed=self._seed,
                 progress=False,
+                standardize=False,
                 sample_weight=weights,
                 callback=lambda _, history: self._end_epoch(e, history, rows, held_out),
                 backend=e.backend or self._backend(rows, batch_size, partial),
@@ -91,6 +90,14 @@ class Stochastic:
             if not (partial or self._converged):
                 message = f"Maximum iterations ({e.max_iter}) reached before convergence. Raise max_iter."
                 warnings.warn(message, ConvergenceWarning, stacklevel=4)
+        except DivergenceError:
+            if not e.early_stopping:
+                raise
+            e.validation_scores_.append(math.nan)
+            message = (
+                "Training diverged, so it ends on its best epoch. Lower learning_rate_init or scale the data."
+            )
+            warnings.warn(message, ConvergenceWarning, stacklevel=4)
         except KeyboardInterrupt:
             warnings.warn("Training interrupted by user.", stacklevel=4)
         if self._stopping.best is not None:
@@ -104,16 +111,17 @@ class Stochastic:
         self._steps[rows] += math.ceil(rows / batch_size)
         return "eager" if self._steps[rows] < _STEPS_WORTH_COMPILING else None
 
-    def _validation_rows(self, e: Any, y: Array) -> Array:
-        rows: Array = train_test_split(
+    def _split(self, e: Any, y: Array) -> Split:
+        is_binary = e.model_.head == "sigmoid" and e.n_outputs_ == 1
+        training, held = train_test_split(
             np.arange(len(y)),
             test_size=e.validation_fraction,
             random_state=copy.deepcopy(self._split_state),
-            stratify=y if e.model_.head == "sigmoid" and e.n_outputs_ == 1 else None,
-        )[1]
-        if len(rows) < 2:
+            stratify=e.classes_[y.ravel().astype(int)] if is_binary else None,
+        )
+        if len(held) < 2:
             raise ValueError("The validation set is too small. Raise validation_fraction or give more rows.")
-        return rows
+        return Split(np.sort(training) if e.shuffle else training, held)
 
     def _current_optimizer(self, e: Any) -> optim.Optimizer:
         """The run's optimiser, or a new one if its parameters were changed since the last call."""
@@ -180,7 +188,7 @@ def _scores(model: Any, X: Any, rows: Array) -> Array:
     """The outputs for these rows, which are read a block at a time, as `X` may be a memory map."""
     table = Table(X, model.dtype, takes_sparse=True)
     blocks = np.array_split(rows, math.ceil(len(rows) / table.block_rows))
-    return np.concatenate([infer(model, table.take(block), model.dtype) for block in blocks])
+    return np.concatenate([model._infer(table.take(block)) for block in blocks])
 
 
 def _say(e: Any, line: str) -> None:
@@ -193,12 +201,12 @@ def lbfgs(e: Any, X: Any, y: Array, weights: Array | None) -> None:
     if e.dropout:
         raise ValueError("lbfgs needs the same loss at every look, which dropout breaks. Use solver='adam'.")
     model, objective = e.model_.train(), e._objective()
-    examples = take_in(model, objective, model.dtype, X, y, weights)[1]
+    examples = take_in(model, objective, model.dtype, X, y, weights).training
     loss_of = objective_of(model, objective, pairing_shape(model, objective, examples))
     parameters = model.parameters()
     total = len(y) if weights is None else weights.sum()
     # Each block adds the L2 term once, so each takes its part of it.
-    objective.alpha /= math.ceil(len(y) / examples.X.block_rows)
+    objective.alpha /= math.ceil(len(y) / examples.block_rows)
 
     def value_and_gradient(point: Array) -> tuple[float, Array]:
         unflatten(parameters, point)

@@ -1,10 +1,9 @@
 """Model files: one safetensors file, with everything but the arrays as JSON in its metadata."""
 
+import base64
 import hashlib
 import json
 import os
-import secrets
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,10 +14,12 @@ import numpy as np
 from tinygrad_mlp import optim
 from tinygrad_mlp.autograd.array.random import RandomStream
 from tinygrad_mlp.autograd.core.tensor import Tensor
-from tinygrad_mlp.nn import Module
+from tinygrad_mlp.autograd.errors import require
+from tinygrad_mlp.nn import Linear, Module
+from tinygrad_mlp.nn.columns import Names
 from tinygrad_mlp.nn.inputs import Array
-from tinygrad_mlp.nn.module import labels_of
-from tinygrad_mlp.nn.state import as_state, buffers_in, write_state
+from tinygrad_mlp.nn.module import columns_of, input_count
+from tinygrad_mlp.nn.state import as_state, buffers_in, scale_places, write_state
 from tinygrad_mlp.training.architecture import (
     CustomCode,
     build,
@@ -27,32 +28,60 @@ from tinygrad_mlp.training.architecture import (
     restore_heads,
     traits,
 )
+from tinygrad_mlp.training.writing import File, replace_file
 
-FORMAT, VERSION = "tinygrad_mlp", 1
+FORMAT, VERSION = "tinygrad_mlp", 2
 _OPTIMIZERS = {kind.__name__: kind for kind in (optim.SGD, optim.Adam, optim.AdamW)}
 # Arrays that are not in the `state_dict` have these prefixes, which no attribute's path can start with.
-_OPTIMIZER, _RANDOM = "/optimizer/", "/random/"
+_OPTIMIZER, _RANDOM, _ESTIMATOR, _EXACT = "/optimizer/", "/random/", "/estimator/", "/exact"
+_MOST_EXACT_BYTES_IN_HEADER = 1 << 25  # safetensors allows a header 100 MB
 _FAULTS = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
-
-File = str | os.PathLike[str]
 
 
 class ModelFileError(ValueError):
     """A file that `load` cannot turn into a model."""
 
 
-def save(model: Module, path: File, optimizer: optim.Optimizer | None = None) -> None:
-    """Write the architecture, state and class labels. If this fails, any older file stays as it was.
+def save(model: Any, path: File, optimizer: optim.Optimizer | None = None) -> None:
+    """Write a model or a fitted estimator, with its column names, labels and scales.
 
     With `optimizer`, its state and the random state go in too, so that a resumed run equals an unbroken one.
+    An estimator brings its own. If saving fails, any older file stays as it was.
     """
     from safetensors.numpy import save as serialize
 
-    if not isinstance(model, Module):
-        raise TypeError(f"save takes the model first and the path second. Got {type(model).__name__} first.")
+    if isinstance(model, Module):
+        content, arrays = _contents(model, optimizer)
+    elif hasattr(model, "_saved") and optimizer is None:
+        model, optimizer, entry, own_arrays = model._saved()
+        content, arrays = _contents(model, optimizer)
+        content["estimator"] = entry
+        arrays |= {_ESTIMATOR + key: value for key, value in own_arrays.items()}
+    else:
+        raise TypeError(
+            "save takes a Module, or an estimator of tinygrad_mlp.sklearn without an optimiser, and then the "
+            f"path. Got {type(model).__name__} first."
+        )
+    arrays = {key: np.asarray(x, x.dtype.newbyteorder("="), order="C") for key, x in arrays.items()}
+    if exact := _fold_scales(model, arrays):
+        packed = serialize(exact)
+        if len(packed) <= _MOST_EXACT_BYTES_IN_HEADER:
+            content["exact"] = base64.b64encode(packed).decode()
+        else:
+            arrays[_EXACT] = np.frombuffer(packed, np.uint8)
+    text = json.dumps(content, default=np.generic.item)
+    metadata = {"format": FORMAT, "version": str(VERSION), "content": text, "sha256": _checksum(text, arrays)}
+    replace_file(path, serialize(arrays, metadata))
+
+
+def _contents(model: Module, optimizer: optim.Optimizer | None) -> tuple[dict[str, Any], dict[str, Array]]:
     arrays = model.state_dict()
     content: dict[str, Any] = {
-        "classes": None if (labels := labels_of(model)) is None else labels.tolist(),
+        "classes": None if (labels := model._labels()) is None else labels.tolist(),
+        "classes_dtype": None if labels is None or labels.dtype.kind not in "fiub" else labels.dtype.name,
+        "numbered": model._numbered,
+        "columns": columns_of(model, input_count(model)),
+        "target_columns": model.target_columns and list(model.target_columns),
         "parameters": {
             p: {"name": x.name, "frozen": not x.requires_grad} for p, x in model.named_parameters()
         },
@@ -67,10 +96,20 @@ def save(model: Module, path: File, optimizer: optim.Optimizer | None = None) ->
         content["optimizer"] = _describe_optimizer(optimizer, model)
         arrays |= {_OPTIMIZER + key: value for key, value in optimizer.state_dict().items()}
         arrays |= {_RANDOM + key: stream.state.numpy() for key, stream in model.find(RandomStream).items()}
-    arrays = {key: np.asarray(value, order="C") for key, value in arrays.items()}
-    text = json.dumps(content, default=np.generic.item)
-    metadata = {"format": FORMAT, "version": str(VERSION), "content": text, "sha256": _checksum(text, arrays)}
-    _replace(Path(path).resolve(), serialize(arrays, metadata))
+    return content, arrays
+
+
+def _fold_scales(model: Module, arrays: dict[str, Array]) -> dict[str, Array]:
+    """Leave in `arrays` plain layers in raw units, as other libraries read them. Gives what was there."""
+    exact = {path: arrays.pop(path) for path in scale_places(model) if path in arrays}
+    paths = {x: path for path, x in model.named_parameters()} if exact else {}
+    for layer in (model, *model.find(Linear).values()):
+        if isinstance(layer, Linear) and (layer._input_scale is not None or layer._output_scale is not None):
+            for x, folded in zip((layer.weight, layer.bias), layer.in_raw_units(), strict=True):
+                if x in paths:
+                    exact.setdefault(paths[x], arrays[paths[x]])
+                    arrays[paths[x]] = folded
+    return exact
 
 
 @overload
@@ -80,7 +119,7 @@ def load(
     path: File, *, into: Module | None = None, optimizer: Literal[True]
 ) -> tuple[Any, optim.Optimizer]: ...
 def load(path: File, *, into: Module | None = None, optimizer: bool = False) -> Any:
-    """The model that `save` wrote, in `eval()` mode; with `optimizer=True`, `(model, optimizer)`.
+    """What `save` wrote, in `eval()` mode; with `optimizer=True`, `(model, optimizer)`.
 
     No code from the file runs, so a model with code of its own is built by you and passed as `into`.
     """
@@ -105,6 +144,10 @@ def load(path: File, *, into: Module | None = None, optimizer: bool = False) -> 
         write_state(model, _state(content, arrays))
     with _describing(path):
         _restore(model, content, arrays)
+        if "estimator" in content and into is None and not optimizer:
+            run = _build_optimizer(content["optimizer"], model, arrays) if "optimizer" in content else None
+            saving = require("tinygrad_mlp.sklearn.saving", "sklearn")
+            return saving.restored(model, run, content["estimator"], _under(_ESTIMATOR, arrays))
         return (model, _build_optimizer(content["optimizer"], model, arrays)) if optimizer else model
 
 
@@ -122,15 +165,21 @@ def _describing(path: File, faults: tuple[type[Exception], ...] = _FAULTS) -> It
 
 
 def _state(content: Mapping[str, Any], arrays: Mapping[str, Array]) -> dict[str, Array]:
-    own = {key: value for key, value in arrays.items() if not key.startswith((_OPTIMIZER, _RANDOM))}
+    own = {
+        key: value for key, value in arrays.items() if not key.startswith((_OPTIMIZER, _RANDOM, _ESTIMATOR))
+    }
     return as_state(own, content["buffers"])
 
 
 def _restore(model: Module, content: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
     model.eval()
     restore_heads(model, content["modules"])
-    if content["classes"] is not None or labels_of(model) is not None:
-        model.classes = None if content["classes"] is None else np.array(content["classes"])
+    classes, columns = content["classes"], [names and Names(names) for names in content["columns"]]
+    if classes is not None or model._labels() is not None:
+        model.classes = None if classes is None else np.array(classes, content["classes_dtype"])
+    if any(columns) or any(columns_of(model, input_count(model))):
+        model.columns = columns[0] if len(columns) == 1 else tuple(columns)
+    model.target_columns, model._numbered = content["target_columns"], content["numbered"]
     for path, x in model.named_parameters():
         entry = content["parameters"].get(path, {"name": x.name, "frozen": True})
         x.name, x.requires_grad = entry["name"], not entry["frozen"]
@@ -151,6 +200,7 @@ def _describe_optimizer(optimizer: optim.Optimizer, model: Module) -> dict[str, 
         "type": type(optimizer).__name__,
         "parameters": [paths[x] for x in optimizer.params],
         "settings": optimizer.settings(),
+        "groups": optimizer._groups,
         "seed": optimizer.seed,
         "epoch": optimizer.epoch,
     }
@@ -161,11 +211,15 @@ def _build_optimizer(entry: Mapping[str, Any], model: Module, arrays: Mapping[st
     built: optim.Optimizer = _OPTIMIZERS[entry["type"]](
         [tensors[p] for p in entry["parameters"]], **entry["settings"]
     )
-    built.load_state_dict(
-        {k.removeprefix(_OPTIMIZER): v for k, v in arrays.items() if k.startswith(_OPTIMIZER)}
-    )
+    built.load_state_dict(_under(_OPTIMIZER, arrays))
+    if "groups" in entry:  # format 1 had none
+        built._groups = tuple((ratio, decay) for ratio, decay in entry["groups"])
     built.seed, built.epoch = entry["seed"], entry["epoch"]
     return built
+
+
+def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {key.removeprefix(prefix): value for key, value in arrays.items() if key.startswith(prefix)}
 
 
 def _checksum(text: str, arrays: Mapping[str, Array]) -> str:
@@ -178,6 +232,7 @@ def _checksum(text: str, arrays: Mapping[str, Array]) -> str:
 
 def _read(path: File) -> tuple[dict[str, Any], dict[str, Array]]:
     from safetensors import SafetensorError, safe_open
+    from safetensors.numpy import load as deserialize
 
     Path(path).open("rb").close()  # for the usual errors about a missing file or a directory
     try:
@@ -186,10 +241,10 @@ def _read(path: File) -> tuple[dict[str, Any], dict[str, Array]]:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise ModelFileError(f"{path} is a safetensors file, but not one that tm.save wrote.")
-            if metadata.get("version") != str(VERSION):
+            if metadata.get("version") not in ("1", "2"):
                 raise ModelFileError(
                     f"{path} has format version {metadata.get('version')}, and this release reads "
-                    f"version {VERSION}. Upgrade tinygrad_mlp to load a newer file."
+                    f"versions 1 to {VERSION}. Upgrade tinygrad_mlp to load a newer file."
                 )
             arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     except ModelFileError:
@@ -199,22 +254,12 @@ def _read(path: File) -> tuple[dict[str, Any], dict[str, Array]]:
     text = metadata.get("content", "")
     if metadata.get("sha256") != _checksum(text, arrays):
         raise ModelFileError(f"{path} is corrupted: its contents do not match its checksum.")
-    with _describing(path):
-        return dict(json.loads(text)), arrays
-
-
-def _replace(path: Path, data: bytes) -> None:
-    """Write beside `path`, then swap the finished file in."""
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save {path.name}: the folder {path.parent} does not exist.")
-    draft = path.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with draft.open("xb") as file:
-            if path.exists():
-                shutil.copymode(path, draft)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with _describing(path, (SafetensorError, *_FAULTS)):
+        content = dict(json.loads(text))
+        if metadata["version"] == "1":  # which knew no names, and no labels but strings
+            content |= {"columns": [None], "target_columns": None, "classes_dtype": None}
+            content["numbered"] = content["classes"] is None
+        elif "exact" in content or _EXACT in arrays:
+            packed = arrays.pop(_EXACT).tobytes() if _EXACT in arrays else base64.b64decode(content["exact"])
+            arrays |= deserialize(packed)
+        return content, arrays

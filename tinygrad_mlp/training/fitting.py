@@ -1,6 +1,7 @@
 """`fit`: the epochs, and what happens between them."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,15 +13,18 @@ from tinygrad_mlp.autograd.core.runner import switched
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.compiler import blas
 from tinygrad_mlp.nn import MLP, Module
-from tinygrad_mlp.nn.module import count
+from tinygrad_mlp.nn.module import whole_number
+from tinygrad_mlp.nn.state import scale_places
 from tinygrad_mlp.optim import Adam, Optimizer
-from tinygrad_mlp.training.data import Examples, take_in
+from tinygrad_mlp.training.data import take_in
+from tinygrad_mlp.training.examples import Examples
 from tinygrad_mlp.training.history import History
 from tinygrad_mlp.training.loop import Feed, Loop
 from tinygrad_mlp.training.metrics import mean_loss, record, resolve_metrics
 from tinygrad_mlp.training.objective import (
     Loss,
     Objective,
+    forward_of,
     head_of,
     ignores_weightless_rows,
     objective_of,
@@ -28,6 +32,7 @@ from tinygrad_mlp.training.objective import (
 )
 from tinygrad_mlp.training.pairing import TRIAL_ROWS, pairing_shape, tape_of
 from tinygrad_mlp.training.progress import Progress
+from tinygrad_mlp.training.standardizing import standardize_model
 from tinygrad_mlp.training.weights import Keeper
 
 _USUAL_METRIC = {
@@ -37,6 +42,8 @@ _USUAL_METRIC = {
     "poisson": ["r2"],
     None: [],
 }
+# What a model takes from its data before the first step, scales aside.
+_LEARNED = ("columns", "target_columns", "classes", "_numbered", "_head", "_head_settled")
 
 
 class DivergenceError(FloatingPointError, ValueError):
@@ -50,7 +57,7 @@ def fit(
     X: Any,
     y: Any,
     epochs: int = 100,
-    batch_size: int = 32,
+    batch_size: int | None = 32,
     optimizer: Optimizer | None = None,
     loss: Loss | str | None = None,
     shuffle: bool = True,
@@ -58,6 +65,8 @@ def fit(
     seed: int | None = None,
     progress: bool | None = None,
     *,
+    lr: float | None = None,
+    standardize: bool | None = None,
     sample_weight: Any = None,
     class_weight: Any = None,
     metrics: Any = None,
@@ -68,12 +77,16 @@ def fit(
 ) -> History:
     """Train `model` on the rows of `X` and `y` in mini-batches, and leave it in `eval()` mode.
 
-    optimizer: `Adam(lr=1e-3)` unless given. It carries the run: given again, `fit` goes on where it stopped.
+    X: a table, or a tuple of inputs for a model that takes several. Named columns are matched by name.
+    batch_size: None for all rows at once.
+    lr: the rate of the default optimiser, 1e-3 unless given.
+    standardize: whether an MLP standardises `X` and regression targets; by default, a new one does if needed.
+    optimizer: Adam unless given. It carries the run: given again, `fit` goes on where it stopped.
     loss: a function of `(outputs, y)` or the name of a built-in one; `model.loss(X, y)` unless given.
     validation: `(X, y)`, `(X, y, weights)`, a fraction of the rows to hold out, or an array of their numbers.
     seed: fixes the order of the rows and the dropout masks.
     progress: whether to show a bar; by default, on long runs in a terminal or notebook.
-    class_weight: "balanced", a dict by label, or one number for each class.
+    class_weight: "balanced", a dict or Series by label, or one number for each class.
     metrics: "accuracy", "mae", "r2" or functions of `(outputs, y)`, in a list or dict.
     schedule: a function from the run's epoch to a factor on the learning rate.
     early_stopping: stop after this many epochs with no better validation loss, and keep the best weights.
@@ -87,56 +100,55 @@ def fit(
     >>> model.predict(X).tolist() == y
     True
     """
-    epochs, batch_size = count(epochs, "epochs", least=0), count(batch_size, "batch_size")
-    seed = None if seed is None else count(seed, "seed", least=0)
-    optimizer, parameters = _optimizer_for(model, optimizer)
+    epochs = whole_number(epochs, "epochs", least=0)
+    batch_size = None if batch_size is None else whole_number(batch_size, "batch_size")
+    seed = None if seed is None else whole_number(seed, "seed", least=0)
+    optimizer, parameters = _optimizer_for(model, optimizer, lr)
     loss = resolve_loss(model, loss)
+    if early_stopping and validation is None:
+        raise ValueError("early_stopping watches the validation loss. Also pass validation=, such as 0.1.")
     dtype = parameters[0].dtype
     row_flops = 2 * sum(x.size for x in parameters)  # of the forward pass
     set_training = _mode_switch(model)
     streams = list(model.find(RandomStream).values())
-    undo = _undoing(model, streams, set_training)
+    rewind, undo = _undoing(model, streams, set_training)
     set_training(False)  # trying the model out must not move its statistics
     try:
         with blas.asleep(row_flops * max(TRIAL_ROWS), backend):
             task, training, held_out = take_in(
-                model, loss, dtype, X, y, sample_weight, class_weight, validation
+                model, loss, dtype, X, y, sample_weight, class_weight, validation, dense=bool(standardize)
             )
+            batch_size = batch_size or len(training.rows)
             if isinstance(model, MLP):
                 model._settle_head(task.head)  # if that is None, trying the loss out may yet settle it
+            history = History(optimizer, standardized=standardize_model(model, training, standardize))
             row_shape = pairing_shape(model, loss, training)
-            objective = objective_of(model, loss, row_shape)
-            idle = _idle_parameters(model, optimizer, objective, training, batch_size)
-            head = _settled_head(model, loss, training)
-    finally:
+            idle = _idle_parameters(
+                model, optimizer, objective_of(model, loss, row_shape), training, batch_size
+            )
+        head = _settled_head(model, loss, training)
+        meaning = task.head or head, isinstance(model, MLP) and head is None
+        training_metrics = resolve_metrics(() if metrics is None else metrics, *meaning)
+        held_out_metrics = resolve_metrics(_USUAL_METRIC[task.head] if metrics is None else metrics, *meaning)
+        keeper = Keeper(model, parameters, early_stopping)
+        table = training.tables[0]
+        backend = "eager" if table.sparse else backend  # sparse products are SciPy's, and do not compile
+        loop = _loop_for(model, loss, row_shape, optimizer, idle, backend)
+    except BaseException:
         undo()
-    unsettled = isinstance(model, MLP) and head is None
-    training_metrics = resolve_metrics(() if metrics is None else metrics, task.head or head, unsettled)
-    held_out_metrics = resolve_metrics(
-        _USUAL_METRIC[task.head] if metrics is None else metrics, task.head or head, unsettled
-    )
-    if early_stopping and held_out is None:
-        raise ValueError("early_stopping watches the validation loss. Also pass validation=, such as 0.1.")
-    keeper = Keeper(model, parameters, early_stopping)
-
-    backend = "eager" if training.X.sparse else backend  # sparse products are SciPy's, and do not compile
-    loop = _loop_for(model, loss, row_shape, optimizer, idle, backend)
-
-    if isinstance(model, MLP):
-        model._settle_head(head)
-    if task.classes is not None:
-        model.classes = task.classes
+        raise
+    rewind()
     _seed_run(streams, optimizer, seed)
-    history = History(optimizer)
-    may_pad = backend != "eager" and training.X.dtype == dtype and ignores_weightless_rows(model, loss)
-    feed = Feed(training, batch_size, may_pad)
+    may_pad = backend != "eager" and table.dtype == dtype and ignores_weightless_rows(model, loss)
+    feed, forward = Feed(training, batch_size, may_pad), forward_of(model)
     bar = Progress(progress, epochs, len(training.rows), history)
     scored = len(training.rows) * bool(training_metrics) + (0 if held_out is None else 2 * len(held_out.rows))
     refused = False
     try:
         for epoch in range(epochs):
             set_training(True)
-            value = _train_epoch(loop, feed, optimizer, shuffle, schedule, bar)
+            factor = None if schedule is None else _factor(schedule, optimizer.epoch, first=not epoch)
+            value = _train_epoch(loop, feed, optimizer, shuffle, factor, bar)
             if not (math.isfinite(value) and keeper.keep_if_finite()):
                 keeper.restore_last()
                 optimizer.reset()
@@ -146,10 +158,10 @@ def fit(
             set_training(False)
             if scored:
                 with no_grad(), blas.asleep(row_flops * scored, backend):
-                    record(history.metrics, training_metrics, model, training)
+                    record(history.metrics, training_metrics, forward, training)
                     if held_out is not None:
                         history.val_loss.append(mean_loss(loop.objective, held_out))
-                        record(history.val_metrics, held_out_metrics, model, held_out)
+                        record(history.val_metrics, held_out_metrics, forward, held_out)
             stop = keeper.has_stalled(history)
             if callback is not None:
                 answer = callback(epoch, history)
@@ -167,10 +179,14 @@ def fit(
         if refused:
             keeper.restore_last()
             undo()
+    if history.loss and isinstance(model, MLP):
+        model._start = None  # which saves a later call from finding out
     return history
 
 
-def _optimizer_for(model: Module, optimizer: Optimizer | None) -> tuple[Optimizer, list[Tensor]]:
+def _optimizer_for(
+    model: Module, optimizer: Optimizer | None, lr: float | None
+) -> tuple[Optimizer, list[Tensor]]:
     """The optimiser, and the model's parameters with its own. The first of them sets the data's dtype."""
     if not isinstance(model, Module):
         raise TypeError(f"fit trains a tm.nn.Module, not {type(model).__name__}.")
@@ -178,12 +194,14 @@ def _optimizer_for(model: Module, optimizer: Optimizer | None) -> tuple[Optimize
         raise TypeError(
             f"optimizer must be one such as tm.optim.Adam(model.parameters()), not {optimizer!r}."
         )
+    if optimizer is not None and lr is not None:
+        raise ValueError("lr= is for the default optimiser. With your own, set optimizer.lr.")
     own = model.parameters()
     trained_first = sorted(own, key=lambda x: not x.requires_grad)
     parameters = list(dict.fromkeys([*trained_first, *(() if optimizer is None else optimizer.params)]))
     if not any(x.requires_grad for x in parameters):
         raise ValueError("The model has nothing to train: no Tensor in it has requires_grad=True.")
-    optimizer = Adam(own) if optimizer is None else optimizer
+    optimizer = Adam(own, 1e-3 if lr is None else lr) if optimizer is None else optimizer
     optimizer.zero_grad()
     return optimizer, parameters
 
@@ -229,7 +247,9 @@ def _loop_for(
     model: Module, loss: Loss | None, row_shape: Any, optimizer: Optimizer, idle: list[Tensor], backend: Any
 ) -> Loop:
     """The model's last loop if it is for the same objects, so that a second call compiles nothing."""
-    key, name = (optimizer, loss, *idle), f"fit {backend} {row_shape}"
+    last = model.layers[-1] if isinstance(model, MLP) else None
+    key = optimizer, loss, *idle, getattr(last, "_output_scale", None)
+    name = f"fit {backend} {row_shape} {head_of(model, loss)}"
     kept_key, loop = model._cache().get(name, ((), None))
     if list(map(id, key)) != list(map(id, kept_key)):
         loop = Loop(objective_of(model, loss, row_shape), optimizer, idle, backend)
@@ -253,22 +273,25 @@ def _mode_switch(model: Module) -> Callable[[bool], None]:
 
 def _undoing(
     model: Module, streams: list[RandomStream], set_training: Callable[[bool], None]
-) -> Callable[[], None]:
-    """A function that puts back the model's mode, head, classes and random streams as they are now."""
-    was_training, classes = model.training, model.classes
-    head = (model._head, model._head_settled) if isinstance(model, MLP) else None
+) -> tuple[Callable[[], None], Callable[[], None]]:
+    """One function that puts back the random streams as they are now, and one that undoes all preparing."""
+    places = [*scale_places(model).values(), *((model, name) for name in _LEARNED if hasattr(model, name))]
+    learned = [(owner, name, getattr(owner, name)) for owner, name in places]
     states = [(stream, stream.state.numpy()) for stream in streams]
+    was_training = model.training
 
-    def undo() -> None:
-        set_training(was_training)
-        if model.classes is not classes:
-            model.classes = classes
-        if isinstance(model, MLP) and head is not None:
-            model._head, model._head_settled = head
+    def rewind() -> None:
         for stream, state in states:
             stream.state.data = state
 
-    return undo
+    def undo() -> None:
+        rewind()
+        set_training(was_training)
+        for owner, name, value in learned:
+            if getattr(owner, name) is not value:
+                setattr(owner, name, value)
+
+    return rewind, undo
 
 
 def _seed_run(streams: list[RandomStream], optimizer: Optimizer, seed: int | None) -> None:
@@ -281,20 +304,37 @@ def _seed_run(streams: list[RandomStream], optimizer: Optimizer, seed: int | Non
         optimizer.seed = int(np.random.default_rng().integers(2**63))
 
 
+def _factor(schedule: Callable[[int], float], epoch: int, first: bool) -> float:
+    factor = schedule(epoch)
+    if factor or not epoch or schedule(epoch + 1):
+        return factor
+    reason = (
+        "The schedule has run out: its factor on the rate is 0, and nothing more is learned. It counts all "
+        "epochs that the optimiser has run, in earlier calls too."
+    )
+    if first:
+        raise ValueError(
+            f"{reason} This one has run {epoch}. Make the schedule as long as the whole run, "
+            "or start it again with a new optimiser or optimizer.epoch = 0."
+        )
+    warnings.warn(reason, stacklevel=3)
+    return factor
+
+
 def _train_epoch(
-    loop: Loop, feed: Feed, optimizer: Optimizer, shuffle: bool, schedule: Any, bar: Progress
+    loop: Loop, feed: Feed, optimizer: Optimizer, shuffle: bool, factor: float | None, bar: Progress
 ) -> float:
     order = feed.examples.rows
     if shuffle:
         order = np.random.default_rng([optimizer.seed or 0, optimizer.epoch]).permutation(order)
     lr = optimizer.lr
     try:
-        if schedule is not None:
-            optimizer.lr = lr * schedule(optimizer.epoch)
+        if factor is not None:
+            optimizer.lr = lr * factor
         with switched(recording=True), np.errstate(all="ignore"):
             return loop.epoch(feed, order, bar.advance)
     finally:
-        if schedule is not None:
+        if factor is not None:
             optimizer.lr = lr
 
 

@@ -12,6 +12,7 @@ class History:
     """One value an epoch. `loss` is the mean over the epoch's batches; the rest are taken at its end.
 
     `best_epoch`, counted from 0, is the one whose weights early stopping kept.
+    `standardized` says which of "X" and "y" the model standardises; every value here is in raw units.
     Pass `optimizer` to `fit` or `save` to carry the run on.
     """
 
@@ -21,6 +22,7 @@ class History:
     metrics: dict[str, list[float]] = field(default_factory=dict)
     val_metrics: dict[str, list[float]] = field(default_factory=dict)
     best_epoch: int | None = None
+    standardized: tuple[str, ...] = ()
 
     def curves(self) -> dict[str, list[float]]:
         """Every curve by name, as `pandas.DataFrame` takes them."""
@@ -58,4 +60,6 @@ class History:
         return figure
 
     def __repr__(self) -> str:
-        return f"History({len(self.loss)} epochs{', ' if self.loss else ''}{self.latest()})"
+        scaled = self.standardized and f"standardized {' and '.join(self.standardized)}"
+        parts = [f"{len(self.loss)} epochs", self.latest(), scaled or ""]
+        return f"History({', '.join(filter(None, parts))})"

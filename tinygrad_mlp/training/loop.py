@@ -12,9 +12,8 @@ from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import TraceError
 from tinygrad_mlp.compiler import jit
 from tinygrad_mlp.nn.inputs import Array
-from tinygrad_mlp.nn.table import as_input
 from tinygrad_mlp.optim import Optimizer
-from tinygrad_mlp.training.data import Examples
+from tinygrad_mlp.training.examples import Examples, as_inputs
 from tinygrad_mlp.training.objective import Objective
 
 # Compiled code hears no Ctrl-C and moves no progress bar, so it returns to Python about this often.
@@ -24,7 +23,7 @@ _SECONDS_AWAY = 0.1
 class Block(NamedTuple):
     """Rows in memory, as the step takes them."""
 
-    X: Array
+    inputs: tuple[Array, ...]
     y: Array
     order: Array
     weights: Array | None
@@ -45,15 +44,16 @@ class Feed:
 
     def blocks(self, order: Array) -> Iterator[tuple[Block, int]]:
         """Each block, with the number of its rows to use."""
-        table, y, weights = self.examples.X, self.examples.y, self.examples.weights
+        tables, y, weights = self.examples.tables, self.examples.y, self.examples.weights
         if self._whole is not None:
             yield Block(self._whole, y, order, weights, self._mean_weight, self._end(order)), len(order)
             return
-        size = min(len(order), max(1, table.block_rows // self.batch_size) * self.batch_size)
-        X, in_order = np.zeros((size, *table.shape[1:]), table.dtype), np.arange(size)
+        size = min(len(order), max(1, self.examples.block_rows // self.batch_size) * self.batch_size)
+        X, in_order = tuple(np.zeros((size, *t.shape[1:]), t.dtype) for t in tables), np.arange(size)
         for start in range(0, len(order), size):
             rows = order[start : start + size]
-            X[: len(rows)] = table.take(rows)
+            for part, table in zip(X, tables, strict=True):
+                part[: len(rows)] = table.take(rows)
             full = np.resize(rows, size)
             some = None if weights is None else weights[full]
             yield (
@@ -124,12 +124,12 @@ def _batch_loss(objective: Objective, block: Block, positions: Any) -> tuple[Ten
     count: Any = len(positions)
     weights: Any = None
     if block.end is not None:
-        weights = (positions < block.end).astype(block.X.dtype)
+        weights = (positions < block.end).astype(block.inputs[0].dtype)
         positions, count = np.minimum(positions, block.end - 1), weights.sum()
     rows = block.order[positions]
     if block.weights is not None:
         weights = block.weights[rows] if weights is None else block.weights[rows] * weights
-    loss = objective(as_input(block.X[rows]), block.y[rows], weights)
+    loss = objective(as_inputs([X[rows] for X in block.inputs]), block.y[rows], weights)
     if block.weights is not None:  # a batch of heavy rows counts for more than one of light rows
         loss = loss * (weights.sum() / (count * block.mean_weight))
     return loss, count

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd.core.errors import ShapeError
-from tinygrad_mlp.nn import Module
 from tinygrad_mlp.nn.inputs import Array
-from tinygrad_mlp.training.data import Examples
+from tinygrad_mlp.training.examples import Examples
 from tinygrad_mlp.training.objective import Objective
 
 Metric = Callable[[Array, Array], Any]
@@ -88,10 +87,13 @@ def mean_loss(objective: Objective, examples: Examples) -> float:
 
 
 def record(
-    curves: dict[str, list[float]], metrics: Mapping[str, Metric], model: Module, examples: Examples
+    curves: dict[str, list[float]],
+    metrics: Mapping[str, Metric],
+    forward: Callable[[Any], Any],
+    examples: Examples,
 ) -> None:
     """Add each metric's value on these rows to its curve."""
     if metrics:
-        outputs = np.concatenate([np.asarray(model(X)) for X, _, _ in examples.blocks()])
+        outputs = np.concatenate([np.asarray(forward(X)) for X, _, _ in examples.blocks()])
         for name, metric in metrics.items():
             curves.setdefault(name, []).append(float(metric(outputs, examples.targets(examples.rows))))

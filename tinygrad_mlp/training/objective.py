@@ -5,12 +5,16 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tinygrad_mlp import nn
 from tinygrad_mlp.autograd.convert import as_tensor
 from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn.activations import name_of
+from tinygrad_mlp.nn.labels import are_numbers
 from tinygrad_mlp.nn.losses import weighted_mean
+from tinygrad_mlp.nn.mlp import REGRESSION
 
 Loss = Callable[..., Any]
 Objective = Callable[[Any, Any, Any], Tensor]  # of X, y and the rows' weights or None
@@ -62,7 +66,22 @@ def is_built_in(model: nn.Module, loss: Loss | None) -> bool:
 
 def ignores_weightless_rows(model: nn.Module, loss: Loss | None) -> bool:
     """Whether it is certain that rows of weight 0 leave a batch's loss as it is."""
-    return type(model) is nn.MLP and name_of(model.activation) is not None and is_built_in(model, loss)
+    if type(model) is not nn.MLP or any(type(layer) is not nn.Linear for layer in model.layers):
+        return False
+    return name_of(model.activation) is not None and is_built_in(model, loss)
+
+
+def required_arguments(function: Callable[..., Any]) -> int:
+    """How many arguments `function` must be given, where `*inputs` counts as none."""
+    arguments = inspect.signature(function).parameters.values()
+    return sum(a.default is a.empty and a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD) for a in arguments)
+
+
+def forward_of(model: nn.Module) -> Callable[[Any], Any]:
+    """The model as a function of `X`. Several inputs go to a `forward` of one argument as a tuple."""
+    if type(model) is nn.MLP or required_arguments(model.forward) == 1:
+        return model
+    return lambda X: model(*X) if type(X) is tuple else model(X)
 
 
 class Averaged:
@@ -72,9 +91,9 @@ class Averaged:
         self._function = function
         self._takes_weights = "sample_weight" in inspect.signature(function).parameters
 
-    def __call__(self, first: Any, y: Any, weights: Any) -> Tensor:
+    def __call__(self, *arguments: Any, weights: Any) -> Tensor:
         passed = {"sample_weight": weights} if self._takes_weights and weights is not None else {}
-        value = self._function(first, y, **passed)
+        value = self._function(*arguments, **passed)
         if not mode.recording:  # as in validation, where a model built on `grad` gives plain arrays
             value = as_tensor(value)
         if not isinstance(value, Tensor):
@@ -93,10 +112,38 @@ class Averaged:
 
 def objective_of(model: Any, loss: Loss | None, row_shape: tuple[int, ...] | None = None) -> Objective:
     """With `row_shape`, the loss gets each row's target in that shape."""
-    averaged = Averaged(model.loss if loss is None else loss)
+    is_own = loss is None and not (is_built_in(model, loss) and "loss" not in vars(model))
+    is_squared = (loss is None and not is_own and model.head == "linear") or loss is nn.mse
+    averaged, forward = Averaged(model.loss if is_own else loss or model.head_loss), forward_of(model)
+    spreads = is_own and required_arguments(model.loss) > 2
+    last = model.layers[-1] if isinstance(model, nn.MLP) else None
+    scale = getattr(last, "_output_scale", None)
 
     def objective(X: Any, y: Any, weights: Any) -> Tensor:
         y = y if row_shape is None else y.reshape(-1, *row_shape)
-        return averaged(X if loss is None else model(X), y, weights)
+        if is_own:
+            value = averaged(*(X if spreads else [X]), _as_given(model, y), weights=weights)
+        elif scale is not None and is_squared:  # the gradient is that of the error in standard units
+            return averaged(_with_gradient_over(forward(X), scale * scale), y, weights=weights)
+        else:
+            value = averaged(forward(X), y, weights=weights)
+        return value if scale is None else _with_gradient_over(value, scale.mean())
 
     return objective
+
+
+def _with_gradient_over(x: Tensor, divisor: Tensor) -> Tensor:
+    """`x`, with a smaller gradient. Losses keep the user's units, and a learning rate its usual meaning."""
+    return x.detach() + (x - x.detach()) / divisor
+
+
+def _as_given(model: Any, y: Any) -> Any:
+    """An MLP's own `loss` takes labels, and would read the positions in `y` as such."""
+    classes = model._labels() if isinstance(model, nn.MLP) and model.head not in REGRESSION else None
+    if (
+        classes is None
+        or not are_numbers(classes)
+        or (model.head == "softmax" and y.shape[1:] == (len(classes),))
+    ):
+        return y
+    return Tensor(classes)[y.astype(np.intp)].numpy()

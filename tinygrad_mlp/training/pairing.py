@@ -11,7 +11,7 @@ from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.autograd.records import ancestors
 from tinygrad_mlp.nn import Module
 from tinygrad_mlp.nn.inputs import Array
-from tinygrad_mlp.training.data import Examples
+from tinygrad_mlp.training.examples import Examples
 from tinygrad_mlp.training.objective import Loss, Objective, is_built_in, objective_of
 
 # Two sizes, so that another axis of the same length is not taken for the rows.

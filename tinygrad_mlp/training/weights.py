@@ -9,7 +9,7 @@ import numpy as np
 
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn.inputs import Array, is_finite
-from tinygrad_mlp.nn.module import Module, count
+from tinygrad_mlp.nn.module import Module, whole_number
 from tinygrad_mlp.nn.slots import Slot, buffers_of, put
 from tinygrad_mlp.training.history import History
 
@@ -48,7 +48,9 @@ class Keeper:
 
     def __init__(self, model: Module, parameters: Sequence[Tensor], patience: int | None) -> None:
         self._model, self._parameters = model, parameters
-        self._patience = 10 if patience is True else count(patience, "early_stopping") if patience else None
+        self._patience = (
+            10 if patience is True else whole_number(patience, "early_stopping") if patience else None
+        )
         self._stopping = EarlyStopping()
         self._has_buffers = True  # or may get some in the first epoch
         self._last = self._snapshot()
