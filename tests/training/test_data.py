@@ -1,4 +1,5 @@
 import tracemalloc
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -26,6 +27,7 @@ def changed(array, index, value):
         (X.astype(">f4").repeat(2, axis=1)[:, ::2], NAMES[y].tolist()),
         (pd.DataFrame(X).astype({0: int, 1: "Int64"}), pd.Series(NAMES[y])),
         (sparse.coo_matrix(X), pd.DataFrame({"y": pd.Categorical(NAMES[y])})),
+        (pd.DataFrame(X.astype(int)).map(Decimal), y),
         (tm.Tensor(X), tm.Tensor(y)),
     ],
 )
@@ -122,7 +124,7 @@ def test_mapped_targets_train_like_those_in_memory(dtype, loss, tmp_path):
         ({"X": [], "y": []}, "no rows"),
         ({"y": y[1:]}, "90 rows.*89"),
         ({"y": changed(y, 70, 3)}, "3.0 in row 70"),
-        ({"y": changed(y, 70, np.nan)}, "nan in row 70"),
+        ({"y": changed(y, 70, np.nan)}, "NaN in row 70"),
         ({"y": changed(NAMES[y], 70, None)}, "None in row 70"),
         ({"y": changed(NAMES[y], 70, "dog")}, "4 string labels.*has 3 classes"),
         ({"y": np.ones((90, 3))}, "Row 0 of y sums to 3"),

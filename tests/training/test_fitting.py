@@ -105,6 +105,13 @@ def test_in_ones_own_loop_only_the_models_loss_settles_the_head(wrap):
         stepped(lambda model, X, y: tm.nn.mse(model(X), y)).predict(X)
 
 
+def test_a_run_that_carries_on_keeps_its_head():
+    model = mlp(1)
+    optimizer = fit(model, X, X[:, 0], loss="mse").optimizer
+    fit(model, X, X[:, 0], loss=lambda p, y: abs(p - y), optimizer=optimizer)
+    assert_array_equal(model.predict(X), model(X).numpy()[:, 0])
+
+
 def test_fractions_are_not_guessed_to_be_probabilities():
     with pytest.raises(ValueError, match="head='linear'"):
         trained(X, abs(X[:, 0]) / 4, mlp(1))

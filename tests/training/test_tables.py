@@ -278,3 +278,14 @@ def test_tuples_that_are_not_several_inputs():
         trained((X, X))
     with pytest.raises(tm.ShapeError, match=r"X\[1\] has 89 rows"):
         fit(Mixed(), (X, y[1:]), y, loss="cross_entropy")
+
+
+def test_one_example_at_a_time_with_the_model_as_the_variable():
+    model = mlp()
+    fit(model, RAW, y + 1)
+    each = tm.vmap(lambda x, label: model.loss(x, label))(RAW, y + 1)
+    assert np.mean(each).item() == pytest.approx(model.loss(RAW, y + 1).item(), rel=1e-5)
+    assert model.loss(RAW[0], np.eye(3)[y[0]]).item() == pytest.approx(each[0].item(), rel=1e-5)
+    model = mlp()
+    model.layers[0].bias.data -= tm.grad(lambda m: m.loss(X, y))(model)["0.bias"]
+    assert_array_equal(model.predict(X), model(X).numpy().argmax(axis=1))  # that loss settled the head

@@ -36,7 +36,8 @@ def compare_mlp(model: nn.MLP, X: Any, y: Any) -> Report:
         for name in layer._scale_names:
             scale = getattr(own, name)
             setattr(layer, name, None if scale is None else scale.astype(np.float64))
-    X, y = model._features(X), model._targets(y)
+    X = model._features(X)
+    y = model._targets(y, twin(X).shape)
     twin.loss(X, y)  # refuses bad data in the model's own words
     X = numeric(X, "X").astype(np.float64).reshape(-1, model.sizes[0])
     y = numeric(y, "y")  # the tape gets the labels as training does, and the formulas get one-hot rows

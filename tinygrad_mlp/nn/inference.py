@@ -12,7 +12,7 @@ from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import TraceError
 from tinygrad_mlp.nn.activations import Activation
 from tinygrad_mlp.nn.columns import names_of
-from tinygrad_mlp.nn.inputs import Array, floats, is_sparse
+from tinygrad_mlp.nn.inputs import Array, is_sparse
 from tinygrad_mlp.nn.layers import Predicting
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.table import Table, as_input, stored
@@ -31,10 +31,10 @@ def infer(model: Module, X: Any, dtype: np.dtype[Any], head: Activation, takes_s
 
     if mode.runner is not EAGER:  # whatever is stacked on it must see each op
         return predict(X).numpy()
-    with switched(recording=False):
-        if type(X) is not np.ndarray and not is_sparse(X):
-            X = floats(X, dtype, "X") if names_of(X) else stored(X, "X")  # an error names the column
-    if X.ndim < 2 or X.shape[0] <= _BLOCK_ROWS:
+    if type(X) is not np.ndarray and not is_sparse(X) and not names_of(X):
+        with switched(recording=False):
+            X = stored(X, "X")
+    if len(X.shape) < 2 or X.shape[0] <= _BLOCK_ROWS:
         return predict(X).numpy()
     table = Table(X, dtype, takes_sparse=takes_sparse)
     if len(table) >= _COMPILED_FROM_ROWS and not table.sparse:

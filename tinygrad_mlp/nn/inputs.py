@@ -2,6 +2,7 @@
 
 import functools
 import math
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -53,10 +54,13 @@ def _frame_values(frame: Any, name: str, columns: Names) -> Array:
     parts = []
     for position, column in enumerate(columns):
         values = frame.iloc[:, position] if is_pandas else frame[column]
+        values = np.asarray(values)
+        if values.dtype == object and set(map(type, values)) == {Decimal}:  # as databases give them
+            values = values.astype(float)
         try:
             parts.append(as_array(values))
         except UnsupportedError as error:
-            cells = np.asarray(values).astype(object)[:, None]
+            cells = values.astype(object)[:, None]
             raise ValueError(_why_not_numeric(cells, name, Names([column]))) from error
     return np.column_stack(parts)
 

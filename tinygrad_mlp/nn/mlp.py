@@ -2,8 +2,8 @@
 
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -18,7 +18,7 @@ from tinygrad_mlp.nn.inference import infer
 from tinygrad_mlp.nn.inputs import Array, numeric
 from tinygrad_mlp.nn.labels import are_numbers, encode, text_labels
 from tinygrad_mlp.nn.layers import Dropout, Linear
-from tinygrad_mlp.nn.module import Module, whole_number
+from tinygrad_mlp.nn.module import Module, target_columns_of, whole_number
 from tinygrad_mlp.nn.slots import slots_of
 
 _LOSSES = {
@@ -98,6 +98,13 @@ class MLP(Module):
         """Training says what the outputs mean, or with None that it cannot tell. A given head stays."""
         if not self._head_given:
             self._head, self._head_settled = head or self._head, head is not None
+            if origin := self._cache().get("origin"):
+                origin._settle_head(head)
+
+    def with_parameters(self, values: Mapping[str, Tensor]) -> Self:
+        twin = super().with_parameters(values)
+        twin._cache()["origin"] = self  # whose head its `loss` settles too
+        return twin
 
     def _knows_head(self) -> bool:
         return self._head_settled or self._is_new()  # random weights have no meaning to get wrong
@@ -140,20 +147,20 @@ class MLP(Module):
     def _features(self, X: Any) -> Any:
         return X if self.columns is None else self._matched((X,))[0]
 
-    def _targets(self, y: Any) -> Any:
+    def _targets(self, y: Any, scores_shape: tuple[int, ...]) -> Any:
         """`y` as `head_loss` takes it: columns in the order of training, and each label as its position."""
-        y, classes = by_name(y, self.target_columns, "y", "target_columns"), self._labels()
+        y, classes = by_name(y, target_columns_of(self), "y", "target_columns"), self._labels()
         if classes is None or self._head in REGRESSION:
             return y
         if (labels := text_labels(y)) is not None:
             return encode(labels, classes)
         y = y if isinstance(y, Tensor) else numeric(y, "y")
-        are_labels = self._head == "sigmoid" or y.ndim < 2 or y.shape[-1] != len(classes)
+        are_labels = self._head == "sigmoid" or y.shape != scores_shape
         return encode(y, classes) if are_labels and are_numbers(classes) else y
 
     def layer_outputs(self, X: Any) -> Iterator[tuple[Tensor, Tensor]]:
         """`(Z, A)` of each layer, before dropout. The last `A` is its `Z` itself, unless squashed."""
-        A = self._features(X)
+        A = X if self.columns is None else self._features(X)
         for layer in self.layers[:-1]:
             Z = layer(A)
             A = self.activation(Z)
@@ -179,9 +186,10 @@ class MLP(Module):
 
     def loss(self, X: Any, y: Any, *, sample_weight: Any = None) -> Tensor:
         """The mean cross-entropy, binary cross-entropy, squared error or Poisson loss, as the head has it."""
+        scores = self.forward(X if self.columns is None else self._features(X))
         if self.classes is not None or self.target_columns is not None:
-            y = self._targets(y)
-        return self.head_loss(self.forward(self._features(X)), y, sample_weight=sample_weight)
+            y = self._targets(y, scores.shape)
+        return self.head_loss(scores, y, sample_weight=sample_weight)
 
     def predict_proba(self, X: Any) -> Array:
         """The softmax or sigmoid of the scores, (rows, outputs), without dropout."""

@@ -1,10 +1,12 @@
 """`Module`: an object whose attributes hold parameters and other modules."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from tinygrad_mlp.autograd.array.random import RandomStream
 from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn.columns import Names, as_names, by_name, names_of
@@ -86,6 +88,12 @@ class Module(Owner):
         """Every Tensor inside that requires a gradient, or did until it was frozen."""
         return [x for _, x in self.named_parameters()]
 
+    def with_parameters(self, values: Mapping[str, Tensor]) -> Self:
+        """A twin that has these Tensors, by name, as its parameters, and shares buffers and streams."""
+        slots = slots_of(self)
+        shared = {id(x.item): x.item for x in slots if isinstance(x.item, Tensor | np.ndarray | RandomStream)}
+        return copy.deepcopy(self, shared | {id(x.item): values[x.path] for x in slots if x.is_parameter})
+
     def zero_grad(self) -> None:
         for x in self.parameters():
             x.grad = None
@@ -146,8 +154,12 @@ def columns_of(model: Module, inputs: int) -> list[Names | None]:
         return list(names) if len(names) == inputs else [None] * inputs
     if isinstance(names, Names | None):
         return [names if inputs == 1 else None] * inputs
-    by_hand = inputs == 1 and np.iterable(names) and all(isinstance(name, str) for name in names)
-    return [as_names(names) if by_hand else None] * inputs
+    by_hand = inputs == 1 and np.iterable(names) and set(map(type, names)) <= {str, np.str_}
+    return [as_names(names) if by_hand and not isinstance(names, str) else None] * inputs
+
+
+def target_columns_of(model: Module) -> Names | None:
+    return model.target_columns if type(model.target_columns) is Names else None
 
 
 def input_count(model: Module) -> int:

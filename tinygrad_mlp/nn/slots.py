@@ -10,6 +10,7 @@ import numpy as np
 
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.autograd.transforms.recording import is_variable
 
 # Their objects, such as loggers, optimisers and compiled functions, hold no part of a model.
 _NOT_SEARCHED = {*sys.stdlib_module_names, "tinygrad_mlp", "numpy", "pandas"} - {"__main__"}
@@ -41,7 +42,7 @@ class Slot(NamedTuple):
         x = self.item
         return (
             isinstance(x, Tensor)
-            and x.is_leaf
+            and (x.is_leaf or is_variable(x))
             and (x.requires_grad or self.name in self.owner._parameter_names)
         )
 

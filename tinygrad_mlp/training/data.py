@@ -48,16 +48,13 @@ def take_in(
     _remember_columns(model, tables)
     task = Task(model, head_of(model, loss), _output_shape(model, loss, tables), dtype, class_weight)
     examples = task.examples(tables, y, sample_weight)
-    if isinstance(validation, tuple | list) and len(validation) in (2, 3) and np.iterable(validation[0]):
-        if not isinstance(validation, Split):
-            return Data(task, examples, _validation_examples(task, tables, *validation))
-    elif validation is None:
+    if validation is None:
         return Data(task, examples, None)
-    else:
+    if not isinstance(validation, Split):
+        if isinstance(validation, tuple | list) and len(validation) in (2, 3) and np.iterable(validation[0]):
+            return Data(task, examples, _validation_examples(task, tables, *validation))
         validation = _split(task, examples.y, validation)
-    return Data(
-        task, examples.subset(validation[0], "training"), examples.subset(validation[1], "validation")
-    )
+    return Data(task, *map(examples.subset, validation, ("training", "validation")))
 
 
 def _inputs(model: Module, X: Any, y: Any) -> tuple[Any, ...]:
@@ -135,6 +132,7 @@ def _validation_examples(
 
 def _split(task: Task, y: Array, validation: Any) -> Split:
     held = np.zeros(len(y), bool)
+    validation = np.asarray(validation) if getattr(validation, "shape", ()) else validation
     if isinstance(validation, float | np.floating) and 0 < validation < 1:
         held[_evenly_chosen(y, float(validation), by_class=task.class_count is not None)] = True
     elif isinstance(validation, np.ndarray) and validation.ndim == 1 and validation.dtype.kind in "iub":

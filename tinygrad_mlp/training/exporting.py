@@ -13,7 +13,7 @@ from tinygrad_mlp.nn import MLP, BatchNorm, Dropout, LayerNorm, Linear, Module, 
 from tinygrad_mlp.nn.columns import by_name, names_of
 from tinygrad_mlp.nn.inputs import Array, floats, numeric
 from tinygrad_mlp.nn.mlp import REGRESSION
-from tinygrad_mlp.nn.module import columns_of, input_count
+from tinygrad_mlp.nn.module import columns_of, input_count, target_columns_of
 from tinygrad_mlp.training.objective import forward_of
 from tinygrad_mlp.training.writing import File, replace_file
 
@@ -105,6 +105,6 @@ def _metadata(model: Module, example: Any) -> dict[str, Any]:
     entries = {
         "columns": any(columns) and (columns[0] if len(columns) == 1 else columns),
         "classes": labels is not None and labels.tolist(),
-        "target_columns": model.target_columns and list(model.target_columns),
+        "target_columns": target_columns_of(model),
     }
     return {key: value for key, value in entries.items() if value}

@@ -18,7 +18,7 @@ from tinygrad_mlp.autograd.errors import require
 from tinygrad_mlp.nn import Linear, Module
 from tinygrad_mlp.nn.columns import Names
 from tinygrad_mlp.nn.inputs import Array
-from tinygrad_mlp.nn.module import columns_of, input_count
+from tinygrad_mlp.nn.module import columns_of, input_count, target_columns_of
 from tinygrad_mlp.nn.state import as_state, buffers_in, scale_places, write_state
 from tinygrad_mlp.training.architecture import (
     CustomCode,
@@ -81,7 +81,7 @@ def _contents(model: Module, optimizer: optim.Optimizer | None) -> tuple[dict[st
         "classes_dtype": None if labels is None or labels.dtype.kind not in "fiub" else labels.dtype.name,
         "numbered": model._numbered,
         "columns": columns_of(model, input_count(model)),
-        "target_columns": model.target_columns and list(model.target_columns),
+        "target_columns": target_columns_of(model),
         "parameters": {
             p: {"name": x.name, "frozen": not x.requires_grad} for p, x in model.named_parameters()
         },
@@ -179,7 +179,9 @@ def _restore(model: Module, content: Mapping[str, Any], arrays: Mapping[str, Arr
         model.classes = None if classes is None else np.array(classes, content["classes_dtype"])
     if any(columns) or any(columns_of(model, input_count(model))):
         model.columns = columns[0] if len(columns) == 1 else tuple(columns)
-    model.target_columns, model._numbered = content["target_columns"], content["numbered"]
+    if (names := content["target_columns"]) or target_columns_of(model):
+        model.target_columns = names and Names(names)
+    model._numbered = content["numbered"]
     for path, x in model.named_parameters():
         entry = content["parameters"].get(path, {"name": x.name, "frozen": True})
         x.name, x.requires_grad = entry["name"], not entry["frozen"]

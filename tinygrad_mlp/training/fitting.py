@@ -14,7 +14,6 @@ from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.compiler import blas
 from tinygrad_mlp.nn import MLP, Module
 from tinygrad_mlp.nn.module import whole_number
-from tinygrad_mlp.nn.state import scale_places
 from tinygrad_mlp.optim import Adam, Optimizer
 from tinygrad_mlp.training.data import take_in
 from tinygrad_mlp.training.examples import Examples
@@ -109,9 +108,11 @@ def fit(
         raise ValueError("early_stopping watches the validation loss. Also pass validation=, such as 0.1.")
     dtype = parameters[0].dtype
     row_flops = 2 * sum(x.size for x in parameters)  # of the forward pass
-    set_training = _mode_switch(model)
-    streams = list(model.find(RandomStream).values())
-    rewind, undo = _undoing(model, streams, set_training)
+    parts = model.find(object).values()
+    modules = [model, *(x for x in parts if isinstance(x, Module))]
+    streams = [x for x in parts if isinstance(x, RandomStream)]
+    set_training = _mode_switch(modules)
+    rewind, undo = _undoing(modules, streams, set_training)
     set_training(False)  # trying the model out must not move its statistics
     try:
         with blas.asleep(row_flops * max(TRIAL_ROWS), backend):
@@ -119,7 +120,7 @@ def fit(
                 model, loss, dtype, X, y, sample_weight, class_weight, validation, dense=bool(standardize)
             )
             batch_size = batch_size or len(training.rows)
-            if isinstance(model, MLP):
+            if isinstance(model, MLP) and (task.head or not optimizer.epoch):  # a run keeps its head
                 model._settle_head(task.head)  # if that is None, trying the loss out may yet settle it
             history = History(optimizer, standardized=standardize_model(model, training, standardize))
             row_shape = pairing_shape(model, loss, training)
@@ -257,9 +258,8 @@ def _loop_for(
     return loop  # type: ignore[no-any-return]
 
 
-def _mode_switch(model: Module) -> Callable[[bool], None]:
+def _mode_switch(modules: list[Module]) -> Callable[[bool], None]:
     """`model.train`, without searching the model again at every epoch."""
-    modules = [model, *model.find(Module).values()]
     overriding = [module for module in modules if type(module).train is not Module.train]
 
     def set_training(training: bool) -> None:
@@ -272,10 +272,12 @@ def _mode_switch(model: Module) -> Callable[[bool], None]:
 
 
 def _undoing(
-    model: Module, streams: list[RandomStream], set_training: Callable[[bool], None]
+    modules: list[Module], streams: list[RandomStream], set_training: Callable[[bool], None]
 ) -> tuple[Callable[[], None], Callable[[], None]]:
     """One function that puts back the random streams as they are now, and one that undoes all preparing."""
-    places = [*scale_places(model).values(), *((model, name) for name in _LEARNED if hasattr(model, name))]
+    model = modules[0]
+    places = [(module, name) for module in modules for name in module._scale_names]
+    places += [(model, name) for name in _LEARNED if hasattr(model, name)]
     learned = [(owner, name, getattr(owner, name)) for owner, name in places]
     states = [(stream, stream.state.numpy()) for stream in streams]
     was_training = model.training

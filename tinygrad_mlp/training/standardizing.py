@@ -29,7 +29,7 @@ def standardize_model(model: Module, examples: Examples, wanted: bool | None) ->
                 "Start another model with tm.nn.BatchNorm, or scale its data yourself."
             )
         return ()
-    if wanted or (wanted is None and _calls_layers_as_usual(model) and model._is_new()):
+    if wanted or (wanted is None and model._is_new() and _calls_layers_as_usual(model)):
         _scale_features(model.layers[0], examples, bool(wanted))
         if model._head_settled and model.head in REGRESSION:
             _scale_targets(model.layers[-1], model.head, examples, bool(wanted))

@@ -13,7 +13,7 @@ from tinygrad_mlp.nn.columns import Names, by_name, names_of
 from tinygrad_mlp.nn.inputs import Array, binary, counts, finite, weights_of, within
 from tinygrad_mlp.nn.labels import NEW_CLASSES, are_numbers, class_weights, encode, listed, text_labels
 from tinygrad_mlp.nn.mlp import REGRESSION
-from tinygrad_mlp.nn.module import Module
+from tinygrad_mlp.nn.module import Module, target_columns_of
 from tinygrad_mlp.nn.table import Table, is_mapped, stored
 from tinygrad_mlp.training.examples import Examples
 
@@ -33,7 +33,7 @@ class Task:
     _is_first: bool = True
 
     def examples(self, tables: tuple[Table, ...], y: Any, sample_weight: Any, name: str = "y") -> Examples:
-        y = by_name(y, self.model.target_columns, name, "target_columns")
+        y = by_name(y, target_columns_of(self.model), name, "target_columns")
         columns, labels = names_of(y), text_labels(y)
         target = stored(y.numpy() if isinstance(y, Tensor) else y, name) if labels is None else labels
         for X in tables:
@@ -119,8 +119,8 @@ class Task:
             if known is not None or y.dtype == bool:
                 model.classes = np.array([False, True]) if y.dtype == bool and count == 2 else None
             return
-        found = np.unique(y)
-        if len(found) > count or not (np.isfinite(found) & (found == found.round())).all():
+        found = np.unique(finite(y, y.dtype, "y"))
+        if len(found) > count or (found != found.round()).any():
             return  # no labels at all, as the check of their range will say
         if len(found) < count or model._numbered:
             but = (
