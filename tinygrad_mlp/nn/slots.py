@@ -10,6 +10,7 @@ import numpy as np
 
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.autograd.transforms.recording import is_variable
 
 # Their objects, such as loggers, optimisers and compiled functions, hold no part of a model.
 _NOT_SEARCHED = {*sys.stdlib_module_names, "tinygrad_mlp", "numpy", "pandas"} - {"__main__"}
@@ -20,6 +21,7 @@ class Owner:
     """What the walk needs of a `Module`."""
 
     _parameter_names: frozenset[str] = frozenset()  # a frozen parameter is known by its name
+    _scale_names: tuple[str, ...] = ()  # buffers that never train, and that a state brings or takes away
 
     def _members(self) -> Iterable[tuple[Any, Any]]:
         return vars(self).items()
@@ -40,7 +42,7 @@ class Slot(NamedTuple):
         x = self.item
         return (
             isinstance(x, Tensor)
-            and x.is_leaf
+            and (x.is_leaf or is_variable(x))
             and (x.requires_grad or self.name in self.owner._parameter_names)
         )
 
@@ -83,7 +85,9 @@ def state_of(model: Owner) -> dict[str, Slot]:
 
 
 def buffers_of(model: Owner) -> list[Slot]:
-    return [slot for slot in slots_of(model) if slot.is_state and not slot.is_parameter]
+    """The buffers that training may change."""
+    state = [slot for slot in slots_of(model) if slot.is_state and not slot.is_parameter]
+    return [slot for slot in state if slot.name not in slot.owner._scale_names]
 
 
 def put(holder: Any, key: Any, item: Any) -> None:
