@@ -69,6 +69,42 @@ def test_fit_oscillator(run):
     np.testing.assert_allclose(names["errors"], np.sqrt(np.diag(covariance)), rtol=0.02)
 
 
+def test_fit_ode(run):
+    names, _ = run("fit_ode")
+    from scipy.integrate import solve_ivp
+
+    exact = solve_ivp(lambda t, u: names["slope"](names["TRUE"], u), (0, 15), [6, 2], rtol=1e-10, atol=1e-10)
+    np.testing.assert_allclose(names["populations"](names["TRUE"])[-1], exact.y[:, -1], rtol=1e-6)
+    assert names["fit"].x == pytest.approx(names["TRUE"], rel=0.03)
+
+
+def test_hmc(run):
+    names, _ = run("hmc")
+    np.testing.assert_allclose(names["samples"].mean(axis=0), names["MEAN"], atol=0.06)
+    np.testing.assert_allclose(np.cov(names["samples"].T), names["COVARIANCE"], atol=0.12)
+    assert len(np.unique(names["chains"][:, -1, 0])) == names["CHAINS"]
+
+
+def test_physics_informed(run):
+    names, _ = run("physics_informed")
+    assert names["found"].fun < names["after_adam"] / 10 and names["error"] < 1e-3
+
+
+def test_clipped_gradients(run):
+    names, _ = run("clipped_gradients")
+    model, X, y = names["model"], 5 * names["X"][:4], 1 - names["y"][:4]
+    expected = 0
+    for x, label in zip(X, y, strict=True):
+        model.zero_grad()
+        model.loss([x], [label]).backward()
+        gradient = np.concatenate([p.grad for p in model.parameters()], axis=None)
+        expected += gradient / max(1, np.linalg.norm(gradient)) / 4
+    np.testing.assert_allclose(
+        np.concatenate([*names["clipped"](X, y).values()], axis=None), expected, atol=1e-6
+    )
+    assert names["accuracy"] > 0.95
+
+
 def test_dataframe_classifier(run):
     printed = run("dataframe_classifier")[1]
     assert float(re.search(r"([\d.]+)% on", printed)[1]) > 90

@@ -30,6 +30,7 @@ _PUBLIC = {
     "compiler": "jit RetraceWarning",
     "nn": "MLP",
     "training": "export fit load save",
+    "training.minimizing": "minimize",
     "explain": "derive draw",
     "check": "compare compare_mlp",
 }
@@ -59,6 +60,7 @@ if TYPE_CHECKING:
     from tinygrad_mlp.explain import *
     from tinygrad_mlp.nn import MLP as MLP
     from tinygrad_mlp.training import *
+    from tinygrad_mlp.training.minimizing import minimize as minimize
 else:
     __all__ = sorted([*_HOMES, "hand", "nn", "optim"])
 
