@@ -23,11 +23,14 @@ _PUBLIC = {
     "autograd.array.listing": "tape",
     "autograd.array.random": "RandomStream",
     "autograd.array.recording": "no_grad",
+    "autograd.transforms.batching": "vmap",
+    "autograd.transforms.scan": "scan",
     "autograd.transforms.custom": "custom_op",
     "autograd.transforms.derivatives": "grad hessian hvp jacobian jvp value_and_grad vjp",
     "compiler": "jit RetraceWarning",
     "nn": "MLP",
-    "training": "fit load save",
+    "training": "export fit load save",
+    "training.minimizing": "minimize",
     "explain": "derive draw",
     "check": "compare compare_layer compare_mlp",
 }
@@ -48,13 +51,16 @@ if TYPE_CHECKING:
     from tinygrad_mlp.autograd.core.tensor import *
     from tinygrad_mlp.autograd.errors import *
     from tinygrad_mlp.autograd.ops import *
+    from tinygrad_mlp.autograd.transforms.batching import vmap as vmap
     from tinygrad_mlp.autograd.transforms.custom import *
     from tinygrad_mlp.autograd.transforms.derivatives import *
+    from tinygrad_mlp.autograd.transforms.scan import scan as scan
     from tinygrad_mlp.check import *
     from tinygrad_mlp.compiler import *
     from tinygrad_mlp.explain import *
     from tinygrad_mlp.nn import MLP as MLP
     from tinygrad_mlp.training import *
+    from tinygrad_mlp.training.minimizing import minimize as minimize
 else:
     __all__ = sorted([*_HOMES, "hand", "nn", "optim"])
 

@@ -14,14 +14,13 @@ from threadpoolctl import threadpool_limits
 
 from tinygrad_mlp import optim
 from tinygrad_mlp.compiler import blas
-from tinygrad_mlp.nn.inference import infer
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.nn.table import Table
-from tinygrad_mlp.training import History, fit
-from tinygrad_mlp.training.data import Task, features
+from tinygrad_mlp.training import DivergenceError, History, fit
+from tinygrad_mlp.training.data import Split, take_in
 from tinygrad_mlp.training.objective import objective_of
 from tinygrad_mlp.training.pairing import pairing_shape
-from tinygrad_mlp.training.weights import flatten, unflatten
+from tinygrad_mlp.training.weights import EarlyStopping, flatten, unflatten
 
 _STEPS_WORTH_COMPILING = 200
 
@@ -36,15 +35,13 @@ class Stochastic:
         self._optimizer: Any = None
         self._objective: Any = None
         self._steps: Counter[int] = Counter()  # taken by partial_fit, for each number of rows
-        self._stalled = 0
-        self._best: Array | None = None
         self._last: Array | None = None  # the weights that early stopping replaced by the best ones
         estimator.loss_curve_ = []
         self._watch(estimator)
 
     def _watch(self, e: Any) -> None:
         """Start the attributes that record progress, by the validation score or else by the loss."""
-        self._early, self._stalled, self._best = e.early_stopping, 0, None
+        self._early, self._stopping = e.early_stopping, EarlyStopping()
         e.best_loss_ = None if self._early else np.inf
         e.best_validation_score_ = -np.inf if self._early else None
         e.validation_scores_ = [] if self._early else None
@@ -58,9 +55,8 @@ class Stochastic:
             self._watch(e)
         rows, held_out = len(y), None
         if e.early_stopping and validation is None:
-            validation = self._validation_rows(e, y)
-            held_out = X, validation, y[validation], None if weights is None else weights[validation]
-            rows -= len(validation)
+            training, held = validation = self._split(e, y)
+            rows, held_out = len(training), (X, held, y[held], None if weights is None else weights[held])
         elif e.early_stopping:
             X_val, y_val, weights_val = validation
             held_out = X_val, np.arange(len(y_val)), y_val, weights_val
@@ -70,7 +66,7 @@ class Stochastic:
         if self._objective != (objective := e._objective()):
             self._objective = objective  # an equal one is kept, as `fit` has compiled it
         parameters = e.model_.parameters()
-        if self._best is not None and self._last is not None and (flatten(parameters) == self._best).all():
+        if self._last is not None and (flatten(parameters) == self._stopping.best).all():
             unflatten(parameters, self._last)
         e.n_iter_, self._converged = 0, False
         try:
@@ -86,6 +82,7 @@ class Stochastic:
                 validation=validation,
                 seed=self._seed,
                 progress=False,
+                standardize=False,
                 sample_weight=weights,
                 callback=lambda _, history: self._end_epoch(e, history, rows, held_out),
                 backend=e.backend or self._backend(rows, batch_size, partial),
@@ -93,11 +90,19 @@ class Stochastic:
             if not (partial or self._converged):
                 message = f"Maximum iterations ({e.max_iter}) reached before convergence. Raise max_iter."
                 warnings.warn(message, ConvergenceWarning, stacklevel=4)
+        except DivergenceError:
+            if not e.early_stopping:
+                raise
+            e.validation_scores_.append(math.nan)
+            message = (
+                "Training diverged, so it ends on its best epoch. Lower learning_rate_init or scale the data."
+            )
+            warnings.warn(message, ConvergenceWarning, stacklevel=4)
         except KeyboardInterrupt:
             warnings.warn("Training interrupted by user.", stacklevel=4)
-        if self._best is not None:
+        if self._stopping.best is not None:
             self._last = flatten(parameters)
-            unflatten(parameters, self._best)
+            unflatten(parameters, self._stopping.best)
 
     def _backend(self, rows: int, batch_size: int, partial: bool) -> str | None:
         """Streams come in chunks of any size, and a size is worth compiling for only once it keeps coming."""
@@ -106,16 +111,17 @@ class Stochastic:
         self._steps[rows] += math.ceil(rows / batch_size)
         return "eager" if self._steps[rows] < _STEPS_WORTH_COMPILING else None
 
-    def _validation_rows(self, e: Any, y: Array) -> Array:
-        rows: Array = train_test_split(
+    def _split(self, e: Any, y: Array) -> Split:
+        is_binary = e.model_.head == "sigmoid" and e.n_outputs_ == 1
+        training, held = train_test_split(
             np.arange(len(y)),
             test_size=e.validation_fraction,
             random_state=copy.deepcopy(self._split_state),
-            stratify=y if e.model_.head == "sigmoid" and e.n_outputs_ == 1 else None,
-        )[1]
-        if len(rows) < 2:
+            stratify=e.classes_[y.ravel().astype(int)] if is_binary else None,
+        )
+        if len(held) < 2:
             raise ValueError("The validation set is too small. Raise validation_fraction or give more rows.")
-        return rows
+        return Split(np.sort(training) if e.shuffle else training, held)
 
     def _current_optimizer(self, e: Any) -> optim.Optimizer:
         """The run's optimiser, or a new one if its parameters were changed since the last call."""
@@ -142,33 +148,31 @@ class Stochastic:
         e.loss_curve_.append(e.loss_)
         e.validation_loss_curve_.extend(history.val_loss[-1:])
         _say(e, f"Iteration {e.n_iter_}, loss = {e.loss_:.8f}")
-        self._stalled = 0 if self._gain(e, held_out) >= e.tol else self._stalled + 1
+        self._observe(e, held_out)
         policy = e.learning_rate if e.solver == "sgd" else "constant"
         if policy == "invscaling":
             self._set_rate(e.learning_rate_init / (e.t_ + 1) ** e.power_t)
-        if self._stalled > e.n_iter_no_change:
+        if self._stopping.stalled > e.n_iter_no_change:
             self._converged = policy != "adaptive" or self._optimizer.lr <= 1e-6
             if not self._converged:
                 self._set_rate(self._optimizer.lr / 5)
-                self._stalled = 0
+                self._stopping.stalled = 0
             action = "Stopping." if self._converged else f"The learning rate is now {self._optimizer.lr:g}."
             _say(e, f"No gain of tol={e.tol:g} in {e.n_iter_no_change} epochs. {action}")
         return self._converged
 
-    def _gain(self, e: Any, held_out: Any) -> float:
-        """By how much this epoch beats the best one so far, which it then becomes."""
+    def _observe(self, e: Any, held_out: Any) -> None:
         if not e.early_stopping:
-            gain, e.best_loss_ = e.best_loss_ - e.loss_, min(e.best_loss_, e.loss_)
-            return float(gain)
+            self._stopping.observe(e.loss_, tol=e.tol)
+            e.best_loss_ = self._stopping.lowest
+            return
         X, rows, y, weights = held_out
         with blas.asleep(2 * len(rows) * sum(x.size for x in self._optimizer.params), e.backend):
             score = e._validation_score(_scores(e.model_, X, rows), y, weights)
         e.validation_scores_.append(score)
         _say(e, f"Validation score: {score:f}")
-        gain = score - e.best_validation_score_
-        if gain > 0:
-            e.best_validation_score_, self._best = score, flatten(self._optimizer.params)
-        return float(gain)
+        self._stopping.observe(-score, flatten(self._optimizer.params), e.tol)
+        e.best_validation_score_ = -self._stopping.lowest
 
     def _set_rate(self, lr: float) -> None:
         # scikit-learn's velocity holds each gradient at the rate of its day; ours is multiplied by today's.
@@ -184,7 +188,7 @@ def _scores(model: Any, X: Any, rows: Array) -> Array:
     """The outputs for these rows, which are read a block at a time, as `X` may be a memory map."""
     table = Table(X, model.dtype, takes_sparse=True)
     blocks = np.array_split(rows, math.ceil(len(rows) / table.block_rows))
-    return np.concatenate([infer(model, table.take(block), model.dtype) for block in blocks])
+    return np.concatenate([model._infer(table.take(block)) for block in blocks])
 
 
 def _say(e: Any, line: str) -> None:
@@ -197,13 +201,12 @@ def lbfgs(e: Any, X: Any, y: Array, weights: Array | None) -> None:
     if e.dropout:
         raise ValueError("lbfgs needs the same loss at every look, which dropout breaks. Use solver='adam'.")
     model, objective = e.model_.train(), e._objective()
-    task = Task(None, (e.n_outputs_,), model.dtype, None, None)
-    examples = task.examples(features(X, model.dtype, takes_sparse=True), y, weights)
-    loss_of = objective_of(model, objective, pairing_shape(model, objective, examples))
+    examples = take_in(model, objective, model.dtype, X, y, weights).training
+    loss_of = objective_of(model, objective, None, pairing_shape(model, objective, examples))
     parameters = model.parameters()
     total = len(y) if weights is None else weights.sum()
     # Each block adds the L2 term once, so each takes its part of it.
-    objective.alpha /= math.ceil(len(y) / examples.X.block_rows)
+    objective.alpha /= math.ceil(len(y) / examples.block_rows)
 
     def value_and_gradient(point: Array) -> tuple[float, Array]:
         unflatten(parameters, point)

@@ -5,12 +5,17 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tinygrad_mlp import nn
 from tinygrad_mlp.autograd.convert import as_tensor
 from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn.activations import name_of
+from tinygrad_mlp.nn.labels import are_numbers
+from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.nn.losses import weighted_mean
+from tinygrad_mlp.nn.mlp import REGRESSION
 
 Loss = Callable[..., Any]
 Objective = Callable[[Any, Any, Any], Tensor]  # of X, y and the rows' weights or None
@@ -47,9 +52,9 @@ def resolve_loss(model: nn.Module, loss: Loss | str | None) -> Loss | None:
 def head_of(model: nn.Module, loss: Loss | None) -> str | None:
     """What the outputs mean to this loss, or None if only the user knows."""
     if loss is None:
-        if not isinstance(model, nn.MLP) or (model.head_is_guess and type(model).loss is not nn.MLP.loss):
+        if not isinstance(model, nn.MLP) or not (model._head_given or is_built_in(model, loss)):
             return None
-        return model.loss_head
+        return model.head
     plain = loss.func if isinstance(loss, functools.partial) else loss
     return next((head for known, head in _HEADS.items() if known is plain), None)
 
@@ -62,7 +67,27 @@ def is_built_in(model: nn.Module, loss: Loss | None) -> bool:
 
 def ignores_weightless_rows(model: nn.Module, loss: Loss | None) -> bool:
     """Whether it is certain that rows of weight 0 leave a batch's loss as it is."""
-    return type(model) is nn.MLP and name_of(model.activation) is not None and is_built_in(model, loss)
+    if type(model) is not nn.MLP or any(type(layer) is not nn.Linear for layer in model.layers):
+        return False
+    return name_of(model.activation) is not None and is_built_in(model, loss)
+
+
+def overrides(model: nn.Module, *methods: str) -> bool:
+    """Whether any of these methods is other than `MLP`'s."""
+    return any(getattr(getattr(model, name), "__func__", None) is not getattr(nn.MLP, name) for name in methods)
+
+
+def required_arguments(function: Callable[..., Any]) -> int:
+    """How many arguments `function` must be given, where `*inputs` counts as none."""
+    arguments = inspect.signature(function).parameters.values()
+    return sum(a.default is a.empty and a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD) for a in arguments)
+
+
+def forward_of(model: nn.Module) -> Callable[[Any], Any]:
+    """The model as a function of `X`. Several inputs go to a `forward` of one argument as a tuple."""
+    if type(model) is nn.MLP or required_arguments(model.forward) == 1:
+        return model
+    return lambda X: model(*X) if type(X) is tuple else model(X)
 
 
 class Averaged:
@@ -72,9 +97,9 @@ class Averaged:
         self._function = function
         self._takes_weights = "sample_weight" in inspect.signature(function).parameters
 
-    def __call__(self, first: Any, y: Any, weights: Any) -> Tensor:
+    def __call__(self, *arguments: Any, weights: Any) -> Tensor:
         passed = {"sample_weight": weights} if self._takes_weights and weights is not None else {}
-        value = self._function(first, y, **passed)
+        value = self._function(*arguments, **passed)
         if not mode.recording:  # as in validation, where a model built on `grad` gives plain arrays
             value = as_tensor(value)
         if not isinstance(value, Tensor):
@@ -91,12 +116,38 @@ class Averaged:
         return weighted_mean(value, weights)
 
 
-def objective_of(model: Any, loss: Loss | None, row_shape: tuple[int, ...] | None = None) -> Objective:
-    """With `row_shape`, the loss gets each row's target in that shape."""
-    averaged = Averaged(model.loss if loss is None else loss)
+def objective_of(
+    model: Any, loss: Loss | None, labels: Array | None, row_shape: tuple[int, ...] | None = None
+) -> Objective:
+    """The user's code gets the `labels` that the positions in `y` stand for, each row's in `row_shape`."""
+    is_own = loss is None and overrides(model, "loss", "head_loss")
+    is_squared = (loss is None and not is_own and model.head == "linear") or loss is nn.mse
+    averaged, forward = Averaged(model.loss if is_own else loss or model._position_loss), forward_of(model)
+    spreads = is_own and required_arguments(model.loss) > 2
+    scale = output_scale(model)
+    if labels is not None and (is_own or head_of(model, loss) is None):
+        given = Tensor(labels, dtype=model.parameters()[0].dtype if labels.dtype.kind == "f" else np.intp)
+    else:
+        given = None
 
     def objective(X: Any, y: Any, weights: Any) -> Tensor:
         y = y if row_shape is None else y.reshape(-1, *row_shape)
-        return averaged(X if loss is None else model(X), y, weights)
+        y = y if given is None else given[y.astype(np.intp)].numpy()
+        if is_own:
+            value = averaged(*(X if spreads else [X]), y, weights=weights)
+        elif scale is not None and is_squared:  # the gradient is that of the error in standard units
+            return averaged(_with_gradient_over(forward(X), scale * scale), y, weights=weights)
+        else:
+            value = averaged(forward(X), y, weights=weights)
+        return value if scale is None else _with_gradient_over(value, scale.mean())
 
     return objective
+
+
+def output_scale(model: nn.Module) -> Tensor | None:
+    return getattr(model.layers[-1], "_output_scale", None) if isinstance(model, nn.MLP) else None
+
+
+def _with_gradient_over(x: Tensor, divisor: Tensor) -> Tensor:
+    """`x`, with a smaller gradient. Losses keep the user's units, and a learning rate its usual meaning."""
+    return x.detach() + (x - x.detach()) / divisor

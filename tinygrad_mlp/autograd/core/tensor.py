@@ -23,9 +23,13 @@ def apply(op: Op, *operands: Any, **params: Any) -> "Tensor":
     runner, recording = mode.runner, mode.recording
     values, parents = [], []
     for x in operands:
-        values.append(runner.read(x) if isinstance(x, Tensor) else runner.constant(x, recording))
-        parents.append(x._node if isinstance(x, Tensor) else None)
-    out = runner.run(op, values, params)
+        if isinstance(x, Tensor):
+            values.append(runner.read(x))
+            parents.append(x._node)
+        else:
+            values.append(runner.constant(x, recording))
+            parents.append(None)
+    out = runner.run(op, values, params, parents)
     recorded = recording and op.rules and any(parents)
     return wrap(out, runner.record(op, values, params, parents, out) if recorded else None)
 
@@ -67,6 +71,7 @@ class Tensor(ArrayLike):
         self._name = name
         self.requires_grad = requires_grad
 
+    @np.errstate(all="ignore")
     def backward(self, grad: Any = None, retain_graph: bool = False) -> None:
         """Add the gradient of this scalar to `.grad` of every leaf behind it.
 
@@ -78,9 +83,9 @@ class Tensor(ArrayLike):
                 f"backward() needs a scalar, and this Tensor has shape {root.shape}. "
                 "Reduce it with .sum() or .mean(), or pass grad= with that shape."
             )
-        seed = self._as_gradient(np.ones(root.shape) if grad is None else grad)
+        seed = self._as_gradient(np.array(1, ndmin=len(root.shape)) if grad is None else grad)
         found = []
-        with switched(recording=False), np.errstate(all="ignore"):
+        with switched(recording=False):
             for node, g in runner.walk({root: seed[()]}, partial(pull, runner.xp)):
                 if node.owner and (owner := node.owner()) is not None:
                     found.append((owner, g))
@@ -172,8 +177,8 @@ class Tensor(ArrayLike):
         return node
 
     def _as_gradient(self, grad: Any) -> Any:
-        value = mode.runner.new(grad, self.dtype)
-        if value.shape != self.shape:
+        value = mode.runner.new(grad, self._value.dtype)
+        if value.shape != self._value.shape:
             raise ShapeError(
                 f"A gradient of shape {value.shape} does not fit a Tensor of shape {self.shape}."
             )

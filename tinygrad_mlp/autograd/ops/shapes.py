@@ -14,6 +14,7 @@ from tinygrad_mlp.autograd.convert import as_tensor
 from tinygrad_mlp.autograd.core.op import EachInput, Op, Shape, Value
 from tinygrad_mlp.autograd.core.tensor import Tensor, apply
 from tinygrad_mlp.autograd.errors import UnsupportedError
+from tinygrad_mlp.autograd.ops.batching import joining, reshaping, stretching, transposing
 from tinygrad_mlp.autograd.ops.links import view
 from tinygrad_mlp.autograd.ops.table import implements
 
@@ -24,6 +25,7 @@ reshape_op = Op(
     "reshape",
     lambda x, shape: x.reshape(shape),
     [lambda xp, g, out, x, shape: xp.reshape(g, shape=x.shape)],
+    batch=reshaping,
     kind="view",
     keeps_zeros=True,
     explain=lambda old, shape: f"Cannot reshape {old}, which has {math.prod(old)} entries, to {shape}.",
@@ -32,6 +34,7 @@ transpose_op = Op(
     "transpose",
     lambda x, axes: x.transpose(axes),
     [lambda xp, g, out, x, axes: xp.transpose(g, axes=tuple(map(axes.index, range(len(axes)))))],
+    batch=transposing,
     kind="view",
     keeps_zeros=True,
 )
@@ -39,6 +42,7 @@ broadcast_op = Op(
     "broadcast_to",
     np.broadcast_to,
     [lambda xp, g, out, x, shape: g],
+    batch=stretching,
     kind="view",
     keeps_zeros=True,
     explain=lambda old, shape: (
@@ -55,6 +59,7 @@ concatenate_op = Op(
     "concatenate",
     lambda *pieces, axis, ends: np.concatenate(pieces, axis),
     EachInput(_piece),
+    batch=joining,
     kind="other",
     keeps_zeros=True,
     explain=lambda *shapes, axis, ends: (
@@ -66,7 +71,7 @@ concatenate_op = Op(
 
 implements(np.shape)(lambda a: a.shape)
 implements(np.ndim)(lambda a: a.ndim)
-implements(np.size)(lambda a, axis=None: a.size if axis is None else a.shape[axis])
+implements(np.size)(lambda a, axis=None: np.size(np.broadcast_to(False, a.shape), axis))
 
 
 def _as_shape(shape: Any) -> Shape:
@@ -75,12 +80,16 @@ def _as_shape(shape: Any) -> Shape:
 
 
 @implements(np.reshape)
-def reshape(a: Any, shape: Any, order: str = "C") -> Tensor:
+def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tensor:
     if order == "F":
-        return transpose(reshape(transpose(a), _as_shape(shape)[::-1]))
+        return transpose(reshape(transpose(a), _as_shape(shape)[::-1], copy=copy))
     if order != "C":
         raise UnsupportedError(f"order={order!r} depends on memory layout. Use 'C' or 'F'.")
-    return view(reshape_op, as_tensor(a), shape=_as_shape(shape))
+    x = as_tensor(a)
+    if copy is False:
+        np.reshape(x._read(), shape, copy=False)  # NumPy judges whether that can be done
+    shaped = view(reshape_op, x, shape=_as_shape(shape))
+    return shaped.copy() if copy else shaped
 
 
 @implements(np.transpose)
