@@ -15,7 +15,7 @@ from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.errors import UnsupportedError
 from tinygrad_mlp.check.claims import Array, Source, is_numeric
 from tinygrad_mlp.check.pair import as_numbers
-from tinygrad_mlp.check.spelling import LOSS, spelling
+from tinygrad_mlp.check.spelling import DATA, LOSS, spelling
 from tinygrad_mlp.explain.recorded import Entry, Path, endings, holds_floats, spelled
 from tinygrad_mlp.usercode.state import is_table
 
@@ -109,7 +109,8 @@ class Quantities:
         if not found:
             raise refusals[0] if refusals else self._ambiguous()
         fitting = [p for p in found if p.misfit == min(p.misfit for p in found)]
-        return list({tuple(p.sources): p for p in [*fitting, *found[-1:]][::-1]}.values())[::-1]
+        others = [p for p in literal if p.misfit > fitting[0].misfit]
+        return list({tuple(p.sources): p for p in [*fitting, *others]}.values())
 
     def _ambiguous(self) -> ValueError:
         return ValueError(
@@ -141,11 +142,16 @@ class Quantities:
             except ValueError as refusal:
                 refusals.append(refusal)
                 continue
-            if not found[-1].misfit:
+            if not found[-1].misfit and not any(DATA.fullmatch(s.name) for s in found[-1].sources[:1]):
                 break
         if refusals and not found:
             raise refusals[0]
-        return [min(found, key=lambda placement: placement.misfit), found[0]] if found else []
+        if not found:
+            return []
+        best = min(found, key=lambda placement: placement.misfit)
+        # A gradient of the wrong shape may happen to fit the data.
+        weighty = [p for p in found if not any(DATA.fullmatch(source.name) for source in p.sources)]
+        return [best, *weighty[:1], found[0]] if best.misfit == 0 else [min(weighty or [best], key=lambda p: p.misfit), found[0]]
 
     def _laid_over_the_arguments(self, whole: Part) -> Iterator[Pairs]:
         """The most literal ways first."""

@@ -89,15 +89,23 @@ class Truth:
         claims = self._in_order(claims)
         if not self.reading.fits_the_step(self.pair):
             return claims
-        names = {source.name for source in self.reading.sources if source.is_update}
-        steps = [claim for claim in claims if claim.name in names]
-        autos = self.gradients(steps)[0] if self.run else None
-        pairs = [self._differences.probed(c.name, c.hand) if autos is None else (c.hand, autos[c.name]) for c in steps]
-        step, error = updates.fitted_step(steps, pairs, self._rates)
-        return [updates.per_step(claim, step, error) if claim.name in names else claim for claim in claims]
+        step, error = self.fitted_step(claims)
+        return [updates.per_step(c, step, error) if c.name in self._updated else c for c in claims]
+
+    def fitted_step(self, claims: list[Claim]) -> tuple[float, float]:
+        steps = [claim for claim in self._in_order(claims) if claim.name in self._updated]
+        if self.run is None:
+            pairs = [self._differences.probed(claim.name, claim.hand) for claim in steps]
+        else:
+            pairs = [(claim.hand, self._on_the_tape[0][claim.name]) for claim in steps]
+        return updates.fitted_step(steps, pairs, self.rates)
 
     @cached_property
-    def _rates(self) -> list[float]:
+    def _updated(self) -> set[str]:
+        return {source.name for source in self.reading.sources if source.is_update}
+
+    @cached_property
+    def rates(self) -> list[float]:
         return updates.rates_in(self.pair)
 
     def has_the_same_loss(self) -> bool:

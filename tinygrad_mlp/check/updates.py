@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.check.claims import Array, Claim, Gradients
+from tinygrad_mlp.check.calls import parameters_of, settings
+from tinygrad_mlp.check.claims import Array, Claim, is_numeric
 from tinygrad_mlp.check.pair import Pair, as_numbers
 from tinygrad_mlp.check.rounding import largest
 from tinygrad_mlp.check.spelling import RATE, spelling
@@ -71,7 +72,9 @@ def per_step(claim: Claim, step: float, error: float) -> Claim:
 def rates_in(pair: Pair) -> list[float]:
     """The numbers that the person's code calls a learning rate."""
     named = [e.value for e in pair.entries.values() if RATE.fullmatch(str(e.path[-1])) and not np.ndim(e.value)]
-    return [float(rate) for rate in named if rate > 0]
+    parameters = [p for p in parameters_of(pair.hand) or () if RATE.fullmatch(p.name) and p.name not in pair.names]
+    passed = [settings([p], None).get(p.name, p.default) for p in parameters]
+    return [float(rate) for rate in [*passed, *named] if is_numeric(rate) and rate > 0]
 
 
 def is_adaptive(claims: list[Claim]) -> bool:

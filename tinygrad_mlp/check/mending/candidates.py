@@ -13,7 +13,7 @@ import numpy as np
 
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.diagnosis.factors import best_factor
-from tinygrad_mlp.check.mending.edits import ROUNDS, SIGNS, Change, Hole, held, holes, runnable
+from tinygrad_mlp.check.mending.edits import ROUNDS, SIGNS, Change, Hole, held, holes, other_variable, runnable
 from tinygrad_mlp.check.mending.judge import Judge
 from tinygrad_mlp.check.mending.scope import Scope, numbers_of
 from tinygrad_mlp.check.mending.sites import Site, watched
@@ -69,7 +69,8 @@ class _Screen:
         self.values: set[tuple[Any, ...]] = set() if self.old is None else {_print_of(self.old)}
 
     def edits(self, round_: int) -> Iterator[Edit]:
-        changes = [(h, c) for h in holes(self.site, self.scope) for f in ROUNDS[round_][1] for c in f(h)]
+        families = [other_variable] * (not round_) if self.site.is_written_into else ROUNDS[round_][1]
+        changes = [(h, c) for h in holes(self.site, self.scope) for f in families for c in f(h)]
         start, end = self.site.span(self.site.node)
         text, seen = self.site.text, {_bare(self.site.text)}
         for hole, change in sorted(changes, key=lambda pair: pair[1].cost):
@@ -86,7 +87,7 @@ class _Screen:
             edit = self._edit(hole, change, new)
             if isinstance(hole.node, ast.Constant) and hole.is_number and change.new[-1].isdigit():
                 edit = replace(edit, constant=(text[:a], hole.node.value, text[b:]))
-            if weighed := edit if self.old is None else self._weighed(edit, value):
+            if weighed := edit if self.old is None or self.site.is_written_into else self._weighed(edit, value):
                 yield weighed
 
     def _edit(self, hole: Hole, change: Change, text: str) -> Edit:
@@ -96,7 +97,8 @@ class _Screen:
         words = change.words.replace("{old}", hole.text).replace("{new}", "\x01" + change.new + "\x01")
         # Where a value is only handed on, as in `return dW`, people mend it at the line that made it.
         is_handed_on = isinstance(self.site.node, ast.Name) and change.kind != "wrong-operand"
-        return Edit(self.site.statement, text, change.cost + 0.3 * is_handed_on, kind, words)
+        is_handed_on |= is_a_step(self.site.tree) and change.kind == "shape"
+        return Edit(self.site.statement, text, change.cost + 0.3 * is_handed_on + 0.5 * self.site.is_written_into, kind, words)
 
     def _weighed(self, edit: Edit, value: Array | None) -> Edit | None:
         old, cost = self.old, edit.cost
@@ -117,14 +119,12 @@ class _Screen:
             edit = replace(edit, kind="sign" if t < 0 else "scale")
         if value.shape != old.shape and not match:
             cost += 0.3 if self.judge.has_a_wrong_shape else 1
-        is_new = match and (not self.match or match.number != self.match.number or value.shape != old.shape)
-        if match and (is_new or (self.match and _is_one(match.factor) > _is_one(self.match.factor))):
-            return replace(edit, cost=0.3 + 0.5 * cost - 0.1 * _is_one(match.factor), is_promising=True)
-        if match and self.match:
-            cost += 0.3 * (_is_one(self.match.factor) > _is_one(match.factor))
-        elif self.suspect.is_cleared:
-            cost += 1.5
-        return replace(edit, cost=cost)
+        if not match:
+            return replace(edit, cost=cost + 1.5 * self.suspect.is_cleared)
+        is_new = not self.match or match.number != self.match.number or value.shape != old.shape
+        is_exact = _is_one(match.factor) and not (self.match and _is_one(self.match.factor))
+        cost += 0.25 * bool(self.match and not is_new and _is_one(self.match.factor))
+        return replace(edit, cost=cost - 0.1 * is_new - 0.1 * is_exact, is_promising=is_new or is_exact)
 
 
 def _is_one(factor: float) -> bool:
@@ -145,7 +145,7 @@ def _of_the_statement(site: Site) -> Iterator[Edit]:
     statement, tree, text = site.statement, site.tree, site.text
     if not isinstance(tree, ast.Assign | ast.AugAssign):
         return
-    target = tree.targets[0] if isinstance(tree, ast.Assign) else tree.target
+    target = site.target
     name, gap = site.source(target), slice(site.span(target)[1], site.span(tree.value)[0])
     was = SIGNS.get(type(getattr(tree, "op", None)), "") + "="  # type: ignore[arg-type]
     for sign in ("=", "+=", "-=", "*=", "/=") if not isinstance(target, ast.Tuple) else ():

@@ -18,6 +18,7 @@ import numpy as np
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.mending.scope import ACTIVATION, Scope
 from tinygrad_mlp.check.mending.sites import SCOPES, Site
+from tinygrad_mlp.check.spelling import RATE
 from tinygrad_mlp.usercode.effects import callee
 
 OPEN, CLOSE = "\x02", "\x03"  # parentheses that are ours, to be dropped from a fix where it can do without
@@ -136,11 +137,21 @@ class Hole:
         return all(max(x.shape) <= _LONGEST_SIDE for x in self.scope.arrays.values())
 
     def fitting(self) -> dict[str, Array]:
-        """The values in scope that broadcast to its shape; for a single number, the other single ones."""
-        shape = np.shape(self.value)  # type: ignore[arg-type]
-        if not shape:
-            return {text: x for text, x in self.scope.values.items() if not x.ndim and x.dtype.kind == "f"}
-        return {text: x for text, x in self.scope.arrays.items() if _stretches(x.shape, shape)}
+        """The values in scope that broadcast to its room; and for a single number, the other single ones."""
+        found = {text: x for text, x in self.scope.arrays.items() if _stretches(x.shape, self.room)}
+        if self.value is not None and not self.value.ndim:
+            found |= {text: x for text, x in self.scope.values.items() if not x.ndim and x.dtype.kind == "f"}
+        return found
+
+    @cached_property
+    def room(self) -> tuple[int, ...]:
+        """The shape that it is broadcast to."""
+        around = self.value
+        if self.above is not None and self.above.operator in (ast.Add, ast.Sub, ast.Mult, ast.Div):
+            return self.above.room
+        if self.above is None and self.site.is_value and isinstance(self.site.tree, ast.AugAssign):
+            around = self.scope.numbers(self.site.source(self.site.target))
+        return () if around is None else around.shape
 
     @cached_property
     def in_a_slope(self) -> bool:
@@ -201,8 +212,8 @@ def other_variable(h: Hole) -> Changes:
         cost = 1 + 0.5 * _unlike(h.text, text)
         if x.shape == h.value.shape and (x.dtype.kind == "i" or not h.is_index or x.ndim):
             yield Change(text, cost, "wrong-operand", words)
-        elif x.ndim and h.value.ndim and not h.is_index and h.may_reshape:
-            yield Change(text, cost + 0.2, "wrong-operand", words)
+        elif not h.is_index and h.may_reshape:
+            yield Change(text, cost + (0.2 if x.ndim and h.value.ndim else 0.4), "wrong-operand", words)
     for text in h.scope.counts if not h.value.ndim and h.value.dtype.kind == "i" and not h.is_index else ():
         yield Change(text, 1.5, "scale", words)
 
@@ -218,13 +229,15 @@ def other_index(h: Hole) -> Changes:
     if whole and h.is_index and isinstance(h.node, ast.Name | ast.Call | ast.UnaryOp | ast.Attribute):
         if not h.is_axis and not isinstance(getattr(h.node, "operand", None), ast.Constant):
             yield from (Change(f"{held(h.text)} {sign} 1", 1.15, "wrong-operand") for sign in "-+")
+        for name in [name for name, x in h.scope.scalars.items() if isinstance(x, int) and "." not in name]:
+            yield from (Change(f"{held(h.text)} {sign} {name}", 2, "wrong-operand") for sign in "+-*")
     if h.site.statement.is_header and h.above is None and h.value is None:
         yield Change(f"reversed({h.text})", 1.2, "wrong-operand", "the loop runs forward, not from the end")
 
 
 def other_constant(h: Hole) -> Changes:
-    node = h.node.operand if isinstance(h.node, ast.UnaryOp) and h.is_index else h.node
-    if not isinstance(node, ast.Constant) or h.value is None or (h.is_index and _is_negated(h.parent)):
+    node = h.node.operand if _is_negated(h.node) else h.node
+    if not isinstance(node, ast.Constant) or h.value is None or _is_negated(h.parent):
         return
     c = h.value.item()
     if isinstance(c, bool):
@@ -238,7 +251,7 @@ def other_constant(h: Hole) -> Changes:
     else:
         written = [x.value for x in h.scope.nodes if isinstance(x, ast.Constant) and type(x.value) is float]
         for k in dict.fromkeys([c - 1, c + 1, 1, 2, 0, c / 2, 2 * c, 0.5, -c, c / 10, 10 * c, *written]):
-            yield Change(like(c, k), 1 + 0.1 * (k == 0), "derivative")
+            yield Change(like(c, k), 1, "derivative")
         yield from (Change(text, 1.5, "derivative") for text in h.scope.counts | h.scope.scalars)
 
 
@@ -287,7 +300,8 @@ def part_removed(h: Hole) -> Changes:
             kind = "wrong-operand" if h.is_index else "missing-path" if is_term else "derivative"
             kind = "activation" if _seems_a_slope(extra) and not is_term else kind
             words = f"the {'term' if is_term else 'factor'} `{extra}` does not belong in `{{old}}`"
-            yield Change(h.part(kept), 1.05, kind, words)
+            # Leaving a factor out is a commoner slip than putting one in.
+            yield Change(h.part(kept), 1.05 if h.is_index else 1.3, kind, words)
     elif _is_negated(node):
         yield Change(h.part(node.operand), 0.8, "sign", "the minus in `{old}` does not belong")
     elif isinstance(node, ast.UnaryOp):
@@ -399,7 +413,7 @@ def missing_scale(h: Hole) -> Changes:
         yield Change(f"{text} * {name}", 1.5 + cost, "scale", lacks + f"the factor `{name}`")
         yield Change(f"2 * {text} / {name}", 1.7 + cost, "scale", lacks + f"the factor `2 / {name}`")
     for name in h.scope.scalars:
-        yield Change(f"{name} * {text}", 1.55 + depth, "scale", lacks + f"the factor `{name}`")
+        yield Change(f"{name} * {text}", (1.2 if RATE.fullmatch(name.rpartition('.')[2]) else 1.55) + depth, "scale", lacks + f"the factor `{name}`")
         yield Change(f"{text} / {name}", 1.6 + depth, "scale", lacks + f"the division by `{name}`")
 
 
@@ -428,11 +442,11 @@ def _slopes(h: Hole, name: str) -> Iterator[tuple[str, float]]:
 
 
 def missing_factor(h: Hole) -> Changes:
-    if not h.is_product or isinstance(h.node, ast.Constant):
+    if not h.is_product:
         return
     depth = 0 if h.above is None else 0.15
     for name, x in h.fitting().items():
-        cost, lacks = 2 + depth + 0.1 * (x.shape != np.shape(h.value)), "`{old}` lacks the factor `%s`"  # type: ignore[arg-type]
+        cost, lacks = 2 + depth + 0.1 * (x.shape != h.room), "`{old}` lacks the factor `%s`"
         yield Change(f"{h.as_factor} * {name}", cost + 0.1, "missing-path", lacks % name)
         yield Change(f"{h.as_factor} / {name}", cost + 0.3, "derivative", "`{old}` is not divided by `%s`" % name)
         for power in (f"{name} ** 2", f"{name} ** 3", f"{h.scope.np}sqrt({name})") if x.dtype.kind == "f" else ():
@@ -448,7 +462,7 @@ def missing_factor(h: Hole) -> Changes:
 
 
 def missing_term(h: Hole) -> Changes:
-    if not h.is_number or isinstance(h.node, ast.Constant) or isinstance(h.parent, ast.Attribute):
+    if not h.is_number or isinstance(h.parent, ast.Attribute):
         return
     text, lacks = held(h.text), "`{old}` lacks the term `%s`"
     depth = 0 if h.above is None else 0.1
@@ -470,7 +484,7 @@ def missing_term(h: Hole) -> Changes:
 
 def _penalties(h: Hole) -> Iterator[tuple[str, float]]:
     rates = [name for name, x in h.scope.scalars.items() if x and (isinstance(x, float) or "la" in name)]
-    alike = [name for name, x in h.fitting().items() if x.shape == np.shape(h.value)]  # type: ignore[arg-type]
+    alike = [name for name, x in h.fitting().items() if x.shape == h.room]
     for rate, name in itertools.product(rates, alike):
         likely = 2.1 if re.search("reg|lam|lmb|l2|decay|alpha", rate, re.IGNORECASE) else 2.9
         yield f"{rate} * {name}", likely

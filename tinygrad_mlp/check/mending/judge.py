@@ -1,5 +1,6 @@
 """How near an edited copy of the person's code comes to the truth."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -76,6 +77,14 @@ class Judge:
             is_convention = claim.intermediate and t > 1 and abs(t - round(t)) < 1e-6
             return misshapen + (not is_convention)
         return 3 + misshapen + bool(largest(hand - auto) > 0.03 * largest(auto) or np.isnan(t))
+
+    def oddness_of_the_step(self, claims: list[Claim]) -> float:
+        """A cost for how far a fitted step is from any learning rate in the code. Small steps are likelier."""
+        if not self.reading.fits_the_step(self.pair):
+            return 0
+        step = self.truth.fitted_step(claims)[0]
+        gaps = [abs(math.log2(step / rate)) for rate in self.truth.rates]
+        return 0.15 * min(*gaps, 3) if gaps else 0.04 * max(0, 4 + math.log10(step))
 
     def passes(self) -> bool:
         """Whether the code as it now stands has the loss it had, and passes in full at both points."""

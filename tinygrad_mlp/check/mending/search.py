@@ -20,14 +20,21 @@ from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.diagnosis.factors import best_factor, simple_fraction
 from tinygrad_mlp.check.mending.candidates import Edit, candidates
 from tinygrad_mlp.check.mending.edits import ROUNDS, held, like
+from tinygrad_mlp.check.mending.habits import Habits
 from tinygrad_mlp.check.mending.judge import Judge, Marks
 from tinygrad_mlp.check.mending.suspects import Suspect, executed, trace
 
 _MOST_EDITS = 8
 _ANOTHER_EDIT = 1.5  # what it costs to suppose one more mistake
-_DEAREST = 6.0
+_DEAREST = 5.0
+_DEAREST_OF_SEVERAL = 3.6  # or a chain of unlikely edits would write the formula anew
+_FOR_A_BETTER_ONE = 0.7  # seconds, once a fix is found
 
 Found = list[Edit] | None
+
+
+def _cost(edits: list[Edit]) -> float:
+    return sum(edit.cost for edit in edits) + _ANOTHER_EDIT * (len(edits) - 1)
 
 
 class Search:
@@ -40,11 +47,11 @@ class Search:
         self.marks = judge.marks(self.claims)
         self.wrong = {name for name, faults in self.marks.items() if faults}
         self.suspects: list[Suspect] = []
-        self.partial: list[tuple[Edit, Marks]] = []
         self._queue: list[tuple[float, int, Callable[[], Found]]] = []
         self._order = itertools.count()
         self._followed: set[tuple[int, ...]] = set()
-        self._forms = Counter(_form(self.program.text(statement)) for statement in self.program.statements)
+        self._habits = Habits(self.program)
+        self._best: Found = None
 
     def run(self) -> Found:
         hands = {claim.name: claim.hand for claim in self.claims}
@@ -54,10 +61,17 @@ class Search:
                 self._push(2, partial(self._consider, suspect, hands))
             elif self._seconds_left > 0:
                 self._consider(suspect, hands)
-        while self._queue and self._queue[0][0] < _DEAREST and self._seconds_left > 0:
-            if found := heapq.heappop(self._queue)[2]():
-                return found
-        return None
+        while self._queue and self._queue[0][0] < self._bar and self._seconds_left > 0:
+            found = heapq.heappop(self._queue)[2]()
+            if found and _cost(found) < self._bar:
+                self._best = found
+                self.deadline = min(self.deadline, time.perf_counter() + _FOR_A_BETTER_ONE)
+        return self._best
+
+    @property
+    def _bar(self) -> float:
+        """The cost that a fix has to stay under."""
+        return _cost(self._best) if self._best else _DEAREST * (1 + _MOST_EDITS)
 
     @property
     def _seconds_left(self) -> float:
@@ -72,10 +86,11 @@ class Search:
         if feeds is not None and not feeds & self.wrong and not self._step_is_open(feeds):
             return
         self.suspects.append(suspect)
-        doubt = 0.4 if feeds is None else 0.6 * bool(feeds - self.wrong) + 0.8 * bool(self.wrong - feeds)
+        doubt = 0.2 if feeds is None else 0.6 * bool(feeds - self.wrong) + 0.8 * bool(self.wrong - feeds)
+        doubt = 0 if feeds and self._step_is_open(feeds) and feeds == self.marks.keys() - self.wrong else doubt
         for round_, (least, _) in enumerate(ROUNDS[: 1 if suspect.feeds_the_loss else None]):
             cleared = 0.5 * suspect.is_cleared * round_
-            self._push(doubt + 0.5 * least + cleared + 0.4, partial(self._propose, suspect, round_, doubt))
+            self._push(doubt + 0.5 * least + cleared, partial(self._propose, suspect, round_, doubt))
 
     def _step_is_open(self, feeds: frozenset[str]) -> bool:
         """With a fitted step, those that are right and those that are off by a factor may be the other way."""
@@ -83,26 +98,33 @@ class Search:
         return bool(feeds) and only_factors and self.judge.reading.fits_the_step(self.judge.pair)
 
     def _propose(self, suspect: Suspect, round_: int, doubt: float) -> None:
-        has_a_twin = self._forms[_form(suspect.site.text)] > 1
         for edit in candidates(suspect, round_, self.judge, self._seconds_left):
-            cost = doubt + edit.cost
-            # People write like steps alike, so an edit that restores a likeness is likelier.
-            if (form := _form(edit.text)) != _form(suspect.site.text):
-                cost += 0.15 * has_a_twin - 0.25 * (form in self._forms)
+            cost = doubt + edit.cost + self._habits.cost(edit)
             cost -= 0.3 * any(edit.kind == other.kind for other in self.earlier)
-            self._push(cost, partial(self._try, suspect, replace(edit, cost=cost)))
+            # A promising edit is tried early, and still has to be the likeliest of those that pass.
+            turn = 0.3 + 0.4 * cost if edit.is_promising else cost
+            if cost < (_DEAREST_OF_SEVERAL if self.earlier else _DEAREST) and self._may_follow(edit):
+                self._push(min(turn, cost), partial(self._try, suspect, replace(edit, cost=cost)))
+
+    def _may_follow(self, edit: Edit) -> bool:
+        """A statement gets a second edit only if one of the two is slight."""
+        same = [other for other in self.earlier if other.statement is edit.statement]
+        return len(same) < 2 and all(min(other.cost, edit.cost) < 1.7 for other in same)
 
     def _try(self, suspect: Suspect, edit: Edit) -> Found:
         judge = self.judge
+        if edit.cost >= self._bar:
+            return None
         try:
             with self.program.editing(edit.texts):
                 claims = judge.attempt(judge.claims)
                 marks = claims and judge.attempt(partial(judge.marks, claims))
-                if marks and not any(marks.values()) and judge.passes():
-                    return [self._as_it_shows(edit, marks)]
+                if claims and marks and not any(marks.values()):
+                    edit = replace(edit, cost=edit.cost + judge.oddness_of_the_step(claims))
+                    return [self._as_it_shows(edit, marks)] if edit.cost < self._bar and judge.passes() else None
         except SyntaxError:
             return None
-        if claims and marks and any(marks.values()):
+        if claims and marks and not self._best:
             self._fit_the_constant(suspect, edit, claims)
             self._keep_in_mind(suspect, edit, marks)
         return None
@@ -137,9 +159,8 @@ class Search:
     def _keep_in_mind(self, suspect: Suspect, edit: Edit, marks: Marks) -> None:
         gain = sum(self.marks.values()) - sum(marks.values())
         spoils = any(faults > max(2, self.marks[name]) and self.marks[name] < 3 for name, faults in marks.items())
-        if spoils or len(self.earlier) + 1 >= _MOST_EDITS or (gain <= 0 and not (gain == 0 and edit.is_promising)):
+        if spoils or edit.cost > _DEAREST_OF_SEVERAL or len(self.earlier) + 1 >= _MOST_EDITS or (gain <= 0 and not (gain == 0 and edit.is_promising)):
             return
-        self.partial.append((edit, marks))
         has_a_rival = any(s.feeds and s.feeds >= self.wrong and not s.feeds_the_loss for s in self.suspects)
         is_all_it_can = suspect.feeds is not None and not any(marks.get(name) for name in suspect.feeds)
         another = _ANOTHER_EDIT * (has_a_rival or not is_all_it_can) * (0.3 if self.earlier else 1)
@@ -147,7 +168,7 @@ class Search:
 
     def _go_on_from(self, edit: Edit, marks: Marks) -> Found:
         outcome = (id(edit.statement), *marks.values())
-        if outcome in self._followed:
+        if outcome in self._followed or self._best:
             return None
         self._followed.add(outcome)
         with self.program.editing(edit.texts):
@@ -157,9 +178,3 @@ class Search:
             deadline = time.perf_counter() + share * self._seconds_left
             rest = Search(self.judge, deadline, (*self.earlier, edit)).run()
         return rest and [self._as_it_shows(edit, marks), *rest]
-
-
-def _form(text: str) -> str:
-    """A statement without its variables' names, or the order of its parts."""
-    without_names = re.sub(r"\[[^\[\]:,<>]*\]|\b(self\.)?(?!T\b|axis|keepdims)[A-Za-z_]\w*\b(?!\()", "", text)
-    return "".join(sorted(re.sub(r"[\s()\x02\x03]", "", without_names)))

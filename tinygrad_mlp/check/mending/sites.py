@@ -34,6 +34,15 @@ class Site:
         return self.text[slice(*self.span(node))]
 
     @property
+    def target(self) -> Any:
+        """What the statement assigns to, if anything."""
+        return _targets(self.tree)[0]
+
+    @property
+    def is_written_into(self) -> bool:
+        return self.node is getattr(self.target, "value", None)
+
+    @property
     def is_value(self) -> bool:
         """Whether it is all that the statement assigns or returns."""
         return self.node is getattr(self.tree, "value", None) and not self.statement.is_header
@@ -44,10 +53,14 @@ def sites_of(program: Program, statement: Statement) -> list[Site]:
     return [Site(statement, text, tree, node, i) for i, node in enumerate(_expressions(statement, tree))]
 
 
+def _targets(tree: Any) -> list[Any]:
+    return getattr(tree, "targets", None) or [getattr(tree, "target", None)]
+
+
 def _expressions(statement: Statement, tree: Any) -> list[ast.expr]:
     if getattr(tree, "value", None) is None:
         return []
-    targets = getattr(tree, "targets", None) or [getattr(tree, "target", None)]
+    targets = _targets(tree)
     unpacked = isinstance(targets[0], ast.Tuple) or (isinstance(tree, ast.Expr) and not statement.is_header)
     if unpacked and isinstance(tree.value, ast.Call):
         roots = [*tree.value.args, *(keyword.value for keyword in tree.value.keywords)]
@@ -55,6 +68,7 @@ def _expressions(statement: Statement, tree: Any) -> list[ast.expr]:
         roots = [tree.value]
     for target in filter(None, targets):
         roots += [node.slice for node in ast.walk(target) if isinstance(node, ast.Subscript)]
+        roots += [target.value] if isinstance(target, ast.Subscript) else []
     for node in ast.walk(tree):
         if isinstance(node, _COMPREHENSIONS):
             roots += [node.value if isinstance(node, ast.DictComp) else node.elt, node.generators[0].iter]

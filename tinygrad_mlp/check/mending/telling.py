@@ -12,7 +12,7 @@ from tinygrad_mlp.check.mending.judge import Judge
 from tinygrad_mlp.check.mending.search import Search
 from tinygrad_mlp.check.report import Cause, Location, Mistake, Report
 from tinygrad_mlp.check.truth import Truth
-from tinygrad_mlp.usercode.effects import reaches_outside
+from tinygrad_mlp.usercode.effects import callee, reaches_outside
 from tinygrad_mlp.usercode.source import Statement
 
 # For each kind of edit, the kinds of the tape's stories that may be a deeper way to say the same.
@@ -112,8 +112,10 @@ def _location(statement: Statement) -> Location:
 
 def _without_a_fix(report: Report, search: Search) -> None:
     """Name a line only if one alone feeds just the wrong gradients and comes after all that is cleared."""
-    if report.changes > 1 and any(_computes(s.site.node) for s in search.suspects):
-        # with several changes, the tape can match numbers by a story that is not so
+    # An involved story can match the numbers and not be so. Had it been, an edit would have borne it out.
+    story = report.cause if report.match is not None else None
+    is_involved = story and (report.changes > 1 or story.kind == "wrong-operand" or "multiplied by" in story.text)
+    if is_involved and any(_computes(suspect.site.node) for suspect in search.suspects):
         report.cause, report.match, report.right = None, None, None
     exact = [s for s in search.suspects if s.feeds == search.wrong and not s.feeds_the_loss]
     last_cleared = max((i for i, suspect in enumerate(exact) if suspect.is_cleared), default=-1)
@@ -123,4 +125,5 @@ def _without_a_fix(report: Report, search: Search) -> None:
 
 
 def _computes(node: ast.expr) -> bool:
-    return any(isinstance(part, ast.BinOp | ast.Call) for part in ast.walk(node))
+    is_blank = isinstance(node, ast.Call) and callee(node).startswith(("zeros", "empty", "copy", "len"))
+    return not is_blank and any(isinstance(part, ast.BinOp | ast.Call) for part in ast.walk(node))

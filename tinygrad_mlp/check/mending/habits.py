@@ -1,0 +1,54 @@
+"""What the rest of a person's code says about an edit. Several may pass, and this tells them apart."""
+
+import ast
+import re
+from collections import Counter
+
+from tinygrad_mlp.check.mending.candidates import Edit
+from tinygrad_mlp.usercode.source import Program, Statement
+
+_VARIABLE = re.compile(r"(?<![\w.])(?:self\.)?[A-Za-z_]\w*")
+
+
+class Habits:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._forms = Counter(_form(program.text(statement)) for statement in program.statements)
+        self._read = {statement: _read(program.text(statement)) for statement in program.statements}
+        self._unshared: dict[Statement, tuple[set[str], set[str]]] = {}
+
+    def cost(self, edit: Edit) -> float:
+        return self._of_its_form(edit) + self._of_its_variables(edit)
+
+    def _of_its_form(self, edit: Edit) -> float:
+        """People write like steps alike."""
+        old, new = _form(self.program.text(edit.statement)), _form(edit.text)
+        return 0 if old == new else 0.3 * (self._forms[old] > 1) - 0.3 * (new in self._forms)
+
+    def _of_its_variables(self, edit: Edit) -> float:
+        """People use what they compute."""
+        statement = edit.statement
+        if statement not in self._unshared:
+            own = statement.unit.statements
+            assigned = {name for s in own for name in _assigned(s.node)}
+            elsewhere = {name for s in own if s is not statement for name in self._read[s]}
+            self._unshared[statement] = (assigned - elsewhere), self._read[statement]
+        lonely, before = self._unshared[statement]
+        after = _read(edit.text)
+        return 0.7 * len(lonely & before - after) - 0.35 * bool(lonely & after - before)
+
+
+def _assigned(node: ast.AST) -> set[str]:
+    return {x.id for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
+
+
+def _read(text: str) -> set[str]:
+    target = re.match(r"[\w., ]+[-+*/]?=(?!=)", text)
+    return set(_VARIABLE.findall(text[target.end() :] if target else text))
+
+
+def _form(text: str) -> str:
+    """A statement without its variables' names, or the order of its parts."""
+    without_names = re.sub(r"\[[^\[\]:,<>]*\]|\b(self\.)?(?!T\b|axis|keepdims)[A-Za-z_]\w*\b(?!\()", "", text)
+    without_names = re.sub(r"\d*\.\d+(e-?\d+)?|\d+e-?\d+", "", re.sub(r"(\d)\.0?\b(?!\d)", r"\1", without_names))
+    return "".join(sorted(re.sub(r"[\s()\x02\x03]", "", without_names)))
