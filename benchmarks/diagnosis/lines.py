@@ -7,6 +7,7 @@ import runpy
 import statistics
 import tempfile
 import time
+import traceback
 from collections import defaultdict
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import tinygrad_mlp as tm
 from benchmarks.diagnosis.chosen import planted
 from benchmarks.diagnosis.mutation import mutants
 from tinygrad_mlp.check.script import check_script
+from tinygrad_mlp.check.turn import CannotTell
 
 PROGRAMS = Path(__file__).with_name("programs")
 _numbers = itertools.count()
@@ -53,7 +55,10 @@ def score(mutant, right, folder):
     began = time.perf_counter()
     try:
         report = checked(mutant.source, folder)
-    except Exception:
+    except Exception as error:
+        in_the_program = any(folder in frame.filename for frame in traceback.extract_tb(error.__traceback__))
+        if "mending" in traceback.format_exc() or not (in_the_program or isinstance(error, CannotTell)):
+            raise
         return None
     seconds = time.perf_counter() - began
     if same_gradients(report, right) or len(report.rows) < len(right.rows):

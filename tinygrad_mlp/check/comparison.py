@@ -1,13 +1,15 @@
 """`compare`: hand against auto."""
 
 import math
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.check import notes
 from tinygrad_mlp.check.calls import Function
+from tinygrad_mlp.check.chain import Chain
 from tinygrad_mlp.check.mending import mend
 from tinygrad_mlp.check.pair import Pair, as_numbers, in_float64, precision_of
 from tinygrad_mlp.check.reading import Reader, Reading, parameters_left
@@ -15,16 +17,17 @@ from tinygrad_mlp.check.report import Cause, Report, Row
 from tinygrad_mlp.check.truth import Truth, unjudged
 from tinygrad_mlp.usercode.state import at
 
-SEARCH_SECONDS = 7.0
-_SHARE_OF_THE_TAPE = 0.1  # of those seconds, where there is code to edit as well
+SEARCH_SECONDS = 8.0
+_SHARE_OF_THE_TAPE = 0.06  # of those seconds, where there is code to edit as well
 
 Finding = tuple[Report, Truth | None]
 
 
-def compare(loss: Function, hand: Function, *args: Any, lr: float | None = None) -> Report:
+def compare(loss: Function | tuple[Function, Function], hand: Function, *args: Any, lr: float | None = None) -> Report:
     """Check the backprop in `hand` against `loss`, both in plain NumPy. If it is wrong, find the line and a fix.
 
-    They may be functions or methods, or one function that does both. `hand` may return its gradients, store
+    They may be functions or methods, or one function that does both. `loss` may also be two,
+    `(forward, loss_of_the_output)`, with the targets as the last argument. `hand` may return its gradients, store
     them, or only update the weights; `lr` is then the step that it takes. The weights may be among `args`, or
     held by objects, closures or globals. All of that is as it was afterwards.
 
@@ -37,9 +40,14 @@ def compare(loss: Function, hand: Function, *args: Any, lr: float | None = None)
     >>> report.verdict, report.cause.kind, report.fix
     ('fail', 'activation', 'return 1 - a**2')
     """
-    if not (callable(loss) and callable(hand)):
+    return examine(pair_of(loss, hand, args, lr), SEARCH_SECONDS)
+
+
+def pair_of(loss: Any, hand: Function, args: Sequence[Any], lr: float | None) -> Pair:
+    parts = loss if isinstance(loss, tuple) else (loss,)
+    if not all(map(callable, (*parts, hand))):
         raise TypeError("compare takes two functions and then their arguments: compare(loss, hand, W, X, y).")
-    return examine(Pair(loss, hand, args, checked_rate(lr)), SEARCH_SECONDS)
+    return (Chain if isinstance(loss, tuple) else Pair)(loss, hand, args, checked_rate(lr))
 
 
 def checked_rate(lr: float | None) -> float | None:
@@ -50,11 +58,12 @@ def checked_rate(lr: float | None) -> float | None:
 
 def examine(pair: Pair, seconds: float, mending: bool = True) -> Report:
     """The report on `pair`, with about `seconds` allowed in the search for a cause and a fix."""
+    deadline = time.perf_counter() + seconds
     with pair.borrowed():
         on_the_tape = seconds * (_SHARE_OF_THE_TAPE if pair.program.functions and mending else 1)
         report, truth = _at_every_precision(pair, on_the_tape)
         if truth is not None and report.verdict == "fail" and seconds and mending:
-            mend(report, truth, seconds)
+            mend(report, truth, max(deadline, time.perf_counter() + seconds / 2))
         if truth is not None and truth.reading.turns and report.verdict == "fail" and not report.fix:
             return unjudged(truth.claims, notes.SEVERAL_STEPS)
         return report

@@ -51,7 +51,7 @@ class Layer(Pair):
         self._douts: list[Any] = []
 
     def _forward(self, args: list[Any]) -> tuple[Any, Any]:
-        result = self._call_loss(args, None)
+        result = self._call_loss(args, ())
         if result is None:
             owner = vars(self.state.roots["self"]) if "self" in self.state.roots else {}
             result = next((owner[name] for name in ("output", "out", "y", "a") if name in owner), None)

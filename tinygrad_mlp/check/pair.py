@@ -7,7 +7,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
-from functools import partial
+from functools import cached_property, partial
 from types import CodeType
 from typing import Any, Self
 
@@ -16,11 +16,12 @@ import numpy as np
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.convert import as_array, same_bytes
 from tinygrad_mlp.autograd.core.tensor import Tensor
-from tinygrad_mlp.check.calls import Function, planned, takes
+from tinygrad_mlp.check.calls import Call, Function, planned, takes
 from tinygrad_mlp.check.claims import Array, is_numeric
 from tinygrad_mlp.check.spelling import LOSS
 from tinygrad_mlp.check.verdicts import Precision
 from tinygrad_mlp.explain.recorded import Entry, Path, argument_names, endings, entries_of, holds_floats, with_arrays
+from tinygrad_mlp.usercode.names import returned_names
 from tinygrad_mlp.usercode.source import Clock, Program, Statement, Stop, Unit, block, call
 from tinygrad_mlp.usercode.state import Held, State, at, is_number, is_own, parts
 
@@ -46,6 +47,11 @@ def _is_the_persons(x: Any) -> bool:
     return not is_number(x) and (callable(x) or is_own(type(x)) or bool(parts(x)))
 
 
+def named_by(results: Sequence[Any]) -> dict[Any, Any]:
+    """The intermediates that a loss names by returning a dict of them."""
+    return results[-1] if results and isinstance(results[-1], dict) else {}
+
+
 def _size(x: Any) -> int:
     return x.size if isinstance(x, Tensor) else np.size(x) if is_numeric(x) else 0
 
@@ -62,16 +68,17 @@ class Pair:
         args: Sequence[Any],
         lr: float | None = None,
         known: Mapping[CodeType, Unit] = {},
+        also: Function | None = None,
     ) -> None:
         self.loss, self.hand, self.lr = loss, hand, lr
         self.is_joint = loss == hand  # one function gives the loss and the gradients
-        self.names = argument_names(loss if takes(loss, len(args)) else hand, len(args))
+        self.names = self._argument_names(len(args))
         args = with_arrays(tuple(args))
         self._structure = tree.flatten(args)[1]
         self.arguments = entries_of(dict(zip(self.names, args, strict=True)))
         objects = {e.name: e.value for e in self.arguments if _is_the_persons(e.value)}
         owners = {"self": x.__self__ for x in (hand, loss) if hasattr(x, "__self__")}
-        self.state = State({**owners, **objects, "loss()": loss, "hand()": hand})
+        self.state = State({**owners, **objects, "loss()": loss, "hand()": hand, "also()": also})
         self.program = Program(self.state.functions, known)
         self._shared = set(objects)
         self.held = _named(self.state.held, {e.name for e in self.arguments})
@@ -81,8 +88,14 @@ class Pair:
         self.base: dict[str, Any] = {}  # other values that every run starts from
         self.outcome: dict[str, Any] = {}
         self._matters: dict[str, bool] = {}
-        self._call_loss = planned(loss, self.names, lr if self.is_joint else None)
-        self._hand_calls: dict[bool, Any] = {}
+        self._call_hand: Call | None = None
+
+    @cached_property
+    def _call_loss(self) -> Call:
+        return planned(self.loss, self.names, self.lr if self.is_joint else None)
+
+    def _argument_names(self, count: int) -> list[str]:
+        return argument_names(self.loss if takes(self.loss, count) else self.hand, count)
 
     @contextmanager
     def borrowed(self) -> Iterator[Self]:
@@ -117,27 +130,27 @@ class Pair:
         return self._forward(self._copied_arguments(point))
 
     def _forward(self, args: list[Any]) -> tuple[Any, Any]:
-        return self._value_and_cache(self._call_loss(args, None))
+        return self._value_and_the_rest(self._call_loss(args, ()))
 
-    def _value_and_cache(self, result: Any) -> tuple[Any, Any]:
+    def _value_and_the_rest(self, result: Any) -> tuple[Any, Any]:
         if isinstance(result, list) and any(isinstance(x, dict) or self.is_joint for x in result):
             result = tuple(result)
         if result is None:
             result = self._stored_loss()
         if not isinstance(result, tuple | dict):
-            return result, None
+            return result, ()
         items = dict(tree.entries(result))
         scalars = [key for key, x in items.items() if _size(x) == 1]
-        named = [key for key in scalars if LOSS.fullmatch(str(key))]
+        said = dict(enumerate(returned_names(self.program, self.loss, len(items)) if len(scalars) > 1 else ()))
+        named = [key for key in scalars if LOSS.fullmatch(str(said.get(key, key) if isinstance(result, tuple) else key))]
         with_names = len(result) == 2 and isinstance(items.get(1), dict) and not self.is_joint
-        if not (keys := [0] if with_names else named if isinstance(result, dict) else scalars):
+        if not (keys := [0] if with_names else named if isinstance(result, dict) else named or scalars):
             raise TypeError(
                 f"The loss returned a {type(result).__name__} with no single number in it. Return the loss, "
                 'or (loss, cache), or (loss, {"Z1": Z1, ...}) to name intermediates.'
             )
         value = items.pop(keys[0])
-        rest = items if isinstance(result, dict) else tuple(items.values())
-        return value, rest[0] if isinstance(rest, tuple) and len(rest) == 1 else rest
+        return value, (items,) if isinstance(result, dict) else tuple(items.values())
 
     def _stored_loss(self) -> Any:
         for name, x in parts(self.state.roots.get("self")).items():
@@ -156,16 +169,16 @@ class Pair:
         It runs straight after the loss, whose caches it may read, unless `alone`. `on_turn` is called at each
         turn of its loops.
         """
-        cache = None
+        results: Sequence[Any] = ()
         if alone or self.is_joint:
             self.reset(point)
         else:
-            cache = self.forward(point)[1]
+            results = self.forward(point)[1]
         args = self._copied_arguments(point)
         arguments = dict(zip(self.names, args, strict=True))
         self.outcome = {"held": self.state.roots, "arguments": arguments, "returned": None}
         with Clock.calling(on_turn):
-            self.outcome["returned"] = self._backward(args, cache)
+            self.outcome["returned"] = self._backward(args, results)
         return self.outcome
 
     def run_for(self, turns: int | None, point: Point = {}, alone: bool = False) -> dict[str, Any]:
@@ -195,10 +208,14 @@ class Pair:
         """Whether a change of this entry by `hand` is an update, rather than state that it carries on."""
         return True
 
-    def _backward(self, args: list[Any], cache: Any) -> Any:
-        if (cached := cache is not None) not in self._hand_calls:
-            self._hand_calls[cached] = planned(self.hand, self.names, self.lr, cached)
-        return self._hand_calls[cached](args, cache)
+    def _backward(self, args: list[Any], results: Sequence[Any]) -> Any:
+        self._call_hand = self._call_hand or planned(self.hand, self.names, self.lr, self._names_of(results))
+        return self._call_hand(args, results)
+
+    def _names_of(self, results: Sequence[Any]) -> list[str]:
+        """What the loss calls its other results, if it returns them all as variables."""
+        names = [name for name in returned_names(self.program, self.loss, len(results) + 1) if not LOSS.fullmatch(name)]
+        return names if len(names) == len(results) else [""] * len(results)
 
     def paths(self, name: str) -> list[Path]:
         """Where an entry is in what `run` gives."""
@@ -239,7 +256,7 @@ def _named(every: list[Held], taken: set[str]) -> dict[str, Held]:
     for held, names in zip(numeric, choices, strict=True):
         name = next((name for name in names if uses[name] == 1), names[-1])
         # A variable of the function's own scope needs no prefix, though an attribute is called the same.
-        name = name.removeprefix("loss().").removeprefix("hand().")
+        name = name.rpartition("().")[2]
         while name in named or name in taken:
             name += "'"
         named[name] = held

@@ -11,7 +11,7 @@ import numpy as np
 
 from tinygrad_mlp.check import notes, updates
 from tinygrad_mlp.check.claims import Array, Claim, Source, is_numeric
-from tinygrad_mlp.check.pair import Pair, Point, as_numbers
+from tinygrad_mlp.check.pair import Pair, Point, as_numbers, named_by
 from tinygrad_mlp.check.returned import Placement, Quantities
 from tinygrad_mlp.check.spelling import LOSS, OPTIMISER_STATE, beside, spelling
 from tinygrad_mlp.explain.recorded import Entry, Path, entries_of, holds_floats, with_arrays
@@ -71,10 +71,10 @@ class Reader:
         self.pair = pair
         heard: list[Assignment] = []
         with listening(pair.program, heard.append):
-            value, cache = pair.forward()
+            value, results = pair.forward()
         counts = Counter(assigned.name for assigned in heard)
         variables = {a.name: a.value for a in heard if counts[a.name] == 1 and is_number(a.value)}
-        named = entries_of(with_arrays(dict(cache))) if isinstance(cache, dict) and not pair.is_joint else []
+        named = [] if pair.is_joint else entries_of(with_arrays(dict(named_by(results))))
         caches = set() if pair.is_joint else {name for name in pair.held if self._is_rewritten(name)}
         before = {} if pair.is_joint else _numbers({"held": pair.state.roots})
 

@@ -9,7 +9,7 @@ import numpy as np
 from tinygrad_mlp.autograd.core.errors import TapeError
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.check.claims import Array
-from tinygrad_mlp.check.pair import Pair, Point
+from tinygrad_mlp.check.pair import Pair, Point, named_by
 from tinygrad_mlp.check.reading import Reading
 from tinygrad_mlp.check.rounding import largest
 from tinygrad_mlp.explain.recorded import Run, holds_floats, record
@@ -52,12 +52,12 @@ def _attempt(
             spare = {name: pair.start(name) for name in pair.held if name not in point}
             point = point | {name: Tensor(x) for name, x in spare.items() if holds_floats(x) and np.ndim(x)}
         try:
-            result, cache = pair.forward(point)
+            result, results = pair.forward(point)
         except Exception:
             if (result := _loss_so_far(pair, taped, value)) is None:
                 raise
-            cache = None
-        named = cache if isinstance(cache, dict) and not pair.is_joint else {}
+            results = ()
+        named = {} if pair.is_joint else named_by(results)
         return result, {name: x for name, x in taped.variables.items() if name in claimed} | named
 
     with taping(pair.program) as taped:

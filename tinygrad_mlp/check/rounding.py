@@ -20,7 +20,9 @@ _MARGIN = 32  # times the largest sample
 # Their slopes are at most 1, and common formulas for them, such as 1 - σ(-z), are good to eps and no better.
 _BOUNDED_SLOPES = ("sigmoid", "softplus", "logaddexp", "tanh", "expm1", "normal_cdf", "erf")
 _SWITCHES = ("relu", "maximum", "minimum", "max", "min", "absolute", "where")
+_PASSING_ON = ("getitem", "maximum", "minimum")
 HARMLESS_GUARD, HARMLESS_ERROR = 1e-6, 1e-4
+GUARD_OF_A_LOG = 1e-4
 
 
 def largest(x: Any) -> float:
@@ -91,10 +93,13 @@ class _Shaken:
         return share + (self._shake(g) - g) if bounded else share
 
 
-def without_guards(run: Run, limit: float) -> Run | None:
+def without_guards(run: Run, limit: float, before_a_log: float = 0) -> Run | None:
     """The run again without the ε ≤ `limit` in `x + ε` and `clip(p, ε, 1 - ε)`, if it has any."""
     nodes = ancestors(run.ends)
-    guards = {node for node in nodes if _is_guard(node, limit)}
+    logged = {node.parents[0] for node in nodes if op_name(node) == "log"}
+    for _ in ("through an index", "and a clip's other half"):
+        logged |= {x for node in logged if node and op_name(node) in _PASSING_ON for x in node.parents}
+    guards = {node for node in nodes if _is_guard(node, max(limit, before_a_log * (node in logged)))}
     if not guards:
         return None
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from types import FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -22,26 +22,40 @@ from tinygrad_mlp.usercode.effects import is_output
 from tinygrad_mlp.usercode.source import Stop, Unit, copied
 from tinygrad_mlp.usercode.state import State, is_own_file
 
-_TAKEN = "This is the first turn of the loop at line {}, with `{}` as the loss."
-_NO_LOOP = "The script ended, and no turn of a loop in it updated weights that a loss depends on."
+_NO_UPDATE = "The script ended, and nothing in it updated weights that a loss depends on."
 
 
 def check_script(path: str, arguments: Sequence[str], loss: str | None, lr: float | None) -> Report:
     """Raises CannotTell, or whatever the script raises."""
     file = str(Path(path).resolve())
     code = compile(_Quiet().visit(ast.parse(Path(file).read_bytes(), file)), file, "exec", dont_inherit=True)
-    watcher = _Watcher(loss, lr)
-    quietly = redirect_stdout(io.StringIO())
-    with _as_main(file, arguments) as main, suppress(Stop, SystemExit), quietly, np.errstate(all="ignore"):
-        tracing = sys.gettrace()
-        sys.settrace(watcher.on_call)
+    loops = _Watcher(loss, lr)
+    _run(code, arguments, loops.on_call)
+    if loops.report is not None:
+        return loops.report
+    stretches = _Stretches(file, loss, lr)
+    _run(code, arguments, stretches.on_call)
+    if stretches.best is None:
+        raise loops.obstacle or stretches.obstacle or CannotTell(_NO_UPDATE)
+    begun, turn = stretches.best
+    begun.state.restore()
+    return _report(turn, f"the script from line {begun.line}")
+
+
+def _run(code: CodeType, arguments: Sequence[str], tracer: Any) -> None:
+    quietly, tracing = redirect_stdout(io.StringIO()), sys.gettrace()
+    with _as_main(code.co_filename, arguments) as main, suppress(Stop, SystemExit), quietly, np.errstate(all="ignore"):
+        sys.settrace(tracer)
         try:
             exec(code, vars(main))
         finally:
             sys.settrace(tracing)
-    if watcher.report is None:
-        raise watcher.obstacle
-    return watcher.report
+
+
+def _report(turn: Turn, taken: str) -> Report:
+    report = examine(turn, SEARCH_SECONDS)
+    report.notes.insert(0, f"This is {taken}, with `{turn.expression}` as the loss.")
+    return report
 
 
 @contextmanager
@@ -76,12 +90,15 @@ def _first_line(loop: Any) -> int:
 
 @dataclass
 class _Begun:
-    """The first turn of a loop, as a function, and the state in which it began."""
+    """Some statements as a function, and the state in which they began."""
 
-    loop: Any
+    line: int
     step: FunctionType
     unit: Unit
     state: State
+
+    def turn(self, loss: str | None, lr: float | None) -> Turn:
+        return Turn(self.step, self.unit, self.line, loss, lr)
 
 
 class _Watcher:
@@ -90,7 +107,7 @@ class _Watcher:
     def __init__(self, loss: str | None, lr: float | None) -> None:
         self.loss, self.lr = loss, lr
         self.report: Report | None = None
-        self.obstacle: Exception = CannotTell(_NO_LOOP)
+        self.obstacle: CannotTell | None = None
         self._seen: set[Any] = set()
 
     def on_call(self, frame: FrameType, event: str, _: Any) -> Any:
@@ -100,19 +117,19 @@ class _Watcher:
         if self.report is not None:  # the script has caught the request to stop
             raise Stop
         loops = _loops(code.co_filename)
-        begun: list[_Begun] = []
+        begun: list[tuple[Any, _Begun]] = []
         waiting: set[Any] = set()
 
         def on_line(frame: FrameType, event: str, _: Any) -> Callable[..., Any]:
             line = frame.f_lineno
-            while begun and event != "exception" and (event == "return" or _is_over(begun[-1].loop, line)):
-                self._try(begun.pop())
+            while begun and event != "exception" and (event == "return" or _is_over(begun[-1][0], line)):
+                self._try(begun.pop()[1])
             if event == "line" and (loop := loops.get(line)) and loop not in self._seen:
                 if loop.lineno == line and loop not in waiting:  # on one line: its variable is not yet set
                     waiting.add(loop)
                 else:
                     self._seen.add(loop)
-                    begun.append(_begin(loop, frame))
+                    begun.append((loop, _begin(loop.lineno, loop.body, frame)))
             return on_line
 
         return on_line
@@ -121,9 +138,7 @@ class _Watcher:
         now = State(begun.state.roots)
         begun.state.restore()
         try:
-            turn = Turn(begun.step, begun.unit, begun.loop.lineno, self.loss, self.lr)
-            self.report = examine(turn, SEARCH_SECONDS)
-            self.report.notes.insert(0, _TAKEN.format(begun.loop.lineno, turn.expression))
+            self.report = _report(begun.turn(self.loss, self.lr), f"the first turn of the loop at line {begun.line}")
         except CannotTell as obstacle:
             self.obstacle = obstacle if obstacle.args else self.obstacle
         finally:
@@ -132,13 +147,44 @@ class _Watcher:
             raise Stop
 
 
+class _Stretches:
+    """For a script that makes one step and has no loop for it: tries the rest of it from each statement.
+
+    The best start is the last from which the most weights are updated.
+    """
+
+    def __init__(self, file: str, loss: str | None, lr: float | None) -> None:
+        self.file, self.loss, self.lr = file, loss, lr
+        self.best: tuple[_Begun, Turn] | None = None
+        self.obstacle: CannotTell | None = None
+        top = ast.parse("".join(linecache.getlines(file))).body
+        inner = [x.body for x in top if isinstance(x, ast.If) or getattr(x, "name", "") == "main"]
+        self._rests = {x.lineno: block[i:] for block in [top, *inner] for i, x in enumerate(block) if isinstance(x, ast.Assign)}
+
+    def on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        return self._on_line if frame.f_code.co_filename == self.file else None
+
+    def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
+        if event == "line" and (rest := self._rests.pop(frame.f_lineno, None)):
+            try:
+                begun = _begin(frame.f_lineno, rest, frame)
+                turn = begun.turn(self.loss, self.lr)
+                if self.best is None or len(turn.updates) >= len(self.best[1].updates):
+                    self.best = begun, turn
+            except CannotTell as obstacle:
+                self.obstacle = obstacle if obstacle.args else self.obstacle
+            except SyntaxError:  # such as `import *`, which no function may hold
+                pass
+        return self._on_line
+
+
 def _is_over(loop: Any, line: int) -> bool:
     return not loop.body[0].lineno <= line <= loop.body[-1].end_lineno or line == loop.lineno
 
 
-def _begin(loop: Any, frame: FrameType) -> _Begun:
-    """The loop's body as a function whose globals are the frame's variables."""
-    body = copied(loop.body)
+def _begin(line: int, statements: list[Any], frame: FrameType) -> _Begun:
+    """The statements as a function whose globals are the frame's variables."""
+    body = copied(statements)
     nodes = [node for statement in body for node in ast.walk(statement)]
     stored = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
     for node in nodes:
@@ -152,4 +198,4 @@ def _begin(loop: Any, frame: FrameType) -> _Begun:
     unit = Unit(file, linecache.getlines(file), function, owner=owner[1] if owner else "_")
     at_top = frame.f_locals is frame.f_globals
     step = FunctionType(unit.code, frame.f_globals if at_top else {**frame.f_globals, **frame.f_locals})
-    return _Begun(loop, step, unit, State({"turn": step}))
+    return _Begun(line, step, unit, State({"turn": step}))

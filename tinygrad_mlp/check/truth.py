@@ -59,7 +59,7 @@ class Truth:
 
     @cached_property
     def _unguarded(self) -> Run | None:
-        return self.run and rounding.without_guards(self.run, rounding.HARMLESS_GUARD)
+        return self.run and rounding.without_guards(self.run, rounding.HARMLESS_GUARD, rounding.GUARD_OF_A_LOG)
 
     @cached_property
     def _on_the_tape(self) -> list[Gradients]:

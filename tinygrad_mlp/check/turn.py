@@ -30,10 +30,10 @@ _ERROR = re.compile(r"(?!d_?e|.*(grad|delta|hidden)).*err.*|E|sse", re.I)
 _ANOTHER = re.compile(r"val|test|smooth|best|prev|old|min_|last", re.I)
 _STEPPING = re.compile(r"update|step|descen|optim|sgd", re.I)
 _NO_LOSS = (
-    "The loop at line {} updates weights, but no variable in it looks like their loss. Say what the loss is, "
+    "The code from line {} updates weights, but no variable in it looks like their loss. Say what the loss is, "
     'as in --loss "np.mean((out - y)**2)".'
 )
-_BAD_LOSS = "In the loop at line {}, `{}` never gives a number that depends on the weights that it updates."
+_BAD_LOSS = "In the code from line {}, `{}` never gives a number that depends on the weights that it updates."
 
 
 class CannotTell(Exception):
@@ -60,13 +60,13 @@ class Turn(Pair):
         self._counts: Counter[Statement] = Counter()
         self._statements = [s for s in self.program.statements if not s.is_header and not isinstance(s.node, ast.Return)]
         with self.borrowed():
-            self._updates = self._find_updates()
-            if not self._updates:
+            self.updates = self._find_updates()
+            if not self.updates:
                 raise CannotTell
             for self.expression in [loss] if loss else self._likely_losses():
                 if self._measures():
                     return
-        if any(np.size(self.start(name)) > 1 for name in self._updates) or loss:
+        if any(np.size(self.start(name)) > 1 for name in self.updates) or loss:
             raise CannotTell(_BAD_LOSS.format(line, loss) if loss else _NO_LOSS.format(line))
         raise CannotTell
 
@@ -106,7 +106,7 @@ class Turn(Pair):
         return found | idle
 
     def is_trained(self, name: str) -> bool:
-        return name in self._updates
+        return name in self.updates
 
     def _likely_losses(self) -> Iterator[str]:
         """Variables that are named like a loss; then what such a one would be given, had its line run."""
@@ -129,11 +129,11 @@ class Turn(Pair):
         self._moment, self._matters = self._last_moment(), {}
         if self._moment is None:
             return False
-        updating = [statement for statements in self._updates.values() for statement in statements]
+        updating = [statement for statements in self.updates.values() for statement in statements]
         places = {s: s.later()[0] for s in [*updating, self._moment.statement]}
         self.program.added = {place: ast.Expr(call(partial(self._passed, s))) for s, place in places.items()}
         with suppress(Exception), self.program.changed(self.program.added):
-            return bool(np.isfinite(self.value())) and any(map(self.matters, self._updates))
+            return bool(np.isfinite(self.value())) and any(map(self.matters, self.updates))
         return False
 
     def _evaluated(self, frame: FrameType) -> Any:
@@ -177,7 +177,7 @@ class Turn(Pair):
         try:
             self.hand()
         except _Measured as measured:
-            return measured.args[0], None
+            return measured.args[0], ()
         finally:
             self._point = None
         raise RuntimeError(f"`{self.expression}` was not reached this time.")
@@ -186,7 +186,7 @@ class Turn(Pair):
         if (point := self._point) is None:
             return
         outcome = {"held": self.state.roots}
-        for name, statements in self._updates.items():
+        for name, statements in self.updates.items():
             for path in self.paths(name) if statement in statements else ():
                 start = self.start(name, point)
                 with suppress(LookupError, AttributeError):

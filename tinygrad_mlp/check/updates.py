@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,14 @@ from tinygrad_mlp.usercode.names import Assignment
 from tinygrad_mlp.usercode.source import Statement, Stop
 from tinygrad_mlp.usercode.state import at
 
+_NEARLY = 1e-4
 _MOST_TURNS = 20_000  # of loops, in which a second step is looked for
+
+
+class _Fit(NamedTuple):
+    step: float
+    error: float  # relative
+    is_telling: bool
 
 
 def claim_from(name: str, before: Any, after: Array, lr: float | None) -> Claim:
@@ -41,7 +48,7 @@ def fitted_step(claims: list[Claim], pairs: list[tuple[Array, Array]], likely: l
     `pairs` holds each claim's numbers and the true ones. They are in backward order, since a mistake spoils
     what comes after it. Between equals, a step that is among the `likely` ones wins.
     """
-    fits, guesses = [], []
+    fits, guesses, rounding = [], [], []
     for claim, pair in zip(claims, pairs, strict=True):
         hand, auto = map(np.ravel, pair)
         if auto.size != hand.size or not largest(auto) or not largest(hand):
@@ -49,19 +56,23 @@ def fitted_step(claims: list[Claim], pairs: list[tuple[Array, Array]], likely: l
         large = np.abs(auto) >= 0.3 * largest(auto)
         step = float(np.median(hand[large] / auto[large]))
         error = 4 * claim.noise / largest(hand) + 8 * float(np.finfo(hand.dtype).eps)
+        rounding.append(error)
         guesses.append(largest(hand) / largest(auto))
-        if step and np.mean(np.abs(hand - step * auto) <= (1e-4 + error) * largest(hand)) > 0.8:
-            fits.append((abs(step), error, np.count_nonzero(auto) > 1))
+        # Most entries, as a few may sit on kinks.
+        misfit = float(np.quantile(np.abs(hand - step * auto), 0.8)) / largest(hand)
+        if step and misfit <= _NEARLY + error:
+            fits.append(_Fit(abs(step), max(error, min(misfit, _NEARLY)), np.count_nonzero(auto) > 1))
     # A single number fits any step, so it is heard only if nothing else speaks.
-    telling = [fit for fit in fits if fit[2]] or (fits if len(fits) == len(guesses) else [])
+    telling = [fit for fit in fits if fit.is_telling] or (fits if len(fits) == len(guesses) else [])
     if not telling:
         return next(iter(likely), guesses[0] if guesses else 1.0), 0.0
 
-    def alike(step: float) -> list[tuple[float, float, bool]]:
-        return [fit for fit in fits if abs(fit[0] - step) <= (1e-4 + fit[1]) * step]
+    def alike(fit: _Fit) -> list[_Fit]:
+        return [other for other in fits if abs(other.step / fit.step - 1) <= 1e-9 + 4 * (fit.error + other.error)]
 
-    best = max(telling, key=lambda fit: (len(alike(fit[0])), any(np.isclose(fit[0], likely, 1e-4, 0))))
-    return min(alike(best[0]), key=lambda fit: (not fit[2], fit[1]))[:2]
+    best = max(telling, key=lambda fit: (len(alike(fit)), any(np.isclose(fit.step, likely, _NEARLY, 0))))
+    sharpest = min(alike(best), key=lambda fit: (not fit.is_telling, fit.error))
+    return sharpest.step, min(sharpest.error, max(rounding))
 
 
 def per_step(claim: Claim, step: float, error: float) -> Claim:

@@ -72,3 +72,12 @@ def listening(program: Program, listener: Listener, rewrite: Rewrite = telling_n
             yield
     finally:
         _listening.listener = before
+
+
+def returned_names(program: Program, f: Any, count: int) -> list[str]:
+    """The variables in the last `return a, b, c` of `f` that has `count` items; "" for an item that is none."""
+    f = getattr(f, "__func__", f)
+    nodes = [s.node for unit, functions in program.functions.items() if f in functions for s in unit.statements]
+    returns = [getattr(node.value, "elts", ()) for node in nodes if isinstance(node, ast.Return)]
+    items = next((items for items in returns[::-1] if len(items) == count), ())
+    return [getattr(item, "id", None) or getattr(item, "attr", "") for item in items]

@@ -13,7 +13,8 @@ import numpy as np
 
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.diagnosis.factors import best_factor
-from tinygrad_mlp.check.mending.edits import ROUNDS, SIGNS, Change, Hole, held, holes, other_variable, runnable
+from tinygrad_mlp.check.mending.edits import ROUNDS, SIGNS, Change, Hole, holes, other_variable
+from tinygrad_mlp.check.mending.parentheses import held, runnable
 from tinygrad_mlp.check.mending.judge import Judge
 from tinygrad_mlp.check.mending.scope import Scope, numbers_of
 from tinygrad_mlp.check.mending.sites import Site, watched
@@ -33,7 +34,7 @@ class Edit:
     words: str
     moved_to: Statement | None = None
     is_promising: bool = False  # whether it turns the value into a true gradient
-    constant: tuple[str, float, str] | None = None  # the text before a number that it changed, that, the rest
+    constant: tuple[str, float, str] | None = None  # a number that it raises by 1, between its texts
 
     @property
     def texts(self) -> dict[Statement, str]:
@@ -85,8 +86,8 @@ class _Screen:
             except Exception:  # the person could not have run that either
                 continue
             edit = self._edit(hole, change, new)
-            if isinstance(hole.node, ast.Constant) and hole.is_number and change.new[-1].isdigit():
-                edit = replace(edit, constant=(text[:a], hole.node.value, text[b:]))
+            if change.number is not None and hole.value is not None and change.number == hole.value.item() + 1:
+                edit = replace(edit, constant=(text[:a], hole.value.item(), text[b:]))
             if weighed := edit if self.old is None or self.site.is_written_into else self._weighed(edit, value):
                 yield weighed
 

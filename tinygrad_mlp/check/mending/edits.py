@@ -16,12 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_mlp.check.claims import Array
+from tinygrad_mlp.check.mending.parentheses import held
 from tinygrad_mlp.check.mending.scope import ACTIVATION, Scope
 from tinygrad_mlp.check.mending.sites import SCOPES, Site
 from tinygrad_mlp.check.spelling import RATE
 from tinygrad_mlp.usercode.effects import callee
-
-OPEN, CLOSE = "\x02", "\x03"  # parentheses that are ours, to be dropped from a fix where it can do without
 
 SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.MatMult: "@", ast.Pow: "**"}
 _TESTS = {ast.Gt: ">", ast.GtE: ">=", ast.Lt: "<", ast.LtE: "<=", ast.Eq: "==", ast.NotEq: "!="}
@@ -41,6 +40,7 @@ _FAMILIES = {
     "transpose": [("convolve2d", "correlate2d"), ("convolve", "correlate")],
 }
 _REDUCTIONS = ("sum", "mean", "max", "min", "average")
+_DERIVATIVE = re.compile(r"^d|prime|deriv|grad|back|slope|_d$|_$", re.IGNORECASE)
 _LONGEST_SIDE = 5000  # beyond it, an edit that changes a shape could broadcast to gigabytes
 
 
@@ -51,17 +51,10 @@ class Change(NamedTuple):
     cost: float
     kind: str
     words: str = "`{old}` was written where `{new}` belongs"
+    number: float | None = None  # if it puts this in place of another
 
 
 Changes = Iterator[Change]
-
-
-def held(text: str) -> str:
-    return f"{OPEN}{text}{CLOSE}"
-
-
-def runnable(text: str) -> str:
-    return text.replace(OPEN, "(").replace(CLOSE, ")")
 
 
 @dataclass(eq=False)
@@ -251,7 +244,7 @@ def other_constant(h: Hole) -> Changes:
     else:
         written = [x.value for x in h.scope.nodes if isinstance(x, ast.Constant) and type(x.value) is float]
         for k in dict.fromkeys([c - 1, c + 1, 1, 2, 0, c / 2, 2 * c, 0.5, -c, c / 10, 10 * c, *written]):
-            yield Change(like(c, k), 1, "derivative")
+            yield Change(like(c, k), 1, "derivative", number=k)
         yield from (Change(text, 1.5, "derivative") for text in h.scope.counts | h.scope.scalars)
 
 
@@ -271,7 +264,7 @@ def other_operator(h: Hole) -> Changes:
         left, right = h.part(node.left), h.part(node.comparators[0])
         was = _TESTS.get(type(node.ops[0]), "")
         for sign in _TESTS.values():
-            yield Change(f"{left} {sign} {right}", 1 + 0.05 * (len(sign) != len(was)), "derivative")
+            yield Change(f"{left} {sign} {right}", 1 + 0.05 * (len(sign) != len(was)) + 0.1 * ((sign[0] in '=!') != (was[0] in '=!')), "derivative")
     if h.operator not in SIGNS:
         return
     left, right, own = h.part(node.left), h.part(node.right), SIGNS[h.operator]
@@ -282,7 +275,8 @@ def other_operator(h: Hole) -> Changes:
         if small and (h.may_reshape or "@" not in (sign, own)):
             flipped = {sign, own} == {"+", "-"}
             kind = "wrong-operand" if h.is_index else "sign" if flipped else "derivative"
-            yield Change(spaced.join([left, sign, right]), 0.9 if flipped else 1.1, kind)
+            words = f"`{own}` was written where `{sign}` belongs, in `{{old}}`"
+            yield Change(spaced.join([left, sign, right]), 0.9 if flipped else 1.1, kind, words)
     if own in "-/@" and (own != "@" or h.may_reshape):
         kind = {"-": "sign", "/": "derivative", "@": "transpose"}[own]
         yield Change(spaced.join([right, own, left]), 0.8, kind)
@@ -319,11 +313,11 @@ def _seems_a_slope(text: str) -> bool:
 
 
 def other_transpose(h: Hole) -> Changes:
-    if h.value is None or h.value.ndim != 2 or h.is_index or not h.may_reshape:
+    if h.value is None or h.value.ndim < 2 or h.is_index or not h.may_reshape:
         return
     if getattr(h.node, "attr", "") == "T":
         yield Change(h.part(h.node.value), 0.9, "transpose", "`{new}` was transposed, and should not be")
-    elif getattr(h.parent, "attr", "") != "T":
+    elif getattr(h.parent, "attr", "") != "T" and h.value.ndim == 2:
         cost = 0.9 if _is_reference(h.node) else 1.2
         yield Change(f"{held(h.text)}.T", cost, "transpose", "`{old}` was not transposed")
     if (factors := _matrix_factors(h)) is not None:
@@ -418,7 +412,7 @@ def missing_scale(h: Hole) -> Changes:
 
 
 def missing_scales(h: Hole) -> Changes:
-    if h.is_product and not isinstance(h.node, ast.Constant):
+    if h.is_product and not isinstance(h.node, ast.Constant) and (h.above is None or h.above.above is None):
         numbers = dict.fromkeys(["2", *h.scope.scalars, *h.scope.counts])
         for (a, b), sign in itertools.product(itertools.permutations(list(numbers)[:10], 2), "*/"):
             yield Change(f"{a} {sign} {b} * {h.as_factor}", 2.4, "scale", f"`{{old}}` lacks the factor `{a} {sign} {b}`")
@@ -428,7 +422,9 @@ def _slopes(h: Hole, name: str) -> Iterator[tuple[str, float]]:
     """The usual derivatives of an activation, written with the variable `name`."""
     for function, parameters in h.scope.functions.items():
         if sum(p.default is p.empty for p in parameters) == 1:
-            yield f"{function}({name})", 0
+            yield f"{function}({name})", 0 if _DERIVATIVE.search(function.rpartition(".")[2]) else 0.4
+            if re.search("sig|logistic", function) and not _DERIVATIVE.search(function.rpartition(".")[2]):
+                yield f"{function}({name}) * (1 - {function}({name}))", 0.15
             yield from ((f"{function}({name}, {p.name}=True)", 0) for p in parameters if p.default is False)
     yield f"({name} > 0)", 0.05
     yield f"{name} * (1 - {name})", 0.1
@@ -472,7 +468,7 @@ def missing_term(h: Hole) -> Changes:
         yield Change(new, 2.3, "derivative")
     for name in h.fitting():
         for new in (f"{text} - {name}", f"{text} + {name}", f"{name} - {text}"):
-            yield Change(new, 2.15 + depth + 0.1 * new.startswith(name), "missing-path", lacks % name)
+            yield Change(new, 2.15 + depth + 0.1 * new.startswith(name) + 0.4 * (name in h.text), "missing-path", lacks % name)
     for name, x in h.fitting().items() if h.is_product else ():
         for axis, kind in itertools.product(range(x.ndim), ("mean", "sum")) if x.ndim > 1 else ():
             term = f"{name}.{kind}(axis={axis}{', keepdims=True' * bool(axis)})"
@@ -515,7 +511,7 @@ def other_slope(h: Hole) -> Changes:
     for name, x in h.fitting().items():
         named = re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", h.text)
         for (slope, dearer), start in itertools.product(_slopes(h, name), kept) if x.dtype.kind == "f" else ():
-            yield Change(start + slope, 2.3 + dearer + (0 if named else 0.4), "activation")
+            yield Change(start + slope, 2 + dearer + (0 if named else 0.4) + (0 if h.in_a_slope or start else 0.2), "activation")
 
 
 def softmax_rule(h: Hole) -> Changes:

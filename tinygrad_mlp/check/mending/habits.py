@@ -18,7 +18,12 @@ class Habits:
         self._unshared: dict[Statement, tuple[set[str], set[str]]] = {}
 
     def cost(self, edit: Edit) -> float:
-        return self._of_its_form(edit) + self._of_its_variables(edit)
+        return self._of_its_form(edit) + self._of_its_variables(edit) + self._of_its_name(edit)
+
+    def _of_its_name(self, edit: Edit) -> float:
+        """People call a thing what it is: `Z_prev = layer.Z`, and `W2 -= lr * dW2`."""
+        old, new = (_echoes(text) for text in (self.program.text(edit.statement), edit.text))
+        return 0.4 * (old - new)
 
     def _of_its_form(self, edit: Edit) -> float:
         """People write like steps alike."""
@@ -40,6 +45,12 @@ class Habits:
 
 def _assigned(node: ast.AST) -> set[str]:
     return {x.id for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
+
+
+def _echoes(text: str) -> bool:
+    target, _, value = text.partition("=")
+    words = [re.findall(r"[A-Za-z]+\d*", side.replace("self", "")) for side in (target, value)]
+    return bool(words[0]) and "(" not in value and any(word in (words[0][0], f"d{words[0][0]}") for word in words[1])
 
 
 def _read(text: str) -> set[str]:

@@ -19,7 +19,8 @@ import numpy as np
 from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.diagnosis.factors import best_factor, simple_fraction
 from tinygrad_mlp.check.mending.candidates import Edit, candidates
-from tinygrad_mlp.check.mending.edits import ROUNDS, held, like
+from tinygrad_mlp.check.mending.edits import ROUNDS, like
+from tinygrad_mlp.check.mending.parentheses import held, tidy
 from tinygrad_mlp.check.mending.habits import Habits
 from tinygrad_mlp.check.mending.judge import Judge, Marks
 from tinygrad_mlp.check.mending.suspects import Suspect, executed, trace
@@ -145,10 +146,9 @@ class Search:
         if edit.constant is None or self.judge.reading.fits_the_step(self.judge.pair):
             return
         before, old, after = edit.constant
-        new = ast.literal_eval(edit.text[len(before) + 1 : len(edit.text) - len(after) - 1])
         autos = self.judge.truth.gradients(self.claims)[0]
         for was, now in zip(self.claims, claims, strict=True):
-            if new == old + 1 and was.name in self.wrong and was.hand.shape == now.hand.shape == autos[was.name].shape:
+            if was.name in self.wrong and was.hand.shape == now.hand.shape == autos[was.name].shape:
                 right = old + best_factor(autos[was.name] - was.hand, now.hand - was.hand)
                 if (right := simple_fraction(right) or np.nan) == round(right, 4):
                     words = f"`{old}` was written where `{like(old, right)}` belongs"
@@ -171,6 +171,7 @@ class Search:
         if outcome in self._followed or self._best:
             return None
         self._followed.add(outcome)
+        edit = replace(edit, text=tidy(edit.text))
         with self.program.editing(edit.texts):
             if not self.judge.attempt(self.judge.truth.has_the_same_loss):
                 return None

@@ -7,7 +7,7 @@ import warnings
 
 from tinygrad_mlp.check import notes
 from tinygrad_mlp.check.mending.candidates import Edit
-from tinygrad_mlp.check.mending.edits import CLOSE, OPEN, runnable
+from tinygrad_mlp.check.mending.parentheses import tidy
 from tinygrad_mlp.check.mending.judge import Judge
 from tinygrad_mlp.check.mending.search import Search
 from tinygrad_mlp.check.report import Cause, Location, Mistake, Report
@@ -23,17 +23,29 @@ _DEEPER = {
     "missing-path": ("missing-path", "activation", "softmax", "loss", "tie", "epsilon"),
     "axis": ("softmax",),
 }
+_OPENINGS = {
+    "activation": "the activation's derivative is wrong: ",
+    "axis": "a sum runs over the wrong axis: ",
+    "derivative": "a derivative is wrong: ",
+    "missing-path": "a path of the gradient is missing, or does not exist: ",
+    "scale": "the gradient is off by a factor: ",
+    "shape": "the gradient has the wrong shape: ",
+    "sign": "a sign is wrong: ",
+    "softmax": "the softmax's Jacobian is wrong: ",
+    "transpose": "a transpose is wrong: ",
+    "wrong-operand": "the wrong value is used: ",
+}
 _OMISSION = re.compile(r"left out|lacks|lost|ignored|was not|did not|only one")
 
 
-def mend(report: Report, truth: Truth, seconds: float) -> None:
+def mend(report: Report, truth: Truth, deadline: float) -> None:
+    """`deadline` is on the clock of `time.perf_counter`."""
     program = truth.pair.program
     if not program.functions or report.first_wrong == "loss":
         return
     if outside := [s for s in truth.pair.executed(truth.reading.turns) if reaches_outside(s.node)]:
         report.notes.append(notes.REACHES_OUTSIDE.format(outside[0].line))
         return
-    deadline = time.perf_counter() + seconds
     with warnings.catch_warnings(action="ignore"):  # which would be about our edits
         search = Search(Judge(truth), deadline)
         edits = search.run() if search.wrong else None
@@ -50,9 +62,12 @@ def _with_a_fix(report: Report, edits: list[Edit]) -> None:
     for edit in edits:
         by_statement.setdefault(edit.statement, []).append(edit)
     for own in by_statement.values():
-        cause = Cause(own[0].kind, "; and ".join(_sentence(edit) for edit in own) + ".")
+        words = "; and ".join(_sentence(edit) for edit in own) + "."
+        cause = Cause(own[0].kind, words)
         if story and is_one_kind and len(own) == 1:
             cause = _deeper(cause, story, own[0], len(edits) == 1)
+        if cause.text == words and not words.startswith(("the activation", "the softmax", "only the")):
+            cause = Cause(cause.kind, _OPENINGS.get(cause.kind, "") + words)
         location, fix = _shown(own[-1])
         report.mistakes.append(Mistake(location, fix, cause))
     report.cause, report.match = report.mistakes[0].cause, None
@@ -61,7 +76,7 @@ def _with_a_fix(report: Report, edits: list[Edit]) -> None:
 
 def _deeper(cause: Cause, story: Cause, edit: Edit, is_alone: bool) -> Cause:
     """The tape's story, if the edit bears it out. Several can give the same numbers, and the code decides."""
-    shrinks = len(runnable(_tidy(edit.text))) < len(edit.statement.text)
+    shrinks = len(tidy(edit.text)) < len(edit.statement.text)
     if story.kind in _DEEPER.get(cause.kind, ()) and not (shrinks and _OMISSION.search(story.text)):
         return story if is_alone else Cause(story.kind, cause.text)
     if (cause.kind, story.kind) == ("activation", "wrong-operand"):
@@ -70,34 +85,14 @@ def _deeper(cause: Cause, story: Cause, edit: Edit, is_alone: bool) -> Cause:
 
 
 def _sentence(edit: Edit) -> str:
-    words = re.sub("\x01(.*?)\x01", lambda new: _tidy(new[1]), edit.words, flags=re.DOTALL)
-    return re.sub(r"\s+", " ", words)
-
-
-def _tidy(text: str) -> str:
-    """Without those of our parentheses that change nothing."""
-    meaning = _meaning(text)
-    while (start := text.rfind(OPEN)) >= 0:
-        end = text.index(CLOSE, start)
-        before, inner, after = text[:start], text[start + 1 : end], text[end + 1 :]
-        # Those of the person may have become needless too, as in `g * (1 - a)` without its `1 -`.
-        options = [(before[:-1] + inner + after[1:])] * (before[-1:] + after[:1] == "()" and inner.isidentifier())
-        options += [before + inner + after, f"{before}({inner}){after}"]
-        text = next(option for option in options if _meaning(option) == meaning)
-    return text
-
-
-def _meaning(text: str) -> str | None:
-    try:
-        return ast.dump(ast.parse(runnable(text)))
-    except SyntaxError:
-        return None
+    words = re.sub("\x01(.*?)\x01", lambda new: tidy(new[1]), edit.words, flags=re.DOTALL)
+    return re.sub(r"(?<=\() ", "", re.sub(r"\s+", " ", words))
 
 
 def _shown(edit: Edit) -> tuple[Location, str]:
     statement = edit.statement
     if edit.moved_to is None:
-        return _location(statement), statement.shown(_tidy(edit.text))
+        return _location(statement), statement.shown(tidy(edit.text))
     first, last = statement.node, edit.moved_to.node
     lines = [line.rstrip() for line in statement.unit.lines[first.lineno - 1 : last.end_lineno]]
     count = first.end_lineno - first.lineno + 1

@@ -1,0 +1,33 @@
+"""Edits are spliced in with parentheses around every part. Those that change nothing are dropped at the end."""
+
+import ast
+
+OPEN, CLOSE = "\x02", "\x03"  # ours, as opposed to the person's
+
+
+def held(text: str) -> str:
+    return f"{OPEN}{text}{CLOSE}"
+
+
+def runnable(text: str) -> str:
+    return text.replace(OPEN, "(").replace(CLOSE, ")")
+
+
+def tidy(text: str) -> str:
+    """Without those of our parentheses that change nothing."""
+    meaning = _meaning(text)
+    while (start := text.rfind(OPEN)) >= 0:
+        end = text.index(CLOSE, start)
+        before, inner, after = text[:start], text[start + 1 : end], text[end + 1 :]
+        # Those of the person may have become needless too, as in `g * (1 - a)` without its `1 -`.
+        options = [(before[:-1] + inner + after[1:])] * (before[-1:] + after[:1] == "()" and inner.isidentifier())
+        options += [before + inner + after, f"{before}({inner}){after}"]
+        text = next(option for option in options if _meaning(option) == meaning)
+    return text
+
+
+def _meaning(text: str) -> str | None:
+    try:
+        return ast.dump(ast.parse(runnable(text)))
+    except SyntaxError:
+        return None
