@@ -150,7 +150,7 @@ class _Watcher:
 class _Stretches:
     """For a script that makes one step and has no loop for it: tries the rest of it from each statement.
 
-    The best start is the last from which the most weights are updated.
+    The best start is the first from which the most weights are updated.
     """
 
     def __init__(self, file: str, loss: str | None, lr: float | None) -> None:
@@ -169,7 +169,7 @@ class _Stretches:
             try:
                 begun = _begin(frame.f_lineno, rest, frame)
                 turn = begun.turn(self.loss, self.lr)
-                if self.best is None or len(turn.updates) >= len(self.best[1].updates):
+                if self.best is None or len(turn.updates) > len(self.best[1].updates):
                     self.best = begun, turn
             except CannotTell as obstacle:
                 self.obstacle = obstacle if obstacle.args else self.obstacle

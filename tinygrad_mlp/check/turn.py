@@ -133,7 +133,8 @@ class Turn(Pair):
         places = {s: s.later()[0] for s in [*updating, self._moment.statement]}
         self.program.added = {place: ast.Expr(call(partial(self._passed, s))) for s, place in places.items()}
         with suppress(Exception), self.program.changed(self.program.added):
-            return bool(np.isfinite(self.value())) and any(map(self.matters, self.updates))
+            value = self.value()
+            return bool(np.isfinite(value) and value == self.value()) and any(map(self.matters, self.updates))
         return False
 
     def _evaluated(self, frame: FrameType) -> Any:

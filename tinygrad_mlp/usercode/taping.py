@@ -129,7 +129,7 @@ def taped_expression(text: str) -> CodeType:
 
 @dataclass(frozen=True)
 class Origin:
-    """What the person calls a record, and the statement in which they do."""
+    """What the person calls a record, and the first statement that assigned it."""
 
     name: str
     statement: Statement
@@ -148,8 +148,9 @@ class Taped:
         self.variables.pop(assigned.name, None)
         self.variables[assigned.name] = wrap(assigned.value._value, node)
         # `hidden = relu(z)` says more than the `out` inside relu, and `self.x = x` says nothing new.
-        if node not in self.origins or assigned.depth < self.origins[node].depth:
-            self.origins[node] = Origin(assigned.name, assigned.statement, assigned.depth)
+        first = self.origins.setdefault(node, Origin(assigned.name, assigned.statement, assigned.depth))
+        if assigned.depth < first.depth:
+            self.origins[node] = Origin(assigned.name, first.statement, assigned.depth)
 
 
 @contextmanager

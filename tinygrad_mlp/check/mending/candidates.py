@@ -94,7 +94,10 @@ class _Screen:
     def _edit(self, hole: Hole, change: Change, text: str) -> Edit:
         is_local = change.kind in ("derivative", "wrong-operand", "missing-path", "sign")
         is_local &= "lacks the term" not in change.words or hole.above is not None
-        kind = "activation" if is_local and not hole.is_index and hole.in_a_slope else change.kind
+        in_a_slope = hole.in_a_slope or (change.number == 1 and hole.above and hole.above.operator is ast.Sub)
+        kind = "activation" if is_local and not hole.is_index and in_a_slope else change.kind
+        is_a_factor = hole.value is not None and not hole.value.ndim and hole.room and hole.operator is not ast.Pow
+        kind = "scale" if kind == "derivative" and is_a_factor else kind
         words = change.words.replace("{old}", hole.text).replace("{new}", "\x01" + change.new + "\x01")
         # Where a value is only handed on, as in `return dW`, people mend it at the line that made it.
         is_handed_on = isinstance(self.site.node, ast.Name) and change.kind != "wrong-operand"
@@ -160,6 +163,9 @@ def _of_the_statement(site: Site) -> Iterator[Edit]:
         (i, j), (k, l) = site.span(a), site.span(b)
         new = text[:i] + text[k:l] + text[j:k] + text[i:j] + text[l:]
         yield Edit(statement, new, 1.3, "wrong-operand", f"`{text[i:j]}` and `{text[k:l]}` change places")
+    if columns := re.search(r"\[(?::,\s*)?(\w+)\]$", name):
+        new = f"{name[: columns.start()]}[range(len({columns[1]})), {columns[1]}]{text[gap.start :]}"
+        yield Edit(statement, new, 1.3, "wrong-operand", f"`{name}` picks more than one entry for each example")
     if was == "+=" and isinstance(target, ast.Subscript) and ":" not in name:
         new = f"np.add.at({site.source(target.value)}, {held(site.source(target.slice))}, {site.source(tree.value)})"
         yield Edit(statement, new, 1.4, "missing-path", "an index that occurs twice gets only one share from `+=`")

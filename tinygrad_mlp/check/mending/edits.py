@@ -19,7 +19,7 @@ from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.mending.parentheses import held
 from tinygrad_mlp.check.mending.scope import ACTIVATION, Scope
 from tinygrad_mlp.check.mending.sites import SCOPES, Site
-from tinygrad_mlp.check.spelling import RATE
+from tinygrad_mlp.check.spelling import OUTPUT, RATE
 from tinygrad_mlp.usercode.effects import callee
 
 SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.MatMult: "@", ast.Pow: "**"}
@@ -424,7 +424,7 @@ def _slopes(h: Hole, name: str) -> Iterator[tuple[str, float]]:
         if sum(p.default is p.empty for p in parameters) == 1:
             yield f"{function}({name})", 0 if _DERIVATIVE.search(function.rpartition(".")[2]) else 0.4
             if re.search("sig|logistic", function) and not _DERIVATIVE.search(function.rpartition(".")[2]):
-                yield f"{function}({name}) * (1 - {function}({name}))", 0.15
+                yield f"{function}({name}) * (1 - {function}({name}))", 1.5 if OUTPUT.fullmatch(name) or name == "y" else -0.5
             yield from ((f"{function}({name}, {p.name}=True)", 0) for p in parameters if p.default is False)
     yield f"({name} > 0)", 0.05
     yield f"{name} * (1 - {name})", 0.1

@@ -23,7 +23,7 @@ class Habits:
     def _of_its_name(self, edit: Edit) -> float:
         """People call a thing what it is: `Z_prev = layer.Z`, and `W2 -= lr * dW2`."""
         old, new = (_echoes(text) for text in (self.program.text(edit.statement), edit.text))
-        return 0.4 * (old - new)
+        return 0.6 * (old - new)
 
     def _of_its_form(self, edit: Edit) -> float:
         """People write like steps alike."""

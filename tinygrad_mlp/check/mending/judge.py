@@ -32,14 +32,14 @@ class Match(NamedTuple):
 
 
 class Judge:
-    """Judges at a random point near the person's where the mistake shows there, as that hides fewest."""
+    """Judges at a random point, where a wrong edit is least likely to pass, unless the mistake hides there."""
 
     def __init__(self, given: Truth) -> None:
         self.pair, self.reading = given.pair, given.reading
         began = time.perf_counter()
         self.reading.claims(self.pair)
         self._patience = 0.2 + 20 * (time.perf_counter() - began)
-        self.truths = [*filter(None, [_nearby(given)]), given]
+        self.truths = [*filter(None, [_elsewhere(given)]), given]
         reports = [truth.report(truth.claims, 0) for truth in self.truths[:-1]]
         self.truth = self.truths[0] if reports and reports[0].verdict == "fail" else given
         self.point = self.truth.point
@@ -125,16 +125,17 @@ class Judge:
         return Match(int(found[0]), float(factors[np.abs(factors - 1).argmin()]))
 
 
-def _nearby(given: Truth) -> Truth | None:
-    """Moved by a third of each parameter's size; or by a part of each entry, if the loss needs their signs."""
+def _elsewhere(given: Truth) -> Truth | None:
+    """Drawn afresh at each parameter's size, so that other units are active. If the loss needs their signs
+    or their range, each entry moves by a few per cent instead."""
     pair, rng = given.pair, np.random.default_rng(1)
     start = {c.name: np.asarray(pair.start(c.name)) for c in given.claims if not c.intermediate}
-    for freely in (True, False):
+    for afresh in (True, False):
         point = {}
         for name, x in start.items():
-            size = (float(np.sqrt(np.mean(x**2.0))) or 0.3) if freely else 0.1 * np.abs(x)
-            moved = x + size * rng.uniform(-0.5, 0.5, x.shape)
-            point[name] = moved.astype(np.result_type(x, 1.0))[()]
+            size = float(np.sqrt(np.mean(x**2.0))) or 0.1
+            moved = size * rng.normal(size=x.shape) if afresh else x * rng.uniform(0.95, 1.05, x.shape)
+            point[name] = np.asarray(moved, np.result_type(x, 1.0))[()]
         with suppress(Exception):
             if np.isfinite(pair.value(point)).all():
                 return Truth(pair, given.reading, point)

@@ -10,6 +10,7 @@ from tinygrad_mlp.check.mending.candidates import Edit
 from tinygrad_mlp.check.mending.parentheses import tidy
 from tinygrad_mlp.check.mending.judge import Judge
 from tinygrad_mlp.check.mending.search import Search
+from tinygrad_mlp.check.mending.sites import Site
 from tinygrad_mlp.check.report import Cause, Location, Mistake, Report
 from tinygrad_mlp.check.truth import Truth
 from tinygrad_mlp.usercode.effects import callee, reaches_outside
@@ -110,15 +111,18 @@ def _without_a_fix(report: Report, search: Search) -> None:
     # An involved story can match the numbers and not be so. Had it been, an edit would have borne it out.
     story = report.cause if report.match is not None else None
     is_involved = story and (report.changes > 1 or story.kind == "wrong-operand" or "multiplied by" in story.text)
-    if is_involved and any(_computes(suspect.site.node) for suspect in search.suspects):
+    if is_involved and any(_computes(suspect.site) for suspect in search.suspects):
         report.cause, report.match, report.right = None, None, None
     exact = [s for s in search.suspects if s.feeds == search.wrong and not s.feeds_the_loss]
     last_cleared = max((i for i, suspect in enumerate(exact) if suspect.is_cleared), default=-1)
-    computing = [s for s in exact[last_cleared + 1 :] if _computes(s.site.node)]
+    computing = [s for s in exact[last_cleared + 1 :] if _computes(s.site)]
     if len({suspect.site.statement for suspect in computing}) == 1:
         report.mistakes.append(Mistake(_location(computing[0].site.statement), None, report.cause))
 
 
-def _computes(node: ast.expr) -> bool:
+def _computes(site: Site) -> bool:
+    node = site.node
+    if isinstance(site.tree, ast.AugAssign):
+        return True
     is_blank = isinstance(node, ast.Call) and callee(node).startswith(("zeros", "empty", "copy", "len"))
     return not is_blank and any(isinstance(part, ast.BinOp | ast.Call) for part in ast.walk(node))
