@@ -106,6 +106,7 @@ ORDINARY = [
     lambda x: np.einsum("ni,nj->nij", x, x) * tm.log(tm.softmax(x))[:, None] + tm.log_softmax(x)[..., None],
     lambda x: x @ x.T,
     tm.grad(lambda x: np.tanh(x[:, 1:] * x[:, :1]).sum()),
+    lambda x: x[:, np.array([True, False, False, True])],
     attention,
     written,
     lambda x: x,

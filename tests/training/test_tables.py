@@ -117,6 +117,15 @@ def test_an_mlps_own_loss_gets_the_labels():
     assert_array_equal(trained(X, y + 1, first), trained(X, y, second))
 
 
+def test_the_users_loss_gets_numeric_labels_as_they_are():
+    model, signs = mlp(1, head="sigmoid"), np.where(y == 0, 1, -1)
+    history = fit(model, X, signs, loss=lambda z, y: tm.softplus(-y * z), metrics=["accuracy"])
+    assert_allclose(weights(model), trained(X, y == 0, mlp(1)), atol=1e-6)
+    assert history.metrics["accuracy"][-1] == np.mean(model.predict(X) == signs)
+    model = mlp(head="softmax")
+    assert_allclose(trained(X, y + 1, model, loss=model.head_loss), trained(), atol=1e-6)
+
+
 def test_labels_that_could_mean_two_things_are_refused():
     model = mlp()
     with pytest.raises(ValueError, match=r"labels \[1, 3\].*has 3 classes.*model\.classes"):

@@ -63,10 +63,10 @@ class Linear(Module):
         weight = self.weight
         if type(x) is not Tensor:
             if type(x) is not np.ndarray and is_sparse(x) and self._input_scale is None:
-                x = _fitting(finite(x.tocsr(copy=True), weight.dtype, "X"), weight)
+                x = fitting(finite(x.tocsr(copy=True), weight.dtype, "X"), weight)
                 return self._shifted(_sparse_product(x, weight))
             x = floats(x, weight.dtype, "X")
-        if _fitting(x, weight).dtype != weight.dtype:
+        if fitting(x, weight).dtype != weight.dtype:
             x = x.astype(weight.dtype)
         if self._input_scale is not None:
             x = ops.subtract(x, self._input_mean) / self._input_scale
@@ -92,81 +92,6 @@ class Linear(Module):
     def settings(self) -> dict[str, Any]:
         n_out, n_in = self.weight.shape
         return {"n_in": n_in, "n_out": n_out, "bias": self.bias is not None, "dtype": self.weight.dtype.name}
-
-
-class LayerNorm(Module):
-    """`(x - mean) / sqrt(variance + eps) · weight + bias`, over the last axis, which has `size` entries.
-
-    >>> LayerNorm(2, eps=0.0)([[1.0, 3.0]]).numpy()
-    array([[-1.,  1.]], dtype=float32)
-    """
-
-    _parameter_names = Linear._parameter_names
-
-    def __init__(self, size: int, eps: float = 1e-5, *, dtype: DTypeLike = "float32") -> None:
-        if not eps >= 0:
-            raise ValueError(f"eps cannot be negative, and is {eps}.")
-        self.weight = Tensor(np.ones(whole_number(size, "size")), True, float_dtype(dtype), "gain")
-        self.bias = Tensor(np.zeros(size), True, dtype, "shift")
-        self.eps = float(eps)
-
-    def forward(self, x: Any) -> Tensor:
-        x = as_tensor(_fitting(floats(x, self.weight.dtype, "X"), self.weight))
-        centred = x - ops.mean(x, -1, keepdims=True)
-        spread = ops.sqrt(ops.mean(ops.square(centred), -1, keepdims=True) + self.eps)
-        return ops.add(centred / spread * self.weight, self.bias)
-
-    def settings(self) -> dict[str, Any]:
-        return {"size": self.weight.size, "eps": self.eps, "dtype": self.weight.dtype.name}
-
-
-class BatchNorm(Module):
-    """`(x - mean) / sqrt(variance + eps) · weight + bias`, for each of the `size` entries of the last axis.
-
-    Training uses the batch's mean and variance, and moves `running_mean` and `running_var` that way by
-    `momentum`. After `eval()`, and for a batch of one row, which has no variance, those are used.
-
-    >>> BatchNorm(1, eps=0.0)([[1.0], [3.0]]).numpy().ravel()
-    array([-1.,  1.], dtype=float32)
-    """
-
-    _parameter_names = Linear._parameter_names
-
-    def __init__(
-        self, size: int, eps: float = 1e-5, momentum: float = 0.1, *, dtype: DTypeLike = "float32"
-    ) -> None:
-        if not (eps >= 0 and 0 <= momentum <= 1):
-            raise ValueError(
-                f"eps cannot be negative, and momentum is from 0 to 1. Got {eps} and {momentum}."
-            )
-        self.weight = Tensor(np.ones(whole_number(size, "size")), True, float_dtype(dtype), "gain")
-        self.bias = Tensor(np.zeros(size), True, dtype, "shift")
-        self.running_mean, self.running_var = Tensor(np.zeros(size, dtype)), Tensor(np.ones(size, dtype))
-        self.eps, self.momentum = float(eps), float(momentum)
-
-    def forward(self, x: Any) -> Tensor:
-        x = as_tensor(_fitting(floats(x, self.weight.dtype, "X"), self.weight))
-        axes, rows = tuple(range(x.ndim - 1)), math.prod(x.shape[:-1])
-        if rows > 1 and _is_training(self):
-            mean = ops.mean(x, axes)
-            centred = x - mean
-            variance = ops.mean(ops.square(centred), axes)
-            self._track(self.running_mean, mean.detach())
-            self._track(self.running_var, variance.detach() * (rows / (rows - 1)))
-        else:
-            centred, variance = x - self.running_mean, self.running_var
-        return ops.add(centred * (self.weight / ops.sqrt(variance + self.eps)), self.bias)
-
-    def _track(self, running: Tensor, now: Tensor) -> None:
-        running.data = running * (1 - self.momentum) + now * self.momentum
-
-    def settings(self) -> dict[str, Any]:
-        return {
-            "size": self.weight.size,
-            "eps": self.eps,
-            "momentum": self.momentum,
-            "dtype": self.weight.dtype.name,
-        }
 
 
 class Embedding(Module):
@@ -211,7 +136,7 @@ class Predicting(Stacked):
     predicting = True
 
 
-def _is_training(module: Module) -> bool:
+def is_training(module: Module) -> bool:
     return module.training and not getattr(mode.runner, "predicting", False)
 
 
@@ -230,7 +155,7 @@ class Dropout(Module):
 
     def forward(self, x: Any) -> Tensor:
         x = as_tensor(x)
-        if not (self.p and _is_training(self)):
+        if not (self.p and is_training(self)):
             return x  # type: ignore[no-any-return]
         kept = self.stream.uniform(x.shape) >= self.p
         return ops.multiply(x, kept.astype(x.dtype) * (1 / (1 - self.p)))
@@ -275,7 +200,7 @@ def _sparse_product(x: Any, weight: Tensor) -> Tensor:
     return custom_op(lambda W: x @ W.T, lambda g, out, W: (x.T @ g).T)(weight)
 
 
-def _fitting(x: Any, weight: Tensor) -> Any:
+def fitting(x: Any, weight: Tensor) -> Any:
     if x.shape[-1:] != weight.shape[-1:]:
         n_in = weight.shape[-1]
         fix = (

@@ -148,7 +148,7 @@ class MLP(Module):
         return X if self.columns is None else self._matched((X,))[0]
 
     def _targets(self, y: Any, scores_shape: tuple[int, ...]) -> Any:
-        """`y` as `head_loss` takes it: columns in the order of training, and each label as its position."""
+        """`y` as the losses take it: columns in the order of training, and each label as its position."""
         y, classes = by_name(y, target_columns_of(self), "y", "target_columns"), self._labels()
         if classes is None or self._head in REGRESSION:
             return y
@@ -176,7 +176,12 @@ class MLP(Module):
         return scores
 
     def head_loss(self, scores: Tensor, y: Any, *, sample_weight: Any = None) -> Tensor:
-        """The head's loss on scores that the model gave. Labels are positions among the outputs here."""
+        """The head's loss on scores that the model gave."""
+        if self.classes is not None or self.target_columns is not None:
+            y = self._targets(y, scores.shape)
+        return self._position_loss(scores, y, sample_weight)
+
+    def _position_loss(self, scores: Tensor, y: Any, sample_weight: Any = None) -> Tensor:
         if self.squash:
             return losses.likelihood_loss(ops.softmax(scores), y, sample_weight=sample_weight)
         loss = _LOSSES[self._head](scores, y, sample_weight=sample_weight)
@@ -187,8 +192,6 @@ class MLP(Module):
     def loss(self, X: Any, y: Any, *, sample_weight: Any = None) -> Tensor:
         """The mean cross-entropy, binary cross-entropy, squared error or Poisson loss, as the head has it."""
         scores = self.forward(X if self.columns is None else self._features(X))
-        if self.classes is not None or self.target_columns is not None:
-            y = self._targets(y, scores.shape)
         return self.head_loss(scores, y, sample_weight=sample_weight)
 
     def predict_proba(self, X: Any) -> Array:

@@ -202,7 +202,7 @@ def lbfgs(e: Any, X: Any, y: Array, weights: Array | None) -> None:
         raise ValueError("lbfgs needs the same loss at every look, which dropout breaks. Use solver='adam'.")
     model, objective = e.model_.train(), e._objective()
     examples = take_in(model, objective, model.dtype, X, y, weights).training
-    loss_of = objective_of(model, objective, pairing_shape(model, objective, examples))
+    loss_of = objective_of(model, objective, None, pairing_shape(model, objective, examples))
     parameters = model.parameters()
     total = len(y) if weights is None else weights.sum()
     # Each block adds the L2 term once, so each takes its part of it.

@@ -19,6 +19,7 @@ class Examples:
     y_dtype: np.dtype[Any]
     weights: Array | None
     rows: Array
+    labels: Array | None = None  # the user's numeric labels, if `y` holds positions among them
 
     @property
     def block_rows(self) -> int:

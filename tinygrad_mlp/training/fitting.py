@@ -27,6 +27,7 @@ from tinygrad_mlp.training.objective import (
     head_of,
     ignores_weightless_rows,
     objective_of,
+    output_scale,
     resolve_loss,
 )
 from tinygrad_mlp.training.pairing import TRIAL_ROWS, pairing_shape, tape_of
@@ -124,9 +125,8 @@ def fit(
                 model._settle_head(task.head)  # if that is None, trying the loss out may yet settle it
             history = History(optimizer, standardized=standardize_model(model, training, standardize))
             row_shape = pairing_shape(model, loss, training)
-            idle = _idle_parameters(
-                model, optimizer, objective_of(model, loss, row_shape), training, batch_size
-            )
+            objective = objective_of(model, loss, training.labels, row_shape)
+            idle = _idle_parameters(model, optimizer, objective, training, batch_size)
         head = _settled_head(model, loss, training)
         meaning = task.head or head, isinstance(model, MLP) and head is None
         training_metrics = resolve_metrics(() if metrics is None else metrics, *meaning)
@@ -134,7 +134,9 @@ def fit(
         keeper = Keeper(model, parameters, early_stopping)
         table = training.tables[0]
         backend = "eager" if table.sparse else backend  # sparse products are SciPy's, and do not compile
-        loop = _loop_for(model, loss, row_shape, optimizer, idle, backend)
+        made_of = optimizer, loss, training.labels, output_scale(model), *idle
+        name = f"fit {backend} {row_shape} {task.head}"
+        loop = _kept(model, name, made_of, lambda: Loop(objective, optimizer, idle, backend))
     except BaseException:
         undo()
         raise
@@ -244,17 +246,12 @@ def _idle_parameters(
     return idle
 
 
-def _loop_for(
-    model: Module, loss: Loss | None, row_shape: Any, optimizer: Optimizer, idle: list[Tensor], backend: Any
-) -> Loop:
-    """The model's last loop if it is for the same objects, so that a second call compiles nothing."""
-    last = model.layers[-1] if isinstance(model, MLP) else None
-    key = optimizer, loss, *idle, getattr(last, "_output_scale", None)
-    name = f"fit {backend} {row_shape} {head_of(model, loss)}"
-    kept_key, loop = model._cache().get(name, ((), None))
-    if list(map(id, key)) != list(map(id, kept_key)):
-        loop = Loop(objective_of(model, loss, row_shape), optimizer, idle, backend)
-        model._cache()[name] = key, loop
+def _kept(model: Module, name: str, made_of: tuple[Any, ...], make: Callable[[], Loop]) -> Loop:
+    """The model's last loop if it is made of the same objects, so that a second call compiles nothing."""
+    kept, loop = model._cache().get(name, ((), None))
+    if list(map(id, made_of)) != list(map(id, kept)):
+        loop = make()
+        model._cache()[name] = made_of, loop
     return loop  # type: ignore[no-any-return]
 
 

@@ -12,9 +12,8 @@ from tinygrad_mlp.autograd.convert import as_tensor
 from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn.activations import name_of
-from tinygrad_mlp.nn.labels import are_numbers
+from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.nn.losses import weighted_mean
-from tinygrad_mlp.nn.mlp import REGRESSION
 
 Loss = Callable[..., Any]
 Objective = Callable[[Any, Any, Any], Tensor]  # of X, y and the rows' weights or None
@@ -71,6 +70,13 @@ def ignores_weightless_rows(model: nn.Module, loss: Loss | None) -> bool:
     return name_of(model.activation) is not None and is_built_in(model, loss)
 
 
+def overrides(model: nn.Module, *methods: str) -> bool:
+    """Whether any of these methods is other than `MLP`'s."""
+    return any(
+        getattr(getattr(model, name), "__func__", None) is not getattr(nn.MLP, name) for name in methods
+    )
+
+
 def required_arguments(function: Callable[..., Any]) -> int:
     """How many arguments `function` must be given, where `*inputs` counts as none."""
     arguments = inspect.signature(function).parameters.values()
@@ -110,19 +116,25 @@ class Averaged:
         return weighted_mean(value, weights)
 
 
-def objective_of(model: Any, loss: Loss | None, row_shape: tuple[int, ...] | None = None) -> Objective:
-    """With `row_shape`, the loss gets each row's target in that shape."""
-    is_own = loss is None and not (is_built_in(model, loss) and "loss" not in vars(model))
+def objective_of(
+    model: Any, loss: Loss | None, labels: Array | None, row_shape: tuple[int, ...] | None = None
+) -> Objective:
+    """The user's code gets the `labels` that the positions in `y` stand for, each row's in `row_shape`."""
+    is_own = loss is None and overrides(model, "loss", "head_loss")
     is_squared = (loss is None and not is_own and model.head == "linear") or loss is nn.mse
-    averaged, forward = Averaged(model.loss if is_own else loss or model.head_loss), forward_of(model)
+    averaged, forward = Averaged(model.loss if is_own else loss or model._position_loss), forward_of(model)
     spreads = is_own and required_arguments(model.loss) > 2
-    last = model.layers[-1] if isinstance(model, nn.MLP) else None
-    scale = getattr(last, "_output_scale", None)
+    scale = output_scale(model)
+    if labels is not None and (is_own or head_of(model, loss) is None):
+        given = Tensor(labels, dtype=model.parameters()[0].dtype if labels.dtype.kind == "f" else np.intp)
+    else:
+        given = None
 
     def objective(X: Any, y: Any, weights: Any) -> Tensor:
         y = y if row_shape is None else y.reshape(-1, *row_shape)
+        y = y if given is None else given[y.astype(np.intp)].numpy()
         if is_own:
-            value = averaged(*(X if spreads else [X]), _as_given(model, y), weights=weights)
+            value = averaged(*(X if spreads else [X]), y, weights=weights)
         elif scale is not None and is_squared:  # the gradient is that of the error in standard units
             return averaged(_with_gradient_over(forward(X), scale * scale), y, weights=weights)
         else:
@@ -132,18 +144,10 @@ def objective_of(model: Any, loss: Loss | None, row_shape: tuple[int, ...] | Non
     return objective
 
 
+def output_scale(model: nn.Module) -> Tensor | None:
+    return getattr(model.layers[-1], "_output_scale", None) if isinstance(model, nn.MLP) else None
+
+
 def _with_gradient_over(x: Tensor, divisor: Tensor) -> Tensor:
     """`x`, with a smaller gradient. Losses keep the user's units, and a learning rate its usual meaning."""
     return x.detach() + (x - x.detach()) / divisor
-
-
-def _as_given(model: Any, y: Any) -> Any:
-    """An MLP's own `loss` takes labels, and would read the positions in `y` as such."""
-    classes = model._labels() if isinstance(model, nn.MLP) and model.head not in REGRESSION else None
-    if (
-        classes is None
-        or not are_numbers(classes)
-        or (model.head == "softmax" and y.shape[1:] == (len(classes),))
-    ):
-        return y
-    return Tensor(classes)[y.astype(np.intp)].numpy()

@@ -12,7 +12,9 @@ from tinygrad_mlp.nn import MLP, Linear, Module
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.nn.mlp import REGRESSION
 from tinygrad_mlp.training.examples import Examples
+from tinygrad_mlp.training.objective import overrides
 
+_BEFORE_THE_LAYERS = ("__call__", "forward", "layer_outputs", "loss")  # where the user's code may change X
 _LARGE = 4.0  # a column's root mean square
 _NARROW = 0.25  # from a column's least value to its greatest
 _ROWS_TO_TELL_NARROW = 8  # fewer may lie close together by chance
@@ -29,7 +31,7 @@ def standardize_model(model: Module, examples: Examples, wanted: bool | None) ->
                 "Start another model with tm.nn.BatchNorm, or scale its data yourself."
             )
         return ()
-    if wanted or (wanted is None and model._is_new() and _calls_layers_as_usual(model)):
+    if wanted or (wanted is None and model._is_new() and not overrides(model, *_BEFORE_THE_LAYERS)):
         _scale_features(model.layers[0], examples, bool(wanted))
         if model._head_settled and model.head in REGRESSION:
             _scale_targets(model.layers[-1], model.head, examples, bool(wanted))
@@ -45,12 +47,6 @@ def standardize_model(model: Module, examples: Examples, wanted: bool | None) ->
 
 def _takes_scales(layer: Any) -> bool:
     return type(layer) is Linear and layer.bias is not None
-
-
-def _calls_layers_as_usual(model: MLP) -> bool:
-    """Code of the user's may change X before the first layer sees it."""
-    names = ("__call__", "forward", "layer_outputs", "loss")
-    return all(getattr(getattr(model, name), "__func__", None) is getattr(MLP, name) for name in names)
 
 
 def _scale_features(layer: Linear, examples: Examples, forced: bool) -> None:

@@ -12,7 +12,7 @@ from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn.columns import Names, by_name, names_of
 from tinygrad_mlp.nn.inputs import Array, binary, counts, finite, weights_of, within
 from tinygrad_mlp.nn.labels import NEW_CLASSES, are_numbers, class_weights, encode, listed, text_labels
-from tinygrad_mlp.nn.mlp import REGRESSION
+from tinygrad_mlp.nn.mlp import MLP, REGRESSION
 from tinygrad_mlp.nn.module import Module, target_columns_of
 from tinygrad_mlp.nn.table import Table, is_mapped, stored
 from tinygrad_mlp.training.examples import Examples
@@ -34,7 +34,7 @@ class Task:
 
     def examples(self, tables: tuple[Table, ...], y: Any, sample_weight: Any, name: str = "y") -> Examples:
         y = by_name(y, target_columns_of(self.model), name, "target_columns")
-        columns, labels = names_of(y), text_labels(y)
+        columns, labels, numbers = names_of(y), text_labels(y), None
         target = stored(y.numpy() if isinstance(y, Tensor) else y, name) if labels is None else labels
         for X in tables:
             X.load()
@@ -53,12 +53,15 @@ class Task:
             self._check_range(target, name)
             dtype = np.dtype(np.intp) if self._keeps_whole(target) else self.dtype
         else:
-            target = self._positions(target, name) if labels is None else self._text_positions(labels, name)
+            if labels is not None:
+                target = self._text_positions(labels, name)
+            elif (numbers := self._numeric_classes(target)) is not None:
+                target = encode(target, numbers, name)
             target = np.ascontiguousarray(self._fitted(target, self.dtype, name, columns))
             dtype = target.dtype
         self._is_first = False
         weights = self._weights(target, sample_weight, self.dtype)
-        return Examples(tables, target, dtype, weights, np.arange(len(target)))
+        return Examples(tables, target, dtype, weights, np.arange(len(target)), numbers)
 
     def _keeps_whole(self, y: Array) -> bool:
         """The user's loss gets integers as they are, since it may index with them."""
@@ -95,19 +98,20 @@ class Task:
         self._require_count(classes, self.class_count)
         return encode(labels, classes, name)  # type: ignore[no-any-return]
 
-    def _positions(self, y: Array, name: str) -> Array:
-        """Numeric labels as positions among the outputs. Any other numbers stay as they are."""
-        count = 2 if self.head == "sigmoid" else self.class_count
+    def _numeric_classes(self, y: Array) -> Array | None:
+        """The labels that these numbers are, unless they are class numbers, probabilities or values."""
+        model = self.model
+        head = self.head or (model.head if isinstance(model, MLP) and model._head_given else None)
+        count = 2 if head == "sigmoid" else self.class_count
         is_one_a_row = self.outputs == (1,) or y.shape[1:] != self.outputs
-        if count is None or not (self.head == "sigmoid" or is_one_a_row):
-            return y
-        if self._is_first and self.head is not None:  # what the user's loss makes of a number, only they know
+        if count is None or head in REGRESSION or not (head == "sigmoid" or is_one_a_row):
+            return None
+        if self._is_first and head is not None:
             self._learn_classes(y, count)
-        classes = self.model._labels()
-        if classes is None or (self.head is None and not are_numbers(classes)):
-            return y
-        self._require_count(classes, count)
-        return encode(y, classes, name) if are_numbers(classes) else y
+        classes = model._labels()
+        if classes is not None and (self.head or are_numbers(classes)):
+            self._require_count(classes, count)
+        return classes if are_numbers(classes) else None
 
     def _learn_classes(self, y: Array, count: int) -> None:
         model, known = self.model, self.model._labels()
@@ -123,6 +127,8 @@ class Task:
         if len(found) > count or (found != found.round()).any():
             return  # no labels at all, as the check of their range will say
         if len(found) < count or model._numbered:
+            if self.head is None:  # only the user's loss knows what it makes of them
+                return
             but = (
                 "it was trained on class numbers from 0" if len(found) == count else f"it has {count} classes"
             )

@@ -41,7 +41,7 @@ def _indexed_shape(x: Var, arrays: list[Var]) -> tuple[int, ...]:
 def _picked(b: Builder, e: Twin, x: str, ndim: int, arrays: list[Twin]) -> str:
     """The entries of `x[key]` in their order, whatever the axes of length 1."""
     if any(array.first.dtype == bool for array in arrays) or bool in map(type, e.first.params["key"]):
-        raise UnsupportedError("A boolean index has no ONNX form. Use np.where, or an index of integers.")
+        raise UnsupportedError("This boolean index has no ONNX form. Use np.where, or an index of integers.")
     keys = [_by_axis(var.params["key"], ndim) for var in e]
     if cut := [axis for axis, part in enumerate(keys[0]) if part not in (ARRAY, slice(None))]:
         bounds = np.array([[_bounds(key[axis]) for axis in cut] for key in keys])

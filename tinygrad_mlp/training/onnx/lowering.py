@@ -39,6 +39,12 @@ def _checked(x: Any, ok: Any, error: Any) -> Any:
     return np.where(ok, x, np.iinfo(np.int32).max) if x.dtype == np.int64 and ok.shape == x.shape else x
 
 
+def _without_masks(x: Any, *arrays: Any, key: Any) -> Any:
+    """A mask can only be a constant here, as a trace refuses any other."""
+    indices = (np.flatnonzero(a._read()) if a.dtype == bool and a.ndim == 1 else a for a in arrays)
+    return ops.getitem_op(x, *indices, key=key)
+
+
 # Ops that ONNX lacks, or that ONNX Runtime lacks in float64, in terms of the others.
 _SPELLED: dict[str, Callable[..., Any]] = {
     "square": lambda x: x * x,
@@ -72,6 +78,8 @@ class _Lowering(Canonical):
         op: Any = e.op
         if op.kind == "opaque" or e.kind in _KEPT_WHOLE:
             return None
+        if op is ops.getitem_op and any(x.dtype == bool and len(x.shape) == 1 for x in e.args[1:]):
+            return _without_masks
         return _SPELLED.get(e.kind) or op.expand or (op.forward if op.composite else None)
 
 
