@@ -81,6 +81,14 @@ def test_custom_code_loads_through_the_state(path):
     assert_array_equal(tm.load(path, into=other).predict(X), model.predict(X))
 
 
+def test_saving_a_new_model_does_not_settle_its_head(path):
+    model = tm.load(path)
+    assert_array_equal(model.predict(X), mlp().predict(X))
+    model.layers[0].bias.data += 1
+    with pytest.raises(ValueError, match="head="):
+        model.predict(X)
+
+
 def test_a_corrected_head_and_an_open_guess_come_back(path):
     model = tm.load(path)
     fit(model, X, X[:, :3], loss="mse")

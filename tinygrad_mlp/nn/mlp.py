@@ -82,6 +82,7 @@ class MLP(Module):
                 x.name = f"{x.name}{l}"
             self.layers.append(layer)
         self.dropout = Dropout(dropout, seed=rng) if dropout else None
+        self._loaded = False
         self._start: int | None = self._fingerprint()
 
     @property
@@ -106,11 +107,8 @@ class MLP(Module):
         twin._cache()["origin"] = self  # whose head its `loss` settles too
         return twin
 
-    def _knows_head(self) -> bool:
-        return self._head_settled or self._is_new()  # random weights have no meaning to get wrong
-
     def _known_head(self) -> str:
-        if not self._knows_head():
+        if not (self._head_settled or self._is_new()):  # random weights have no meaning to get wrong
             raise ValueError(
                 "This MLP was made without head= and has not been trained by model.loss or by fit with a "
                 "built-in loss, so its outputs may be values or scores. Make it with head='linear' for "

@@ -9,6 +9,7 @@ from tinygrad_mlp.optim.base import Optimizer, Parameters, require_range
 class SGD(Optimizer):
     """`v = momentum v + g`, then `w -= lr v`; with `nesterov`, `w -= lr (g + momentum v)`.
 
+    >>> from tinygrad_mlp import Tensor
     >>> w = Tensor([1.0], requires_grad=True)
     >>> optimizer = SGD([w], lr=0.25)
     >>> (w * w).sum().backward()

@@ -21,7 +21,7 @@ from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.nn.mlp import usual_head
 
 _BUILT_IN = (MLP, Sequential, Linear, LayerNorm, BatchNorm, Embedding, Dropout)
-_UNKNOWN = "unknown"  # in place of a head that `predict` would ask for
+_UNKNOWN = "unknown"  # in place of a head that nothing has settled
 
 
 class CustomCode(Exception):
@@ -89,8 +89,9 @@ def traits(model: Module) -> dict[str, dict[str, Any]]:
     for path, module in {"": model, **model.find(Module)}.items():
         if isinstance(module, MLP):
             found[path] = {"activation": _name(module.activation), "squash": module.squash}
-            found[path]["head"] = module.head if module._knows_head() else _UNKNOWN
+            found[path]["head"] = module.head if module._head_settled else _UNKNOWN
             found[path]["head_is_guess"] = not module._head_given
+            found[path]["is_new"] = module._is_new()
         elif isinstance(module, Sequential):
             found[path] = {"layers": [_name(layer) for layer in module.layers]}
         elif isinstance(module, LayerNorm | BatchNorm):
@@ -107,7 +108,7 @@ def require_traits(model: Module, saved: Mapping[str, Mapping[str, Any]]) -> Non
     for path, own in traits(model).items():
         for key, value in saved.get(path, {}).items():
             is_open = key == "head" and (own.get("head_is_guess") or value == _UNKNOWN)
-            if key != "head_is_guess" and not is_open and own.get(key) != value:
+            if key not in ("head_is_guess", "is_new") and not is_open and own.get(key) != value:
                 raise ValueError(
                     f"{path or 'The model'} has {key}={own.get(key)!r} here and {value!r} in the file. "
                     "Build it as it was saved, or take the weights alone with "
@@ -118,7 +119,8 @@ def require_traits(model: Module, saved: Mapping[str, Mapping[str, Any]]) -> Non
 def restore_heads(model: Module, saved: Mapping[str, Mapping[str, Any]]) -> None:
     for path, module in {"": model, **model.find(Module)}.items():
         if isinstance(module, MLP) and path in saved:
-            module._start, head = None, saved[path]["head"]
+            module._start = module._fingerprint() if saved[path].get("is_new") else None
+            module._loaded, head = True, saved[path]["head"]
             if module.head == _UNKNOWN:  # as format 1 has it in the architecture
                 module._head = usual_head(module.sizes[-1])
             module._settle_head(None if head == _UNKNOWN else head)

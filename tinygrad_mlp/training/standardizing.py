@@ -31,7 +31,8 @@ def standardize_model(model: Module, examples: Examples, wanted: bool | None) ->
                 "Start another model with tm.nn.BatchNorm, or scale its data yourself."
             )
         return ()
-    if wanted or (wanted is None and model._is_new() and not overrides(model, *_BEFORE_THE_LAYERS)):
+    is_new = wanted is None and not model._loaded and model._is_new()
+    if wanted or (is_new and not overrides(model, *_BEFORE_THE_LAYERS)):
         _scale_features(model.layers[0], examples, bool(wanted))
         if model._head_settled and model.head in REGRESSION:
             _scale_targets(model.layers[-1], model.head, examples, bool(wanted))
