@@ -69,12 +69,6 @@ def slogdet(a: Any) -> Slogdet:
     return Slogdet(det_sign(a), logabsdet(a))
 
 
-@implements(np.linalg.det)
-def det(a: Any) -> Tensor:
-    """`np.linalg.det`. At a singular matrix its gradient raises `LinAlgError`."""
-    return det_sign(a) * np.exp(logabsdet(a))
-
-
 @implements(np.linalg.cholesky)
 def cholesky(a: Any, *, upper: bool = False) -> Tensor:
     """The lower triangular `L` with `L Lᵀ = a`, or its transpose if `upper`."""

@@ -10,19 +10,23 @@ from tinygrad_mlp.autograd import quick
 from tinygrad_mlp.autograd.core.op import EachInput, Op, Rules, Value
 from tinygrad_mlp.autograd.core.tape import Node, Pull, Shares
 from tinygrad_mlp.autograd.ops.batching import multiplying
+from tinygrad_mlp.autograd.ops.corners import corner, minding_corners
 from tinygrad_mlp.autograd.ops.primitives import matmul_op
 
 
 def sparing_zeros(pull: Pull, seeds: Iterable[Node]) -> Pull:
     """Wrap `pull` for one walk. A seed that is no scalar may select too, by holding zeros."""
     selected: set[Node | None] = {node for node in seeds if node.shape}
+    step = pull
 
     def sparing(node: Any, g: Value) -> Shares:
-        if node in selected:
+        nonlocal step
+        if node in selected or node.op.selects:
+            rules = sparing_rules(node.op) if node in selected else None
             selected.update(node.parents)
-            return pull(node, g, sparing_rules(node.op))
-        if node.op.selects:
-            selected.update(node.parents)
+            if node.op is corner and step is pull:  # only a second derivative meets one
+                step = minding_corners(pull)
+            return step(node, g, rules)
         return pull(node, g)
 
     return sparing
