@@ -101,7 +101,7 @@ def test_a_corrected_head_and_an_open_guess_come_back(path):
     ("saved", "other", "message"),
     [
         (mlp(), tm.MLP([4, 8, 3], "relu"), "activation='relu' here and 'tanh'"),
-        (mlp(), mlp(head="linear", seed=1), "head='linear' here and 'softmax'"),
+        (mlp(head="softmax"), mlp(head="linear", seed=1), "head='linear' here and 'softmax'"),
         (mlp(squash=True), mlp(seed=1), "squash"),
         (nn.Sequential(mlp(), np.sin), nn.Sequential(mlp(seed=1), np.cos), "cos.*sin"),
         (nn.Sequential(nn.LayerNorm(4, 0.1)), nn.Sequential(nn.LayerNorm(4)), "0 has eps"),
