@@ -18,6 +18,7 @@ _PUBLIC = {
         power prod ravel reciprocal relu repeat reshape roll sigmoid silu sin sinh slogdet softmax softplus
         solve sort split sqrt square squeeze stack std subtract sum swapaxes take take_along_axis tan tanh
         tensordot tile trace transpose var where xlogy zeros_like
+        cho_solve expm polygamma solve_triangular
     """,
     "autograd.array.anomaly": "detect_anomaly",
     "autograd.array.listing": "tape",

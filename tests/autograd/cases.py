@@ -4,6 +4,8 @@ import math
 import operator
 
 import numpy as np
+import scipy.linalg
+import scipy.sparse
 import scipy.special
 
 import tinygrad_mlp as tm
@@ -19,7 +21,7 @@ def elementwise(function, count=1, domain=REALS):
 
 
 def ufunc(name):
-    function = getattr(np if hasattr(np, name) else scipy.special, name)
+    function = getattr(np if isinstance(getattr(np, name, None), np.ufunc) else scipy.special, name)
     domain = next((op.domain for op in REGISTRY if op.name == name), REALS)
     return elementwise(function, function.nin, domain)
 
@@ -221,14 +223,116 @@ def positive_definite(a):
     return np.abs(a) + np.eye(a.shape[-1], dtype=a.dtype)
 
 
+def oblong(d, rows=None, columns=None):
+    """Matrices of full rank, whose singular values are well apart."""
+    m, n = rows or d.int(1, 3), columns or d.int(1, 3)
+    return d.of((*d.pick((), (2,)), m, n), (-0.4, 0.4)) + np.eye(m, n) * (2 + 2 * np.arange(n))
+
+
+def unsigned(factorise):
+    """The factors, squared: their signs are arbitrary, and may change under a small step."""
+    return lambda *args, **kwargs: [x * x for x in factorise(*args, **kwargs)]
+
+
+def eigh(d):
+    return call(unsigned(np.linalg.eigh), oblong(d, n := d.int(1, 3), n), d.pick("L", "U"))
+
+
+def svd(d):
+    a = oblong(d)
+    return call(unsigned(np.linalg.svd), a, abs(a.shape[-1] - a.shape[-2]) < 2 and d.flag())
+
+
+def qr(d):
+    a = oblong(d)
+    return (
+        call(unsigned(np.linalg.qr), a, d.pick("reduced", "complete"))
+        if a.shape[-2:] != (3, 1)
+        else call(np.linalg.qr, a, "r")
+    )
+
+
+def lstsq(d):
+    a = oblong(d)
+    a = a[0] if a.ndim > 2 else a
+    return call(np.linalg.lstsq, a, d.of((len(a), *d.pick((), (2,)))))
+
+
+def solve_triangular(d):
+    a = d.of((3, 3), (1, 3))
+    options = {"trans": d.pick(0, "T"), "lower": d.flag(), "unit_diagonal": d.flag()}
+    b = d.of((len(a), *d.pick((), (2,))))
+    return call(tm.solve_triangular, a, b, **options).against(scipy.linalg.solve_triangular)
+
+
+def cho_solve(d):
+    factor, b = (d.of((2, 2), (1, 3)), d.flag()), d.of(d.pick(2, (2, 3)))
+    return call(tm.cho_solve, factor, b).against(scipy.linalg.cho_solve)
+
+
+def sparse_matmul(d):
+    kind = d.pick(scipy.sparse.csr_array, scipy.sparse.coo_matrix, scipy.sparse.csc_matrix)
+    matrix, x = kind(np.float32([[0, 2, 0], [-1, 0, 0.5]])), d.of((3, *d.pick((), (1,), (2,))))
+    f = d.pick(lambda x: matrix @ x, lambda x: x.T @ matrix.T)
+    return call(lambda x: f(x), x).against(lambda x: f(x))
+
+
+def quantile(function, whole):
+    def case(d):
+        x, q = d.filled(1), d.pick(0.3 * whole, 0, whole, [0.1 * whole, whole / 2])
+        method = d.pick("linear", "lower", "midpoint", "hazen")
+        return call(function, x, q, d.axes(x) or None, method=method, keepdims=d.flag())
+
+    return case
+
+
+def interp(d):
+    knots = np.cumsum(d.of(n := d.int(1, 4), (0.5, 1.5))) - 2
+    options = d.pick({}, {"left": 7, "right": d.of(())}, {"period": 6.5})
+    return call(np.interp, d.array(0, 2), knots, d.of(n), **options)
+
+
+def gradient(d):
+    f, order = d.of(d.pick(3, (4, 3))), d.int(1, 2)
+    if d.flag():
+        return call(np.gradient, f, *d.pick((), (0.5,), (d.of((), (1, 2)),)), edge_order=order)
+    return call(np.gradient, f, np.cumsum(d.of(3, (2, 3))), axis=-1, edge_order=order)
+
+
+def linspace(d):
+    options = d.pick({}, {"endpoint": False}, {"axis": -1}, {"retstep": True})
+    return call(np.linspace, *d.operands(2), d.int(2 if "retstep" in options else 0, 4), **options)
+
+
+def sliding_window_view(d):
+    widths, axis = d.pick(((2, 3), None), (1, 0), (3, -1), (4, 1), ((2, 2), (1, 1)))
+    return call(np.lib.stride_tricks.sliding_window_view, d.of((2, 4)), widths, axis)
+
+
+def insert(d):
+    place, shape, axis = d.pick((1, (), None), (-1, (2,), 1), ([0, 2], (2, 1), 1), (slice(2), (3,), 0))
+    return call(np.insert, d.of((2, 3)), place, d.of(shape), axis)
+
+
 def normal_cdf(z):
     return scipy.special.ndtr(z)
 
 
-CASES = {name: ufunc(name) for name in UFUNCS} | {
+CASES = {name: ufunc(name) for name in UFUNCS if "mat" not in name} | {
     # Ufuncs that want other operands
     "matmul": lambda d: call(d.pick(np.matmul, np.linalg.matmul), *d.signature("(m?,k),(k,n?)->(m?,n?)", 2)),
     "vecdot": lambda d: call(np.vecdot, *d.signature("(k),(k)->()", 2)),
+    # Before NumPy 2.2 these two are not there to call.
+    "matvec": lambda d: call(getattr(np, "matvec", np.matmul), d.of((2, 3, 3)), d.of(3)),
+    "vecmat": lambda d: call(getattr(np, "vecmat", np.matmul), d.of(3), d.of((2, 3, 3))),
+    "xlog1py": lambda d: call(scipy.special.xlog1py, d.array(), d.of(d.pick((), 1), POSITIVE)),
+    "polygamma": lambda d: call(tm.polygamma, d.int(0, 2), d.array(domain=(0.5, 3))).against(
+        lambda n, x: scipy.special.polygamma(n, x).astype(x.dtype)
+    ),
+    "inverse_mills": ours(ops.inverse_mills, lambda z: np.exp(-z * z / 2) / normal_cdf(z) / math.tau**0.5),
+    "bessel_i": ours(lambda x: ops.bessel_i(x, n=2), lambda x: scipy.special.iv(x.dtype.type(2), x)),
+    "NumPy's i0": one(np.i0),
+    "sinc": lambda d: call(np.sinc, d.array(domain=d.pick(REALS, (-0.3, 0.3)))),
     "xlogy": lambda d: call(scipy.special.xlogy, d.array(), d.of(d.pick((), 1), POSITIVE)),
     "logit": elementwise(scipy.special.logit, 1, (0.1, 0.9)),
     **{f.__name__: on_integers(f) for f in (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.right_shift)},
@@ -294,8 +398,34 @@ CASES = {name: ufunc(name) for name in UFUNCS} | {
     "matrix_norm": lambda d: call(
         np.linalg.matrix_norm, d.filled(2), keepdims=d.flag(), ord=d.pick("fro", 1, -1, np.inf, -np.inf)
     ),
-    "nansum": with_nans(np.nansum),
-    "nanmean": with_nans(np.nanmean),
+    "norms by singular values": lambda d: call(
+        np.linalg.norm, oblong(d), d.pick(2, -2, "nuc"), d.pick((-2, -1), (-1, -2)), d.flag()
+    ),
+    **{
+        f.__name__: with_nans(f)
+        for f in (np.nansum, np.nanprod, np.nanmean, np.nanmax, np.nanmin, np.nanvar, np.nanmedian)
+    },
+    **{f.__name__: with_nans(f) for f in (np.nanargmax, np.nanargmin)},
+    "nanstd": masked(lambda x, where, **options: np.nanstd(np.where(where, x, np.nan), **options)),
+    "nancumsum": with_nans(lambda x, axis, keepdims: np.nancumsum(x, axis)),
+    "nancumprod": with_nans(lambda x, axis, keepdims: np.nancumprod(x, axis)),
+    "nanquantile": with_nans(lambda x, axis, keepdims: np.nanquantile(x, [0.2, 1], axis, keepdims=keepdims)),
+    "nanpercentile": with_nans(lambda x, axis, keepdims: np.nanpercentile(x, 70, axis, keepdims=keepdims)),
+    "quantile": quantile(np.quantile, 1),
+    "quantile by its level": lambda d: call(np.percentile, d.filled(1), d.of(d.pick((), 2), (1, 99)), 0),
+    "percentile": quantile(np.percentile, 100),
+    "partition": lambda d: call(np.partition, x := d.filled(1), d.pick(0, -1, [0, -1]), d.axis_or_none(x)),
+    "bincount": lambda d: call(np.bincount, [3, 0, 3], d.of(3), minlength=d.pick(0, 6)),
+    # Grids
+    "interp": interp,
+    "gradient": gradient,
+    "linspace": linspace,
+    "searchsorted": lambda d: call(np.searchsorted, np.sort(d.of(3)), d.array(), d.pick("left", "right")),
+    "sliding_window_view": sliding_window_view,
+    "correlate": lambda d: call(
+        np.correlate, d.of(d.int(1, 5)), d.of(d.int(1, 5)), d.pick("full", "same", "valid")
+    ),
+    "vander": lambda d: call(np.vander, d.array(1, 1), d.pick(None, 0, 4), d.flag()),
     "norm": norm,
     "average": average,
     "cov": lambda d: call(np.cov, d.of(d.pick(3, (2, 3))), **d.pick({}, {"rowvar": False}, {"bias": True})),
@@ -343,6 +473,17 @@ CASES = {name: ufunc(name) for name in UFUNCS} | {
     ),
     "det_sign": lambda d: call(named("det_sign"), d.matrix()).against(lambda a: np.sign(np.linalg.det(a))),
     "cholesky": lambda d: call(np.linalg.cholesky, positive_definite(d.matrix()), upper=d.flag()),
+    "eigh": eigh,
+    "svd": svd,
+    "qr": qr,
+    "eigvalsh": lambda d: call(np.linalg.eigvalsh, oblong(d, 3, 3), d.pick("L", "U")),
+    "svdvals": lambda d: call(np.linalg.svdvals, oblong(d)),
+    "pinv": lambda d: call(np.linalg.pinv, oblong(d)),
+    "lstsq": lstsq,
+    "solve_triangular": solve_triangular,
+    "cho_solve": cho_solve,
+    "expm": lambda d: call(tm.expm, d.matrix() / 2).against(scipy.linalg.expm),
+    "sparse_matmul": sparse_matmul,
     # Shapes
     "reshape": lambda d: call(
         np.reshape, x := d.filled(), d.pick(-1, x.shape[::-1], (1, -1), [x.size]), order=d.pick("C", "F")
@@ -396,6 +537,15 @@ CASES = {name: ufunc(name) for name in UFUNCS} | {
         np.delete, x := d.filled(1), d.pick(-1, [0, 0], slice(1, None)), d.axis_or_none(x)
     ),
     "flip": lambda d: call(np.flip, x := d.array(), d.axes(x)),
+    "insert": insert,
+    "rot90": lambda d: call(np.rot90, x := d.array(2), d.int(-2, 4), d.order(x.ndim)[:2]),
+    "apply_along_axis": lambda d: call(
+        np.apply_along_axis,
+        d.pick(lambda v, by: v @ v * by, lambda v, by: np.outer(v, v[:2]) + by),
+        d.int(-2, 1),
+        d.filled(2),
+        by=2,
+    ),
     "flipud": one(np.flipud, 1),
     "fliplr": one(np.fliplr, 2),
     "roll": lambda d: call(
@@ -416,9 +566,14 @@ CASES = {name: ufunc(name) for name in UFUNCS} | {
     "fill_diagonal": lambda d: call(in_place(np.fill_diagonal), d.filled(2, 2), d.pick(math.pi, d.of(2))),
 }
 
-# Ops that only the engine calls, and calls whose casts are tested in test_numpy_code.py.
+# Ops that only the engine calls, and calls for which most such inputs have no meaning.
 FOR_FLOATS = {
     "rescued log", "nll", "gate", "keep_zero", "flush", "checked", "corner", "scatter", "sparing_matmul",
     "transposed matmul", "cofactors", "cofactor_slopes", "logabsdet", "det_sign",
-    "add.at", "power of a negative",
+    "add.at", "power of a negative", "inverse_mills", "bessel_i", "interp", "quantile by its level",
+}  # fmt: skip
+# Ops that are steps of the function whose case covers them.
+STEPS = {
+    "factorise", "eigenvalues", "eigenvectors", "singular_values", "singular_vectors", "orthonormal",
+    "completion", "substitute",
 }  # fmt: skip

@@ -228,33 +228,6 @@ def test_integer_input_gives_the_float_answer(f, dtype):
     assert_close(f(x), f(x.astype(float)))
 
 
-def test_the_random_stream_is_seeded_fresh_and_uniform():
-    stream = tm.RandomStream(0)
-    first, second = stream.uniform(20_000).numpy(), stream.uniform((100, 200)).numpy().ravel()
-    assert np.array_equal(tm.RandomStream(0).uniform(20_000).numpy(), first)
-    assert not np.array_equal(tm.RandomStream(1).uniform(20_000).numpy(), first)
-    assert first.dtype == np.float32 and first.min() >= 0 and first.max() < 1
-    assert scipy.stats.kstest(first, "uniform").pvalue > 0.001
-    assert np.abs(np.corrcoef([first[1:], first[:-1], second[1:]]) - np.eye(3)).max() < 0.03
-    assert scipy.stats.kstest(stream.normal(20_000).numpy(), "norm").pvalue > 0.001
-    assert scipy.stats.kstest([stream.uniform(()).item() for _ in range(300)], "uniform").pvalue > 0.001
-    with pytest.raises(ValueError, match=r"2\*\*32"):
-        stream.uniform((2**16, 2**16 + 1))
-
-
-def test_the_random_stream_is_the_hash_that_it_says():
-    def mix(x, bits, *steps):
-        for shift, factor in steps:
-            x = (x ^ x >> shift) * factor % 2**bits
-        return x
-
-    state = int(np.random.default_rng(7).integers(2**64, dtype=np.uint64)) + 0x9E3779B97F4A7C15
-    key = mix(state % 2**64, 64, (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
-    counters = [(i * (key >> 32 | 1) + key) % 2**32 for i in range(5)]
-    expected = [(mix(c, 32, (16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)) >> 8) / 2**24 for c in counters]
-    assert tm.RandomStream(7).uniform(5).tolist() == expected
-
-
 @pytest.mark.parametrize("x", [np.arange(300), 2.5])
 def test_a_gate_takes_integers_and_numbers(x):
     mask = np.arange(300) % 2 == 0

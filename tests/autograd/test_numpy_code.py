@@ -180,6 +180,11 @@ def test_looking_at_a_recorded_tensor_simply_works():
         lambda x: np.linalg.matrix_power(x[:4], 7),
         lambda x: np.std(x[x > 9]) + np.std(x[:1], 0, ddof=1),
         lambda x: np.std(x, 0, where=x > 1),
+        lambda x: np.interp(x.astype(int), [-1, 0, 1, 1], np.where([0, 0, 1, 0], np.nan, x[0])),
+        lambda x: np.interp(np.where(x > 1, np.nan, x), [0, 1], x[0, :2]),
+        lambda x: np.median(np.where(x > 0, np.inf, x), 1),
+        lambda x: np.linspace(x[0], 9, 4, dtype=int),
+        lambda x: np.bincount((x[0] > 0) * 2) + np.bincount(abs(x[0]).astype(int), minlength=3),
         lambda x: x * np.size(x, axis=-1),
         lambda x: np.add(x[0], 1, out=np.zeros_like(x)) + np.clip(x[0], 0, 1, out=np.zeros_like(x)),
         lambda x: np.add(x, 1, where=True, casting="same_kind"),
@@ -244,3 +249,11 @@ def test_a_foreign_operand_gets_its_turn(other):
     else:
         with pytest.raises(TypeError):
             x += other
+
+
+def test_a_compiled_bincount_has_a_fixed_length():
+    count = tm.jit(lambda bins, weights: np.bincount(bins, weights, minlength=3))
+    for bins in ([0, 0, 1], [2, 1, 2]):
+        assert_close(count(np.array(bins), X[0, :3]), np.bincount(bins, X[0, :3], 3))
+    with pytest.raises(tm.UnsupportedError, match="minlength"):
+        tm.jit(lambda bins: np.bincount(bins, minlength=3))(np.array([3]))

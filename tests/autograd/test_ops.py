@@ -11,7 +11,7 @@ from hypothesis.errors import InvalidArgument
 
 import tinygrad_mlp as tm
 from tests.autograd.calls import assert_close, calls, fewer, finite_jacobian, joined, slope, values
-from tests.autograd.cases import CASES, FOR_FLOATS
+from tests.autograd.cases import CASES, FOR_FLOATS, STEPS
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.array.dispatch import UFUNCS
 from tinygrad_mlp.autograd.core.op import REGISTRY
@@ -24,7 +24,7 @@ each_case = pytest.mark.parametrize("name", CASES)
 
 def test_everything_has_a_case():
     names = {op.name for op in REGISTRY} | {f.__name__ for f in FUNCTIONS} | set(UFUNCS)
-    assert names - set(CASES) == set()
+    assert names - set(CASES) == STEPS
 
 
 @pytest.mark.parametrize("theirs", FUNCTIONS, ids=lambda f: f.__name__)

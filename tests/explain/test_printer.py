@@ -2,6 +2,7 @@ import inspect
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import tinygrad_mlp as tm
 from tinygrad_mlp.autograd import ops
@@ -37,6 +38,17 @@ CALLS = {
     "cholesky": lambda a, b: np.linalg.cholesky(a @ a.T + EYE),
     "concatenate": lambda a, b: np.concatenate([a[:, :1], b[:, 1:]], axis=1),
     "corner": lambda a, b: ops.corner(a, np.floor(b)),
+    "completion": lambda a, b: np.linalg.qr(a[:, :2], "complete").Q,
+    **dict.fromkeys(("eigenvalues", "eigenvectors", "factorise"), lambda a, b: np.add(*np.linalg.eigh(a))),
+    **dict.fromkeys(("singular_values", "singular_vectors"), lambda a, b: sum(np.linalg.svd(a))),
+    "orthonormal": lambda a, b: sum(np.linalg.qr(a)),
+    "substitute": lambda a, b: tm.cho_solve((a, True), b),
+    "pinv": lambda a, b: np.linalg.pinv(a[:2]).sum(1),
+    "polygamma": lambda a, b: tm.polygamma(2, a),
+    "bessel_i": lambda a, b: ops.bessel_i(a, n=2),
+    "partition": lambda a, b: np.partition(a, 1),
+    "searchsorted": lambda a, b: np.interp(a, np.sort(b[0]), b[1]),
+    "sparse_matmul": lambda a, b: scipy.sparse.csr_array(np.tri(3)) @ a,
     "cumsum": lambda a, b: np.cumsum(a, axis=1),
     "gate": lambda a, b: ops.gate(a > 0, b),
     "getitem": lambda a, b: a[None, ..., ::-1][0, np.array([2, 2, 0])],

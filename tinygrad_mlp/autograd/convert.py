@@ -26,6 +26,8 @@ def as_array(data: Any) -> NDArray[Any]:
             raise UnsupportedError(
                 "A masked array would lose its mask. Use .filled(), or np.where with the mask."
             )
+        if hasattr(data, "tocoo"):
+            raise UnsupportedError("A sparse matrix can only multiply a Tensor with @. Else call toarray().")
         data = np.asarray(data)
     if data.dtype.kind in "fiub":
         return data if data.dtype.isnative else data.astype(data.dtype.newbyteorder())  # type: ignore[no-any-return]
@@ -95,7 +97,7 @@ def is_foreign(x: Any) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _is_foreign_type(kind: type) -> bool:
-    if issubclass(kind, Tensor) or hasattr(kind, "to_numpy"):  # a table's columns are data
+    if issubclass(kind, Tensor) or hasattr(kind, "to_numpy") or hasattr(kind, "tocoo"):  # tables, sparse data
         return False
     if getattr(kind, "__array_ufunc__", _NUMPYS_OWN) is not _NUMPYS_OWN:
         return True

@@ -31,6 +31,9 @@ _INFIX = {
 }  # fmt: skip
 _PREFIX = {"negative": "-", "invert": "~"}
 _LINALG = {"logabsdet": "np.linalg.slogdet({}).logabsdet", "det_sign": "np.linalg.slogdet({}).sign"}
+_LINALG |= dict.fromkeys(  # these hand back their first input, a factor
+    ("eigenvalues", "eigenvectors", "singular_values", "singular_vectors", "orthonormal", "completion"), "{}"
+)
 
 Text = tuple[str, int]  # and how tightly it binds
 

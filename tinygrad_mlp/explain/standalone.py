@@ -137,3 +137,112 @@ def sparing_matmul(a, b):
     left, right = np.atleast_2d(a), b[:, None] if b.ndim == 1 else b
     pairs = ((left[..., k, None], right[..., k, None, :]) for k in range(left.shape[-1]))
     return np.reshape(sum(np.where((p == 0) | (q == 0), 0, p * q) for p, q in pairs), product.shape)
+
+
+def factorise(a, by, **options):
+    """The results of np.linalg.<by>, in one row. An option that is not given is False."""
+    options = {"full_matrices": False} | options if by == "svd" else options
+    return np.concatenate([x.reshape(*a.shape[:-2], 1, -1) for x in getattr(np.linalg, by)(a, **options)], -1)
+
+
+def substitute(a, b, lower=False):
+    return np.linalg.solve(np.tril(a) if lower else np.triu(a), b)
+
+
+def sparse_matmul(x, entries, rows, columns, height):
+    total = np.zeros((height, *x.shape[1:]))
+    np.add.at(total, rows, (entries * x[columns].T).T)
+    return total
+
+
+# These stand for SciPy's functions, which the derived code called too.
+
+
+def expm(a):
+    from scipy.linalg import expm
+
+    return expm(a)
+
+
+def inverse_mills(z):
+    from scipy.special import erfcx
+
+    return np.sqrt(2 / np.pi) / erfcx(-z / np.sqrt(2))
+
+
+def polygamma(x, n):
+    from scipy.special import polygamma
+
+    return polygamma(n, x)
+
+
+def bessel_i(x, n):
+    from scipy.special import iv
+
+    return iv(n, x)
+
+
+def erfc(x):
+    from scipy.special import erfc
+
+    return erfc(x)
+
+
+def erfinv(x):
+    from scipy.special import erfinv
+
+    return erfinv(x)
+
+
+def ndtri(x):
+    from scipy.special import ndtri
+
+    return ndtri(x)
+
+
+def log_ndtr(x):
+    from scipy.special import log_ndtr
+
+    return log_ndtr(x)
+
+
+def gammaln(x):
+    from scipy.special import gammaln
+
+    return gammaln(x)
+
+
+def gamma(x):
+    from scipy.special import gamma
+
+    return gamma(x)
+
+
+def psi(x):
+    from scipy.special import psi
+
+    return psi(x)
+
+
+def i1(x):
+    from scipy.special import i1
+
+    return i1(x)
+
+
+def entr(x):
+    from scipy.special import entr
+
+    return entr(x)
+
+
+def betaln(x, y):
+    from scipy.special import betaln
+
+    return betaln(x, y)
+
+
+def rel_entr(x, y):
+    from scipy.special import rel_entr
+
+    return rel_entr(x, y)

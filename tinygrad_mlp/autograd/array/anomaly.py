@@ -20,7 +20,7 @@ def explain_shapes(op: Op, inputs: Sequence[Any], params: Mapping[str, Any], err
     shapes = [np.shape(x) for x in inputs]
     if op.explain is not None:
         raise ShapeError(op.explain(*shapes, **params)) from error
-    if op.kind == "elementwise":
+    if op.kind == "elementwise" and op.name != "checked":  # whose error is its own
         try:
             np.broadcast_shapes(*shapes)
         except ValueError:

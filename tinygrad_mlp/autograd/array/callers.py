@@ -14,6 +14,12 @@ def is_assigning(frame: FrameType) -> bool:
     return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "STORE_SUBSCR"
 
 
+def is_sparse_product(frame: FrameType) -> bool:
+    """Whether the frame is SciPy's `sparse @ x`, which makes an array of `x` and never asks it."""
+    is_sparse = frame.f_globals.get("__name__", "").startswith("scipy.sparse.")
+    return is_sparse and frame.f_code.co_name in ("_matmul_dispatch", "_mul_dispatch")
+
+
 def wants_a_plain_number(frame: FrameType) -> bool:
     """Whether the frame is at `float(x)`, `"%f" % x` or the like, rather than at `math.log(x)`."""
     names = _called(frame.f_code, frame.f_lasti)

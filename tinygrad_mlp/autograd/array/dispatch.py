@@ -23,26 +23,31 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
     "fabs": ops.absolute, "conjugate": ops.positive, "deg2rad": ops.deg2rad, "radians": ops.deg2rad,
     "rad2deg": ops.rad2deg, "degrees": ops.rad2deg, "vecdot": ops.vecdot,
     "expit": ops.sigmoid, "log_expit": ops.log_sigmoid, "xlogy": ops.xlogy, "ndtr": ops.normal_cdf,
-    "logit": ops.logit,
+    "logit": ops.logit, "xlog1py": ops.xlog1py, "entr": ops.entr, "rel_entr": ops.rel_entr,
+    "logaddexp2": ops.logaddexp2,
 }  # fmt: skip
 UFUNCS: dict[str, Callable[..., Any]] = {
     op.name: op for op in REGISTRY if isinstance(getattr(np, op.name, None), np.ufunc)
 } | _COMPOSED | {
     "log": ops.log, "log1p": ops.log1p, "log2": ops.log2, "log10": ops.log10, "matmul": ops.matmul,
     "subtract": ops.minus, "negative": ops.negated, "positive": ops.positive, "power": ops.raised,
-    "multiply": ops.times, "square": ops.squared, "fmax": ops.fmax, "fmin": ops.fmin, "erf": ops.erf,
+    "multiply": ops.times, "square": ops.squared, "fmax": ops.fmax, "fmin": ops.fmin,
+    "matvec": ops.matvec, "vecmat": ops.vecmat,
+    "erf": ops.erf, "erfc": ops.erfc, "erfinv": ops.erfinv, "ndtri": ops.ndtri, "log_ndtr": ops.log_ndtr,
+    "gammaln": ops.gammaln, "gamma": ops.gamma, "psi": ops.psi, "betaln": ops.betaln,
+    "i0": ops.i0, "i1": ops.i1,
 }  # fmt: skip
 
 # These give NumPy's own masks, counts and indices rather than Tensors.
 GRADIENT_FREE = frozenset({
     "equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isnan", "isinf", "isfinite",
     "logical_and", "logical_or", "logical_xor", "logical_not",
-    "any", "all", "count_nonzero", "argmax", "argmin", "argsort",
+    "any", "all", "count_nonzero", "argmax", "argmin", "argsort", "nanargmax", "nanargmin", "searchsorted",
 })  # fmt: skip
 
 # Their results do not vary smoothly with the input, so running them on the values loses nothing.
 _INSPECTING = """allclose isclose array_equal array_equiv nonzero flatnonzero argwhere searchsorted
-    digitize isin argpartition lexsort nanargmax nanargmin isneginf isposinf signbit matrix_rank
+    digitize isin argpartition lexsort isneginf isposinf signbit matrix_rank
     array2string array_str array_repr may_share_memory shares_memory""".split()  # noqa: SIM905
 _SHAPE_ONLY = """result_type can_cast iscomplexobj isrealobj
     tril_indices_from triu_indices_from diag_indices_from""".split()  # noqa: SIM905
@@ -116,7 +121,7 @@ def function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
             names = _argument_names(function)[positional : len(args)]
             args, kwargs = args[:positional], dict(zip(names, args[positional:], strict=True)) | kwargs
         target = kwargs.pop("out", None)
-        unknown = {key: value for key, value in kwargs.items() if key not in accepted}
+        unknown = {key: value for key, value in kwargs.items() if accepted and key not in accepted}
         if unknown:
             result = _on_values(function, name + _listed(unknown), args, kwargs)
             return result if target is None else _write_out(name, target, result)
@@ -129,9 +134,13 @@ def function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
 
 @cache
 def _parameters(ours: Callable[..., Any]) -> tuple[int, frozenset[str]]:
-    """How many arguments it takes by position, which are NumPy's first ones, and the names of all."""
+    """How many arguments it takes by position, which are NumPy's first ones, and the names of all.
+
+    One that passes any keyword on has no names.
+    """
     spec = inspect.getfullargspec(ours)
-    return sys.maxsize if spec.varargs else len(spec.args), frozenset(spec.args + spec.kwonlyargs)
+    names = frozenset(() if spec.varkw else spec.args + spec.kwonlyargs)
+    return sys.maxsize if spec.varargs else len(spec.args), names
 
 
 @cache

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygrad_mlp.autograd.array import callers, writes
+from tinygrad_mlp.autograd.array.advice import instead_of_converting
 from tinygrad_mlp.autograd.convert import refuse_if_recorded
 from tinygrad_mlp.autograd.core.errors import ShapeError, TapeError
 from tinygrad_mlp.autograd.core.runner import mode, switched
@@ -15,10 +16,6 @@ from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import user_line
 
 AS_NUMBER = ".item() or float()"
-_NOT_AN_ARRAY = (
-    "Write a @ x for a.dot(x), np.stack for np.array([...]), and np.zeros_like(x) for an array to fill; "
-    "wrap other code in custom_op. "
-)
 _NOT_A_NUMBER = "Write np.log(x) for math.log(x), and so on. For a number to report, pass x.item(). "
 _NOT_A_LEAF = (
     "This .grad stays None: backward() fills it only on leaves, and this Tensor is the result of an op. "
@@ -81,7 +78,11 @@ class Exits(Tensor):
         return np.asarray(value)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        refuse_if_recorded(self, "Converting to a NumPy array", _NOT_AN_ARRAY)
+        caller = sys._getframe(1)
+        if callers.is_sparse_product(caller):
+            return np.empty((), object)  # SciPy's sign to leave the product to us
+        if self.requires_grad:
+            refuse_if_recorded(self, "Converting to a NumPy array", instead_of_converting(caller))
         if copy is False:
             raise ValueError("A Tensor becomes an array only by copying. Its own array is x.data.")
         array = np.array(self._concrete("Converting to a NumPy array"), dtype)
@@ -92,7 +93,7 @@ class Exits(Tensor):
     def __float__(self) -> float:
         number, caller, node = float(self.item()), sys._getframe(1), self._current_node()
         if node is not None and callers.is_assigning(caller):  # array[i] = x
-            refuse_if_recorded(self, "Storing in a NumPy array", _NOT_AN_ARRAY)
+            refuse_if_recorded(self, "Storing in a NumPy array", instead_of_converting(caller))
         elif node is not None and not node.released and not callers.wants_a_plain_number(caller):
             refuse_if_recorded(self, "A function of plain numbers", f"\n  {user_line()}\n{_NOT_A_NUMBER}")
         return number

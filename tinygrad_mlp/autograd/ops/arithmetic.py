@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from tinygrad_mlp.autograd.convert import as_array, as_tensor
 from tinygrad_mlp.autograd.core.op import POSITIVE, UNIT, Op, Value
 from tinygrad_mlp.autograd.core.tensor import Tensor, apply
-from tinygrad_mlp.autograd.errors import LOG_DOMAIN, require
+from tinygrad_mlp.autograd.errors import LOG_DOMAIN
 from tinygrad_mlp.autograd.ops.odds import moved
 from tinygrad_mlp.autograd.ops.table import implements
 
@@ -164,12 +164,6 @@ arccosh = Op(
 )
 arctanh = Op(
     "arctanh", np.arctanh, [lambda xp, g, out, x: g / ((1 - x) * (1 + x))], domain=UNIT, hint=_UNIT_DOMAIN
-)
-# Reached only through scipy.special.erf, so SciPy is there.
-erf = Op(
-    "erf",
-    lambda x: require("scipy.special", "sklearn").erf(x),
-    [lambda xp, g, out, x: g * xp.exp(-x * x) * (2 / math.sqrt(math.pi))],
 )
 
 

@@ -10,16 +10,18 @@ import numpy as np
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.convert import as_tensor
 from tinygrad_mlp.autograd.core.tensor import Tensor
-from tinygrad_mlp.autograd.ops.arithmetic import divide, multiply
+from tinygrad_mlp.autograd.ops.activations import logaddexp
+from tinygrad_mlp.autograd.ops.arithmetic import divide, multiply, sin, square
 from tinygrad_mlp.autograd.ops.linalg import inv
-from tinygrad_mlp.autograd.ops.primitives import add
 from tinygrad_mlp.autograd.ops.probability import log, log1p
 from tinygrad_mlp.autograd.ops.products import dot, matmul
-from tinygrad_mlp.autograd.ops.rearranging import diff, pad, sort, take
-from tinygrad_mlp.autograd.ops.reductions import Axis, axes_of, count_nonzero, max, min, sum
+from tinygrad_mlp.autograd.ops.rearranging import take
+from tinygrad_mlp.autograd.ops.reductions import Axis, cumprod, max, min
 from tinygrad_mlp.autograd.ops.selection import maximum, minimum, where
 from tinygrad_mlp.autograd.ops.shapes import atleast_2d, broadcast_to, concatenate, moveaxis, reshape, stack
 from tinygrad_mlp.autograd.ops.table import implements
+
+_SINC_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in range(8, -1, -1)]
 
 implements(np.real)(lambda val: val)
 
@@ -28,11 +30,18 @@ def logit(p: Any) -> Tensor:
     return log(p) - log1p(-p)
 
 
-def vecdot(a: Any, b: Any) -> Tensor:
-    if np.shape(a)[-1:] != np.shape(b)[-1:]:
-        raise ValueError(f"vecdot needs last axes of one length, not shapes {np.shape(a)} and {np.shape(b)}.")
-    terms = multiply(a, b)
-    return sum(terms, -1, terms.dtype)
+def logaddexp2(a: Any, b: Any) -> Tensor:
+    return logaddexp(a * math.log(2), b * math.log(2)) / math.log(2)
+
+
+@implements(np.sinc)
+def sinc(x: Any) -> Tensor:
+    """Near 0 by its series, as the derivatives of `sin(y) / y` lose all their digits there."""
+    y = multiply(x, math.pi)
+    near = (y > -0.5) & (y < 0.5)
+    series, far = polyval(_SINC_SERIES, square(where(near, y, 0))), where(near, 1, y)
+    found: Tensor = where(near, series, sin(far) / far).astype(y.dtype)
+    return found if found.ndim else found[()]
 
 
 def _without_nan(a: Any, b: Any) -> tuple[Tensor, Tensor]:
@@ -85,40 +94,12 @@ def ptp(a: Any, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
     return max(a, axis, keepdims=keepdims) - min(a, axis, keepdims=keepdims)
 
 
-@implements(np.nansum)
-def nansum(a: Any, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-    return sum(where(np.isnan(a), 0, a), axis, keepdims=keepdims)
-
-
-@implements(np.nanmean)
-def nanmean(a: Any, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-    total = nansum(a, axis, keepdims=keepdims)
-    return total / count_nonzero(~np.isnan(a), axis, keepdims=keepdims).astype(total.dtype)
-
-
-@implements(np.median)
-def median(a: Tensor, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-    axes = axes_of(a, axis)
-    n = math.prod(a.shape[i] for i in axes)
-    shape = [1 if i in axes else side for i, side in enumerate(a.shape) if keepdims or i not in axes]
-    ranked = sort(moveaxis(a, axes, range(len(axes))).reshape(n, *shape), 0)
-    middle = ranked[(n - 1) // 2 : n // 2 + 1].mean(0)
-    return add(middle, where(np.isnan(ranked[-1]), ranked[-1], 0)) if n else middle  # a NaN sorts last
-
-
 @implements(np.cov)
 def cov(m: Any, *, rowvar: bool = True, bias: bool = False, ddof: int | None = None) -> Tensor:
     rows = atleast_2d(m if rowvar else m.T).astype(np.float64)
     centred = rows - rows.mean(1, keepdims=True)
     freedom = np.maximum(rows.shape[1] - (int(not bias) if ddof is None else ddof), 0)
     return divide(matmul(centred, centred.T), freedom).squeeze()
-
-
-@implements(np.trapezoid)
-def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
-    heights = moveaxis(y, axis, -1)
-    widths = dx if x is None else diff(x if np.ndim(x) == 1 else moveaxis(x, axis, -1))
-    return sum((heights[..., 1:] + heights[..., :-1]) * widths / 2.0, -1)
 
 
 @implements(np.polyval)
@@ -128,6 +109,25 @@ def polyval(p: Any, x: Any) -> Tensor:
     for coefficient in p if isinstance(p, list | tuple) else as_tensor(p):
         value = value * x + as_tensor(coefficient)
     return value
+
+
+@implements(np.vander)
+def vander(x: Any, N: int | None = None, increasing: bool = False) -> Tensor:
+    if np.ndim(x) != 1:
+        raise ValueError(f"vander takes a vector, not shape {np.shape(x)}.")
+    column = as_tensor(x).astype(np.promote_types(x.dtype, int))[:, None]
+    powers = cumprod(where(np.arange(len(x) if N is None else N) == 0, 1, column), 1)
+    return powers if increasing else powers[:, ::-1].copy()
+
+
+@implements(np.apply_along_axis)
+def apply_along_axis(func1d: Any, axis: int, arr: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """A loop, as NumPy's is, so the function may look at values. `vmap` is quicker."""
+    x = moveaxis(arr, axis, -1)
+    results = stack([func1d(x[at], *args, **kwargs) for at in np.ndindex(x.shape[:-1])])
+    own, start = results.shape[1:], axis % x.ndim
+    results = results.reshape(x.shape[:-1] + own)
+    return moveaxis(results, range(x.ndim - 1, results.ndim), range(start, start + len(own)))
 
 
 @implements(np.cross, np.linalg.cross)
@@ -145,21 +145,6 @@ def kron(a: Any, b: Any) -> Tensor:
     outer = reshape(a, [n for side in left for n in (side, 1)])
     inner = reshape(b, [n for side in right for n in (1, side)])
     return (outer * inner).reshape([m * n for m, n in zip(left, right, strict=True)]).copy()
-
-
-@implements(np.convolve)
-def convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
-    short, long = sorted((as_tensor(a), as_tensor(v)), key=len)
-    m, n = len(short), len(long)
-    starts = {"full": (0, n + m - 1), "same": ((m - 1) // 2, (m - 1) // 2 + n), "valid": (m - 1, n)}
-    if mode not in starts or short.ndim != 1 or long.ndim != 1 or not m:
-        raise ValueError(f"convolve takes two non-empty vectors and a mode out of {', '.join(starts)}.")
-    windows = np.arange(*starts[mode])[:, None] + np.arange(m)
-    entries = pad(long, m - 1)[windows]
-    if mode == "valid":
-        return matmul(entries, short[::-1])
-    inside = (windows >= m - 1) & (windows < n + m - 1)  # the padding must not meet a NaN or an infinity
-    return vecdot(entries, where(inside, short[::-1], np.zeros((), short.dtype)))
 
 
 @implements(np.linalg.multi_dot)
@@ -182,6 +167,16 @@ def matrix_power(a: Tensor, n: int) -> Tensor:
 @implements(np.delete)
 def delete(arr: Any, obj: Any, axis: int | None = None) -> Tensor:
     return take(arr, np.delete(np.arange(np.size(arr, axis)), obj), axis)
+
+
+@implements(np.insert)
+def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tensor:
+    """NumPy inserts the positions of the entries, which says where each comes from."""
+    x, new = as_tensor(arr), as_tensor(values)
+    old, added = np.arange(x.size).reshape(x.shape), np.arange(x.size, x.size + new.size).reshape(new.shape)
+    if new.requires_grad and x.dtype.kind != "f":
+        raise TypeError(f"Inserting into {x.dtype} values would drop the gradient. Make them floats.")
+    return take(concatenate([x, new.astype(x.dtype)], None), np.insert(old, obj, added, axis))
 
 
 @implements(np.fill_diagonal)

@@ -10,7 +10,6 @@ from numpy.typing import DTypeLike
 from tinygrad_mlp.autograd import quick
 from tinygrad_mlp.autograd.core.op import Op, Shape, Value
 from tinygrad_mlp.autograd.core.tensor import Tensor
-from tinygrad_mlp.autograd.errors import UnsupportedError
 from tinygrad_mlp.autograd.ops.arithmetic import divide, power
 from tinygrad_mlp.autograd.ops.corners import any_heading, share_of_length
 from tinygrad_mlp.autograd.ops.reductions import (
@@ -26,6 +25,8 @@ from tinygrad_mlp.autograd.ops.reductions import (
     sum,
 )
 from tinygrad_mlp.autograd.ops.selection import where_op
+from tinygrad_mlp.autograd.ops.shapes import expand_dims, moveaxis
+from tinygrad_mlp.autograd.ops.spectra import spectrum
 from tinygrad_mlp.autograd.ops.table import implements
 
 _SHORT = 1024  # up to here, a dot product is as accurate as a sum
@@ -45,11 +46,11 @@ def _length(x: Value, axis: Shape, keepdims: bool) -> Value:
     if len(axis) == x.ndim and x.size <= _SHORT:
         length = np.sqrt(quick.flat_dot(x, x))
         if _TINY < length < math.inf:
-            return np.array(length, ndmin=x.ndim) if keepdims else length
+            return np.array(length, ndmin=x.ndim) if keepdims and x.ndim else length
     with np.errstate(over="ignore", under="ignore"):
         length = np.sqrt(quick.plain_total(x * x, axis, keepdims))
         is_safe = (
-            length.size and _TINY < length.item(length.argmin()) and length.item(length.argmax()) < math.inf
+            length.size and length.item(length.argmin()) > _TINY and length.item(length.argmax()) < math.inf
         )
         return length if is_safe else _rescaled_length(x, axis, keepdims)
 
@@ -93,15 +94,19 @@ def std(
 
 @implements(np.linalg.norm)
 def norm(x: Any, ord: float | str | None = None, axis: Axis = None, keepdims: bool = False) -> Tensor:
-    """`(Σ |x|ᵖ)^(1/p)` with p = `ord`, or a matrix's Frobenius, 1 or inf norm. Its gradient at 0 is 0."""
+    """`(Σ |x|ᵖ)^(1/p)` with p = `ord`, or any of NumPy's matrix norms. Its gradient at 0 is 0."""
     x = inexact(x)
     axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
     if ord is None or (ord == "fro" and len(axes) != 1):
         return reduced(norm_op, x, axes, keepdims)
     if len(axes) == 1 and not isinstance(ord, str):
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
-    if len(axes) != 2 or isinstance(ord, str) or abs(ord) not in (1, math.inf):
-        raise UnsupportedError(f"norm with ord={ord!r} over these axes cannot be recorded. See custom_op.")
+    if len(axes) != 2 or ord not in ("nuc", 1, -1, 2, -2, math.inf, -math.inf):
+        raise ValueError(f"There is no norm with ord={ord!r} over {len(axes)} axes.")
+    if isinstance(ord, str) or abs(ord) == 2:
+        s = spectrum(moveaxis(x, axes, (-2, -1)), summed=ord == "nuc")
+        found = sum(s, -1) if isinstance(ord, str) or not s.shape[-1] else s[..., 0 if ord > 0 else -1].copy()
+        return expand_dims(found, axes) if keepdims else found if found.ndim else found[()]
     sums = sum(abs(x), axes[0] if abs(ord) == 1 else axes[1], keepdims=True)
     return _extreme(sums, ord, axes, keepdims)
 

@@ -14,6 +14,7 @@ from tinygrad_mlp.autograd.ops.arithmetic import multiply
 from tinygrad_mlp.autograd.ops.primitives import matmul_op
 from tinygrad_mlp.autograd.ops.rearranging import diagonal
 from tinygrad_mlp.autograd.ops.shapes import reshape, transpose
+from tinygrad_mlp.autograd.ops.sparse import sparse_times
 from tinygrad_mlp.autograd.ops.table import implements
 
 
@@ -30,7 +31,9 @@ def matmul(a: Any, b: Any) -> Tensor:
         if np.shape(a)[-1] == np.shape(b)[0]:
             rows = reshape(a, (math.prod(batch), np.shape(a)[-1]))
             return apply(matmul_op, rows, b).reshape(batch + np.shape(b)[1:])
-    if not (left and right):
+    if left <= 0 or right <= 0:
+        if left < 0 or right < 0:
+            return sparse_times(a, b) if left < 0 else sparse_times(b.T, transpose(a)).T
         return apply(matmul_op, as_tensor(a), as_tensor(b))  # raises the error for a scalar
     if left == 1 and right > 2:
         return apply(matmul_op, reshape(a, (1, -1)), b)[..., 0, :]
@@ -38,7 +41,8 @@ def matmul(a: Any, b: Any) -> Tensor:
 
 
 def _ndim(x: Any) -> int:
-    return x.ndim if isinstance(x, (Tensor, np.ndarray)) else np.ndim(x)
+    """The number of axes, or -1 for a sparse matrix."""
+    return x.ndim if isinstance(x, (Tensor, np.ndarray)) else -1 if hasattr(x, "tocoo") else np.ndim(x)
 
 
 @implements(np.dot)
@@ -52,6 +56,27 @@ def dot(a: Any, b: Any) -> Tensor:
 @implements(np.vdot)
 def vdot(a: Any, b: Any) -> Tensor:
     return matmul(reshape(a, -1), reshape(b, -1))
+
+
+def vecdot(a: Any, b: Any) -> Tensor:
+    if np.shape(a)[-1:] != np.shape(b)[-1:]:
+        raise ValueError(f"vecdot needs last axes of one length, not shapes {np.shape(a)} and {np.shape(b)}.")
+    terms = multiply(a, b)
+    return terms.sum(-1, terms.dtype)
+
+
+def matvec(a: Any, v: Any) -> Tensor:
+    return matmul(_matrices(a), as_tensor(v)[..., None])[..., 0]
+
+
+def vecmat(v: Any, a: Any) -> Tensor:
+    return matmul(as_tensor(v)[..., None, :], _matrices(a))[..., 0, :]
+
+
+def _matrices(a: Any) -> Any:
+    if _ndim(a) < 2:
+        raise ShapeError(f"Expected a matrix, and got shape {np.shape(a)}. For two vectors, use np.vecdot.")
+    return a
 
 
 @implements(np.inner)

@@ -12,7 +12,14 @@ from tinygrad_mlp.autograd.errors import UnsupportedError
 from tinygrad_mlp.autograd.ops.indexing import getitem, scatter
 from tinygrad_mlp.autograd.ops.links import view
 from tinygrad_mlp.autograd.ops.logic import argsort
-from tinygrad_mlp.autograd.ops.shapes import broadcast_to, concatenate, moveaxis, reshape, reshape_op
+from tinygrad_mlp.autograd.ops.shapes import (
+    broadcast_to,
+    concatenate,
+    moveaxis,
+    reshape,
+    reshape_op,
+    swapaxes,
+)
 from tinygrad_mlp.autograd.ops.table import implements
 
 
@@ -70,6 +77,14 @@ def flip(m: Any, axis: Any = None) -> Tensor:
 
 implements(np.flipud)(lambda m: flip(m, 0))
 implements(np.fliplr)(lambda m: flip(m, 1))
+
+
+@implements(np.rot90)
+def rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Tensor:
+    x = as_tensor(m)
+    first, second = normalize_axis_tuple(axes, x.ndim)
+    turned = flip(x, ((), second, (first, second), first)[k % 4])
+    return swapaxes(turned, first, second) if k % 2 else turned
 
 
 @implements(np.roll)
