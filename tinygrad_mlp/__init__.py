@@ -30,7 +30,8 @@ _PUBLIC = {
     "autograd.transforms.derivatives": "grad hessian hvp jacobian jvp value_and_grad vjp",
     "compiler": "jit RetraceWarning",
     "nn": "MLP",
-    "training": "fit load save",
+    "training": "export fit load save",
+    "training.minimizing": "minimize",
     "explain": "derive draw",
     "check": "compare compare_mlp",
 }
@@ -60,6 +61,7 @@ if TYPE_CHECKING:
     from tinygrad_mlp.explain import *
     from tinygrad_mlp.nn import MLP as MLP
     from tinygrad_mlp.training import *
+    from tinygrad_mlp.training.minimizing import minimize as minimize
 else:
     __all__ = sorted([*_HOMES, "hand", "nn", "optim"])
 

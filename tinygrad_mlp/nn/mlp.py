@@ -1,20 +1,25 @@
 """The multi-layer perceptron."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn import losses
 from tinygrad_mlp.nn.activations import RECTIFIERS, Activation, identity, label, name_of, resolve
+from tinygrad_mlp.nn.columns import by_name
 from tinygrad_mlp.nn.inference import infer
-from tinygrad_mlp.nn.inputs import Array, encode, text_labels
+from tinygrad_mlp.nn.inputs import Array, numeric
+from tinygrad_mlp.nn.labels import are_numbers, encode, text_labels
 from tinygrad_mlp.nn.layers import Dropout, Linear
-from tinygrad_mlp.nn.module import Module, count
+from tinygrad_mlp.nn.module import Module, target_columns_of, whole_number
+from tinygrad_mlp.nn.slots import slots_of
 
 _LOSSES = {
     "softmax": losses.cross_entropy,
@@ -23,10 +28,9 @@ _LOSSES = {
     "poisson": losses.poisson,
 }
 REGRESSION = ("linear", "poisson")
-UNKNOWN = "unknown"  # the head after a loss and targets that fit more than one
 
 
-def _usual_head(outputs: int) -> str:
+def usual_head(outputs: int) -> str:
     return "sigmoid" if outputs == 1 else "softmax"
 
 
@@ -35,8 +39,9 @@ class MLP(Module):
 
     `sizes` runs from the features to the outputs. Calling the model gives the scores, the last `Z`.
     `head` says what they mean: "softmax" (classes), "sigmoid" (yes or no, for each output), "linear"
-    (regression) or "poisson" (logarithms of mean counts). It is sigmoid for one output and softmax for
-    several, unless given. With `squash`, the last layer has a sigmoid too, and the loss is `-log Σ y P`.
+    (regression) or "poisson" (logarithms of mean counts). Left out, it is settled by training: `loss`
+    takes it as sigmoid for one output and softmax for several, and a built-in loss in `fit` brings its own.
+    With `squash`, the last layer has a sigmoid too, and the loss is `-log Σ y P`.
     `dropout` follows every hidden layer.
 
     >>> model = MLP([3, 4, 2], seed=0)
@@ -57,9 +62,9 @@ class MLP(Module):
     ) -> None:
         if np.ndim(sizes) != 1 or len(sizes) < 2:
             raise ValueError(f"sizes lists the features, any hidden layers and the outputs. Got {sizes!r}.")
-        sizes = [count(size, "Each of sizes") for size in sizes]
-        self.head = head or _usual_head(sizes[-1])
-        self.head_is_guess = head is None and not squash  # `fit` may then put it right from the loss
+        sizes = [whole_number(size, "Each of sizes") for size in sizes]
+        self.head = head or usual_head(sizes[-1])
+        self._head_given = self._head_settled = head is not None or bool(squash)
         if self.head == "softmax" and sizes[-1] == 1:
             raise ValueError("A softmax of one output is always 1. Use head='sigmoid', or an output a class.")
         if squash and self.head != "softmax":
@@ -77,6 +82,7 @@ class MLP(Module):
                 x.name = f"{x.name}{l}"
             self.layers.append(layer)
         self.dropout = Dropout(dropout, seed=rng) if dropout else None
+        self._start: int | None = self._fingerprint()
 
     @property
     def head(self) -> str:
@@ -84,35 +90,77 @@ class MLP(Module):
 
     @head.setter
     def head(self, head: str) -> None:
-        if head not in (*_LOSSES, UNKNOWN):
+        if head not in _LOSSES:
             raise ValueError(f"head must be one of {list(_LOSSES)}, not {head!r}.")
-        self._head, self.head_is_guess = head, False
+        self._head, self._head_given, self._head_settled = head, True, True
 
-    @property
-    def loss_head(self) -> str:
-        """The head whose loss `loss` is. While the head is unknown, it is guessed as in a new model."""
-        return _usual_head(self.sizes[-1]) if self._head == UNKNOWN else self._head
+    def _settle_head(self, head: str | None) -> None:
+        """Training says what the outputs mean, or with None that it cannot tell. A given head stays."""
+        if not self._head_given:
+            self._head, self._head_settled = head or self._head, head is not None
+            if origin := self._cache().get("origin"):
+                origin._settle_head(head)
 
-    def known_head(self) -> str:
-        if self._head == UNKNOWN:
+    def with_parameters(self, values: Mapping[str, Tensor]) -> Self:
+        twin = super().with_parameters(values)
+        twin._cache()["origin"] = self  # whose head its `loss` settles too
+        return twin
+
+    def _knows_head(self) -> bool:
+        return self._head_settled or self._is_new()  # random weights have no meaning to get wrong
+
+    def _known_head(self) -> str:
+        if not self._knows_head():
             raise ValueError(
-                "This MLP was trained with your own loss on targets from 0 to 1, so its outputs may be "
-                "values or scores. Set model.head = 'linear' for values, or 'sigmoid' or 'softmax' for "
-                "scores. model(X) gives them as they are."
+                "This MLP was made without head= and has not been trained by model.loss or by fit with a "
+                "built-in loss, so its outputs may be values or scores. Make it with head='linear' for "
+                "values, or 'sigmoid' or 'softmax' for scores, or set model.head now. "
+                "model(X) gives the outputs as they are."
             )
         return self._head
 
+    def _is_new(self) -> bool:
+        """Whether the weights are still the random ones that it was made with."""
+        return self._start is not None and self._start == self._fingerprint()
+
+    def _fingerprint(self) -> int:
+        values = (slot.item._value for slot in slots_of(self) if slot.is_parameter)
+        return hash(tuple(zlib.crc32(np.ascontiguousarray(x).data) for x in values))
+
     @property
     def sizes(self) -> list[int]:
-        return [self.layers[0].weight.shape[1], *(layer.weight.shape[0] for layer in self.layers)]
+        linears = list(self.find(Linear).values()) if set(map(type, self.layers)) != {Linear} else self.layers
+        return [linears[0].weight.shape[1], *(layer.weight.shape[0] for layer in linears)]
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.layers[0].weight.dtype
+        first = self.layers[0]
+        return first.weight.dtype if isinstance(first, Linear) else self.parameters()[0].dtype
+
+    @property
+    def _takes_sparse(self) -> bool:
+        return type(self.layers[0]) is Linear and self.layers[0]._input_scale is None
+
+    def _labels(self) -> Array | None:
+        return None if self.classes is None else np.asarray(self.classes)
+
+    def _features(self, X: Any) -> Any:
+        return X if self.columns is None else self._matched((X,))[0]
+
+    def _targets(self, y: Any, scores_shape: tuple[int, ...]) -> Any:
+        """`y` as the losses take it: columns in the order of training, and each label as its position."""
+        y, classes = by_name(y, target_columns_of(self), "y", "target_columns"), self._labels()
+        if classes is None or self._head in REGRESSION:
+            return y
+        if (labels := text_labels(y)) is not None:
+            return encode(labels, classes)
+        y = y if isinstance(y, Tensor) else numeric(y, "y")
+        are_labels = self._head == "sigmoid" or y.shape != scores_shape
+        return encode(y, classes) if are_labels and are_numbers(classes) else y
 
     def layer_outputs(self, X: Any) -> Iterator[tuple[Tensor, Tensor]]:
         """`(Z, A)` of each layer, before dropout. The last `A` is its `Z` itself, unless squashed."""
-        A = X
+        A = X if self.columns is None else self._features(X)
         for layer in self.layers[:-1]:
             Z = layer(A)
             A = self.activation(Z)
@@ -129,32 +177,45 @@ class MLP(Module):
 
     def head_loss(self, scores: Tensor, y: Any, *, sample_weight: Any = None) -> Tensor:
         """The head's loss on scores that the model gave."""
+        if self.classes is not None or self.target_columns is not None:
+            y = self._targets(y, scores.shape)
+        return self._position_loss(scores, y, sample_weight)
+
+    def _position_loss(self, scores: Tensor, y: Any, sample_weight: Any = None) -> Tensor:
         if self.squash:
             return losses.likelihood_loss(ops.softmax(scores), y, sample_weight=sample_weight)
-        head = self.loss_head
-        losses.announce(head, self, y)  # whatever was done to the scores, the loss depends on this head
-        return _LOSSES[head](scores, y, sample_weight=sample_weight)
+        loss = _LOSSES[self._head](scores, y, sample_weight=sample_weight)
+        if not self._head_settled:
+            mode.runner.aside(lambda: self._settle_head(self._head))
+        return loss
 
     def loss(self, X: Any, y: Any, *, sample_weight: Any = None) -> Tensor:
         """The mean cross-entropy, binary cross-entropy, squared error or Poisson loss, as the head has it."""
-        if self.classes is not None and (labels := text_labels(y)) is not None:
-            y = encode(labels, self.classes)
-        return self.head_loss(self.forward(X), y, sample_weight=sample_weight)
+        scores = self.forward(X if self.columns is None else self._features(X))
+        return self.head_loss(scores, y, sample_weight=sample_weight)
 
     def predict_proba(self, X: Any) -> Array:
         """The softmax or sigmoid of the scores, (rows, outputs), without dropout."""
-        if self.known_head() in REGRESSION:
+        if self._known_head() in REGRESSION:
             raise ValueError(f"A {self.head} head gives no probabilities. Use predict.")
-        return infer(self, X, self.dtype, ops.softmax if self.head == "softmax" else ops.sigmoid)
+        return self._infer(X, ops.softmax if self.head == "softmax" else ops.sigmoid)
 
     def predict(self, X: Any) -> Array:
         """Labels, 0 or 1 for each sigmoid output, or values, without dropout. One output gives (rows,)."""
-        result = infer(self, X, self.dtype, ops.exp if self.known_head() == "poisson" else identity)
+        result = self._infer(X, ops.exp if self._known_head() == "poisson" else identity)
         if self.head not in REGRESSION:
             result = result.argmax(axis=-1) if self.head == "softmax" else (result > 0).astype(np.intp)
         if self.head != "softmax" and result.shape[-1] == 1:
             result = result[..., 0]
-        return result if self.classes is None or self.head in REGRESSION else self.classes[result]
+        classes = None if self.head in REGRESSION else self._labels()
+        if classes is None:
+            return result
+        if isinstance(result, Tensor) and classes.dtype.kind in "fiub":  # as it is inside `jit`
+            return Tensor(classes)[result].numpy()
+        return classes[result]
+
+    def _infer(self, X: Any, head: Activation = identity) -> Array:
+        return infer(self, self._features(X), self.dtype, head, self._takes_sparse)
 
     def _members(self) -> Iterable[tuple[Any, Any]]:
         # Numbered as in the Sequential that does the same, so that PyTorch's takes the state as it is.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
+from tinygrad_mlp.nn.columns import names_of
 from tinygrad_mlp.nn.inputs import Array, finite, is_sparse, numeric
 
 _BLOCK_BYTES = 1 << 22
@@ -21,18 +22,27 @@ class Table:
     Sparse rows are made dense, unless they are wide and nearly empty and the model `takes_sparse`.
     """
 
-    def __init__(self, data: Any, dtype: np.dtype[Any], name: str = "X", takes_sparse: bool = False) -> None:
+    def __init__(
+        self,
+        data: Any,
+        dtype: np.dtype[Any],
+        name: str = "X",
+        takes_sparse: bool = False,
+        may_be_column: bool = False,
+    ) -> None:
         self.dtype, self.name, self.takes_sparse = dtype, name, takes_sparse
+        self.columns = names_of(data)
         if is_sparse(data):
             self._source = data.tocsr()
         else:
             self._source = stored(data.numpy() if isinstance(data, Tensor) else data, name)
         self.shape: tuple[int, ...] = self._source.shape
-        if len(self.shape) < 2:
+        if len(self.shape) < (1 if may_be_column else 2):
             raise ValueError(
                 f"{name} must be a table with one row for each example, and has shape {self.shape}. "
                 f"For one feature pass {name}.reshape(-1, 1), and for one example {name}.reshape(1, -1)."
             )
+        self.whole: Any = None  # after `load`, all rows as `dtype` and in C order, if they can be had
         width = math.prod(self.shape[1:])
         self.sparse = (
             takes_sparse and is_sparse(data) and width >= 1000 and data.nnz < len(self) * width / 100
@@ -71,26 +81,24 @@ class Table:
     def blocks(self, size: int) -> Iterator[Any]:
         """All rows in order, converted. A value that is not finite is refused."""
         for start in range(0, len(self), size):
-            yield finite(self.take(slice(start, start + size)), self.dtype, self.name, start)
+            yield finite(self.take(slice(start, start + size)), self.dtype, self.name, start, self.columns)
 
-    def check(self) -> None:
-        """Refuse a value that is not finite."""
-        if is_sparse(self._source):
-            finite(self._source, self.dtype, self.name)
-        else:
+    def load(self) -> None:
+        """Refuse a value that is not finite, and convert all rows now unless that would take much memory."""
+        source = self._source
+        if is_sparse(source):
+            source = finite(source, self.dtype, self.name)
+        ready = self.sparse or (
+            not is_sparse(source) and source.dtype == self.dtype and source.flags.c_contiguous
+        )
+        if is_mapped(source) or not (ready or len(self) * self._row_bytes <= _CONVERTED_BYTES):
             for _ in self.blocks(self.block_rows):
                 pass
-
-    def whole(self) -> Any:
-        """All rows at once and in C order, or None if that would load a file or take much memory."""
-        source = self._source
-        if self.sparse or (
-            not is_sparse(source) and source.dtype == self.dtype and source.flags.c_contiguous
-        ):
-            return source.astype(self.dtype, copy=False)
-        if len(self) * self._row_bytes > _CONVERTED_BYTES or is_mapped(source):
-            return None
-        return np.ascontiguousarray(self.take(slice(None)), self.dtype)
+            self.whole = source if ready else None
+        elif self.sparse:
+            self._source = self.whole = source
+        else:
+            self._source = self.whole = np.ascontiguousarray(next(self.blocks(len(self))))
 
 
 def stored(data: Any, name: str) -> Array:

@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd.core.errors import ShapeError
-from tinygrad_mlp.nn import Module
 from tinygrad_mlp.nn.inputs import Array
-from tinygrad_mlp.nn.mlp import UNKNOWN
-from tinygrad_mlp.training.data import Examples
+from tinygrad_mlp.training.examples import Examples
 from tinygrad_mlp.training.objective import Objective
 
 Metric = Callable[[Array, Array], Any]
@@ -52,7 +50,7 @@ def _errors(predictions: Array, y: Array) -> Array:
     return np.asarray(predictions - y)
 
 
-def resolve_metrics(metrics: Any, head: str | None) -> dict[str, Metric]:
+def resolve_metrics(metrics: Any, head: str | None, unsettled: bool = False) -> dict[str, Metric]:
     known: dict[str, Metric] = {
         "accuracy": {"sigmoid": binary_accuracy, "linear": _value_accuracy}.get(head or "", accuracy),
         "mae": mae,
@@ -71,7 +69,7 @@ def resolve_metrics(metrics: Any, head: str | None) -> dict[str, Metric]:
             raise ValueError(
                 f"Unknown metric {metric!r}. Pass a function of (outputs, y) or one of {list(known)}."
             )
-        if metric == "accuracy" and head == UNKNOWN:
+        if metric == "accuracy" and unsettled:
             raise ValueError(
                 "accuracy needs to know whether the outputs are scores or values, and your loss does not "
                 "tell. Set model.head = 'sigmoid' or 'softmax' for scores, or pass your own metric."
@@ -89,10 +87,13 @@ def mean_loss(objective: Objective, examples: Examples) -> float:
 
 
 def record(
-    curves: dict[str, list[float]], metrics: Mapping[str, Metric], model: Module, examples: Examples
+    curves: dict[str, list[float]],
+    metrics: Mapping[str, Metric],
+    forward: Callable[[Any], Any],
+    examples: Examples,
 ) -> None:
     """Add each metric's value on these rows to its curve."""
     if metrics:
-        outputs = np.concatenate([np.asarray(model(X)) for X, _, _ in examples.blocks()])
+        outputs = np.concatenate([np.asarray(forward(X)) for X, _, _ in examples.blocks()])
         for name, metric in metrics.items():
             curves.setdefault(name, []).append(float(metric(outputs, examples.targets(examples.rows))))
