@@ -46,7 +46,7 @@ class Canonical(Simplifier):
         assert op is not None
         if op is loop_op:
             return self.emit(op, args, {"loop": self._body(old.params["loop"], args)}, (), old.dtype)
-        if (parts := self.parts(replace(old, args=tuple(args)))) is not None:
+        if (parts := self.parts(Var(old.shape, old.dtype, op, tuple(args), old.params))) is not None:
             return self.cast(self._expanded(parts, old), old.dtype)
         if op.kind == "elementwise":
             args = [self.cast(a, t) for a, t in zip(args, _loop_dtypes(op, old), strict=True)]
@@ -73,13 +73,16 @@ class Canonical(Simplifier):
 
     def constant(self, value: Any) -> Var:
         array = np.asarray(value)
-        if array.size and (not any(array.strides) or _uniform(array)):
+        if not array.ndim:
+            key: Any = (), array.dtype, array.tobytes()
+            array = array.copy()
+        elif array.size and (not any(array.strides) or _uniform(array)):
             one = np.array(array.flat[0])
             key = array.shape, array.dtype, one.tobytes()
             array = np.lib.stride_tricks.as_strided(one, array.shape, (0,) * array.ndim)
         else:
             memory = array.__array_interface__["data"], array.strides
-            key = array.shape, array.dtype, array.tobytes() if array.nbytes <= 4096 else memory  # type: ignore[assignment]
+            key = array.shape, array.dtype, array.tobytes() if array.nbytes <= 4096 else memory
         return self._seen.setdefault(key, Var(array.shape, array.dtype, constant=array))
 
     def emit(self, op: Op, args: Sequence[Var], params: Mapping[str, Any], shape: Shape, dtype: Any) -> Var:

@@ -14,8 +14,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
-from tinygrad_mlp.compiler import blas
-from tinygrad_mlp.compiler.native import cpython, machine
+from tinygrad_mlp.compiler.native import cpython, limits, machine
 from tinygrad_mlp.compiler.native.ir import I32, I64, Function, Index, Value
 from tinygrad_mlp.compiler.planning.memory import aligned
 from tinygrad_mlp.compiler.planning.places import address
@@ -141,12 +140,9 @@ class Pool:
 
     def __init__(self) -> None:
         self._worker, self.dispatcher = machine.load([_worker(), _dispatcher()]).values()
-        self._words = aligned((_SEATS + machine.MOST_THREADS * _SEAT,), I64)
+        self._words = aligned((_SEATS + limits.MOST_THREADS * _SEAT,), I64)
         self.address = address(self._words)
-        self._blas = [library.get_num_threads for library in blas.controller().lib_controllers]
-        cores = machine.host().cores
-        asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
-        self.most = max(1, min(cores, int(asked) if asked.isdigit() else cores))
+        self.most, self._blas = limits.standing(), limits.changing()
         self._forget_workers()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_workers)

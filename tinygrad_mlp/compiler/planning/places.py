@@ -1,5 +1,6 @@
 """Where values live: buffers, and strided places inside them."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.core.op import Op, Shape
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Buffer:
     """Memory: the array at `position` in each call, a constant, or else room for a temporary."""
 
@@ -30,7 +31,10 @@ class Buffer:
 
     @property
     def home(self) -> "Buffer":
-        return self if self.alias is None else self.alias.home
+        buffer = self
+        while buffer.alias is not None:
+            buffer = buffer.alias
+        return buffer
 
 
 class Place(NamedTuple):
@@ -71,8 +75,7 @@ class Place(NamedTuple):
 
     def core(self) -> "Place":
         """Without its axes of length 1. Places with equal cores hold the same entries in the same order."""
-        kept = [i for i, n in enumerate(self.shape) if n != 1]
-        return self.picked(kept)
+        return self.picked([i for i, n in enumerate(self.shape) if n != 1]) if 1 in self.shape else self
 
     def picked(self, axes: Sequence[int]) -> "Place":
         shape, strides = self.shape, self.strides
@@ -92,16 +95,12 @@ class Place(NamedTuple):
             return self.picked(params["axes"])
         if op is ops.broadcast_op:
             return self.stretched(params["shape"])
-        ghost = as_strided(_ORIGIN, self.shape, self.strides, writeable=False)
-        if op is ops.getitem_op:
-            key = params["key"]
-            view = ghost[key if any(part is ... for part in key) else (*key, ...)]
-        else:
-            try:
-                view = ghost.reshape(params["shape"], copy=False)
-            except ValueError:
-                return None
-        return Place(self.buffer, self.offset + address(view) - address(_ORIGIN), view.shape, view.strides)
+        if op is ops.getitem_op:  # before Python 3.12 a slice has no hash
+            key = tuple((x.start, x.stop, x.step) if type(x) is slice else x for x in params["key"])
+            offset, shape, strides = _part(self.shape, self.strides, key)
+            return Place(self.buffer, self.offset + offset, shape, strides)
+        layout = _reshaped(self.shape, self.strides, tuple(params["shape"]))
+        return layout and Place(self.buffer, self.offset, *layout)
 
     def over(self, memory: NDArray[Any]) -> NDArray[Any]:
         """This place as an array, given its buffer's memory."""
@@ -114,6 +113,22 @@ class Place(NamedTuple):
 _ORIGIN = np.zeros(1, np.uint8)
 
 
+@functools.lru_cache(1024)
+def _part(shape: Shape, strides: Shape, key: tuple[Any, ...]) -> tuple[int, Shape, Shape]:
+    key = tuple(slice(*x) if type(x) is tuple else x for x in key)
+    view = as_strided(_ORIGIN, shape, strides, writeable=False)[key if ... in key else (*key, ...)]
+    return address(view) - address(_ORIGIN), view.shape, view.strides
+
+
+@functools.lru_cache(1024)
+def _reshaped(shape: Shape, strides: Shape, wanted: Shape) -> tuple[Shape, Shape] | None:
+    try:
+        view = as_strided(_ORIGIN, shape, strides, writeable=False).reshape(wanted, copy=False)
+    except ValueError:
+        return None
+    return view.shape, view.strides
+
+
 def address(array: NDArray[Any]) -> int:
     return array.__array_interface__["data"][0]  # type: ignore[no-any-return]
 
@@ -121,10 +136,15 @@ def address(array: NDArray[Any]) -> int:
 def whole(buffer: Buffer, shape: Shape, by_columns: bool = False) -> Place:
     if by_columns:
         return whole(buffer, shape[::-1]).T
-    return Place(buffer, 0, shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))))
+    return Place(buffer, 0, shape, _row_strides(shape))
 
 
-@dataclass(eq=False)
+@functools.lru_cache(1024)
+def _row_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+
+
+@dataclass(eq=False, slots=True)
 class Task:
     """One op, reading places and writing one."""
 
@@ -136,7 +156,7 @@ class Task:
 
     @property
     def written(self) -> list[Buffer]:
-        return [place.buffer for place in (self.out, *self.also)]
+        return [self.out.buffer, *(place.buffer for place in self.also)] if self.also else [self.out.buffer]
 
     @property
     def shape(self) -> Shape:
@@ -145,4 +165,5 @@ class Task:
 
     def operands(self) -> list[Place]:
         """Its inputs as its loops see them, if it is elementwise or a reduction."""
-        return [arg.stretched(self.shape).core() for arg in self.args]
+        shape = self.shape
+        return [arg.stretched(shape).core() for arg in self.args]
