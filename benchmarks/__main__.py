@@ -5,7 +5,7 @@ import compileall
 import importlib.resources
 from pathlib import Path
 
-from benchmarks import cold, derivatives, drawn, extras, fashion, growth, steps
+from benchmarks import cold, derivatives, drawn, extras, fashion, growth, models, programs, steps
 from benchmarks.race import stop_all
 from benchmarks.report import Report
 from benchmarks.workloads import STANDARD
@@ -17,6 +17,9 @@ SECTIONS = {
     "first-call": (cold.first_call, STANDARD),
     "memory": (cold.memory, STANDARD),
     "drawn": (drawn.run, []),
+    "programs": (programs.run, models.MODELS),
+    "programs-cold": (programs.first_call, models.MODELS),
+    "pytensor": (programs.pytensor, models.MODELS),
     "derivatives": (derivatives.run, dict.fromkeys(name for row in derivatives.PROBLEMS for name in row[:2])),
     "extras": (extras.run, extras.PARTS),
     "loops": (extras.loops, []),
@@ -25,7 +28,7 @@ SECTIONS = {
 
 
 def parse() -> argparse.Namespace:
-    listing = "\n".join(f"  {name:12} {' '.join(rows)}" for name, (_, rows) in SECTIONS.items())
+    listing = "\n".join(f"  {name:14} {' '.join(rows)}" for name, (_, rows) in SECTIONS.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
@@ -37,7 +40,7 @@ def parse() -> argparse.Namespace:
     add("--only", nargs="+", metavar="ROW", help="run these rows only")
     add("--interface", nargs="+", choices=steps.INTERFACES, help="in steps, run these interfaces only")
     add("--rounds", type=int, default=5, help="timed rounds for each contender (default: 5)")
-    add("--seed", type=int, default=0, help="of the drawn workloads (default: 0)")
+    add("--seed", type=int, default=0, help="of the drawn workloads and programs (default: 0)")
     add("--count", type=int, default=24, help="of the drawn workloads (default: 24)")
     add("--out", type=Path, default="build/benchmarks", help="folder for the results (default: %(default)s)")
     add(

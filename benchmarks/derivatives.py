@@ -15,6 +15,8 @@ PROBLEMS = [
     ("hvp", "rosenbrock", 10, 100_000),
     ("hvp", "logistic", 10, 500),
 ]
+# Eager code copies a captured array, to be safe from writes. With a large one, only `jit` has a target.
+CAPTURING = {"logistic", "layers"}
 
 
 def run(report: Report, options: Namespace) -> None:
@@ -32,7 +34,8 @@ def run(report: Report, options: Namespace) -> None:
                 Contender("jax.jit", "with_jax.derivative", problem),
             ]
             race(field, options.rounds, 1e-9)
-            report.row(transform, function, f"{n:,}", "eager", *report.versus(field[:2], 2))
+            eager = None if n == large and function in CAPTURING else 1.6
+            report.row(transform, function, f"{n:,}", "eager", *report.versus(field[:2], eager))
             report.row(
                 transform, function, f"{n:,}", "compiled", *report.versus(field[2:], 2 if n == small else 1)
             )

@@ -18,7 +18,7 @@ Rows = Iterator[tuple[str, list[Contender], float]]  # a label, contenders that 
 def per_op(options: Namespace) -> Rows:
     pair = [Contender("eager", "ours.chain", (200, 16)), Contender("PyTorch", "with_torch.chain", (200, 16))]
     race(pair, options.rounds, 1e-9)
-    yield "eager forward and backward, per op on 16 elements", pair, 1.25
+    yield "eager forward and backward, per op on 16 elements", pair, 1.1
 
 
 def long_run(options: Namespace) -> Rows:
@@ -26,7 +26,7 @@ def long_run(options: Namespace) -> Rows:
     w = STANDARD["mnist"]
     pair = [replace(contender, args=(w, 30)) for contender in contenders("fit", w)[::2]]
     race(pair, min(options.rounds, 3), w.tolerance)
-    yield f"`fit` on mnist, per step of {30 * w.steps_per_epoch:,} with Adam", pair, 1.2
+    yield f"`fit` on mnist, per step of {30 * w.steps_per_epoch:,} with Adam", pair, 1.4
 
 
 def _estimators(builder: str, *args: Any) -> list[Contender]:

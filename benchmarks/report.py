@@ -16,7 +16,17 @@ from benchmarks.peak import CORES, peak_flops
 from benchmarks.race import Contender
 
 COLUMNS = ("ours", "peer", "peer's time", "ratio", "target", "verdict")
-_PACKAGES = {"tinygrad_mlp", "numpy", "llvmlite", "jax", "torch", "scikit-learn", "autograd", "mygrad"}
+_PACKAGES = {
+    "tinygrad_mlp",
+    "numpy",
+    "llvmlite",
+    "jax",
+    "torch",
+    "scikit-learn",
+    "autograd",
+    "mygrad",
+    "pytensor",
+}
 
 
 def figure(x: float) -> str:
@@ -65,8 +75,10 @@ class Report:
     def row(self, *cells: Any) -> None:
         self.write("| " + " | ".join(map(str, cells)) + " |")
 
-    def judge(self, ratio: float, target: float, at_most: bool = False) -> list[str]:
+    def judge(self, ratio: float, target: float | None, at_most: bool = False) -> list[str]:
         """The cells for ratio, target and verdict. Every verdict counts towards the closing line."""
+        if target is None:
+            return ["" if np.isnan(ratio) else f"{figure(ratio)}×", "", ""]
         met = ratio <= target if at_most else ratio >= target
         self.verdicts.append("failed" if np.isnan(ratio) else "met" if met else "missed")
         shown = "" if np.isnan(ratio) else f"{figure(ratio)}×"
@@ -76,7 +88,7 @@ class Report:
             "met" if met else f"**{self.verdicts[-1]}**",
         ]
 
-    def versus(self, contenders: Sequence[Contender], target: float) -> list[str]:
+    def versus(self, contenders: Sequence[Contender], target: float | None) -> list[str]:
         """The cells under `COLUMNS`, for the first contender against the fastest of the others."""
         ours, peer = contenders[0], fastest(contenders[1:])
         lost = [

@@ -11,8 +11,8 @@ from benchmarks.workloads import STANDARD, Workload, chosen
 
 # Each interface's title, and its targets in the order of STANDARD.
 INTERFACES = {
-    "fit": ("fit, native, against a lax.scan epoch", (10, 2.5, 2, 2.5, 1.2, 1.1)),
-    "jit": ("jit step, native, against jax.jit", (4, 3, 2, 3, 1.5, 1.1)),
+    "fit": ("fit, native, against a lax.scan epoch", (12, 3, 3, 3, 1.4, 1.1)),
+    "jit": ("jit step, native, against jax.jit", (4, 3, 2.5, 3.5, 1.7, 1.1)),
     "numpy": ("jit step, NumPy only, against hand-written NumPy", (2, 2, 1.5, 2, 1.2, 1)),
     "eager": ("eager step, against PyTorch eager", (2, 1.8, 1.3, 1.5, 0.9, 0.8)),
 }

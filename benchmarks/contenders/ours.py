@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import tinygrad_mlp as tm
-from benchmarks import functions
+from benchmarks import functions, models
 from benchmarks.worker import Trial
 from benchmarks.workloads import MOMENTUM, WEIGHT_DECAY, Workload
 
@@ -109,6 +109,15 @@ def derivative(transform: str, function: str, n: int, compiled: bool) -> Trial:
     f, args = functions.problem(np, transform, function, n)
     derived = partial(tm.hvp, f) if transform == "hvp" else getattr(tm, transform)(f)
     return Trial(partial(tm.jit(derived, backend="native") if compiled else derived, *args))
+
+
+def program(name: str, seed: int, large: bool) -> Trial:
+    lower = partial(tm.solve_triangular, lower=True)
+    (f, args), _ = models.problem(
+        models.Library(np, tm.grad, tm.vmap, tm.scan, tm.softmax, lower), name, seed, large
+    )
+    call = partial(tm.jit(f, backend="native"), *args)
+    return Trial(call, lambda: models.joined(call()))
 
 
 def scipy_gradient(n: int) -> Trial:

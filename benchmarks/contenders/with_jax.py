@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import solve_triangular
 
-from benchmarks import functions
+from benchmarks import functions, models
 from benchmarks.worker import Trial
 from benchmarks.workloads import MOMENTUM, WEIGHT_DECAY, Workload
 
@@ -148,6 +149,15 @@ def derivative(transform: str, function: str, n: int) -> Trial:
 
     compiled = _jit(hvp if transform == "hvp" else getattr(jax, transform)(f))
     return Trial(lambda: compiled(*args).block_until_ready())
+
+
+def program(name: str, seed: int, large: bool, unroll: int = 1) -> Trial:
+    _configure("float64")  # which leaves float32 arrays as they are
+    scan, lower = partial(jax.lax.scan, unroll=unroll), partial(solve_triangular, lower=True)
+    library = models.Library(jnp, jax.grad, jax.vmap, scan, jax.nn.softmax, lower)
+    (f, args), _ = models.problem(library, name, seed, large)
+    compiled, args = _jit(f), jax.device_put(args)
+    return Trial(lambda: jax.block_until_ready(compiled(*args)), lambda: models.joined(compiled(*args)))
 
 
 def scipy_gradient(n: int) -> Trial:
