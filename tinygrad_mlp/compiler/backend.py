@@ -62,14 +62,25 @@ def _built(routine: Routine, native: bool) -> Run:
         runs = [list(run) for _, run in itertools.groupby(steps, lambda step: step.kind == "numpy")]
         segments = kernels.build(steps, [run for run in runs if run[0].kind != "numpy"])
         if segments is not None:
-            if len(runs) == 1 and segments:
-                return segments[0]
             remaining = iter(segments)
-            return _driver(
-                routine, steps, [run if run[0].kind == "numpy" else next(remaining) for run in runs]
-            )
+            parts = [run if run[0].kind == "numpy" else next(remaining) for run in runs]
+            run = segments[0] if len(parts) == len(segments) == 1 else _driver(routine, steps, parts)
+            return _with_second_opinion(run, routine) if _has_linear_algebra(routine) else run
     steps = _planned(routine, None)
     return _driver(routine, steps, [steps])
+
+
+def _has_linear_algebra(routine: Routine) -> bool:
+    return any(
+        _has_linear_algebra(x.params["repeat"].step) if x.op is loop_op else x.op and x.op.kind == "matrices"
+        for x in routine.values
+    )
+
+
+def _with_second_opinion(run: Run, routine: Routine) -> Run:
+    """Native code gives up on a nearly singular matrix, so that it is LAPACK that says whether to raise."""
+    on_numpy = functools.cache(lambda: _built(routine, native=False))
+    return lambda arrays, repeats: any(run(arrays, 1) and on_numpy()(arrays, 1) for _ in range(repeats))
 
 
 def _driver(routine: Routine, steps: list[Step], parts: list[list[Step] | Run]) -> Run:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd import ops, quick
+from tinygrad_mlp.autograd.ops.keys import full_key
 from tinygrad_mlp.autograd.ops.zeros import has_nan
 from tinygrad_mlp.autograd.transforms.loops import loop_op
 from tinygrad_mlp.compiler.emitter.views import Views
@@ -25,7 +26,7 @@ class Calls(Views):
         self._finite: set[Buffer] = set()  # values that an earlier line has checked
 
     def lines(self, task: Task) -> list[str]:
-        if can_fail(task.op, len(task.args)):  # eager code will raise it again, where the user can catch it
+        if can_fail(task.op, task.params):  # eager code will raise it again, where the user can catch it
             return ["try:", *indented(self._lines(task)), "except Exception: return True"]
         return self._lines(task)
 
@@ -177,6 +178,11 @@ class Calls(Views):
         return [
             f"{self.array(task.out)}[...] = {self.array(task.args[0])}.take({self.array(task.args[1])}, 0)"
         ]
+
+    def _setitem(self, task: Task) -> list[str]:
+        values, *arrays = map(self.array, task.args)
+        index = f"{self._source.name(full_key)}({self._source.name(task.params['key'])}, {as_tuple(arrays)})"
+        return [f"{self.array(task.out)}[{index}] = {values}"]
 
     def _scatter(self, task: Task) -> list[str]:
         args = ", ".join(map(self.array, [task.out, *task.args]))

@@ -26,7 +26,7 @@ class _Format(NamedTuple):
 _FORMATS = {F32: _Format(I32, 23, 127, (-104, 89), 5, 4), F64: _Format(I64, 52, 1023, (-746, 710), 10, 10)}
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Even and odd powers apart, which halves the chain of dependent operations."""
 
     def horner(y: Value, terms: Sequence[float]) -> Value:
@@ -40,30 +40,35 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 @functools.cache
-def _exp_series(terms: int) -> list[float]:
-    """(exp(r) - 1 - r) / r² for |r| ≤ ln 2 / 2. Each Taylor term past `terms` is folded into the lower ones,
-    by taking away the multiple of a Chebyshev polynomial that cancels it."""
-    reach, size = math.log(2) / 2, terms + 2
-    series = np.array([1 / math.factorial(k + 2) for k in range(size)])
+def economised(series: tuple[float, ...], terms: int, reach: float) -> list[float]:
+    """A shorter power series for |x| ≤ `reach`. Each term past `terms` is folded into the lower ones, by
+    taking away the multiple of a Chebyshev polynomial that cancels it."""
+    size, left = len(series), np.array(series)
     chebyshev = [np.eye(size)[0], np.eye(size)[1] / reach]
     while len(chebyshev) < size:
         chebyshev.append(np.roll(chebyshev[-1], 1) * 2 / reach - chebyshev[-2])
-    for k in range(terms, size):
-        series -= series[k] / chebyshev[k][k] * chebyshev[k]
-    return series[:terms].tolist()  # type: ignore[no-any-return]
+    for k in reversed(range(terms, size)):
+        left -= left[k] / chebyshev[k][k] * chebyshev[k]
+    return left[:terms].tolist()  # type: ignore[no-any-return]
+
+
+def nearest_integer(x: Value, factor: float, offset: int = 0) -> tuple[Value, Value]:
+    """The whole number n nearest to `x * factor`, and an integer that ends in the bits of n + offset."""
+    form = _FORMATS[x.dtype]
+    rounder = 1.5 * 2.0**form.mantissa + offset  # adding it leaves the nearest integer in the low bits
+    shifted = x.fma(factor, rounder)
+    return shifted - rounder, shifted.bits_as(form.integer)
 
 
 def _reduced(x: Value, offset: int, rate: int = 1, flattens: bool = False) -> tuple[Value, Value]:
     """With rate x = n ln 2 + r and |r| ≤ ln 2 / 2: an integer that ends in the bits of n + offset, and
     (exp(r) - 1) / rate."""
-    form = _FORMATS[x.dtype]
-    rounder = 1.5 * 2.0**form.mantissa + offset  # adding it leaves the nearest integer in the low bits
-    shifted = x.fma(rate / math.log(2), rounder)
-    n = shifted - rounder
+    n, bits = nearest_integer(x, rate / math.log(2), offset)
     # The error of ln 2 in one part grows with n, which does not show in a function that flattens out.
     r = n.fma(-math.log(2) / rate, x) if flattens else n.fma(-_LN2_LOW / rate, n.fma(-_LN2_HIGH / rate, x))
-    series = _polynomial(r, [c * rate ** (k + 1) for k, c in enumerate(_exp_series(form.exp_terms))])
-    return shifted.bits_as(form.integer), series.fma(r * r, r)
+    terms = _FORMATS[x.dtype].exp_terms
+    tail = economised(tuple(1 / math.factorial(k + 2) for k in range(terms + 2)), terms, math.log(2) / 2)
+    return bits, polynomial(r, [c * rate ** (k + 1) for k, c in enumerate(tail)]).fma(r * r, r)
 
 
 def _with_exponent(bits: Value, dtype: np.dtype[Any]) -> Value:
@@ -107,7 +112,7 @@ def log(x: Value) -> Value:
     # log(1 + f) = 2 atanh(s) with s = f / (2 + f), and 2s = f - s f keeps the leading term exact.
     s = f / (f + 2)
     z = s * s
-    tail = _polynomial(z, [2 / (2 * k + 1) for k in range(1, form.log_terms + 1)]).fma(z, -f)
+    tail = polynomial(z, [2 / (2 * k + 1) for k in range(1, form.log_terms + 1)]).fma(z, -f)
     result = exponent.fma(_LN2_HIGH, s.fma(tail, exponent * _LN2_LOW) + f)
     unusual = x.test("==", 0).select(-math.inf, (x < 0).select(math.nan, x))
     return ((x > 0) & (x < math.inf)).select(result, unusual)
@@ -117,3 +122,8 @@ def log1p(x: Value) -> Value:
     u = x + 1
     lost = ((u > 0) & (u < math.inf)).select((x - (u - 1)) / u, 0)  # what rounding 1 + x dropped
     return u.test("==", 1).select(x, log(u) + lost)
+
+
+def logaddexp(a: Value, b: Value) -> Value:
+    gap = a.test("==", b).select(0, (a - b).intrinsic("fabs"))  # equal infinities have no difference
+    return a.at_least(b) + log1p(exp(-gap))

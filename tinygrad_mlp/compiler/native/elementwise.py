@@ -8,18 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.compiler.native import elementary
+from tinygrad_mlp.compiler.native import elementary, libm, trigonometry
 from tinygrad_mlp.compiler.native.ir import BOOL, F32, F64, Value
 from tinygrad_mlp.compiler.planning.places import Task
 
 Form = Callable[..., Any]
-# On this few entries, the C library one entry at a time beats a trip back to NumPy.
-_C_LIBRARY_UP_TO = 16
-_C_LIBRARY = {
-    "power": "pow", "sin": "sin", "cos": "cos", "tan": "tan", "sinh": "sinh", "cosh": "cosh",
-    "arctan": "atan", "arcsin": "asin", "arccos": "acos", "arctan2": "atan2",
-    "log2": "log2", "log10": "log10",
-}  # fmt: skip
+# On this few entries, the C library beats a trip back to NumPy, which may have vector code.
+_C_LIBRARY_UP_TO = 256
 
 
 def _extreme(bound: Form) -> Form:
@@ -47,12 +42,21 @@ def _checked(x: Value, ok: Value) -> Value:
     return x
 
 
-def _by_lane(name: str, *values: Value) -> Value:
-    x = values[0]
-    name += "f" * (x.dtype == F32)
-    return x.function.pack(
-        [x.function.call(name, [v.lane(i) for v in values], x.dtype) for i in range(x.lanes)], x.lanes
-    )
+def _divided(a: Value, b: Value) -> tuple[Value, Value]:
+    """Python's `divmod` of integers, and as in NumPy 0 for a divisor of 0."""
+    zero = b.test("==", 0)
+    negated = b.test("==", -1) & (a.dtype.kind == "i")  # the processor traps on the least integer over -1
+    divisor = (zero | negated).select(1, b)
+    quotient, rest = a / divisor, a % divisor
+    short = rest.test("!=", 0) & ((rest ^ divisor) < 0)
+    quotient = zero.select(0, negated.select(-a, short.select(quotient - 1, quotient)))
+    return quotient, short.select(rest + divisor, rest)
+
+
+def _remainder(a: Value, b: Value) -> Value:
+    rest = libm.call("fmod", a, b)
+    moved = (rest < 0).test("!=", b < 0).select(rest + b, rest)
+    return rest.test("==", 0).select(a.like(0).intrinsic("copysign", b), moved)
 
 
 _FOR_ANY: dict[str, Form] = {
@@ -92,25 +96,39 @@ _FOR_FLOATS: dict[str, Form] = {
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "floor": lambda x: x.intrinsic("floor"),
     "ceil": lambda x: x.intrinsic("ceil"),
+    "trunc": lambda x: x.intrinsic("trunc"),
+    "rint": lambda x: x.intrinsic("rint"),
     "sign": lambda x: (x > 0).select(1, (x < 0).select(-1, x.intrinsic("fabs"))),
+    "remainder": _remainder,
     "isnan": lambda x: x.either_nan(x),
     "isinf": lambda x: x.intrinsic("fabs").test("==", math.inf),
     "isfinite": lambda x: x.intrinsic("fabs") < math.inf,
-    "exp": elementary.exp,
-    "expm1": elementary.expm1,
-    "log": elementary.log,
-    "log1p": elementary.log1p,
-    "tanh": elementary.tanh,
 }
-_FOR_INTEGERS = _FOR_ANY | _FOR_NUMBERS | _FOR_BITS | {"right_shift": _shifted_right}
+_SERIES: dict[str, Form] = {
+    **{name: getattr(elementary, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "logaddexp")},
+    **{
+        name: getattr(trigonometry, name)
+        for name in ("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2")
+    },
+}
+_FOR_INTEGERS: dict[str, Form] = {
+    **_FOR_ANY,
+    **_FOR_NUMBERS,
+    **_FOR_BITS,
+    "right_shift": _shifted_right,
+    "floor_divide": lambda a, b: _divided(a, b)[0],
+    "remainder": lambda a, b: _divided(a, b)[1],
+    "absolute": lambda x: (x < 0).select(-x, x),
+    "sign": lambda x: (x > 0).select(1, (x < 0).select(-1, x)),
+}
 _BY_KIND = {
-    "f": _FOR_ANY | _FOR_NUMBERS | _FOR_FLOATS,
+    "f": _FOR_ANY | _FOR_NUMBERS | _FOR_FLOATS | _SERIES,
     "i": _FOR_INTEGERS,
     "u": _FOR_INTEGERS,
-    "b": _FOR_ANY | _FOR_BITS,
+    "b": _FOR_ANY | _FOR_BITS | {"add": operator.or_, "multiply": operator.and_},
 }
 _COMBINED_BY = {"sum": "add", "max": "maximum", "min": "minimum"}
-COSTLY = {"exp", "expm1", "log", "log1p", "tanh", *_C_LIBRARY}
+COSTLY = {*_SERIES, *libm.NAMES}
 
 
 def has_dtype(dtype: np.dtype[Any]) -> bool:
@@ -124,8 +142,8 @@ def form_of(task: Task) -> Form | None:
         return _BY_KIND[task.out.dtype.kind].get(_COMBINED_BY.get(name, ""))
     if name not in ("where", "checked") and any(arg.dtype != dtype for arg in task.args):
         return None
-    if name in _C_LIBRARY and dtype.kind == "f" and task.out.size <= _C_LIBRARY_UP_TO:
-        return functools.partial(_by_lane, _C_LIBRARY[name])
+    if name in libm.NAMES and dtype.kind == "f" and task.out.size <= _C_LIBRARY_UP_TO:
+        return functools.partial(libm.call, libm.NAMES[name])
     return _BY_KIND[dtype.kind].get(name)
 
 

@@ -18,6 +18,7 @@ _FLOAT_TESTS = {"<": "olt", "<=": "ole", ">": "ogt", ">=": "oge", "==": "oeq", "
 _INTEGER_TESTS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 # Without the width, LLVM would split 512-bit vectors on processors where it prefers narrower ones.
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512"'
+_RARE = ', !prof !{!"branch_weights", i32 1, i32 100000}'
 
 
 @functools.cache
@@ -59,6 +60,7 @@ class Value:
     __sub__, __rsub__ = _operator("fsub", "sub")
     __mul__, __rmul__ = _operator("fmul", "mul")
     __truediv__, __rtruediv__ = _operator("fdiv", "sdiv", "udiv")
+    __floordiv__ = __truediv__  # for indices, which are not negative
     __mod__, __rmod__ = _operator("frem", "srem", "urem")
     __and__, __rand__ = _operator("", "and")
     __or__, __ror__ = _operator("", "or")
@@ -332,14 +334,26 @@ class Function:
         self._block = block
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Value, rare: bool = False) -> Iterator[None]:
         then, after = self._fresh("b"), self._fresh("b")
-        self.emit(f"br {condition}, label %{then}, label %{after}")
+        self.emit(f"br {condition}, label %{then}, label %{after}{_RARE * rare}")
         self._begin(then)
         yield
         if not self._lines[-1].startswith("ret "):
             self.emit(f"br label %{after}")
         self._begin(after)
+
+    def rarely(self, condition: Value, instead: Callable[[], Value], usual: Value) -> Value:
+        """`usual`, or else what `instead` computes, in code that is kept out of the way."""
+        before = self._block
+        with self.when(condition, rare=True):
+            other, inside = instead(), self._block
+        return self._merged([usual], before, [other], inside)[0]
+
+    def _merged(self, first: Sequence[Value], one: str, second: Sequence[Value], other: str) -> list[Value]:
+        """Where two blocks meet: the values from whichever has run."""
+        pairs = zip(first, second, strict=True)
+        return [a.derive(f"phi {a.type} [{a.text}, %{one}], [{b.text}, %{other}]") for a, b in pairs]
 
     def repeat(
         self, carried: Sequence[Value], body: Callable[..., tuple[Value, Sequence[Value]]]
@@ -378,3 +392,12 @@ class Function:
             return i < stop, [i, *following]
 
         return self.repeat([self.index(start), *carried], once)[1:]
+
+    def loop_if_any(
+        self, start: Index, stop: Index, body: Callable[..., Any], carried: Sequence[Value]
+    ) -> list[Value]:
+        """`loop`, for a range that may be empty."""
+        before = self._block
+        with self.when(self.index(start) < stop):
+            found, inside = self.loop(start, stop, body, carried), self._block
+        return self._merged(carried, before, found, inside)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.transforms.loops import loop_op
-from tinygrad_mlp.compiler.native import indexed, machine, products, runtime, tiling
+from tinygrad_mlp.compiler.native import indexed, linalg, machine, products, running, runtime, tiling
 from tinygrad_mlp.compiler.native.body import Kernel
 from tinygrad_mlp.compiler.native.elementwise import form_of, has_dtype
 from tinygrad_mlp.compiler.native.loops import write_loop
@@ -19,6 +19,7 @@ from tinygrad_mlp.compiler.planning.schedule import Kind, Step
 MOST_LINES = 60_000
 _SLIGHT, _MOST_JOINED = 512, 16
 _PRODUCTS = (ops.matmul_op, ops.sparing_matmul)
+_INDEXING = (ops.getitem_op, ops.scatter, ops.setitem_op)
 
 
 def kind_of(task: Task) -> Kind:
@@ -30,15 +31,19 @@ def kind_of(task: Task) -> Kind:
     ):
         return "numpy"
     if op in _PRODUCTS:
-        if len(task.out.shape) > 2 or task.out.dtype.kind != "f" or tiling.suits_blas(task):
+        if task.out.dtype.kind != "f" or tiling.suits_blas(task):
             return "numpy"
         return "kernel" if tiling.prefers_dot(task, machine.host()) else "product"
-    if op in (ops.getitem_op, ops.scatter):
+    if op in _INDEXING:
         return "kernel" if indexed.is_supported(task) else "numpy"
+    if op is ops.cumsum_op or (op.kind == "matrices" and linalg.is_supported(task)):
+        return "kernel"
     return "loop" if op.kind in ("elementwise", "reduce") and form_of(task) else "numpy"
 
 
 def _is_slight(step: Step) -> bool:
+    if step.head and step.head.op.kind == "matrices":
+        return False
     depth = step.head.args[0].shape[-1] if step.head and step.head.op in _PRODUCTS else 1
     return math.prod(step.shape) * depth <= _SLIGHT and len(step.tasks) <= 24
 
@@ -61,8 +66,12 @@ def _kernel(steps: list[Step]) -> Kernel:
             write_repeat(kernel, step.head)
         elif step.head.op in _PRODUCTS:
             products.write_dot(kernel, step.head, target)
-        else:
+        elif step.head.op in _INDEXING:
             indexed.write_indexed(kernel, step.head, target)
+        elif step.head.op is ops.cumsum_op:
+            running.write_cumsum(kernel, step.head, target)
+        else:
+            linalg.write_matrices(kernel, step.head, target)
     kernel.function.finish()
     return kernel
 

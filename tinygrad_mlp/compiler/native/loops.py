@@ -52,6 +52,12 @@ def merged(axes: Sequence[Axis]) -> list[Axis]:
     return result
 
 
+def axes_of(*places: Place) -> list[Axis]:
+    """The loops over places of one shape."""
+    sizes = places[0].shape
+    return merged([Axis(n, {p: p.strides[i] for p in places}) for i, n in enumerate(sizes) if n != 1])
+
+
 def lanes_for(target: Target, tasks: Sequence[Task]) -> int:
     dtypes = {place.dtype for task in tasks for place in (task.out, *task.args)}
     return target.lanes(F64 if F64 in dtypes else F32)

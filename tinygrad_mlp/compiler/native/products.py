@@ -1,8 +1,8 @@
 """Kernels for matrix products: loops over tiles, with the ops that follow the product run on each tile."""
 
 import functools
+import math
 from collections.abc import Callable
-from typing import Any
 
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.compiler.native import tiles, tiling
@@ -10,6 +10,7 @@ from tinygrad_mlp.compiler.native.body import Body, Kernel, Span, ceil_div, cost
 from tinygrad_mlp.compiler.native.ir import Index, Pointer
 from tinygrad_mlp.compiler.native.loops import overlapped
 from tinygrad_mlp.compiler.native.machine import Target
+from tinygrad_mlp.compiler.native.members import matrix, member, unravelled
 from tinygrad_mlp.compiler.planning.places import Place, Task
 from tinygrad_mlp.compiler.planning.schedule import Step
 
@@ -21,24 +22,31 @@ def write_dot(kernel: Kernel, task: Task, target: Target) -> None:
     plan = tiling.best_dot(task, target)
     assert plan is not None
     _, a, b = tiling.orientations(task)[plan.flipped]
-    out = task.out.T if plan.flipped else task.out
+    out = matrix(task.out).T if plan.flipped else matrix(task.out)
     (m, k), n = a.shape, b.shape[1]
     shape, sparing = (plan.rows, k, plan.columns), task.op is ops.sparing_matmul
     tile = tiles.dot_tile(
         a.dtype, shape, a.strides[0], b.strides[1], out.strides, target.lanes(a.dtype), sparing
     )
-    function, left, right, result = kernel.function, *map(kernel.pointer, (a, b, out))
+    places = [*task.args[:: -1 if plan.flipped else 1], task.out]
+    function, starts = kernel.function, list(map(kernel.pointer, places))
+    strips = (*task.out.shape[:-2], ceil_div(m, plan.rows))
 
-    def rows(i: Index) -> None:
+    def strip(number: Index) -> None:
+        *index, i = unravelled(number, strips)
+        left, right, result = (member(start, x, index) for start, x in zip(starts, places, strict=True))
+        top = overlapped(i * plan.rows, m, plan.rows)
+
         def columns(j: Index) -> None:
-            top, side = overlapped(i, m, plan.rows), overlapped(j, n, plan.columns)
+            side = overlapped(j, n, plan.columns)
             corner = result.at(top, out.strides[0]).at(side, out.strides[1])
             function.call(tile, [left.at(top, a.strides[0]), right.at(side, b.strides[1]), corner])
 
         function.loop(0, n, columns, step=plan.columns)
 
     # Where two chunks overlap, both write the same numbers.
-    function.loop(*kernel.share(m, tiling.chunks_for(plan.cycles), plan.rows), rows, step=plan.rows)
+    chunks = tiling.chunks_for(plan.cycles * math.prod(strips[:-1]))
+    function.loop(*kernel.share(math.prod(strips), chunks), strip)
 
 
 def write_outer(kernel: Kernel, step: Step, target: Target) -> None:
@@ -55,39 +63,45 @@ class _Outer:
         self.product = task.out.core()
         self.body = Body(self.kernel, step.body, step.kept, [self.product])
         present = [n != 1 for n in task.out.shape]
-        full = {
+        self.full = {
             p: p._replace(shape=task.out.shape, strides=spread(p.strides, present))
             for p in self.body.pointers
         }
-        self.plan = plan = tiling.best_outer(task, list(full.values()), target)
-        self.strides = {p: (x.T if plan.flipped else x).strides for p, x in full.items()}
+        self.plan = plan = tiling.best_outer(task, list(map(matrix, self.full.values())), target)
+        self.strides = {p: (matrix(x).T if plan.flipped else matrix(x)).strides for p, x in self.full.items()}
         _, self.a, self.b = tiling.orientations(task)[plan.flipped]
         self.sparing = task.op is ops.sparing_matmul
         self.lanes = target.lanes(self.a.dtype)
         m, n = self.a.shape[0], self.b.shape[1]
         cycles = plan.cycles + m * ceil_div(n, self.lanes) * cost(step.body) / 2
         in_place = not is_repeatable(self.body)
-        self.blocks = tiling.blocks(plan._replace(cycles=cycles), self.a, self.b, in_place, target.cores)
+        self.batch = task.out.shape[:-2]
+        self.chunks = tiling.chunks_for(cycles * math.prod(self.batch))
+        wanted = ceil_div(self.chunks, math.prod(self.batch))
+        self.blocks = tiling.blocks(plan, self.a, self.b, in_place, wanted, target.cores)
         self.bytes = m * n * self.a.dtype.itemsize
         # The fused ops run on each tile in turn, or on a small result at once, which keeps their loop busier.
         self.at_once = self.bytes <= _NEAR_BYTES and self.blocks.rows >= m and self.blocks.columns >= n
         self.held = (m, n) if self.at_once else (plan.rows, plan.columns)
         self.products = self.kernel.function.local(self.held[0] * self.held[1], self.a.dtype)
-        self.left, self.right = self.kernel.pointer(self.a), self.kernel.pointer(self.b)
+        self.factors = [(kernel.pointer(x), x) for x in task.args[:: -1 if plan.flipped else 1]]
 
     def write(self) -> None:
         blocks, m, n = self.blocks, self.a.shape[0], self.b.shape[1]
         down, across = ceil_div(m, blocks.rows), ceil_div(n, blocks.columns)
 
-        def block(u: Any) -> None:
-            if down == 1 or across == 1:
-                i = j = u
-            else:
-                i, j = (u / across, u % across) if blocks.by_rows else (u % down, u / down)
+        units = (*self.batch, *((down, across) if blocks.by_rows else (across, down)))
+
+        def block(number: Index) -> None:
+            *index, outer, inner = unravelled(number, units)
+            self.left, self.right = (member(start, x, index) for start, x in self.factors)
+            self.pointers = {p: member(start, self.full[p], index) for p, start in self.body.pointers.items()}
+            i, j = (outer, inner) if blocks.by_rows else (inner, outer)
             self._block(span(i, blocks.rows, m), span(j, blocks.columns, n))
 
-        count = down * across
-        self.kernel.function.loop(*self.kernel.share(count, count if blocks.shared else 1), block)
+        count = math.prod(units)
+        chunks = self.chunks if self.batch or self.chunks == 1 else count
+        self.kernel.function.loop(*self.kernel.share(count, chunks), block)
 
     def _block(self, rows: Span, columns: Span) -> None:
         function, plan, a, b = self.kernel.function, self.plan, self.a, self.b
@@ -114,7 +128,7 @@ class _Outer:
             if self.bytes >= _FAR_BYTES:
                 self._prefetch(first_row, first_column)
             panel = packed.at(j, k) if plan.packed else self.right.at(first_column, b.strides[1])
-            origin = self.products if direct is None else self.body.pointers[direct]
+            origin = self.products if direct is None else self.pointers[direct]
             in_turn = direct is None and not self.at_once
             tile = origin if in_turn else origin.at(first_row, apart).at(first_column)
             function.call(multiply, [self.left.at(first_row, a.strides[0]), panel, tile])
@@ -141,7 +155,7 @@ class _Outer:
 
     def _prefetch(self, row: Index, column: Index) -> None:
         """Fetch what the fused ops need of a tile, while it is multiplied."""
-        for place, pointer in self.body.pointers.items():
+        for place, pointer in self.pointers.items():
             down, across = self.strides[place]
             if down and across == 1:
                 fetch = tiles.prefetcher(
@@ -153,9 +167,7 @@ class _Outer:
         """Run the fused ops on one row of the held products, from column `start`."""
         function, columns, n, width = self.kernel.function, self.held[1], self.b.shape[1], self.lanes
         products = origin.at(row, columns)
-        rows = {
-            place: pointer.at(row, self.strides[place][0]) for place, pointer in self.body.pointers.items()
-        }
+        rows = {place: pointer.at(row, self.strides[place][0]) for place, pointer in self.pointers.items()}
 
         def point(j: Index, lanes: int = width) -> None:
             at = {

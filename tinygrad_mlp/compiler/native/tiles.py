@@ -1,18 +1,20 @@
 """The innermost pieces of a matrix product. Each is a function, shared by products of like shape."""
 
 import functools
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.autograd.core.op import Shape
-from tinygrad_mlp.compiler.native.ir import Function, Index, Value
+from tinygrad_mlp.compiler.native.ir import F32, Function, Index, Value
 from tinygrad_mlp.compiler.native.loops import overlapped, runs
 from tinygrad_mlp.compiler.planning.memory import CACHE_LINE
 
 _CACHED = 256
+_LONGEST_RUN = 4096
 _PIECE_BYTES = 16  # wider vectors are made of such pieces, and shuffles within them are the quick ones
 
 
@@ -37,7 +39,7 @@ def outer_tile(
             sums += [factor.fma(v, totals[i * len(starts) + j]) for j, v in enumerate(vectors)]
         return sums
 
-    totals = function.loop(0, depth, step, [function.constant(0, dtype, width)] * (rows * len(starts)))
+    totals = _summed(0, depth, 1, step, [function.constant(0, dtype, width)] * (rows * len(starts)))
     for n, total in enumerate(totals):
         tile.at(n // len(starts) * out + starts[n % len(starts)]).store(total)
     if sparing:
@@ -62,13 +64,27 @@ def dot_tile(
             right = [b.at(k).at(j, b_stride).load(width).padded(lanes, 0) for j in range(columns)]
             return [left[n % rows].fma(right[n // rows], total) for n, total in enumerate(totals)]
 
-        totals = function.loop(start, stop, step, totals, width)
+        totals = _summed(start, stop, width, step, totals)
     sums = [_lane_sums(totals[j * rows : (j + 1) * rows]) for j in range(columns)]
     for j, column in enumerate(sums):
         result.at(j, out[1]).store(column, out[0])
     if sparing:
         _mend(function, sums, shape, [a_stride, 1, 1, b_stride, *out])
     return function.finish()
+
+
+def _summed(start: int, stop: int, stride: int, step: Callable[..., Any], totals: list[Value]) -> list[Value]:
+    """The loop along the inner axis. A long one is added up in blocks, or float32 would lose its digits."""
+    function, terms = totals[0].function, (stop - start) // stride
+    if terms <= _LONGEST_RUN or totals[0].dtype != F32:
+        return function.loop(start, stop, step, totals, stride)
+    length = stride * math.isqrt(terms)
+
+    def block(first: Value, *sums: Value) -> list[Value]:
+        parts = function.loop(first, (first + length).at_most(stop), step, [x.like(0) for x in sums], stride)
+        return [x + part for x, part in zip(sums, parts, strict=True)]
+
+    return function.loop(start, stop, block, totals, length)
 
 
 def _lane_sums(vectors: Sequence[Value]) -> Value:

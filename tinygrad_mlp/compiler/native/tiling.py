@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tinygrad_mlp.compiler.native.body import ceil_div
 from tinygrad_mlp.compiler.native.machine import Target
+from tinygrad_mlp.compiler.native.members import matrix
 from tinygrad_mlp.compiler.planning.places import Place, Task
 
 # Past these, BLAS wins: it also splits the inner axis to fit the caches.
@@ -35,16 +36,15 @@ class Blocks(NamedTuple):
     rows: int
     columns: int
     by_rows: bool  # the order in which they are numbered, and so how threads divide them
-    shared: bool  # whether threads are worth it
 
 
 def suits_blas(task: Task) -> bool:
-    (m, k), n = task.args[0].shape, task.out.shape[1]
+    (m, k), n = task.args[0].shape[-2:], task.out.shape[-1]
     return 2 * m * k * n > _BLAS_FLOPS or (k > _BLAS_DEPTH and m * n > 1024)
 
 
 def orientations(task: Task) -> list[tuple[bool, Place, Place]]:
-    a, b = task.args
+    a, b = map(matrix, task.args)
     return [(False, a, b), (True, b.T, a.T)]
 
 
@@ -90,8 +90,9 @@ def chunks_for(cycles: float) -> int:
     return 1 << max(int(min(cycles / _CYCLES_PER_CHUNK, _MOST_CHUNKS)).bit_length() - 1, 0)
 
 
-def blocks(plan: Tiling, a: Place, b: Place, in_place: bool, cores: int) -> Blocks:
-    (m, k), n, wanted = a.shape, b.shape[1], chunks_for(plan.cycles)
+def blocks(plan: Tiling, a: Place, b: Place, in_place: bool, wanted: int, cores: int) -> Blocks:
+    """`wanted` is the number of pieces that threads could use."""
+    (m, k), n = a.shape, b.shape[1]
     tile_rows, panels = ceil_div(m, plan.rows), ceil_div(n, plan.columns)
     # Threads divide the longer side, so that the operand they all read is the smaller one. A weight that is
     # updated in place is divided as it lies in memory, which gives each the part that it reads going forward.
@@ -103,11 +104,11 @@ def blocks(plan: Tiling, a: Place, b: Place, in_place: bool, cores: int) -> Bloc
     # Each block packs its own panels, so those that pack are kept tall.
     down = (cores if by_rows else 1) if plan.packed else wanted if across == 1 else cores
     rows = ceil_div(tile_rows, min(wanted, down, tile_rows)) * plan.rows
-    return Blocks(rows, ceil_div(panels, across) * plan.columns, by_rows, wanted > 1)
+    return Blocks(rows, ceil_div(panels, across) * plan.columns, by_rows)
 
 
 def best_dot(task: Task, target: Target) -> Tiling | None:
-    a, b = task.args
+    a, b = map(matrix, task.args)
     (m, k), n = a.shape, b.shape[1]
     if a.strides[1] != 1 or b.strides[0] != 1 or k == 1:
         return None
@@ -127,4 +128,4 @@ def best_dot(task: Task, target: Target) -> Tiling | None:
 
 def prefers_dot(task: Task, target: Target) -> bool:
     dot = best_dot(task, target)
-    return dot is not None and dot.cycles < best_outer(task, [task.out], target).cycles
+    return dot is not None and dot.cycles < best_outer(task, [matrix(task.out)], target).cycles

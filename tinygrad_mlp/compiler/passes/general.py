@@ -57,7 +57,7 @@ def multiply_out(routine: Routine) -> None:
     values: list[Var] = []
     for value in routine.values:
         is_product = value.op in (ops.matmul_op, ops.sparing_matmul) and value.dtype.kind == "f"
-        if is_product and len(value.shape) == 2 and value.args[0].shape[1] == 1:
+        if is_product and value.args[0].shape[-1] == 1:
             values += _elementwise_product(value)
         values.append(value)
     routine.values = values

@@ -1,22 +1,27 @@
 """Drops the values that nothing needs. Inside a loop, that goes for its carries and results too."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.core.op import Op
+from tinygrad_mlp.autograd.core.op import Op, named
 from tinygrad_mlp.autograd.transforms.loops import loop_op, result_op
 from tinygrad_mlp.compiler.routine import Repeat, Routine
 from tinygrad_mlp.graph.body import Body
 from tinygrad_mlp.graph.program import Var
 
-_RAISING = {"checked", "one_hot", "solve", "inv", "cholesky"}
-_INDEXING = {"getitem": 1, "scatter": 1, "setitem": 2}  # and how many inputs come before the index arrays
+_CHECKING = {"checked", "one_hot"}
+_INDEXING = {"getitem", "scatter", "setitem"}
+# These fail only where eager code would not, or where another op has failed first.
+_NEVER_RAISING = (named("logabsdet"), named("det_sign"), ops.scatter, result_op)
 
 
-def can_fail(op: Op, inputs: int) -> bool:
-    """Whether the op may raise for some values of the right shapes."""
-    return op.kind == "opaque" or op.name in _RAISING or inputs > _INDEXING.get(op.name, inputs)
+def can_fail(op: Op, params: Mapping[str, Any]) -> bool:
+    """Whether the op may raise, or its kernel give up, for some values of the right shapes."""
+    if op.kind in ("opaque", "matrices") or op.name in _CHECKING:
+        return True
+    return op.name in _INDEXING and any(part is ops.ARRAY for part in params["key"])
 
 
 def drop_dead_values(routine: Routine) -> None:
@@ -31,7 +36,7 @@ def _must_run(value: Var) -> bool:
     assert value.op is not None
     if value.op is loop_op and "loop" in value.params:
         return any(map(_must_run, value.params["loop"].values))
-    return can_fail(value.op, len(value.args)) and value.op not in (ops.scatter, result_op)
+    return can_fail(value.op, value.params) and value.op not in _NEVER_RAISING
 
 
 def _live(

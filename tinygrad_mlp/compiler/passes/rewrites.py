@@ -1,17 +1,20 @@
 """The simplifier for a back end: which ops it takes whole, and cheaper forms that are equal to rounding."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.autograd import ops, quick
-from tinygrad_mlp.autograd.core.op import Op
+from tinygrad_mlp.autograd.core.op import Op, named
 from tinygrad_mlp.graph.canonical import Canonical
 from tinygrad_mlp.graph.program import Var
 from tinygrad_mlp.graph.simplify import can_stand_for
 
 _SCALINGS = (ops.multiply, ops.divide, ops.negative)
+_EXTREMES = {named("argmax"): np.max, named("argmin"): np.min}
+_LONGEST_RULE = 8  # in ops; looking further back would take time with the length of the program
 
 
 class Rewrites(Canonical):
@@ -26,6 +29,8 @@ class Rewrites(Canonical):
             return lambda g, share: share
         if op is ops.keep_zero and self._native and _is_multiple(e.args[1], e.args[0]):
             return lambda g, share: np.where(g == 0, 0, share)
+        if op in _EXTREMES and self._native and e.args[0].size and e.args[0].dtype.kind != "b":
+            return functools.partial(_position, _EXTREMES[op])
         is_softmax = op in (ops.softmax_op, ops.log_softmax_op) and e.params["axis"] == (1,)
         if is_softmax and not self._native and quick.adder(e.shape, e.dtype, (1,)) is not None:
             return None  # its forward is quicker than NumPy's calls for its parts
@@ -66,11 +71,22 @@ class Rewrites(Canonical):
         return self.constant(np.broadcast_to(True, e.shape)) if e.dtype == bool and a.equals(1) else None
 
 
+def _position(extreme: Callable[..., Any], x: Any, axis: int | None, keepdims: bool = False) -> Any:
+    """`argmax` or `argmin` as two reductions: the first place that holds the extreme, or a NaN."""
+    axes = range(x.ndim) if axis is None else [axis % x.ndim] if x.ndim else []
+    shape = [n if i in axes else 1 for i, n in enumerate(x.shape)]
+    numbers = np.arange(np.prod(shape, dtype=int), dtype=np.min_scalar_type(-x.size - 1)).reshape(shape)
+    found = (x == extreme(x, tuple(axes), keepdims=True)) | (x != x)
+    return np.min(np.where(found, numbers, numbers.size), tuple(axes), keepdims=keepdims)
+
+
 def _stays_zero(g: Var, share: Var) -> bool:
     """Whether `share` cannot be NaN where `g` is 0, so that `keep_zero(g, share)` has nothing to do."""
     if g.constant is not None and g.constant.all():
         return True
-    while share.op in _SCALINGS and share is not g:
+    for _ in range(_LONGEST_RULE):
+        if share is g or share.op not in _SCALINGS:
+            break
         factors = [a.constant for a in share.args[1:]]
         if not all(c is not None and np.isfinite(c).all() and c.all() for c in factors):
             return False
@@ -80,6 +96,8 @@ def _stays_zero(g: Var, share: Var) -> bool:
 
 def _is_multiple(share: Var, g: Var) -> bool:
     """Whether `share` is `g` times something. Then a test of `g` alone does what `keep_zero` does."""
-    while share is not g and share.op in _SCALINGS:
+    for _ in range(_LONGEST_RULE):
+        if share is g or share.op not in _SCALINGS:
+            break
         share = share.args[0]
     return share is g

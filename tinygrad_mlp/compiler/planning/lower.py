@@ -127,9 +127,12 @@ class _Lowering:
             ends, before = params["ends"], (slice(None),) * params["axis"]
             for piece, start, stop in zip(args, ends, ends[1:], strict=False):
                 self.copy(piece, part((*before, slice(start, stop))))
-        elif op is ops.setitem_op and _is_basic(params["key"]):
+        elif op is ops.setitem_op:
             self.copy(args[0], out)
-            self.copy(args[1], part(params["key"]))
+            if _is_basic(params["key"]):
+                self.copy(args[1], part(params["key"]))
+            else:
+                self.tasks.append(Task(op, args[1:], out, params))  # writes over what is there
         elif op is ops.scatter:
             zero = _constant(np.zeros((), value.dtype))
             filled = part(params["key"]) if _is_basic(params["key"]) else None

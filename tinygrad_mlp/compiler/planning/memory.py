@@ -1,5 +1,6 @@
 """Plans memory: results go straight to where they are stored, and temporaries share room."""
 
+import itertools
 import math
 from collections import defaultdict
 from typing import Any
@@ -44,7 +45,7 @@ class _Uses:
                     self.writes[buffer].append((index, task))
                 for place in task.args:
                     self.reads[place.buffer].append((index, task))
-                if can_fail(task.op, len(task.args)):
+                if can_fail(task.op, task.params):
                     self.last_failure = index
 
     def last(self, buffer: Buffer) -> int:
@@ -76,7 +77,7 @@ def _stored_directly(step: Step, steps: list[Step], uses: _Uses, fresh: set[int]
     if len(step.tasks) > 1 or task.op is not ops.copy_op or target.buffer.temporary:
         return False
 
-    def moves(source: Place) -> bool:
+    def can_move(source: Place) -> bool:
         if not _laid_like(source, target):
             return False
         start, writer = uses.writes[source.buffer][0]
@@ -85,21 +86,25 @@ def _stored_directly(step: Step, steps: list[Step], uses: _Uses, fresh: set[int]
             for arg in writer.args
             if arg.buffer is target.buffer
         )
-        readers = uses.reads[target.buffer]
-        if any(index >= start and not (reader is writer and in_place) for index, reader in readers):
+        later = itertools.takewhile(lambda use: use[0] >= start, reversed(uses.reads[target.buffer]))
+        if any(not (reader is writer and in_place) for _, reader in later):
             return False
-        if start <= uses.last_failure and target.buffer.position not in fresh:
-            return False
-        source.buffer.alias = target.buffer
-        # A chain of elementwise calls then runs in place, and one that passes its input on has nothing to do.
+        return start > uses.last_failure or target.buffer.position in fresh
+
+    def input_to_move(start: int, writer: Task) -> Place | None:
+        """A chain of elementwise calls then runs in place, and one that passes its input on does nothing."""
         passed = _passed_through(writer)
         chained = writer.args if steps[start].kind == "numpy" and writer.op.kind == "elementwise" else []
-        for arg in chained if passed is None else [passed]:
-            if len(uses.reads[arg.buffer]) == 1 and _laid_like(arg, writer.out) and moves(arg):
-                break
-        return True
+        alike = (x for x in (chained if passed is None else [passed]) if _laid_like(x, writer.out))
+        return next((x for x in alike if len(uses.reads[x.buffer]) == 1 and can_move(x)), None)
 
-    return moves(task.args[0])
+    if not can_move(task.args[0]):
+        return False
+    source: Place | None = task.args[0]
+    while source is not None:
+        source.buffer.alias = target.buffer
+        source = input_to_move(*uses.writes[source.buffer][0])
+    return True
 
 
 def _passed_through(task: Task) -> Place | None:

@@ -73,6 +73,7 @@ class Schedule:
         self._readers: dict[Buffer, list[Task]] = defaultdict(list)
         # Each with what waits before it, and the earliest step that they may join.
         self._waiting: dict[Task, tuple[list[Task], int]] = {}
+        self._complete: dict[Buffer, tuple[int, int]] = {}  # so many writers are done before this step
         self._outer: set[Task] = set()  # tasks whose result has the reduced shape
         self._last_failure = -1
 
@@ -92,7 +93,7 @@ class Schedule:
                 else:
                     fused.append(writers[0])
             else:
-                earliest = max([earliest, *(self._settle(writer) + 1 for writer in writers)])
+                earliest = max(earliest, self._after_writers(place.buffer))
         earlier = self._writers[task.out.buffer]
         # Pieces of one array, in any order if they are apart. Many pieces are those of a concatenation.
         for writer in earlier if len(earlier) < 3 else ():
@@ -118,7 +119,7 @@ class Schedule:
             task.op.kind == "reduce"
             or task.out.size == 1
             or len(waiting) >= _MOST_FUSED
-            or can_fail(task.op, len(task.args))
+            or can_fail(task.op, task.params)
         ):
             self._place([*waiting, task], earliest)
         else:
@@ -147,6 +148,14 @@ class Schedule:
                 if outside or not buffer.temporary or step.kind in ("kernel", "numpy"):
                     step.kept.add(buffer)
         return self.steps
+
+    def _after_writers(self, buffer: Buffer) -> int:
+        """The first step that finds all that has been written to `buffer` so far."""
+        count, step = self._complete.get(buffer, (0, 0))
+        for writer in self._writers[buffer][count:]:
+            count, step = count + 1, max(step, self._settle(writer) + 1)
+        self._complete[buffer] = count, step
+        return step
 
     def _settle(self, task: Task) -> int:
         """The step of `task`, which stops waiting now."""
@@ -204,7 +213,7 @@ class Schedule:
                 step.axes = _reduced_axes(task)
             if after or task.op.kind == "reduce":
                 self._outer.add(task)
-            if can_fail(task.op, len(task.args)):
+            if can_fail(task.op, task.params):
                 self._last_failure = max(self._last_failure, index)
 
 
