@@ -26,6 +26,7 @@ def target(request, monkeypatch):
     vector_bytes, registers, cores = request.param
     changed = dataclasses.replace(HOST, vector_bytes=vector_bytes, registers=registers, cores=cores)
     monkeypatch.setattr(machine, "host", lambda: changed)
+    monkeypatch.delattr("tinygrad_mlp.compiler.backend._driver")  # so nothing here is left to NumPy
 
 
 def whole_numbers(dtype, *shapes):
@@ -91,6 +92,52 @@ def test_loops_with_rows_and_columns_broadcast(m, n, dtype):
     np.testing.assert_array_equal(total.numpy(), x * column + row)
     for found, expected in zip(ours, f(x, row, column), strict=True):
         np.testing.assert_allclose(found, expected, rtol=40 * np.finfo(dtype).eps)
+
+
+@few
+@given(sides, sides, sides, dtypes, st.sampled_from([(3,), (2, 3), (5, 1)]), st.booleans())
+@example(2, 2, 2, "d", (2000,), False)  # threads share the members
+@example(129, 100, 65, "f", (2,), True)  # and the blocks of each
+@example(40, 100, 1, "f", (2, 3), True)  # dot products
+@example(5, 1, 7, "f", (3,), False)
+def test_batches_of_products(m, k, n, dtype, batch, turned):
+    a, b, bias = whole_numbers(
+        dtype, (*batch, m, k), (batch[-1], *((n, k) if turned else (k, n))), (*batch, 1, n)
+    )
+
+    def f(a, b, bias):
+        b = b.mT if turned else b
+        return (
+            a @ b,
+            np.maximum(-a @ b + bias, 0),
+            (2 * a @ b).swapaxes(0, -2).ravel(),
+            a[(0,) * len(batch)] @ b,
+        )
+
+    for found, expected in zip(tm.jit(f, "native")(a, b, bias), f(a, b, bias), strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
+@few
+@given(st.integers(1, 60), st.integers(1, 60), dtypes, st.sampled_from([(), (3,), (2, 2)]))
+@example(1, 1, "d", ())
+@example(101, 53, "d", ())  # several panels
+@example(9, 2, "f", (300,))  # threads
+def test_solves_and_factorisations(n, columns, dtype, batch):
+    rng = np.random.default_rng(0)
+    a = (np.linalg.qr(rng.normal(size=(*batch, n, n))).Q * rng.uniform(0.5, 2, n)).astype(dtype)
+    b = rng.normal(size=(*batch[1:], n, columns)).astype(dtype)
+    positive = np.tril(a @ a.mT + np.eye(n, dtype=dtype)) + np.triu(a, 1)  # only the lower triangle counts
+
+    def f(a, b, positive):
+        la = np.linalg
+        return la.solve(a, b), la.solve(a.mT, b), la.inv(a), *la.slogdet(a), la.cholesky(positive)
+
+    for found, expected in zip(tm.jit(f, "native")(a, b, positive), f(a, b, positive), strict=True):
+        assert found.dtype == expected.dtype
+        np.testing.assert_allclose(
+            found, expected, atol=1e4 * np.finfo(dtype).eps * max(abs(expected).max(), 1)
+        )
 
 
 def test_a_column_times_a_row_keeps_nan_and_has_no_negative_zero():

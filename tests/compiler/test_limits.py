@@ -109,6 +109,12 @@ def test_a_million_float32_rows_add_up(jit, columns):
         np.testing.assert_allclose(mean, 0.1, rtol=1e-5)
 
 
+def test_a_million_float32_gradients_add_up(jit):
+    rows, picks, b = np.ones((10**6, 4), np.float32), np.arange(10**6) % 4, np.ones(4, np.float32)
+    slope = jit(tm.grad(lambda b, rows, picks: ((rows + b).mean() + b[picks].mean()) * 2 + (rows @ b).mean()))
+    np.testing.assert_allclose(slope(b, rows, picks), 2, rtol=1e-4)
+
+
 @pytest.mark.parametrize("by_rows", [True, False])
 def test_a_native_product_a_million_deep_adds_up(by_rows):
     x = np.full((10**6, 3) if by_rows else (3, 10**6), 0.1, np.float32)

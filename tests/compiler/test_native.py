@@ -16,11 +16,11 @@ from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.compiler import blas
 from tinygrad_mlp.compiler.native import machine, pacing, threads
 
-FUNCTIONS = ["exp", "log", "tanh", "expm1", "log1p"]
+FUNCTIONS = ["exp", "log", "tanh", "expm1", "log1p", "sin", "cos", "tan", "arcsin", "arccos", "arctan"]
 
 
 def points(dtype, count):
-    """Every binade of both signs, the ordinary range, the edges of exp, and the special values."""
+    """Every binade of both signs, the ordinary range, the edges of exp and sin, and the special values."""
     rng, info = np.random.default_rng(0), np.finfo(dtype)
     patterns = np.frombuffer(rng.bytes(count * info.bits // 8), dtype)
     edges = np.log([float(info.max), float(info.tiny), float(info.smallest_subnormal), 1, np.e])
@@ -38,11 +38,13 @@ def points(dtype, count):
         info.smallest_subnormal,
         info.tiny / 7,
     ]
-    return np.concatenate([patterns, near.ravel().astype(dtype), np.array(special, dtype)])
+    # Multiples of π/2 cancel most digits: the first ones, and any up to where the C library takes over.
+    turns = np.concatenate([np.arange(count // 50), 2 ** rng.uniform(0, 21, count // 5) // 1]) * (np.pi / 2)
+    return np.concatenate([patterns, near, turns, rng.uniform(-1, 1, count // 2), special], None, dtype=dtype)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.parametrize(("dtype", "count"), [(np.float32, 300_000), (np.float64, 1500)])
+@pytest.mark.parametrize(("dtype", "count"), [(np.float32, 200_000), (np.float64, 1000)])
 @np.errstate(all="ignore")
 def test_within_four_ulp(name, dtype, count):
     x, function = points(dtype, count), getattr(np, name)
@@ -58,7 +60,21 @@ def test_within_four_ulp(name, dtype, count):
     else:
         with mpmath.workprec(120):
             for point, value in zip(x[usual].tolist(), ours[usual].tolist(), strict=True):
-                assert abs(value - getattr(mpmath, name)(point)) <= 4 * float(np.spacing(abs(value)))
+                assert abs(value - getattr(mpmath, name.replace("arc", "a"))(point)) <= 4 * float(
+                    np.spacing(abs(value))
+                )
+
+
+@pytest.mark.parametrize("name", ["arctan2", "logaddexp", "remainder", "power", "hypot"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@np.errstate(all="ignore")
+def test_functions_of_two_numbers(name, dtype):
+    info, function = np.finfo(dtype), getattr(np, name)
+    sizes = np.array([0, info.smallest_subnormal, 0.3, 1, 2.5, info.max, np.inf], dtype)
+    x = np.concatenate([sizes, -sizes, [dtype(np.nan)]])
+    ours, expected = tm.jit(function, "native")(x[:, None], x), function(x[:, None], x)
+    np.testing.assert_allclose(ours, expected, rtol=4 * info.eps, atol=info.smallest_subnormal)
+    assert (np.signbit(ours) == np.signbit(expected))[expected == expected].all()
 
 
 def test_extremes_pass_nan_on():

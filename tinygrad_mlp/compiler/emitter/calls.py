@@ -149,6 +149,8 @@ class Calls(Views):
         if (ones := quick.adder(x.shape, x.dtype, axes)) is not None:
             out = self.array(whole(task.out.buffer, (task.out.size,)))
             return [f"{self.array(x if axes[0] else x.T)}.dot({self._source.name(ones)}, {out})"]
+        if quick.needs_doubles(x.dtype, x.size // max(task.out.size, 1)):
+            return [self._forward(task)]
         return self._reduce(np.add, task)
 
     def _reduce(self, ufunc: Any, task: Task) -> list[str]:

@@ -1,23 +1,30 @@
 """Kernels that read, write or add rows at positions given by integer arrays. Every position is checked."""
 
+import math
+
 import numpy as np
 
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.ops.keys import Key
 from tinygrad_mlp.autograd.ops.keys import _place_of_arrays as place_of_arrays
 from tinygrad_mlp.compiler.native.body import Kernel
-from tinygrad_mlp.compiler.native.ir import I64
+from tinygrad_mlp.compiler.native.ir import F32, I64
 from tinygrad_mlp.compiler.native.loops import Addresses, Axis, Nest, axes_of, merged
 from tinygrad_mlp.compiler.native.machine import Target
 from tinygrad_mlp.compiler.native.tiling import chunks_for
 from tinygrad_mlp.compiler.planning.places import Task
+
+_MOST_TERMS = 1 << 15  # more may meet in one float32 entry than it can add up; `add_at` takes doubles
 
 
 def is_supported(task: Task) -> bool:
     plain = bool not in map(type, task.params["key"]) and all(
         index.dtype.kind in "iu" for index in task.args[1:]
     )
-    return plain and not (task.op is ops.scatter and task.out.dtype.kind == "b")
+    if task.op is not ops.scatter:
+        return plain
+    terms = math.prod(np.broadcast_shapes(*(index.shape for index in task.args[1:])))
+    return plain and task.out.dtype.kind != "b" and (task.out.dtype != F32 or terms <= _MOST_TERMS)
 
 
 def _indexed_axes(key: Key, ndim: int) -> list[int]:

@@ -29,7 +29,7 @@ class Rewrites(Canonical):
             return lambda g, share: share
         if op is ops.keep_zero and self._native and _is_multiple(e.args[1], e.args[0]):
             return lambda g, share: np.where(g == 0, 0, share)
-        if op in _EXTREMES and self._native and e.args[0].size and e.args[0].dtype.kind != "b":
+        if op in _EXTREMES and self._native and e.args[0].size:
             return functools.partial(_position, _EXTREMES[op])
         is_softmax = op in (ops.softmax_op, ops.log_softmax_op) and e.params["axis"] == (1,)
         if is_softmax and not self._native and quick.adder(e.shape, e.dtype, (1,)) is not None:
