@@ -1,130 +1,107 @@
-"""Whose a piece of Python code is, and what it can read, judged from its bytecode."""
+"""The names that a piece of code mentions.
+
+A *word* is a name and its use: `scale` is read, `step()` is only called, `last=` is only assigned. Every name
+in the code becomes a word. Instructions only narrow down whose attribute it is, so one that a new Python
+brings can make `jit` watch more, and never less.
+"""
 
 import dis
 import functools
-import os
-import sys
-import sysconfig
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 
 from tinygrad_mlp.autograd.errors import describe_line
 
-ENGINE = ("tinygrad_mlp.autograd", "tinygrad_mlp.graph", "tinygrad_mlp.compiler")
-# Their state is taken not to change what a step computes, so their code is not followed.
-_LIBRARIES = ("numpy", "scipy", "pandas", "sklearn", *ENGINE)
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
-_MEASURES = {"shape", "size", "ndim", "dtype"}
-_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF")
-_PUSHES = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
-_OPERATORS = {"@", "*", "/", "+", "-"}
-_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
+Path = tuple[str, ...]  # a variable, and the words for the attributes taken from it in turn
 
-
-@functools.lru_cache(maxsize=4096)
-def is_library(module: str, filename: str = "") -> bool:
-    if filename:
-        standard = filename.startswith((_STANDARD, "<frozen")) and "site-packages" not in filename
-    else:
-        standard = module.partition(".")[0] in sys.stdlib_module_names
-    return standard or any(f"{module}.".startswith(f"{name}.") for name in _LIBRARIES)
-
-
-def is_users(module: str, filename: str = "") -> bool:
-    """Our layers and optimisers are followed like a user's, but their globals and methods never change."""
-    return not is_library(module, filename) and module.partition(".")[0] != "tinygrad_mlp"
+# Words for what has no name.
+LENGTH, ITEM_STORE, COMPARISON, IMPORT = "<len>", "<item>=", "<compare>", "<import>"
+_SIGNS = {
+    "STORE_SUBSCR": ITEM_STORE,
+    "IMPORT_NAME": IMPORT,
+    "MATCH_CLASS": "__dict__",
+    **dict.fromkeys(("COMPARE_OP", "CONTAINS_OP", "FORMAT_VALUE", "FORMAT_SIMPLE"), COMPARISON),
+}
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR")
+_NAMED, _VARIABLES = frozenset(dis.hasname), frozenset(dis.haslocal + dis.hasfree)
 
 
 @dataclass
-class Reads:
-    globals: set[str] = field(default_factory=set)
-    contents: set[str] = field(default_factory=set)  # variables used for more than their length or shape
-    imports: set[str] = field(default_factory=set)  # a relative one starts with dots
-    attributes: set[str] = field(default_factory=set)  # of any object
-    methods: set[str] = field(default_factory=set)  # of any object, but only to call them
-    own: set[str] = field(default_factory=set)  # attributes of `self`
-    stores: set[str] = field(default_factory=set)
-    spelled: set[str] = field(default_factory=set)  # attributes that it sets, or may ask for by a string
-    anything: bool = False  # it reads attributes by computed names
+class Mentions:
+    globals: set[Path] = field(default_factory=set)
+    locals: set[Path] = field(default_factory=set)  # closure variables too
+    words: set[str] = field(default_factory=set)  # attributes of who knows what
+    codes: list[CodeType] = field(default_factory=list)  # the code itself, and that of its inner functions
 
 
-@functools.lru_cache(maxsize=1024)
-def reads(code: CodeType) -> Reads:
-    found = Reads()
-    if not {"getattr", "hasattr", "setattr"}.isdisjoint(code.co_names):
-        found.spelled.update(c for c in code.co_consts if isinstance(c, str) and c.isidentifier())
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    for i, step in enumerate(steps[1:-1], start=1):
-        before, kind, name, after = steps[i - 1], step.opname, step.argval, steps[i + 1]
-        if kind.startswith(("STORE", "DELETE")) and isinstance(name, str):
-            found.stores.add(name)
-        if kind == "STORE_ATTR":
-            found.spelled.add(name)
-        if step.opcode in dis.hasname and name in _ANY_ATTRIBUTE:
-            found.anything |= after.argval not in ("np", "numpy", "tm")  # getattr(np, name) reads no state
-        if kind == "IMPORT_NAME":
-            found.imports.update("." * steps[i - 2].argval + part for part in (name, name.partition(".")[0]))
-        elif kind == "MATCH_CLASS":
-            found.anything = True
-        elif kind.endswith(("_GLOBAL", "_NAME", "_DEREF")):
-            if not kind.endswith("_DEREF"):
-                found.globals.add(name)
-            if not _only_measured(before, after):
-                found.contents.add(name)
-        elif step.opcode in dis.hasname:
-            on_self = before.argval == "self" and before.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))
-            called = kind == "LOAD_METHOD" or "self" in step.argrepr.replace(name, "")
-            if on_self and not step.is_jump_target:
-                found.own.add(name)
-            else:
-                (found.methods if called else found.attributes).add(name)
-    if "globals" in found.globals:
-        found.globals.update(c for c in code.co_consts if isinstance(c, str))
-        found.contents.update(found.globals)
+def name_of(word: str) -> str:
+    return word.rstrip("()=")
+
+
+def words_for(name: str) -> tuple[str, str, str]:
+    return name, f"{name}()", f"{name}="
+
+
+@functools.lru_cache(maxsize=2048)
+def mentions(code: CodeType) -> Mentions:
+    found = Mentions(codes=[code])
+    for kind, path in _paths(code):
+        if kind == "attribute":
+            found.words.update(path)
+        else:
+            (found.globals if kind == "global" else found.locals).add(path)
+    by_string = not {"getattr", "hasattr"}.isdisjoint(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, str):
+            found.words.update([constant] if by_string else re.findall(r"\{\w*\.(\w+)", constant))
+        elif isinstance(constant, CodeType):
+            inner = mentions(constant)
+            found.globals |= inner.globals
+            found.words |= inner.words
+            found.codes += inner.codes
+            for path in inner.locals:
+                if name_of(path[0]) in constant.co_freevars:
+                    found.locals.add(path)
+                else:
+                    found.words.update(path[1:])
     return found
 
 
-def _only_measured(before: dis.Instruction, after: dis.Instruction) -> bool:
-    """Whether the value that is loaded between these two gives nothing but its shape."""
-    is_attribute = after.opname == "LOAD_ATTR" and after.argval in _MEASURES
-    return is_attribute or (before.argval == "len" and after.opname.endswith("CALL"))
+def _paths(code: CodeType) -> Iterator[tuple[str, Path]]:
+    """Each run such as `config.model.scale`, and whether it starts at a "global", "local" or "attribute"."""
+    kind, path, measured = "", [], False
+    for step in dis.get_instructions(code):
+        operation, name = step.opname, step.argval
+        if not step.is_jump_target:
+            if operation == "EXTENDED_ARG":
+                continue
+            if path and operation in _ATTRIBUTES and name_of(path[-1]) == path[-1]:
+                path.append(_word(step, name))
+                continue
+        if path:
+            is_length = measured and operation in ("PRECALL", "CALL") and step.arg == 1
+            yield kind, (*path, LENGTH) if is_length else tuple(path)
+        measured, path = path == ["len"] and "FAST" not in operation, []
+        if operation in _SIGNS:
+            yield "attribute", (_SIGNS[operation],)
+        elif step.opcode in _NAMED:
+            is_attribute = operation.endswith(("ATTR", "METHOD", "_FROM"))
+            kind, path = "attribute" if is_attribute else "global", [_word(step, name)]
+            if not is_attribute and not operation.endswith(("_GLOBAL", "_NAME")):  # it could be either
+                yield "attribute", tuple(path)
+        elif step.opcode in _VARIABLES and operation not in ("MAKE_CELL", "LOAD_CLOSURE"):
+            *others, last = name if isinstance(name, tuple) else (name,)
+            use = "=" * operation.startswith(("STORE", "DELETE"))
+            yield from (("local", (other + use,)) for other in others)
+            kind, path = "local", [last if "LOAD" in operation else last + use]
 
 
-@functools.lru_cache(maxsize=1024)
-def consumers(code: CodeType, name: str) -> list[int | None]:
-    """For each use of a global or closure variable, the offset of the operator that takes it.
-
-    The operand may be its `.T`. Any other use of its contents gives None, as does a use inside a loop.
-    """
-    if name not in (*code.co_names, *code.co_freevars, *code.co_cellvars):
-        return []
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    loops = [range(s.argval, s.offset) for s in steps if s.opcode in dis.hasjrel and s.argval <= s.offset]
-    found: list[int | None] = []
-    for i, step in enumerate(steps):
-        if step.argval != name or not (step.opcode in dis.hasname or step.opname.endswith("_DEREF")):
-            continue
-        if step.opname not in _LOADS or any(step.offset in loop for loop in loops):
-            found.append(None)
-        elif not _only_measured(steps[i - 1], steps[i + 1]):
-            transposed = steps[i + 1].opname == "LOAD_ATTR" and steps[i + 1].argval == "T"
-            found.append(_operator_after(steps[i + 1 + transposed :]))
-    return found
-
-
-def _operator_after(steps: list[dis.Instruction]) -> int | None:
-    """The offset of the operator that takes the top of the stack, if these steps lead straight to one."""
-    above = 0  # values on top of ours
-    for step in steps:
-        if step.opname == "BINARY_OP" and above <= 1:
-            return step.offset if step.argrepr in _OPERATORS else None
-        pushes_only = step.opname.startswith(_PUSHES)
-        if step.opcode in dis.hasjrel or step.opname in ("COPY", "SWAP") or not (above or pushes_only):
-            return None
-        above += dis.stack_effect(step.opcode, step.arg)
-        if above <= 0:
-            return None
-    return None
+def _word(step: dis.Instruction, name: str) -> str:
+    if step.opname.startswith(("STORE", "DELETE")):
+        return f"{name}="
+    return f"{name}()" if step.opname == "LOAD_METHOD" or "NULL|self" in step.argrepr else name
 
 
 def line_that_uses(name: str, codes: list[CodeType]) -> str | None:

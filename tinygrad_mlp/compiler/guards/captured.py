@@ -1,77 +1,71 @@
 """Large captured arrays that the program may read where they lie, as it reads an argument.
 
 Other captured arrays are compared with a copy at each call, since Python may have made constants from them
-that the trace cannot see. It has made none if all it did with the array was `X @ w`, or another operator,
-with a Tensor on the other side. The bytecode shows each load, and the trace shows what became of it.
+that the trace cannot see. It has made none if the array only ever met Tensors, which a wire in its place
+can tell.
 """
 
-import sys
-from collections import defaultdict
-from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
 
-from tinygrad_mlp.compiler.guards.bytecode import ENGINE, consumers, reads
-from tinygrad_mlp.compiler.guards.reach import Reach
-from tinygrad_mlp.graph.program import Var
+from tinygrad_mlp.autograd import tree
+from tinygrad_mlp.autograd.core.runner import mode
+from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.compiler.guards.wires import Tripwire, unwired
+from tinygrad_mlp.graph.standin import stand_in
 
+MEASURES = ("shape", "size", "ndim", "dtype")
 _FROM_BYTES = 1 << 16  # a smaller one is compared in a microsecond, and is better off as a constant
 _SHORTEST_RUN = 8  # of entries side by side; a constant with shorter rows is turned, for vectors to fit
-_INTROSPECTION = {"globals", "locals", "__closure__", "__globals__", "f_locals", "f_globals"}
 
 
-class Live(NamedTuple):
-    array: NDArray[Any]
-    memory: NDArray[Any]  # the array or its transpose, whichever lies by rows
-    var: Var
+def is_worth_reading_in_place(value: Any) -> bool:
+    if type(value) is not np.ndarray or value.nbytes < _FROM_BYTES or value.dtype.char not in "fd":
+        return False
+    run = value.shape[-1 if value.flags.c_contiguous else 0]
+    return bool(value.flags.forc and value.flags.aligned and value.dtype.isnative and run >= _SHORTEST_RUN)
 
 
-class Captured:
-    def __init__(self, reach: Reach) -> None:
-        self.live: dict[int, Live] = {}
-        self._reach = reach
-        self._entries: dict[int, list[CodeType]] = defaultdict(list)  # by id: the code, once for each call
-        self._arrivals: dict[tuple[int, int, int], set[FrameType]] = defaultdict(set)
+class Captured(Tripwire):
+    """Stands for `whole`, or its transpose. Any use trips it but measuring it, or an op with a Tensor."""
 
-    def entered(self, code: CodeType) -> None:
-        self._entries[id(code)].append(code)
+    __slots__ = ("_is_traced", "_whole")
 
-    def find(self, value: NDArray[Any]) -> Live | None:
-        """The captured array, if `value` is it or its transpose and has just come from such an operator."""
-        if value.nbytes < _FROM_BYTES or value.dtype.char not in "fd" or not value.flags.forc:
-            return None
-        if value.shape[-1 if value.flags.c_contiguous else 0] < _SHORTEST_RUN:
-            return None
-        frame: Any = sys._getframe()
-        while str(frame.f_globals.get("__name__")).startswith(ENGINE):
-            frame = frame.f_back
-        for array, names in self._reach.named.values():
-            if not any(frame.f_lasti in consumers(frame.f_code, name) for name in names):
-                continue
-            memory = array if array.flags.c_contiguous else array.T
-            if _layout(memory) in (_layout(value), _layout(value.T)) and array.flags.aligned:
-                self._arrivals[id(array), id(frame.f_code), frame.f_lasti].add(frame)
-                return self.live.setdefault(id(array), Live(array, memory, Var(memory.shape, memory.dtype)))
-        return None
+    def __init__(self, target: Any, trip: Callable[[], object], is_traced: Callable[[], bool], whole: Any):
+        super().__init__(target, trip)
+        object.__setattr__(self, "_is_traced", is_traced)
+        object.__setattr__(self, "_whole", whole)
 
-    def only_operands(self) -> list[NDArray[Any]]:
-        """The live arrays that nothing but ops has read."""
-        return [live.array for live in self.live.values() if self._is_only_operand(live.array)]
+    def __getattr__(self, name: str) -> Any:
+        if name == "T" and self._is_traced():
+            return Captured(self._target.T, self._trip, self._is_traced, self._whole)
+        return getattr(self._target, name) if name in MEASURES else super().__getattr__(name)
 
-    def _is_only_operand(self, array: NDArray[Any]) -> bool:
-        if self._reach.has_other_ways_to(array):
-            return False
-        names = self._reach.named[id(array)][1]
-        for key, (code, *later) in self._entries.items():
-            if reads(code).anything or not _INTROSPECTION.isdisjoint(code.co_names):
-                return False
-            # No load is in a loop, so each call of the code must show up once at each operator.
-            for offset in (offset for name in names for offset in consumers(code, name)):
-                if offset is None or len(self._arrivals[id(array), key, offset]) != 1 + len(later):
-                    return False
-        return True
+    def __len__(self) -> int:
+        return len(self._target)
 
+    def _special(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(Tensor, name) and not name.startswith(("__i", "__set")) and self._meets_tensor(args):
+            return getattr(self._as_operand(self), name)(*args)
+        return super()._special(name, *args, **kwargs)
 
-def _layout(array: NDArray[Any]) -> tuple[Any, ...]:
-    return array.__array_interface__["data"][0], array.dtype, array.shape, array.strides
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self._apply(getattr(ufunc, method), args, kwargs, method == "__call__")
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return self._apply(function, args, kwargs, function in (np.dot, np.einsum, np.tensordot))
+
+    def _apply(self, function: Any, args: Any, kwargs: Any, only_reads: bool) -> Any:
+        if only_reads and not kwargs and self._meets_tensor(args):
+            return function(*map(self._as_operand, args))
+        self._trip()
+        return function(*tree.map_leaves(unwired, args), **tree.map_leaves(unwired, kwargs))
+
+    def _meets_tensor(self, args: Any) -> bool:
+        return any(isinstance(x, Tensor) for x in args) and self._is_traced()
+
+    @staticmethod
+    def _as_operand(x: Any) -> Any:
+        return stand_in(mode.runner.constant(x, True)) if type(x) is Captured else x

@@ -1,34 +1,28 @@
-"""Things that were true when a function was traced. Each can be checked quickly, and put back."""
+"""Things that were true when a function was traced. Each can be checked quickly, and most put back."""
 
 import operator
-from collections.abc import Callable
-from contextvars import ContextVar
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields, is_dataclass
-from functools import partial
-from types import CellType, MethodType
+from types import MethodType
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.autograd.convert import snapshot
 from tinygrad_mlp.autograd.core.tensor import Tensor
-from tinygrad_mlp.autograd.errors import TraceError
+from tinygrad_mlp.compiler.guards.bytecode import ITEM_STORE
+from tinygrad_mlp.compiler.guards.places import ABSENT, Place
 from tinygrad_mlp.compiler.source import Source
 
 Compile = Callable[..., Any] | None  # `jit` on the native back end, where that is in use
 
-ABSENT = object()
-ATOMS = (bool, int, float, complex, str, bytes, range, slice, np.generic, type(None))
-MAX_CAPTURED_BYTES = 1 << 28
+ATOMS = frozenset(
+    {bool, int, float, complex, str, bytes, range, type(None), type(...), *np.sctypeDict.values()} - {np.void}
+)
 _COMPARED_NATIVELY_FROM = 1 << 20  # bytes
 _SPELLED_OUT = 40  # a longer container is compared in one call
-
-
-@dataclass
-class Variable:
-    name: str
-    read: Callable[[], Any]
-    assign: Callable[[Any], object]
+_MUTATORS = "append add update setdefault extend insert pop popleft remove clear sort fill"
+_WRITES = (ITEM_STORE, *(f"{name}()" for name in _MUTATORS.split()))
 
 
 @dataclass
@@ -36,102 +30,53 @@ class Fact:
     label: str  # the user's words for it, such as `config.scale`
     check: str  # an expression that is true for as long as the fact is
     undo: Callable[[], object] | None = None
-    variable: Variable | None = None
+    changed_by: Collection[str] = ()  # the words of code that would end it
+    place: Place | None = None  # for a fact about what a variable or attribute holds
     each_call: bool = True  # False where it only matters that the function itself leaves it alone
-    of_tensor: bool = False
-    contents_of: Any = None  # the array, for a fact about its bytes
 
 
-def holds(fact: Fact, namespace: dict[str, Any]) -> bool:
+def holds(check: str, namespace: dict[str, Any]) -> bool:
     try:
-        return bool(eval(fact.check, namespace))
-    except (AttributeError, LookupError, NameError, TypeError, ValueError):  # what it was about is gone
+        return bool(eval(check, namespace))
+    except Exception:  # what it was about is gone
         return False
 
 
 def same_atom(a: Any, b: Any) -> bool:
-    return type(a) is type(b) and repr(a) == repr(b)
+    return type(a) is type(b) and (repr(a) == repr(b) if type(a) is not int else a == b)
 
 
 def _is_plain(value: Any) -> bool:
     """Whether its repr says all there is to know about it, now and later."""
     if is_dataclass(type(value)) and value.__dataclass_params__.frozen and value.__dataclass_params__.repr:
-        return all(field.repr and _is_plain(getattr(value, field.name)) for field in fields(value))
-    return isinstance(value, ATOMS)
+        names = {field.name for field in fields(value) if field.repr}
+        is_whole = len(names) == len(fields(value)) and names.issuperset(getattr(value, "__dict__", ()))
+        is_generated = hasattr(type(value).__repr__, "__wrapped__")
+        return is_whole and is_generated and all(_is_plain(getattr(value, name)) for name in names)
+    if type(value) is slice:
+        return all(map(_is_plain, (value.start, value.stop, value.step)))
+    return type(value) in ATOMS
 
 
 def identical(source: Source, expression: str, value: Any) -> str:
     name = source.name(value)
     if _is_plain(value) and not (value is None or isinstance(value, bool)):
         return f"({expression} is {name} or {source.name(same_atom)}({expression}, {name}))"
-    if isinstance(value, MethodType):  # a new object at each look-up
+    if type(value) is MethodType:  # a new object at each look-up
         return f"{expression} == {name}"
     return f"{expression} is {name}"
 
 
-def _unchanged(source: Source, label: str, expression: str, variable: Variable) -> Fact:
-    value = variable.read()
-    return Fact(label, identical(source, expression, value), lambda: variable.assign(value), variable)
+def holding(source: Source, label: str, place: Place, value: Any) -> Fact:
+    """That the place holds this value."""
+    expression = place.quick if place.quick and value is not ABSENT else f"{source.name(place.read)}()"
+    check = identical(source, expression, value)
+    return Fact(label, check, lambda: place.assign(value), [f"{place.name}="], place)
 
 
-def entry(source: Source, label: str, mapping: dict[str, Any], key: str) -> Fact:
-    """A global, or an attribute in an object's dict."""
-
-    def assign(value: Any) -> None:
-        if value is ABSENT:
-            mapping.pop(key, None)
-        else:
-            mapping[key] = value
-
-    holder, name = source.name(mapping), source.name(key)
-    variable = Variable(key, lambda: mapping.get(key, ABSENT), assign)
-    if key not in mapping:
-        return Fact(label, f"{name} not in {holder}", lambda: assign(ABSENT), variable)
-    return _unchanged(source, label, f"{holder}[{name}]", variable)
-
-
-def _set(holder: Any, name: str, value: Any) -> None:
-    if value is ABSENT:
-        delattr(holder, name)
-    else:
-        setattr(holder, name, value)
-
-
-def slot(source: Source, label: str, holder: Any, name: str) -> Fact:
-    expression = f"getattr({source.name(holder)}, {source.name(name)}, {source.name(ABSENT)})"
-    if name == "__code__":
-        expression = f"{source.name(holder)}.__code__"
-    variable = Variable(name, lambda: getattr(holder, name, ABSENT), partial(_set, holder, name))
-    return _unchanged(source, label, expression, variable)
-
-
-def class_attribute(source: Source, label: str, kind: type, name: str) -> Fact:
-    variable = Variable(name, lambda: vars(kind).get(name, ABSENT), partial(_set, kind, name))
-    return _unchanged(source, label, f"{source.name(vars(kind))}[{source.name(name)}]", variable)
-
-
-def cell(source: Source, name: str, holder: CellType) -> Fact:
-    variable = Variable(name, lambda: holder.cell_contents, partial(_set, holder, "cell_contents"))
-    return _unchanged(source, name, f"{source.name(holder)}.cell_contents", variable)
-
-
-def context(source: Source, label: str, variable: ContextVar[Any]) -> Fact:
-    return Fact(label, identical(source, f"{source.name(variable)}.get(None)", variable.get(None)))
-
-
-def no_new_attributes(source: Source, label: str, holder: Any) -> Fact:
-    names = set(vars(holder))
-
-    def undo() -> None:
-        for name in set(vars(holder)) - names:
-            delattr(holder, name)
-
-    check = f"{source.name(vars(holder).keys())} == {source.name(names)}"
-    if str(type(holder).__module__).startswith(
-        "tinygrad_mlp."
-    ):  # ours lose no attributes, and counting is quicker
-        check = f"len({source.name(vars(holder))}) == {len(names)}"
-    return Fact(f"the attributes of {label}", check, undo)
+def answer(source: Source, label: str, ask: Callable[[], Any]) -> Fact:
+    """That `ask()` gives what it does now."""
+    return Fact(label, f"{source.name(ask)}() == {source.name(ask())}")
 
 
 def on_tape(source: Source, label: str, x: Tensor) -> Fact:
@@ -140,63 +85,62 @@ def on_tape(source: Source, label: str, x: Tensor) -> Fact:
     check = (
         f"{node} is None" if x._node is None else f"{node}.op is {'' if x._node.op is None else 'not '}None"
     )
-    return Fact(f"{label}.requires_grad", check, of_tensor=True)
+    return Fact(f"{label}.requires_grad", check)
 
 
-def items(source: Source, label: str, container: Any) -> Fact:
+def listed(base: Any, container: Any) -> list[Any]:
+    """The items, or the keys and then the values, as the built-in class `base` has them."""
+    return [*base.__iter__(container), *(base.values(container) if issubclass(base, dict) else ())]
+
+
+def items(source: Source, label: str, base: Any, container: Any) -> Fact:
     """What a list, deque, set or dict holds."""
-    name, saved = source.name(container), container.copy()
-    is_dict = isinstance(container, dict)
-    values = list(container.values() if is_dict else container)
-    checks = [f"len({name}) == {len(values)}"]
-    if isinstance(container, set):
-        checks = [f"{name} == {source.name(saved)}"]
-    elif type(container) is list and len(values) <= _SPELLED_OUT:
-        checks += [identical(source, f"{name}[{i}]", value) for i, value in enumerate(values)]
-    elif type(container) is dict and len(values) <= _SPELLED_OUT:
+    name, saved = source.name(container), listed(base, container)
+    pairs = list(base.items(container)) if issubclass(base, dict) else []
+    if type(container) is list and len(saved) <= _SPELLED_OUT:
+        checks = [f"len({name}) == {len(saved)}"]
+        checks += [identical(source, f"{name}[{i}]", value) for i, value in enumerate(saved)]
+    elif type(container) is dict and len(pairs) <= _SPELLED_OUT:
         checks = [f"[*{name}] == {source.name(list(container))}"]
-        checks += [identical(source, f"{name}[{source.name(key)}]", value) for key, value in saved.items()]
+        checks += [identical(source, f"{name}[{source.name(key)}]", value) for key, value in pairs]
     else:
-        each = f"{name}.values()" if is_dict else name
-        checks.append(
-            f"(all(map({source.name(operator.is_)}, {each}, {source.name(values)}))"
-            f" or all(map({source.name(_same_item)}, {each}, {source.name(values)})))"
-        )
-        if is_dict:
-            checks.append(f"list({name}) == {source.name(list(container))}")
+        checks = [f"{source.name(lambda: same_items(listed(base, container), saved))}()"]
 
     def undo() -> None:
-        container.clear()
-        (container.update if isinstance(container, dict | set) else container.extend)(saved)
+        base.clear(container)
+        for key, value in pairs:
+            base.__setitem__(container, key, value)
+        if not issubclass(base, dict):
+            (base.update if base is set else base.extend)(container, saved)
 
-    return Fact(label, " and ".join(checks), undo)
+    return Fact(label, " and ".join(checks), undo, _WRITES)
+
+
+def same_items(a: list[Any], b: list[Any]) -> bool:
+    return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(_same_item, a, b)))
 
 
 def _same_item(a: Any, b: Any) -> bool:
-    return a is b or (isinstance(a, ATOMS) and same_atom(a, b))
+    return a is b or (type(a) in ATOMS and same_atom(a, b))
 
 
 def contents(source: Source, label: str, holder: Any, compile_: Compile) -> Fact:
     """The bytes of an array, or of anything that NumPy can read as one."""
-    array = np.asarray(holder)
-    if array.nbytes > MAX_CAPTURED_BYTES:
-        raise TraceError(
-            f"The function reads {label}, an array of {array.nbytes >> 20} MiB, which jit would have to "
-            f"compare at every call. The limit is {MAX_CAPTURED_BYTES >> 20} MiB: pass it as an argument."
-        )
+    array, label = np.asarray(holder), f"the contents of {label}"
     name = source.name(holder) if holder is array else f"{source.name(np.asarray)}({source.name(holder)})"
-    if array.dtype.kind == "O":
-        same = f"all(map({source.name(_same_item)}, {name}.flat, {source.name(list(array.flat))}))"
-        return Fact(label, f"{name}.shape == {array.shape} and {same}")
-    saved = snapshot(array)  # the very copy that the program gets, if it uses the array as it is
-    if holder is not array or not array.flags.forc or array.dtype.kind not in "fiub":
-        same = f"{name}.tobytes() == {source.name(saved.tobytes())}"
-    elif compile_ and array.nbytes >= _COMPARED_NATIVELY_FROM:
-        same = f"{source.name(_native_comparison(compile_, array, saved))}()"
-    else:  # a bytearray compares itself with an array's memory in place
-        same = f"{source.name(bytearray(_memory(saved).data))} == {source.name(_memory(array))}"
-    check = f"{name}.shape == {array.shape} and {same}"
-    return Fact(f"the contents of {label}", check, lambda: np.copyto(array, saved), contents_of=holder)
+    if array.dtype.kind in "OT":  # their bytes only point to the values
+        saved = array.copy()
+        same = f"{source.name(same_items)}(list({name}.flat), {source.name(list(array.flat))})"
+    else:
+        saved = snapshot(array)  # the very copy that the program gets, if it uses the array as it is
+        if holder is not array or not array.flags.forc or array.dtype.kind not in "fiub":
+            same = f"{name}.tobytes() == {source.name(saved.tobytes())}"
+        elif compile_ and array.nbytes >= _COMPARED_NATIVELY_FROM:
+            same = f"{source.name(_native_comparison(compile_, array, saved))}()"
+        else:  # a bytearray compares itself with an array's memory in place
+            same = f"{source.name(bytearray(_memory(saved).data))} == {source.name(_memory(array))}"
+    check = f"{name}.shape == {array.shape} and {name}.dtype == {source.name(array.dtype)} and {same}"
+    return Fact(label, check, (lambda: np.copyto(array, saved)) if array.flags.writeable else None, _WRITES)
 
 
 def layout(source: Source, array: Any) -> Fact:
@@ -226,5 +170,6 @@ def random_state(source: Source, label: str, get: Callable[[], Any], put: Callab
             return [frozen(part) for part in state.values()]
         return state.tobytes() if isinstance(state, np.ndarray) else state
 
-    check = f"{source.name(frozen)}({source.name(get)}()) == {source.name(frozen(state))}"
-    return Fact(f"the random state of {label}", check, lambda: put(state), each_call=False)
+    check = answer(source, label, lambda: frozen(get())).check
+    seeding = "seed", "seed()", "set_state", "set_state()", "setstate", "setstate()", "state="
+    return Fact(f"the random state of {label}", check, lambda: put(state), seeding, each_call=False)

@@ -1,17 +1,26 @@
 """`jit`'s trace. Where an input is more than its values, it is pinned, and the trace restarts."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.core.op import Op
+from tinygrad_mlp.autograd.core.op import Op, Value
 from tinygrad_mlp.autograd.core.tensor import Tensor
-from tinygrad_mlp.graph.program import Var, ordered
+from tinygrad_mlp.graph.program import Var, ordered, variable
+from tinygrad_mlp.compiler.guards.captured import Captured
+from tinygrad_mlp.autograd.core.tape import Node, Pull, Shares, Walk
 from tinygrad_mlp.graph.trace import Restart, Trace
 
 _CONSTANTS = "captured arrays are constants"
+
+
+class InPlace(NamedTuple):
+    array: NDArray[Any]
+    memory: NDArray[Any]  # the array or its transpose, whichever lies by rows
+    var: Var
 
 
 class Pinning(Trace):
@@ -19,7 +28,9 @@ class Pinning(Trace):
 
     def __init__(self, pinned: set[Any]) -> None:
         super().__init__()
-        self.find_live: Callable[[Any], Any] = lambda array: None  # see `captured`
+        self.in_place: dict[int, InPlace] = {}  # see `captured`
+        self.on_recorded_vjp: Callable[[Any], None] = lambda vjp: None
+        self.on_failure: Callable[[], None] = lambda: None
         self._pinned = pinned
         self._tensors: dict[int, set[int]] = {}  # the positions of each Tensor that is seen through a proxy
         self._floats: dict[Var, int] = {}
@@ -35,34 +46,57 @@ class Pinning(Trace):
             self._floats[self.var(proxy._value)] = position
         return proxy
 
-    def _restart(self, *pins: Any) -> NoReturn:
-        raise Restart(lambda: self._pinned.update(pins))
+    def __exit__(self, *error: object) -> None:
+        super().__exit__()
+        if error[0] is not None:
+            self.on_failure()
 
-    def restart_once(self, reason: str) -> None:
-        if reason not in self._pinned:
-            self.object_to(Restart(lambda: self._pinned.add(reason)))
+    def _restart(self, *pins: Any) -> NoReturn:
+        restart = Restart(lambda: self._pinned.update(pins))
+        self.object_to(restart)
+        raise restart
+
+    @property
+    def reads_in_place(self) -> bool:
+        return _CONSTANTS not in self._pinned
+
+    def make_constants(self) -> NoReturn:
+        self._restart(_CONSTANTS)
 
     def pin_tensors(self, among: Container[int] | None = None) -> None:
         """The function can tell Tensor arguments by their identity, so it must get them and not proxies."""
-        found = [places for key, places in self._tensors.items() if among is None or key in among]
-        if found:
-            self.object_to(Restart(lambda: self._pinned.update(*found)))
+        if found := [at for key, places in self._tensors.items() if among is None or key in among for at in places]:
+            self._restart(*found)
+
+    def walk(self, seeds: Mapping[Node, Value], pull: Pull) -> Walk:
+        def watched(node: Node, *rest: Any) -> Shares:
+            # For a higher derivative, a custom op's vjp runs on Tensors, and is traced like any other code.
+            if node.op is not None and node.op.kind == "opaque" and node.op.name.endswith("_vjp"):
+                self.on_recorded_vjp(node.op.forward)
+            return pull(node, *rest)
+
+        return super().walk(seeds, watched)
 
     def borrow(self, x: Tensor) -> Any:
         if id(x) in self._tensors:  # an argument that is also captured: it must be one state, not two
             self._restart(*self._tensors[id(x)])
         return super().borrow(x)
 
+    def new(self, data: Any, dtype: Any, requires_grad: bool = False) -> Any:
+        if type(data) is Captured and dtype is None:
+            return self.constant(data, True)
+        return super().new(data, dtype, requires_grad)
+
     def constant(self, data: Any, kept: bool) -> Any:
-        may_be_live = type(data) is np.ndarray and _CONSTANTS not in self._pinned
-        live = self.find_live(data) if may_be_live else None
-        if live is None:
+        if type(data) is not Captured:
             return super().constant(data, kept)
-        var = live.var
+        array, data = data._whole, data._target
+        memory = array if array.flags.c_contiguous else array.T
+        var = self.in_place.setdefault(id(array), InPlace(array, memory, variable(memory))).var
         self._live.add(var)
-        if (data.shape, data.strides) != (live.memory.shape, live.memory.strides):
+        if (data.shape, data.strides) != (memory.shape, memory.strides):
             var = self.note(ops.transpose_op, [var], {"axes": tuple(range(data.ndim))[::-1]}, data)
-        return self.bind(self.inner.constant(data, True), var)
+        return self.bind(data, var)
 
     def note(self, op: Op, args: Sequence[Var], params: Mapping[str, Any], out: Any) -> Var:
         var = super().note(op, args, params, out)
@@ -72,7 +106,7 @@ class Pinning(Trace):
             and all(x in self._live or x.constant is not None for x in args)
         ):
             if op.kind != "view" and op is not ops.copy_op:  # as a constant, it needs working out only once
-                self._restart(_CONSTANTS)
+                self.make_constants()
             self._live.add(var)
         return var
 
@@ -85,5 +119,5 @@ class Pinning(Trace):
             if all(x in self._floats for x in sources):
                 self._restart(*(self._floats[x] for x in sources))
             if self._live:  # it may come from nothing but those arrays and floats
-                self._restart(_CONSTANTS)
+                self.make_constants()
         super().look(value, use)

@@ -1,183 +1,213 @@
-"""Follows the Python code that a traced function runs, to learn what it can read and what it changes.
+"""Runs a function under wires, to learn what it reads beyond its inputs and what it changes.
 
-A profile hook reports each function just before it runs, and `Reach` then notes what that code can get at.
-So each fact is noted before the code that could change it has run, and comparing afterwards shows the side
-effects.
+Each fact is noted before any code that could change it has run, so comparing afterwards shows side effects.
 """
 
-import functools
-import importlib.util
-import os
+import builtins
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import CodeType, FrameType
-from typing import Any
-
-import numpy as np
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple, NoReturn
 
 from tinygrad_mlp.autograd.array.eager import EAGER
-from tinygrad_mlp.autograd.core.runner import mode
+from tinygrad_mlp.autograd.core.runner import mode, switched
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import TraceError, describe_line
-from tinygrad_mlp.compiler.guards.bytecode import Reads, is_library, is_users, line_that_uses, reads
-from tinygrad_mlp.compiler.guards.captured import Captured
+from tinygrad_mlp.compiler.guards import facts, places, shims
+from tinygrad_mlp.compiler.guards.bytecode import line_that_uses
+from tinygrad_mlp.compiler.guards.captured import Captured, is_worth_reading_in_place
 from tinygrad_mlp.compiler.guards.facts import Compile, Fact, holds
+from tinygrad_mlp.compiler.guards.owners import Owner, owner_of_scope
 from tinygrad_mlp.compiler.guards.pinning import Pinning
-from tinygrad_mlp.compiler.guards.reach import Reach
+from tinygrad_mlp.compiler.guards.places import ABSENT, Place
+from tinygrad_mlp.compiler.guards.reach import ANY, Reach
+from tinygrad_mlp.compiler.guards.wires import Tripwire, Wire
 from tinygrad_mlp.compiler.source import Source
-from tinygrad_mlp.graph.trace import Restart
+from tinygrad_mlp.graph.trace import RunEagerly
 
-_IMPURE = {
-    "print", "input", "open", "TextIOWrapper.write", "urandom",
-    "time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "datetime.now",
-}  # fmt: skip
-# What runs under these is not the function's own doing.
-_ASIDES = {"importlib._bootstrap", "_frozen_importlib", "warnings", "_py_warnings", "logging"}
-_CONTAINERS = {"collections", "queue"}  # library code whose objects hold the user's state
-_DRAWING = ("numpy.random", "scipy.", "pandas.", "sklearn.")  # may use NumPy's global generator
+_READS_RANDOM_STATE = ("state", "get_state", "get_state()", "getstate", "getstate()")
+
+
+class Unwatched(RunEagerly):
+    """The function uses something that cannot be watched. Unlike its base class, it is worth a warning."""
+
+
+class Change(NamedTuple):
+    fact: Fact  # what is no longer so
+    value: Any  # what its place holds now
+
+    @property
+    def is_flag(self) -> bool:
+        return self.fact.place is not None and type(self.value) is bool
 
 
 class Watch:
     def __init__(self, source: Source, trace: Pinning, compile_: Compile) -> None:
-        self.reach = Reach(source, compile_)
-        self.captured = Captured(self.reach)
-        trace.find_live = self.captured.find
-        self._source, self._trace = source, trace
-        self._followed_codes: set[CodeType] = set()
-        self._codes: dict[CodeType, bool] = {}  # those that have run, and whether the user wrote them
-        self._methods: dict[CodeType, set[type]] = {}  # with the types that `self` has had
-        # Code objects compare by value, so equal functions of two modules differ only in their globals.
-        self._entered: set[tuple[CodeType, int]] = set()
-        self._followed: list[Reads] = []
-        self._imports: set[str] = set()
-        self._aside: FrameType | None = None
+        self.reach = Reach(source, self, compile_)
+        self.changes: list[Change] = []
+        self.source, self.trace = source, trace
+        self._wires: list[Wire] = []
+        self._is_closed = False
+        self._captured: dict[int, Captured] = {}
+        self._tapes: list[Fact] = []
+        self._thread: int | None = None  # the one that runs the function, while it does
+        self._shims = shims.Shims(self)
+        trace.on_recorded_vjp = self._follow_vjp
 
-    @contextmanager
-    def following(self, roots: list[tuple[str, Any]]) -> Iterator[None]:
-        for label, value in roots:
+    def call(self, f: Callable[..., Any], args: Any, kwargs: Any, fixed: list[tuple[str, Any]]) -> Any:
+        """`f(*args, **kwargs)`. What it changes stays changed, and is listed in `changes`."""
+        for label, value in (getattr(f, "__name__", "self"), f), *fixed:
             self.reach.add(label, value)
-        profiler: Any = sys.getprofile()
-        sys.setprofile(self._hook)
         try:
-            yield
+            self.extend(lambda: None)
+            returned = f(*args, **kwargs)
+            self._shims.check_entropy()
+            return returned
+        except Exception:
+            if self._captured:  # it may not have taken the wire for an array
+                self.trace.make_constants()
+            raise
         finally:
-            sys.setprofile(profiler if callable(profiler) else None)
-            if hasattr(profiler, "enable"):
-                profiler.enable()
+            self.close()
 
-    def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
-        try:
-            if self._aside is not None:
-                if event == "return" and frame is self._aside:
-                    self._aside = None
-                    self._follow_imports()
-            elif mode.runner is EAGER:
-                pass  # a custom op, which runs again at every call: nothing in it is frozen
-            elif event == "call":
-                if (frame.f_code, id(frame.f_globals)) not in self._entered:
-                    self._enter(frame)
-                if frame.f_code in self._followed_codes:
-                    self.captured.entered(frame.f_code)
-                if frame.f_code in self._methods:
-                    self._enter_method(frame)
-            elif event == "c_call":
-                self._built_in(frame, arg)
-        except TraceError as error:
-            self._trace.object_to(error)
+    def extend(self, more: Callable[[], object]) -> None:
+        """Walk on from where `more` points. The walk sees every place as it really is."""
+        self._lift()
+        with switched(runner=EAGER):
+            more()
+            self.reach.finish()
+            self._shims.lay_standing_wires()
+        for label, x in self.reach.tensors[len(self._tapes) :]:
+            self._tapes.append(facts.on_tape(self.source, label, x))
+        self.trace.pin_tensors(None if id(id) in self.reach.seen else self.reach.seen)
+        for wire in self._wires:
+            wire.lay()
+        self._thread = threading.get_ident()
 
-    def _enter(self, frame: FrameType) -> None:
-        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        if module in _ASIDES:
-            self._aside = frame
-            return
-        if code is functools.cached_property.__get__.__code__:
-            descriptor, instance = frame.f_locals["self"], frame.f_locals["instance"]
-            if id(instance) in self.reach.seen:  # fill the cache first, outside the trace
-                self._trace.object_to(Restart(lambda: descriptor.__get__(instance)))
-            return
-        self._entered.add((code, id(frame.f_globals)))
-        self._codes[code] = is_users(module, code.co_filename)
-        self.reach.running(code)
-        followed = module in _CONTAINERS or not is_library(module, code.co_filename)
-        used = reads(code) if followed else Reads()
-        self._followed += [used] * followed
-        self._followed_codes.update([code] * followed)
-        if self._codes[code]:
-            self.reach.add_globals(used, frame.f_globals, frame.f_builtins)
-            package = frame.f_globals.get("__package__")
-            self._imports.update(
-                importlib.util.resolve_name(name, package)
-                for name in used.imports
-                if package or name[0] != "."
-            )
-            self._follow_imports()
-        if module.startswith(_DRAWING) or (self._codes[code] and "random" in code.co_names):
-            self.reach.add("np.random", np.random.rand)
-        if module.startswith("scipy.stats"):  # a distribution may have a generator of its own
-            self.reach.mention(Reads(attributes={"dist", "_random_state"}))
-        if used.own or (used.anything and "self" in code.co_varnames):
-            self._methods[code] = set()
-        elif followed:
-            self.reach.mention(used, users=self._codes[code])
+    def _follow_vjp(self, vjp: Any) -> None:
+        if id(vjp) not in self.reach.seen:
+            self.extend(lambda: self.reach.add("a custom op", vjp))
 
-    def _enter_method(self, frame: FrameType) -> None:
-        instance = frame.f_locals.get("self")
-        if type(instance) not in self._methods[frame.f_code]:
-            self._methods[frame.f_code].add(type(instance))
-            owner = None if instance is None or isinstance(instance, type) else type(instance)
-            self.reach.mention(reads(frame.f_code), owner, self._codes[frame.f_code])
+    def _lift(self) -> None:
+        self._thread = None
+        for wire in reversed(self._wires):
+            wire.lift()
 
-    def _follow_imports(self) -> None:
-        for name in self._imports:
-            self.reach.add(name, sys.modules.get(name))
-        if self._imports:
-            self.reach.look_again()  # importing may have given a package new attributes
+    def close(self) -> None:
+        """Lift the wires and list the changes. It may be called again, as after an interrupt."""
+        self._lift()
+        if not self._is_closed:
+            with switched(runner=EAGER):
+                self.changes = self._compare()
+            self._wires, self._is_closed = [], True
 
-    def _built_in(self, frame: FrameType | None, called: Any) -> None:
-        if called is id and frame is not None and self._codes.get(frame.f_code):
-            self._trace.pin_tensors()
-        if frame is None or getattr(called, "__qualname__", None) not in _IMPURE:
-            return
-        # Libraries may read clocks and files for ends of their own, but not entropy or the user's paths.
-        blamed = called is os.urandom or str(frame.f_globals.get("__name__")).startswith("pathlib")
-        while blamed and frame is not None and not self._codes.get(frame.f_code):
+    def _compare(self) -> list[Change]:
+        found, namespace = self.reach.facts, self.source.namespace
+        if holds(" and ".join(fact.check for fact in found) or "True", namespace):
+            found = []
+        broken = [fact for fact in found if not holds(fact.check, namespace)] + self.reach.gains()
+        return [Change(fact, fact.place and fact.place.read()) for fact in broken]
+
+    def undo(self, every: bool = False) -> None:
+        """Take back the changes. Unless `every` one is known to be the function's, spare other threads'."""
+        self.close()
+        for change in self.changes:
+            is_import = isinstance(change.value, ModuleType)
+            if change.fact.undo and not is_import and (every or self.may_have_made(change)):
+                change.fact.undo()
+        self.changes = []
+
+    def may_have_made(self, change: Change) -> bool:
+        reach, words = self.reach, change.fact.changed_by
+        is_named = any(word in reach.stores or word in reach.users_words for word in words)
+        return is_named or ANY in reach.words or threading.active_count() == 1
+
+    def facts(self) -> list[Fact]:
+        """What must hold for a later call to do as this one did."""
+        reach, name = self.reach, self.source.name
+        is_read = any(word in reach.users_words for word in _READS_RANDOM_STATE) or "copy" in reach.packages
+        found = [x for x in reach.facts if x.each_call or (is_read and "seed" in x.changed_by)]
+        if "name" in reach.users_words:
+            found += [Fact(f"{label}.name", f"{name(x)}._name == {name(x._name)}") for label, x in reach.tensors]
+        return found + self._tapes + reach.closing_facts()
+
+    # What the walk asks for.
+
+    def stop(self, label: str, what: str, line: str = "") -> NoReturn:
+        error = Unwatched(f"it uses {label}, {what}.\n  {line or self.line(label)}")
+        self.trace.object_to(error)
+        raise error
+
+    def forbid(self, label: str, place: Place) -> None:
+        def trip() -> None:
+            if (line := self.calling_line()) is not None:
+                self.stop(label, "which reads or changes the world outside", line)
+
+        self.wire(place, Tripwire(place.read(), trip))
+
+    def await_use(self, place: Place, then: Callable[[], object]) -> None:
+        def trip() -> None:
+            if wire.needed and self.is_traced():
+                wire.needed = False
+                self.extend(then)
+
+        wire = self.wire(place, Tripwire(place.read(), trip))
+
+    def replace(self, place: Place, value: Any) -> bool:
+        if is_worth_reading_in_place(value) and self.trace.reads_in_place and id(value) not in self.reach.seen:
+            if id(value) not in self._captured:
+                self._captured[id(value)] = Captured(value, self._looked_at, self.is_traced, value)
+                self.reach.facts.append(facts.layout(self.source, value))
+            self.wire(place, self._captured[id(value)])
+        elif (shim := self._shims.for_builtin(value)) is not None:
+            self.wire(place, shim)
+        else:
+            return False
+        return True
+
+    def wire(self, place: Place, stand_in: Any) -> Wire:
+        self._wires.append(Wire(place, place.read(), stand_in))
+        return self._wires[-1]
+
+    def _looked_at(self) -> None:
+        if self.is_traced():
+            self.trace.make_constants()
+
+    # Who is calling.
+
+    def is_traced(self) -> bool:
+        """Whether the code that is running would be frozen. That of a custom op runs at every call."""
+        return self._thread == threading.get_ident() and mode.runner is not EAGER
+
+    def calling_line(self) -> str | None:
+        """The line of the function that is at work, or None for an import, a debugger or another thread."""
+        frame: FrameType | None = sys._getframe(1) if self.is_traced() else None
+        while frame is not None and frame.f_code is not Watch.call.__code__:
+            if owner_of_scope(frame.f_globals) is not Owner.PURE:
+                is_followed = frame.f_code in self.reach.codes
+                return describe_line(frame.f_code.co_filename, frame.f_lineno) if is_followed else None
             frame = frame.f_back
-        if frame is not None and self._codes.get(frame.f_code):
-            what = "draws unseeded random numbers" if called is os.urandom else f"calls {called.__name__}()"
-            raise _side_effect(what, describe_line(frame.f_code.co_filename, frame.f_lineno))
+        return frame and self.line()
 
     def line(self, label: str = "") -> str:
         """The user's line that most likely has to do with `label`."""
-        codes = [code for code, users in self._codes.items() if users]
+        codes = [code for code, owner in self.reach.codes.items() if owner is Owner.USER]
         names = [word for word in label.replace("[", ".").replace(" ", ".").split(".") if word.isidentifier()]
         found = (line_that_uses(name, codes) for name in reversed(names))
         first = describe_line(codes[0].co_filename, codes[0].co_firstlineno) if codes else ""
         return next(filter(None, found), first)
 
-    def undo(self) -> list[tuple[Fact, Any]]:
-        """Take back what the function changed. Returns those facts, each variable's with its new value."""
-        namespace, changes = self._source.namespace, []
-        followed = self._followed
-        stored = {name for used in followed for name in used.stores}
-        sets_any = any("setattr" in used.globals or used.anything for used in followed)
-        for fact in sorted(self.reach.facts, key=lambda fact: fact.variable is None):
-            if fact.of_tensor or holds(fact, namespace):  # the trace itself takes back what is done to those
-                continue
-            variable = fact.variable
-            if variable and variable.name not in stored and not sets_any and len(sys._current_frames()) > 1:
-                continue  # another thread's doing
-            changes.append((fact, variable and variable.read()))
-            if fact.undo is not None:
-                fact.undo()
-        return changes
-
-    def refuse(self, fact: Fact) -> TraceError:
-        return _side_effect(f"changes {fact.label}", self.line(fact.label))
-
-
-def _side_effect(what: str, line: str) -> TraceError:
-    return TraceError(
-        f"The function {what}, which a compiled call would not do again.\n  {line}\n"
-        "Do it outside the function and pass or return the values. Inside, keep state in a Tensor "
-        "and draw random numbers from a tm.RandomStream."
-    )
+    def refuse(self, change: Change) -> TraceError:
+        label = change.fact.label
+        advice = (
+            "Do it outside the function and pass or return the values. Inside, keep state in a Tensor "
+            "and draw random numbers from a tm.RandomStream."
+        )
+        if (place := change.fact.place) is not None and isinstance(place.read(), Tensor):
+            advice = f"Write into the Tensor that is there: {label}[...] = ..., under tm.no_grad()."
+        return TraceError(
+            f"The function changes {label}, which a compiled call would not do again.\n"
+            f"  {self.line(label)}\n{advice}"
+        )
