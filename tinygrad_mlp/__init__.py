@@ -27,7 +27,7 @@ _PUBLIC = {
     "autograd.transforms.scan": "scan",
     "autograd.transforms.custom": "custom_op",
     "autograd.transforms.derivatives": "grad hessian hvp jacobian jvp value_and_grad vjp",
-    "compiler": "jit RetraceWarning",
+    "compiler": "jit EagerWarning RetraceWarning",
     "nn": "MLP",
     "training": "fit load save",
     "explain": "derive draw",

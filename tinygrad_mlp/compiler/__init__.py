@@ -1,5 +1,5 @@
 """`jit`: trace a function into a flat program, simplify it, plan its memory, and run it on a back end."""
 
-from tinygrad_mlp.compiler.jit import Jitted, RetraceWarning, jit
+from tinygrad_mlp.compiler.jit import EagerWarning, Jitted, RetraceWarning, jit
 
-__all__ = ["Jitted", "RetraceWarning", "jit"]
+__all__ = ["EagerWarning", "Jitted", "RetraceWarning", "jit"]

@@ -1,24 +1,25 @@
 """The Python around a compiled routine: hand it the arrays of a call, and dress its results."""
 
-import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from tinygrad_mlp.autograd import ops, tree
 from tinygrad_mlp.autograd.array import writes
+from tinygrad_mlp.autograd.core.errors import TapeError
+from tinygrad_mlp.autograd.core.op import EachInput, Op
 from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
 from tinygrad_mlp.autograd.errors import TraceError
 from tinygrad_mlp.autograd.ops.links import Probability, root_of
 from tinygrad_mlp.compiler.emitter.neighbours import side_by_side
 from tinygrad_mlp.compiler.guards.arguments import entangled
-from tinygrad_mlp.compiler.guards.facts import ATOMS, Fact, layout
-from tinygrad_mlp.compiler.guards.watch import Watch
+from tinygrad_mlp.compiler.guards.facts import ATOMS, Fact
 from tinygrad_mlp.compiler.planning.memory import aligned, is_aligned
 from tinygrad_mlp.compiler.routine import Routine
-from tinygrad_mlp.compiler.source import Source, as_tuple, indented
+from tinygrad_mlp.compiler.source import as_tuple
+from tinygrad_mlp.compiler.tracing import Tracing
 from tinygrad_mlp.graph.program import Output, Program, State, Var
 
 MISS = object()  # the call is not one that this entry was made for
@@ -47,36 +48,51 @@ def _with_logs(probability: Tensor, logs: Any) -> Tensor:
     return probability
 
 
+def _last_record(x: Output, line: str) -> Node:
+    """The record of a step's result. Going back through it is an error, never a part of a gradient."""
+    assert x.made_by is not None
+
+    def refuse(*_: Any) -> NoReturn:
+        raise TapeError(
+            f"This is the result of a compiled step, which ran its own backward() and kept no tape.\n  {line}\n"
+            "Call its backward() inside the jitted function, or compute it outside."
+        )
+
+    op = Op(x.made_by.name, refuse, EachInput(refuse), kind="opaque")
+    return Node(op, (), {}, [Node(None, (), {}, (), x.var)], x.var)
+
+
 class Entry:
     """Collects the lines before and after the run, and the program's arrays, from a finished trace."""
 
-    def __init__(self, source: Source, program: Program, locals_: list[str], watch: Watch) -> None:
+    def __init__(self, traced: Tracing, program: Program) -> None:
+        source, watch = traced.source, traced.watch
         self.routine = Routine([], program.values, [], set())
         self.checks: list[Fact] = []
         self.after: list[str] = []
         self.repeatable = True  # whether running the routine again is the same as calling the function again
-        self._source, self._watch = source, watch
+        self._source, self._watch, self._cuts = source, watch, traced.cuts
         self._before: list[str] = []
         self._arrays: list[str] = []
-        self._names: dict[State, str] = {}  # how to name, in a result, what the caller has already
+        self._names: dict[State | Output, str] = {}  # how to name, in a result, what the caller has already
         self._written: list[str] = []
         self._given: list[str] = []
         self._tensors = tuple(state.source for state in program.captured)
         reached = (*watch.reach.seen.values(), *self._tensors)
+        self._watched_arrays = tuple(x for x in reached if isinstance(x, np.ndarray))
         self._captured = frozenset(id(x) for x in reached if isinstance(x, Tensor))
-        for state, local in zip(program.arguments, locals_, strict=True):
+        for state, local in zip(program.arguments, traced.arguments.locals, strict=True):
             if state is not None:
                 self._argument(state, local)
-        for array, memory, var in watch.captured.live.values():
+        for array, memory, var in watch.trace.in_place.values():
             self._given.append(source.name(array))
             self._array(var, source.name(array) + ".T" * (memory is not array))
-            self.checks.append(layout(source, array))
         graded = [state for state in program.captured if state.has_grad_after]
         self._grad_buffers = dict(zip(graded, side_by_side([x.before for x in graded]), strict=True))
         for state in program.captured:
             self._state(state)
         self.repeatable = self.repeatable and not self._written
-        self._returned = self._result(program.structure, iter(program.results))
+        self._returned = self._result(program.structure, enumerate(program.results))
 
     def _array(self, var: Var, expression: str) -> None:
         self.routine.arrays.append(var)
@@ -151,7 +167,9 @@ class Entry:
     def _result(self, structure: tree.Structure, leaves: Iterator[Any]) -> str:
         """An expression for what the function returned."""
         if structure is None:
-            return self._leaf(next(leaves))
+            position, leaf = next(leaves)
+            cut = self._cuts.get(position)
+            return self._leaf(leaf) if cut is None else f"{self._source.name(cut)}({self._leaf(leaf)})"
         name, (kind, keys, parts) = self._source.name, structure
         items = [self._result(part, leaves) for part in parts]
         if keys is not None:
@@ -164,14 +182,16 @@ class Entry:
 
     def _leaf(self, value: Any) -> str:
         name = self._source.name
-        if isinstance(value, State):
+        if isinstance(value, Output) and value not in self._names:
+            self._names[value] = local = f"y{len(self._names)}"
+            return f"({local} := {self._computed(value)})"
+        if isinstance(value, State | Output):
             return self._names[value]
-        if isinstance(value, Output):
-            return self._computed(value)
-        if isinstance(value, (*ATOMS, np.dtype)) or id(value) in self._watch.reach.seen:
+        if isinstance(value, (*ATOMS, slice, np.dtype)) or id(value) in self._watch.reach.seen:
             return name(value)
         if isinstance(value, np.ndarray):
-            return f"{name(value.copy())}.copy()"
+            is_view = any(np.may_share_memory(value, array) for array in self._watched_arrays)
+            return f"{name(value)}.view()" if is_view else f"{name(value.copy('K'))}.copy('K')"
         raise TraceError(
             f"The function returns a {type(value).__name__}, which jit cannot rebuild.\n"
             f"  {self._watch.line()}\n"
@@ -180,13 +200,12 @@ class Entry:
 
     def _computed(self, x: Output) -> str:
         name, local = self._source.name, self._output(x.var)
-        value = local if x.plain is np.ndarray else f"float({local})" if x.plain is float else f"{local}[()]"
+        value = {np.ndarray: local, float: f"float({local})", bool: f"bool({local})"}.get(
+            x.plain, f"{local}[()]"
+        )
         if not x.is_tensor:
             return value
-        spent = Node(x.made_by, (), {}, (), x.var) if x.made_by else None
-        if spent is not None:
-            spent.release()
-        tensor = f"{name(wrap)}({value}, {name(spent)})"
+        tensor = f"{name(wrap)}({value}, {name(x.made_by and _last_record(x, self._watch.line()))})"
         return tensor if x.logs is None else f"{name(_with_logs)}({tensor}, {self._output(x.logs)})"
 
     def lines(self, run: Callable[..., Any]) -> list[str]:
@@ -195,21 +214,16 @@ class Entry:
         lines = [] if self.repeatable else [f"if repeats > 1: return {name(MISS)}"]
         if self._written:
             others = as_tuple(local for local in self._given if local not in self._written)
-            captured = name(tuple(x for x in self._watch.reach.seen.values() if isinstance(x, np.ndarray)))
+            captured = name(
+                self._watched_arrays + tuple(x.array for x in self._watch.trace.in_place.values())
+            )
             shared = f"{name(entangled)}({as_tuple(self._written)}, {others} + {tensors} + {captured})"
             lines.append(f"if {shared}: return {name(UNCOMPILED)}")
-        body = []
         if self._tensors:
             owned = " and ".join(f"{name(x)}._link is {name(writes.OWNED)}" for x in self._tensors)
-            body.append(
+            lines.append(
                 f"if not ({owned}) and not {name(_own)}({tensors}, {given}): return {name(UNCOMPILED)}"
             )
-        body += self._before
         # A failed check has changed nothing yet, so the eager run raises the error as it always would.
-        body.append(f"if {name(run)}({as_tuple(self._arrays)}, repeats): return {name(UNCOMPILED)}")
-        return [
-            *lines,
-            f"with {name(threading.Lock())}:",
-            *indented(body + self.after),
-            f"return {self._returned}",
-        ]
+        running = f"if {name(run)}({as_tuple(self._arrays)}, repeats): return {name(UNCOMPILED)}"
+        return [*lines, *self._before, running, *self.after, f"return {self._returned}"]

@@ -1,22 +1,19 @@
 """One trace of a function, made into a callable that first checks that the trace still applies."""
 
-import gc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from tinygrad_mlp.autograd import tree
-from tinygrad_mlp.autograd.core.runner import mode, switched
-from tinygrad_mlp.autograd.errors import TraceError
 from tinygrad_mlp.compiler.backend import compile_routine
 from tinygrad_mlp.compiler.entry import MISS, UNCOMPILED, Entry
-from tinygrad_mlp.compiler.guards.arguments import Arguments
-from tinygrad_mlp.compiler.guards.facts import Compile, Fact, holds, on_tape
-from tinygrad_mlp.compiler.guards.pinning import Pinning
-from tinygrad_mlp.compiler.guards.watch import Watch
+from tinygrad_mlp.compiler.guards.facts import Compile, Fact, holds
+from tinygrad_mlp.compiler.guards.pinning import Unwatched
 from tinygrad_mlp.compiler.passes.rewrites import Rewrites
 from tinygrad_mlp.compiler.source import Source
-from tinygrad_mlp.graph.trace import RunEagerly, trace
+from tinygrad_mlp.compiler.tracing import Tracing
+from tinygrad_mlp.compiler.turns import Turn
+from tinygrad_mlp.graph.trace import RunEagerly
 
 # Each value among the arguments gets checks of its own. A long list of numbers is quicker run eagerly.
 MOST_ARGUMENTS = 2000
@@ -29,91 +26,73 @@ class Variant:
     call: Callable[..., Any]
     checks: list[Fact]
     namespace: dict[str, Any]
+    warning: str = ""  # why such calls run eagerly, if the user should hear of it
 
     def objections(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
         scope = {**self.namespace, "args": args, "kwargs": kwargs}
-        return [fact.label for fact in self.checks if not holds(fact, scope)]
+        return [fact.label for fact in self.checks if not holds(fact.check, scope)]
 
 
-def make_variant(f: Callable[..., Any], compile_: Compile, args: Any, kwargs: Any) -> Variant:
-    """`compile_` is None on the NumPy back end."""
+def make_variant(
+    f: Callable[..., Any], compile_: Compile, args: Any, kwargs: Any, turn: Turn
+) -> Variant | None:
+    """None if the call sets something up, such as a cache: it must run eagerly, and the next can be traced."""
     if _too_many(args, kwargs):
         source = Source()
         return _guarded(source, [Fact("its arguments", f"{source.name(_too_many)}(args, kwargs)")], None)
-    # A collection would run finalisers that the watch takes for the function's own code. It is slow, too.
-    collecting = gc.isenabled()
-    gc.disable()
+    traced = Tracing(f, compile_, args, kwargs)
+    turn.at_end(traced.undo)
     try:
-        return _Tracing(f, compile_, args, kwargs).variant()
-    finally:
-        if collecting:
-            gc.enable()
+        traced.run()
+    except RunEagerly as reason:
+        return _eager(traced, reason)
+    changes = traced.watch.changes
+    if not all(change.is_flag for change in changes):
+        _refuse_if_repeated(traced, Tracing(f, compile_, args, kwargs), turn)
+        return None
+    traced.undo()
+    source, native = traced.source, compile_ is not None
+    entry = Entry(traced, Rewrites(native).program(traced.program))
+    for fact, value in changes:  # a flag set inside, as by model.train(), is set again by each call
+        assert fact.place is not None
+        entry.after.append(f"{source.name(fact.place.assign)}({value})")
+        entry.repeatable = False
+    checks = traced.call_checks() + traced.layout_checks() + traced.state_checks() + entry.checks
+    return _guarded(source, checks, entry.lines(compile_routine(entry.routine, native)))
 
 
 def _too_many(args: Any, kwargs: Any) -> bool:
     return len(tree.flatten((args, kwargs))[0]) > MOST_ARGUMENTS
 
 
-class _Tracing:
-    """A function traced under watch. A restart begins everything anew, but for what it has pinned."""
+def _refuse_if_repeated(first: Tracing, second: Tracing, turn: Turn) -> None:
+    """A second run tells a side effect from what happens once: setting up, or another thread's work."""
+    changes = [change for change in first.watch.changes if not change.is_flag]
+    turn.at_end(second.undo)
+    try:
+        second.run()
+        again = {change.fact.label for change in second.watch.changes if not change.is_flag}
+    except (Exception, RunEagerly):  # it has stumbled over what the first run left
+        again = {change.fact.label for change in changes}
+    # Seeding a generator leaves it in the same state each time, but is no less an effect.
+    seeded = [x for x in changes if "seed" in x.fact.changed_by and first.watch.may_have_made(x)]
+    if again or seeded:
+        blamed = next((change for change in changes if change.fact.label in again), changes[0])
+        second.watch.undo(own=again)
+        first.watch.undo(own=again)
+        raise first.watch.refuse(blamed)
 
-    def __init__(self, f: Callable[..., Any], compile_: Compile, args: Any, kwargs: Any) -> None:
-        self._f, self._compile, self._given = f, compile_, (args, kwargs)
-        self._pinned: set[Any] = set()
-        self._changes: list[tuple[Fact, Any]] = []
 
-    def _begin(self) -> Pinning:
-        self._source, self._trace = Source(), Pinning(self._pinned)
-        self._arguments = Arguments(self._source, *self._given, self._pinned)
-        self._watch = Watch(self._source, self._trace, self._compile)
-        if not self._arguments.traceable:
-            raise RunEagerly
-        return self._trace
-
-    def _watched(self, *given: Any) -> Any:
-        watch, before = self._watch, tree.flatten(given)
-        try:
-            with watch.following([(getattr(self._f, "__name__", "self"), self._f), *self._arguments.fixed]):
-                returned = self._f(*given[0], **given[1])
-            self._trace.pin_tensors(among=watch.reach.seen)
-            if watch.reach.caches_grew():  # their new results have not been watched
-                self._trace.restart_once("caches")
-        finally:
-            with switched(runner=self._trace.inner):
-                self._changes = watch.undo()
-        after = tree.flatten(given)
-        if after[1] != before[1] or any(a is not b for a, b in zip(after[0], before[0], strict=True)):
-            raise TraceError(
-                "The function changes a list or dict among its arguments, which a compiled call would not do "
-                f"again.\n  {watch.line()}\nReturn the new values, or change the arrays in place."
-            )
-        return returned
-
-    def variant(self) -> Variant:
-        try:
-            program = trace(self._watched, self._given, self._begin)
-        except RunEagerly:
-            return _guarded(self._source, self._checks(()), None)
-        source, watch, native = self._source, self._watch, self._compile is not None
-        entry = Entry(source, Rewrites(native).program(program), self._arguments.locals, watch)
-        for fact, value in self._changes:
-            # A flag set inside, as by model.train(), is set again by each call.
-            if fact.variable is None or not isinstance(value, bool):
-                raise watch.refuse(fact)
-            entry.after.append(f"{source.name(fact.variable.assign)}({value})")
-            entry.repeatable = False
-        checks = self._checks(watch.captured.only_operands()) + entry.checks
-        return _guarded(source, checks, entry.lines(compile_routine(entry.routine, native)))
-
-    def _checks(self, read_in_place: Iterable[Any]) -> list[Fact]:
-        source, reach, exempt = self._source, self._watch.reach, set(map(id, read_in_place))
-        unwatched = [x.tensor for key, x in self._trace.borrowed.items() if key not in reach.seen]
-        return [
-            Fact("no_grad", f"{source.name(mode)}.recording is {mode.recording}"),
-            *self._arguments.checks,
-            *(fact for fact in reach.facts if fact.each_call and id(fact.contents_of) not in exempt),
-            *(on_tape(source, "a Tensor", x) for x in unwatched),
-        ]
+def _eager(traced: Tracing, reason: RunEagerly) -> Variant:
+    """Remembers that such calls run eagerly, until something that may have been the cause changes."""
+    watch, checks = traced.watch, traced.call_checks()
+    if not isinstance(reason, Unwatched):
+        return _guarded(traced.source, checks + traced.state_checks(), None)
+    # An eager call is right whatever has changed, and the function may change much itself.
+    settings = [x for x in watch.reach.facts if x.place and watch.reach.stores.isdisjoint(x.changed_by)]
+    variant = _guarded(traced.source, checks + settings, None)
+    variant.warning = str(reason)
+    return variant
 
 
 def _guarded(source: Source, checks: list[Fact], body: list[str] | None) -> Variant:
@@ -122,7 +101,7 @@ def _guarded(source: Source, checks: list[Fact], body: list[str] | None) -> Vari
     lines = [
         "try:",
         f"    if not ({' and '.join(fact.check for fact in checks)}): return {miss}",
-        f"except (AttributeError, KeyError, ValueError): return {miss}",
+        f"except Exception: return {miss}",
         "if not repeats: return None",
         *(body or [f"return {source.name(UNCOMPILED)}"]),
     ]

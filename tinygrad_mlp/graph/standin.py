@@ -1,8 +1,10 @@
 """What a traced function gets in place of an array or a float."""
 
 import functools
+import operator as operators
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -11,12 +13,18 @@ from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.array.methods import ArrayMethods
 from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
+from tinygrad_mlp.autograd.ops.links import Link
 
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs")
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_LOGIC = ("and", "or", "xor")
+# The operator that each special method stands for.
 _OPERATORS = {
-    f"__{prefix}{name}__"
+    f"__{prefix}{name}__": name
     for prefix in ("", "r", "i")
-    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs")
+    for name in (*_ARITHMETIC, *_COMPARISONS, *_LOGIC, "invert", "rshift", "lshift", "round")
 }
+_PYTHONS = Link()  # marks a truth value as Python's own, which adds up as an integer where NumPy's does not
 
 
 class StandIn(Tensor):
@@ -36,14 +44,20 @@ class StandIn(Tensor):
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """`isinstance` in the user's code sees the type that eager code would have."""
-        ours = sys._getframe(1).f_globals.get("__name__", "").startswith("tinygrad_mlp.")
-        return StandIn if ours else type(self._value)
+        return StandIn if _is_ours(sys._getframe(1)) else real_type(self)
 
     def __hash__(self) -> int:
-        return hash(self.item() if type(self._value) is float else self._value)
+        return hash(self._value if real_type(self) is np.ndarray else self.item())
 
     def __repr__(self) -> str:
-        return repr(self.item() if type(self._value) is float else self._concrete("Making text of it"))
+        return repr(self._text_value())
+
+    def __str__(self) -> str:
+        return str(self._text_value())
+
+    def _text_value(self) -> Any:
+        values = self._concrete("Making text of it")
+        return values.item() if _is_number(self) else values if values.ndim else values[()]
 
     def detach(self) -> Tensor:
         value = self._read()
@@ -56,21 +70,68 @@ def stand_in(value: Any) -> StandIn:
     return tensor  # type: ignore[no-any-return]
 
 
+def real_type(x: Tensor) -> type:
+    """The type of the value that eager code would have. A trace keeps NumPy's truth values as arrays."""
+    if x._link is _PYTHONS:
+        return bool
+    return np.bool if x.dtype == bool and not x.ndim else type(x._value)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("tinygrad_mlp.")
+
+
 def _is_float(x: Any) -> bool:
-    return type(x) is StandIn and type(x._value) is float
+    return type(x._value if type(x) is StandIn else x) is float
+
+
+def _is_weak(x: Any) -> bool:
+    return type(x) is StandIn and _is_float(x)
+
+
+def _is_number(x: Any) -> bool:
+    """Whether eager code would have one of Python's own numbers."""
+    return (real_type(x) if type(x) is StandIn else type(x)) in (float, int, bool)
+
+
+def _as_python(name: str, method: Callable[..., Any], numbers: tuple[Any, ...], careful: bool) -> Any:
+    """An operator among Python's numbers. Where no op means the same, it needs their values."""
+    operator = _OPERATORS[name]
+    are_truths = all(type(x) is not int and not _is_float(x) for x in numbers)
+    if operator in _COMPARISONS or (operator in _LOGIC and are_truths):
+        truth = stand_in(method(*numbers)._value)
+        truth._link = _PYTHONS
+        return truth
+    if operator in _ARITHMETIC and any(map(_is_float, numbers)):
+        floats = [mode.runner.as_float(x) if type(x) is StandIn and not _is_float(x) else x for x in numbers]
+        divisor = numbers[0 if name.startswith("__r") else -1]
+        may_raise = operator == "pow" or (
+            operator in ("truediv", "floordiv", "mod") and type(divisor) is StandIn
+        )
+        if not (careful and may_raise):
+            return mode.runner.as_float(method(*floats))
+        with np.errstate(all="ignore"):
+            result = method(*floats)
+        # Python raises, or goes complex, where NumPy gives inf or NaN. A bad index hands such a call to Python.
+        if np.isfinite(result._value):
+            return mode.runner.as_float(result[None][(~np.isfinite(result)).astype(np.intp)])
+    values = [x.item() if type(x) is StandIn else x for x in numbers]
+    function = round if operator == "round" else getattr(operators, f"__{operator}__")
+    return function(*(values[::-1] if name == f"__r{operator}__" else values))
 
 
 def _staying_plain(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if name == f"__i{_OPERATORS.get(name)}__" and real_type(args[0]) is not np.ndarray:
+            return NotImplemented  # a scalar cannot change, so Python goes on to `x = x + y`
+        if name in _OPERATORS and all(map(_is_number, args)):
+            return _as_python(name, method, args, careful=not _is_ours(sys._getframe(1)))
         if name == "__array_function__" and args[1] not in (np.where, np.clip):
-            args = tree.map_leaves(lambda x: stand_in(x.detach()._value) if _is_float(x) else x, args)
+            args = tree.map_leaves(lambda x: stand_in(x.detach()._value) if _is_weak(x) else x, args)
         result = method(*args, **kwargs)
-        given = tree.flatten((args, kwargs))[0]
-        if any(type(x) is Tensor for x in given):
+        if any(type(x) is Tensor for x in tree.flatten((args, kwargs))[0]):
             return result
-        if name in _OPERATORS and all(_is_float(x) or type(x) in (int, float) for x in given):
-            return mode.runner.as_float(result)
         for x in tree.flatten(result)[0]:
             if type(x) is Tensor:
                 x.__class__ = StandIn

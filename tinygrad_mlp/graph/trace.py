@@ -3,6 +3,7 @@
 A Tensor that was there before the trace is state, which the program reads and writes at each call.
 """
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd import ops, tree
+from tinygrad_mlp.autograd.array.writes import laid_out_like
 from tinygrad_mlp.autograd.core.op import Op, Value
 from tinygrad_mlp.autograd.core.runner import switched
 from tinygrad_mlp.autograd.core.tape import Node, Parents, Pull, Walk
@@ -18,7 +20,7 @@ from tinygrad_mlp.autograd.errors import TraceError, user_line
 from tinygrad_mlp.autograd.ops.links import View, logs_of, view
 from tinygrad_mlp.graph.program import Output, Program, State, Var, constant, variable
 from tinygrad_mlp.graph.staging import Staging
-from tinygrad_mlp.graph.standin import StandIn, stand_in
+from tinygrad_mlp.graph.standin import StandIn, real_type, stand_in
 
 _LOOKING = "Choose with np.where(condition, a, b), or return the value and look at it outside the function."
 _INTO_ARRAYS = (
@@ -78,18 +80,23 @@ class Trace(Staging):
         super().__init__()
         self.objection: BaseException | None = None  # stands even if the function catches it
         self.borrowed: dict[int, _Borrowed] = {}
+        self.overwritten: list[Var] = []  # what Tensors held when they were written to
         self._grads: dict[int, tuple[Tensor, Tensor | None]] = {}
         self._seeds: Mapping[Node, Value] = {}  # of the latest walk
         self._stepped = False  # whether a backward() has let its tape go
 
     def __exit__(self, *error: object) -> None:
         super().__exit__()
+        self.put_back()
+
+    def put_back(self) -> None:
+        """Leave each Tensor from outside as it was found."""
         for borrowed in self.borrowed.values():
             x = borrowed.tensor
             if self.find(x._value) or x._node is not borrowed.fields[2]:
                 x._value, x._link, x._node = borrowed.fields
                 if x._node is not None:
-                    x.retain_grad()
+                    x._node.owner = weakref.ref(x)
 
     def program(self, f: Callable[..., Any], args: tuple[Any, ...]) -> Program:
         leaves, structure = tree.flatten(args)
@@ -100,7 +107,9 @@ class Trace(Staging):
             raise self.objection
         given = {id(x): state for x, state in zip(proxies, arguments, strict=True) if state}
         results, structure = tree.flatten(returned)
-        results = [given.get(id(x)) or self._output(x) if isinstance(x, Tensor) else x for x in results]
+        tensors = {id(x): x for x in results if isinstance(x, Tensor)}  # one that comes twice is one result
+        outputs = {key: given.get(key) or self._output(x) for key, x in tensors.items()}
+        results = [outputs.get(id(x), x) for x in results]
         for x, state in zip(proxies, arguments, strict=True):
             if state is not None:
                 state.after = self.var(x._read())
@@ -166,14 +175,13 @@ class Trace(Staging):
         # The caller may yet call backward() on it, unless this is a step that has done its own.
         if node is not None and (id(x) in self._grads or not self._stepped):
             raise RunEagerly("its result is still on a tape")
-        is_array = isinstance(value, np.ndarray) and (value.ndim or value.dtype != bool)
-        plain = np.ndarray if is_array else float if type(value) is float else np.generic
+        plain = next((kind for kind in (np.ndarray, float, bool) if real_type(x) is kind), np.generic)
         with switched(recording=False), np.errstate(all="ignore"):
             logs_var = logs and self.var(logs()._read())
         return Output(self.var(value), plain, type(x) is not StandIn, node.op if node else None, logs_var)
 
     def object_to(self, objection: BaseException) -> None:
-        if self.objection is None or isinstance(self.objection, RunEagerly):
+        if self.objection is None or type(self.objection) is RunEagerly:
             self.objection = objection
 
     # The rest is what a runner is asked.
@@ -210,7 +218,9 @@ class Trace(Staging):
     def write(self, x: Tensor, value: Any) -> None:
         if (borrowed := self.borrow(x)) is not None:
             borrowed.written_at = user_line()
-        x._value, x._link = self.as_array(value), None
+        old, new = self.read(x), self.as_array(value)
+        self.overwritten.append(self.var(old))
+        x._value, x._link = self.bind(laid_out_like(old, new), self.var(new)), None
 
     def expose(self, x: Tensor) -> Tensor:
         """An unrecorded view of all of `x`."""

@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from tinygrad_mlp.autograd import ops
@@ -15,6 +16,7 @@ from tinygrad_mlp.autograd.convert import as_tensor, snapshot
 from tinygrad_mlp.autograd.core.errors import ShapeError, TapeError
 from tinygrad_mlp.autograd.core.runner import mode, switched
 from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.autograd.ops.keys import full_key
 from tinygrad_mlp.autograd.ops.links import Link, View, move_to
 
 
@@ -116,14 +118,18 @@ def store(x: Tensor, value: Any) -> None:
     if x._link is OWNED or (x._link is OPEN and is_held(x)):
         x._value[...] = value
     else:
-        x._value, x._link = _laid_out_like(x._value, np.asarray(value)), None
+        x._value, x._link = laid_out_like(x._value, np.asarray(value)), None
 
 
-def _laid_out_like(old: Any, new: NDArray[Any]) -> NDArray[Any]:
+def laid_out_like(old: Any, new: NDArray[Any]) -> NDArray[Any]:
     """A write keeps the order in memory, which decides whether a later reshape is a view."""
-    if new.strides == old.strides:
+    if np.ndim(old) == 0 or new.strides == old.strides or not new.size:
         return new
     kept: NDArray[Any] = np.empty_like(old)
+    if kept.strides != old.strides and all(old.strides):  # it has gaps, or runs backward
+        low, high = byte_bounds(old)
+        offset = old.__array_interface__["data"][0] - low
+        kept = np.ndarray(old.shape, old.dtype, np.empty(high - low, np.uint8), offset, old.strides)
     kept[...] = new
     return kept
 
@@ -142,8 +148,9 @@ def _assign_through(link: View, new: Tensor) -> None:
     if not steps:
         updated = new
     elif len(steps) == 1 and link.op is ops.getitem_op:
-        updated = ops.updated(root, link.params["key"], new)
+        updated = ops.updated(root, full_key(link.params["key"], link.indices), new)
     else:
-        positions = link.cut(np.arange(root.size).reshape(root.shape))
+        positions: Any = np.arange(root.size).reshape(root.shape)
+        positions = link.cut(as_tensor(positions) if any(step.indices for step in steps) else positions)
         updated = ops.updated(root.reshape(-1), positions, new).reshape(root.shape)
     assign(root, updated)

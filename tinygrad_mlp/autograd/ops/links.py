@@ -46,6 +46,7 @@ class View(Link):
     recording: bool
     seen: Any  # the root's value and node when the view last followed it
     seen_node: Node | None
+    indices: tuple[Tensor, ...] = ()  # the integers in its key that ops have computed
 
     def follow(self, x: Tensor) -> None:
         value, node = self.root._read(), self.root._node
@@ -68,7 +69,10 @@ class View(Link):
         """The same part of another Tensor, or array, of the root's shape."""
         with switched(recording=self.recording):
             for step in self.steps():
-                whole = (step.op if isinstance(whole, Tensor) else step.op.forward)(whole, **step.params)
+                if isinstance(whole, Tensor):
+                    whole = step.op(whole, *step.indices, **step.params)
+                else:
+                    whole = step.op.forward(whole, *(index._value for index in step.indices), **step.params)
         return whole
 
 
@@ -100,6 +104,10 @@ def moved(op: Op, x: Tensor, *indices: Tensor, **params: Any) -> Tensor:
     if x._link is not None and (logs := logs_of(x)) is not None:
         fixed = [index.detach() for index in indices]
         result._link = Probability(lambda: apply(op, logs(), *fixed, **params))
+    # An integer cuts out a view even if it was computed, as in `M[np.argmin(d)]`.
+    if indices and all(isinstance(index._value, np.integer) for index in indices):
+        is_cut = type(result._value) is np.ndarray and bool not in map(type, params["key"])
+        return _tied(result, x, op, params, tuple(index.detach() for index in indices)) if is_cut else result
     return result
 
 
@@ -108,14 +116,20 @@ def view(op: Op, x: Tensor, *, even_if_copied: bool = False, **params: Any) -> T
     result = moved(op, x, **params)
     if op.name != "broadcast_to" and not (type(result._value) is type(x._value) is np.ndarray):
         return result  # a scalar shares nothing, though its broadcast is read-only like any other
-    source = x._read()
-    may_copy = op.name == "reshape" and not (even_if_copied or source.flags.c_contiguous)
-    if may_copy and not np.may_share_memory(result._value, source):
-        return result
+    if op.name == "reshape" and not even_if_copied:
+        source = x._read()
+        if not (source.flags.c_contiguous or np.may_share_memory(result._value, source)):
+            return result
+    return _tied(result, x, op, params)
+
+
+def _tied(
+    result: Tensor, x: Tensor, op: Op, params: dict[str, Any], indices: tuple[Tensor, ...] = ()
+) -> Tensor:
     link = x._link
     if isinstance(link, View):
         recording = link.recording and mode.recording
-        result._link = View(link.root, link, op, params, recording, link.seen, link.seen_node)
+        result._link = View(link.root, link, op, params, recording, link.seen, link.seen_node, indices)
     else:
-        result._link = View(x, None, op, params, mode.recording, source, x._node)
+        result._link = View(x, None, op, params, mode.recording, x._read(), x._node, indices)
     return result

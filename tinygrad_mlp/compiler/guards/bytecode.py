@@ -22,7 +22,8 @@ _SIGNS = {
     "STORE_SUBSCR": ITEM_STORE,
     "IMPORT_NAME": IMPORT,
     "MATCH_CLASS": "__dict__",
-    **dict.fromkeys(("COMPARE_OP", "CONTAINS_OP", "FORMAT_VALUE", "FORMAT_SIMPLE"), COMPARISON),
+    "COMPARE_OP": COMPARISON,
+    "CONTAINS_OP": COMPARISON,
 }
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR")
 _NAMED, _VARIABLES = frozenset(dis.hasname), frozenset(dis.haslocal + dis.hasfree)

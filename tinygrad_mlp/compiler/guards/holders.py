@@ -33,6 +33,7 @@ class Holder:
         self.is_class = issubclass(type(value), type)
         self.is_scope = self.is_class or issubclass(type(value), ModuleType | FunctionType)
         self.is_whole = False  # whether it is read by code that does not name what it reads
+        self.is_searched = False  # whether our own code looks through it for Tensors
         self.names = {name for name in attributes_of(value) if type(name) is str}  # as they were found
         self.slots = {} if self.is_scope else slots_of(type(value))
         self.waiting = {word for name in (*self.names, *self.slots) for word in words_for(name)}
@@ -56,20 +57,22 @@ class Holder:
     def no_new_attributes(self, source: Source, words: set[str]) -> Fact:
         """That it gains none of the attributes that the code would notice."""
         name, label = source.name(self.value), f"the attributes of {self.label}"
-        scope = source.name(attributes_of(self.value)) if self.is_scope else f"{name}.__dict__"
-        if not self.is_scope and not hasattr(self.value, "__dict__"):
-            checks = []
-        elif self.owner is Owner.OURS:  # ours lose none, and counting is quicker
-            checks = [f"len({scope}) == {len(self.names)}"]
-        elif self.is_whole and not self.is_scope:
-            checks = [f"len({scope}) == {len(self.names)}"]
+        if self.is_scope or self.owner is Owner.OURS:
+            scope = source.name(attributes_of(self.value))
+        else:
+            has_dict = type(self.value).__dictoffset__ and places.dotted(source, self.value, "__dict__")
+            scope = has_dict or f"{source.name(attributes_of)}({name})"
+        if not self.is_scope and (self.is_whole or self.is_searched or self.owner is Owner.OURS):
+            checks = [f"len({scope}) == {len(self.names)}"]  # ours lose none, and the others' are all watched
         else:
             checks = [f"{source.name(set(map(name_of, words)) - self.names)}.isdisjoint({scope})"]
         if self.owner is Owner.USER and not self.is_scope:
             checks.append(f"type({name}) is {source.name(type(self.value))}")
             for log in self.logs:
-                checks.append(f"{source.name(_is_still_a_log)}({source.name(self.place(source, log).read)}())")
-        return Fact(label, " and ".join(checks) or "True")
+                checks.append(
+                    f"{source.name(_is_still_a_log)}({source.name(self.place(source, log).read)}())"
+                )
+        return Fact(label, " and ".join(checks))
 
     def gains(self, source: Source) -> Iterator[Fact]:
         """For each attribute that it has gained, the fact that was: that it had none."""

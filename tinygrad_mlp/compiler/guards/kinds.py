@@ -8,6 +8,7 @@ import datetime
 import decimal
 import functools
 import gc
+import itertools
 import operator
 import pickle
 import random
@@ -113,14 +114,25 @@ def _array(source: Source, label: str, value: Any, compile_: Compile) -> Inside:
 def _cache(source: Source, label: str, value: Any) -> Inside:
     """A `functools.cache` must still have the results that it has now. Only others may add to them."""
     held = [part for part in gc.get_referents(value) if part is not vars(value) and part is not type(value)]
-    # The collector meets the table after the results of a bounded cache, which may be dicts too.
+    # The collector meets a bounded cache's keys and results in pairs, and then the table of any cache.
     table = next(part for part in reversed(held) if type(part) is dict)
-    keys, results = list(table), list(table.values())
-    kept = facts.answer(source, label, lambda: all(map(operator.is_, map(table.get, keys), results)))
+    held = [part for part in held if part is not table]
+    if value.cache_parameters()["maxsize"] is None:
+        keys, results = list(table), list(table.values())
+        kept = facts.answer(source, label, lambda: all(map(operator.is_, map(table.get, keys), results)))
+        held += results
+    else:
+        ids = set(map(id, table))
+        entries = {pair for pair in _neighbours(held) if pair[0] in ids}
+        kept = facts.answer(source, label, lambda: entries <= _neighbours(gc.get_referents(value)))
+        source.name(held)  # so that no other object comes to have one of those ids
     filled = facts.answer(source, label, lambda: value.cache_info().misses)
     filled.each_call = False
-    parts = [part for part in held if part is not table] + (results if value.cache_info()[2] is None else [])
-    return Inside([kept, filled], [(label, part) for part in parts])
+    return Inside([kept, filled], [(label, part) for part in held])
+
+
+def _neighbours(objects: list[Any]) -> set[tuple[int, int]]:
+    return set(itertools.pairwise(map(id, objects)))
 
 
 def _generator(source: Source, label: str, value: Any) -> Inside | None:

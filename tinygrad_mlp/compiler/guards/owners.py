@@ -16,10 +16,11 @@ class Owner(enum.Enum):
     SYSTEM = "not to be watched"  # the rest of the standard library, and unknown compiled code
 
 
+OUTSIDE = "which reads or changes the world outside"
 _ENGINE = ("tinygrad_mlp.autograd.", "tinygrad_mlp.graph.", "tinygrad_mlp.compiler.")
 _PURE_PACKAGES = ("numpy", "scipy", "pandas", "sklearn")
 _PURE_STANDARD = frozenset(
-    """abc argparse array bisect builtins cmath collections collections_abc configparser contextlib
+    """abc array bisect builtins cmath collections collections_abc configparser contextlib
     contextvars copy copyreg dataclasses datetime decimal enum fractions functools heapq inspect itertools
     json logging math numbers operator pickle py_warnings random re reprlib statistics string struct
     textwrap types typing warnings weakref weakrefset""".split()  # noqa: SIM905
@@ -44,7 +45,7 @@ def owner_of_scope(scope: Mapping[str, Any]) -> Owner:
         return Owner.OURS
     origin = str(getattr(scope.get("__spec__"), "origin", None))
     is_standard = origin in ("built-in", "frozen") or origin.startswith(_STANDARD)
-    if not (is_standard and package in sys.stdlib_module_names):
+    if not (is_standard and package in sys.stdlib_module_names) or package == "argparse":  # for its Namespace
         return Owner.USER
     return Owner.PURE if package.lstrip("_") in _PURE_STANDARD else Owner.SYSTEM
 
@@ -86,6 +87,11 @@ def is_published(thing: Any) -> bool:
     for name in getattr(thing, "__qualname__", "?").split("."):
         found = getattr(found, "__dict__", {}).get(name)
     return found is thing
+
+
+def is_exported(kind: type) -> bool:
+    """Whether one of our classes is there for users, who may then patch it."""
+    return vars(sys.modules[kind.__module__.rpartition(".")[0]]).get(kind.__name__) is kind
 
 
 def is_impure(name: str) -> bool:

@@ -7,14 +7,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd.array.anomaly import Anomalies
+from tinygrad_mlp.autograd.array.eager import EAGER
 from tinygrad_mlp.autograd.core.op import Op, Value
+from tinygrad_mlp.autograd.core.runner import mode
+from tinygrad_mlp.autograd.core.tape import Node, Parents, Pull, Shares, Walk
 from tinygrad_mlp.autograd.core.tensor import Tensor
-from tinygrad_mlp.graph.program import Var, ordered, variable
+from tinygrad_mlp.autograd.errors import user_line
 from tinygrad_mlp.compiler.guards.captured import Captured
-from tinygrad_mlp.autograd.core.tape import Node, Pull, Shares, Walk
-from tinygrad_mlp.graph.trace import Restart, Trace
+from tinygrad_mlp.compiler.guards.strictness import is_strict
+from tinygrad_mlp.graph.program import Var, ordered, variable
+from tinygrad_mlp.graph.trace import Restart, RunEagerly, Trace
 
 _CONSTANTS = "captured arrays are constants"
+
+
+class Unwatched(RunEagerly):
+    """The function uses something that cannot be watched. Unlike its base class, it is worth a warning."""
 
 
 class InPlace(NamedTuple):
@@ -65,8 +74,28 @@ class Pinning(Trace):
 
     def pin_tensors(self, among: Container[int] | None = None) -> None:
         """The function can tell Tensor arguments by their identity, so it must get them and not proxies."""
-        if found := [at for key, places in self._tensors.items() if among is None or key in among for at in places]:
+        if found := [
+            at for key, places in self._tensors.items() if among is None or key in among for at in places
+        ]:
             self._restart(*found)
+
+    def give_up(self, culprit: str, line: str) -> NoReturn:
+        objection = Unwatched(
+            f"it uses {culprit}.\n  {line}\n"
+            "To have it compiled, do that outside the function, and pass in any values as arguments."
+        )
+        self.object_to(objection)
+        raise objection
+
+    def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], parents: Parents) -> Any:
+        if is_strict():
+            self.give_up("np.errstate, to act on floating-point errors", user_line())
+        runner = mode.runner
+        while runner is not self and runner is not EAGER:
+            if isinstance(runner, Anomalies):
+                self.give_up("detect_anomaly, which looks at every value", user_line())
+            runner = runner.inner
+        return super().run(op, values, params, parents)
 
     def walk(self, seeds: Mapping[Node, Value], pull: Pull) -> Walk:
         def watched(node: Node, *rest: Any) -> Shares:

@@ -1,5 +1,6 @@
 """Where Python keeps a value: a global, a closure's cell, an attribute. None of these runs the user's code."""
 
+import gc
 import keyword
 from collections.abc import Callable
 from contextlib import suppress
@@ -41,7 +42,13 @@ def is_descriptor(value: Any) -> bool:
     return hasattr(type(value), "__get__")
 
 
-def _dotted(source: Source, holder: Any, name: str) -> str | None:
+def is_hidden(holder: Any, name: str) -> bool:
+    """Whether code of its class may answer for this attribute, in place of its own dict."""
+    kind = type(holder)
+    return is_descriptor(inherited(kind, name)) or type(inherited(kind, "__getattribute__")) is FunctionType
+
+
+def dotted(source: Source, holder: Any, name: str) -> str | None:
     is_plain = not isinstance(inherited(type(holder), "__getattribute__"), FunctionType)
     is_safe = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
     return f"{source.name(holder)}.{name}" if is_plain and is_safe else None
@@ -63,9 +70,8 @@ def entry(source: Source, scope: dict[str, Any], name: str) -> Place:
 
 def attribute(source: Source, holder: Any, name: str) -> Place:
     """An entry of an object's or a class's own dict."""
-    hidden = is_descriptor(inherited(type(holder), name))
-    quick = None if hidden else _dotted(source, holder, name)
     if not isinstance(holder, type):
+        quick = None if is_hidden(holder, name) else dotted(source, holder, name)
         return _in_dict(name, lambda: attributes_of(holder), quick)
 
     def assign(value: Any) -> None:
@@ -74,10 +80,8 @@ def attribute(source: Source, holder: Any, name: str) -> Place:
         else:
             type.__setattr__(holder, name, value)
 
-    scope = attributes_of(holder)
-    if is_descriptor(scope.get(name)) and type(scope[name]) not in (FunctionType, property):
-        quick = None
-    return Place(name, lambda: scope.get(name, ABSENT), assign, quick)
+    (scope,) = gc.get_referents(attributes_of(holder))  # the dict behind the proxy, which is quicker to read
+    return Place(name, lambda: scope.get(name, ABSENT), assign, entry(source, scope, name).quick)
 
 
 def slot(source: Source, holder: Any, descriptor: Any) -> Place:
@@ -95,7 +99,7 @@ def slot(source: Source, holder: Any, descriptor: Any) -> Place:
 
     name = descriptor.__name__
     is_visible = inherited(type(holder), name) is descriptor
-    return Place(name, read, assign, _dotted(source, holder, name) if is_visible else None)
+    return Place(name, read, assign, dotted(source, holder, name) if is_visible else None)
 
 
 def cell(source: Source, holder: CellType, name: str) -> Place:

@@ -21,14 +21,17 @@ import numpy as np
 
 from tinygrad_mlp.autograd.core.op import Op
 from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.autograd.transforms.wrapping import Transformed
 from tinygrad_mlp.compiler.guards import facts, kinds, places
 from tinygrad_mlp.compiler.guards.bytecode import COMPARISON, LENGTH, Path, mentions, name_of
 from tinygrad_mlp.compiler.guards.captured import MEASURES
 from tinygrad_mlp.compiler.guards.facts import ATOMS, Fact
-from tinygrad_mlp.compiler.guards.holders import Holder, holds_tensors, is_special, slots_of
+from tinygrad_mlp.compiler.guards.holders import Holder, holds_tensors, slots_of
 from tinygrad_mlp.compiler.guards.owners import (
+    OUTSIDE,
     Owner,
     is_compiled,
+    is_exported,
     is_impure,
     is_published,
     module_of,
@@ -46,6 +49,7 @@ _REFLECTIVE_PACKAGES = ("copy", "dataclasses", "inspect", "pickle", "string", "s
 _REFLECTIVE = (vars, dir, locals, getattr, hasattr, setattr, delattr, operator.attrgetter)
 _BACK_DOORS = ("__globals__", "__closure__", "f_globals", "f_locals")
 _FRAME_READERS = (globals, eval, exec, sys._getframe, inspect.currentframe)  # a wire would change their frame
+_DATE_PARSERS = ("datetime64", "Timestamp", "to_datetime")
 _DRAWING = ("scipy", "pandas", "sklearn")  # they may use NumPy's global generator
 _MIXINS = ("abc", "typing", "enum", "contextlib", "collections.abc")  # their classes read no attributes
 _OUR_SPECIAL_METHODS = {"__call__", "__getitem__", "__iter__", "__len__"}
@@ -172,6 +176,9 @@ class Reach:
             pass  # a custom op runs again at every call, so nothing in it is frozen
         elif hasattr(kind, "__jitted__"):
             self.add(label, value.__wrapped__)
+        elif kind is Transformed:
+            self._searching = True  # a model may be its variable
+            self.add(label, value._recipe[1:])
         elif _is_compiled_function(value):
             self._compiled_function(label, value)
         else:
@@ -190,7 +197,7 @@ class Reach:
         self.facts += inside.facts
         self._queue += inside.parts
         if (attributes_of(value) or kind.__dictoffset__ or not is_compiled(kind) or slots_of(kind)) and not (
-            kinds.is_frame(value) or issubclass(kind, np.ufunc)
+            kinds.is_frame(value) or issubclass(kind, np.ufunc | np.memmap)
         ):
             self._hold(label, value)
 
@@ -200,7 +207,7 @@ class Reach:
             self.mention(bound, f"{name}()")
             self.add(label, bound)
         elif _is_forbidden(function):
-            self._wiring.stop(label, "which reads or changes the world outside")
+            self._wiring.stop(label, OUTSIDE)
         else:
             self._use(function)
 
@@ -208,7 +215,7 @@ class Reach:
         """Take on what comes with a library's function, class or module."""
         module = module_of(thing)
         package = module.partition(".")[0].lstrip("_")
-        self._searching |= module.startswith("tinygrad_mlp.autograd.transforms")  # a model may be a variable
+        self._searching |= module.startswith("tinygrad_mlp.autograd.transforms")
         if any(thing is x for x in _REFLECTIVE):
             self.words.add(ANY)
         if thing is os.getenv:
@@ -235,7 +242,8 @@ class Reach:
         """Watch the class and its bases by the words for its objects."""
         if not self._first("class", id(kind)):
             return
-        for base in kind.__mro__[:-1]:
+        metaclasses = type(kind).__mro__[:-2] if owner_of(type(kind)) is Owner.USER else ()
+        for base in (*kind.__mro__[:-1], *metaclasses):
             if id(base) not in self._held:
                 holder = self._held[id(base)] = Holder(base.__name__, base, owner_of(base))
                 if holder.owner is Owner.PURE or is_compiled(base):
@@ -243,8 +251,6 @@ class Reach:
                 elif holder.owner is not Owner.OURS:
                     self._await_methods(holder)
             self._holders[kind].append(self._held[id(base)])
-        if owner_of(type(kind)) is Owner.USER:
-            self._classes(type(kind))
 
     def _await_methods(self, holder: Holder) -> None:
         """Operators and libraries call methods without naming them, and most are not called at all."""
@@ -265,7 +271,7 @@ class Reach:
         self._holders[kind].append(holder)
         if not is_scope:
             self._classes(kind)
-            holder.is_whole = kind is not SimpleNamespace and any(map(_reads_unseen, kind.__mro__))
+            holder.is_whole = issubclass(kind, defaultdict) or any(map(_reads_unseen, kind.__mro__))
         elif kind is ModuleType and "__getattr__" in holder.names:
             if holder.owner is Owner.USER:
                 self.add(label, value.__getattr__)
@@ -280,11 +286,14 @@ class Reach:
 
     def _look(self, holder: Holder, words: set[str]) -> None:
         value = holder.value
-        is_reflected = ANY in words or (type(value) is SimpleNamespace and COMPARISON in words)
+        is_reflected = ANY in words
+        if type(value) is SimpleNamespace and COMPARISON in words:  # `==` reads all of both
+            is_reflected |= sum(not x.is_class for x in self._holders[SimpleNamespace]) > 1 or id(SimpleNamespace) in self.seen
         if is_reflected and (holder.owner is Owner.USER or not holder.is_scope):
             holder.is_whole = True
         due = holder.waiting & (words | holder.everything() if holder.is_whole else words)
-        if self._searching and not holder.is_scope and self._first("searched", id(value)):
+        if self._searching and not (holder.is_scope or holder.is_searched):
+            holder.is_searched = True
             for name in holder.everything() & holder.waiting - due:
                 found = holds_tensors(holder.place(self._source, name).read())
                 due.add(name) if found else holder.logs.append(name)
@@ -305,15 +314,14 @@ class Reach:
         label, place = f"{holder.label}.{name}", holder.place(self._source, name)
         member = place.read()
         if holder.owner is Owner.PURE or is_compiled(kind):
-            return self._wiring.stop(label, "which reads or changes the world outside")
+            return self._wiring.stop(label, OUTSIDE)
         if not is_descriptor(member):
             if callable(member) or not word.endswith("()"):
                 self._path(f"{holder.label}.", id(kind), place, (word,), Owner.USER)
             return
         if named:
             self._own[kind].add(name)  # an object or a subclass must not come to hide it
-        is_public_method = type(member) is FunctionType and not name.startswith("_")
-        if holder.owner is not Owner.OURS or is_public_method:
+        if holder.owner is not Owner.OURS or (is_exported(kind) and not name.startswith("_")):
             self._watch(label, id(kind), place)
         for part in (member.fget, member.fset, member.fdel) if type(member) is property else (member,):
             self._method(label, part, kind)
@@ -349,6 +357,8 @@ class Reach:
         elif owner is not Owner.OURS or issubclass(type(value), type):
             self.mention(value, path[1])
             self._note_words(path[2:])
+            if issubclass(type(value), type) and type(inherited(value, name_of(path[1]))) is FunctionType:
+                self.add(label, inherited(value, name_of(path[1])))  # `Base.forward(x)` takes any `self`
             self._arrive(label, home, place, value, owner)
 
     def _step(self, value: Any, word: str) -> tuple[int, Place] | None:
@@ -362,8 +372,7 @@ class Reach:
         found = attributes_of(value).get(name, ABSENT)
         if found is ABSENT or (issubclass(kind, type) and is_descriptor(found)) or word.endswith("="):
             return None
-        place = places.attribute(self._source, value, name)
-        return (id(value), place) if place.quick else None
+        return None if places.is_hidden(value, name) else (id(value), places.attribute(self._source, value, name))
 
     def _arrive(self, label: str, home: int, place: Place, value: Any, owner: Owner) -> None:
         """The code has this value in hand."""
@@ -407,7 +416,7 @@ class Reach:
     def _function(self, label: str, function: FunctionType, kind: type | None = None) -> None:
         owner, code, source = owner_of(function), function.__code__, self._source
         if _is_forbidden(function):
-            return self._wiring.stop(label, "which reads or changes the world outside")
+            return self._wiring.stop(label, OUTSIDE)
         if owner is Owner.PURE:
             self._use(function)
             if not (is_published(function) and owner_of(sys.modules[function.__module__]) is not Owner.USER):
@@ -437,6 +446,9 @@ class Reach:
             self.users_words.update(found.words, *(path[1:] for path in found.globals | found.locals))
             for name in names.intersection(_BACK_DOORS):
                 self._wiring.stop(name, "a way to any variable")
+            for name in names.intersection(_DATE_PARSERS):
+                if any(text in ("now", "today") for inner in found.codes for text in inner.co_consts):
+                    self._wiring.stop(name, "to read the clock")
         for path in sorted(found.globals):
             self._global(function, path, owner)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from tinygrad_mlp.compiler.guards import facts, places
 from tinygrad_mlp.compiler.guards.bytecode import IMPORT
+from tinygrad_mlp.compiler.guards.owners import OUTSIDE
 from tinygrad_mlp.compiler.guards.wires import Tripwire
-from tinygrad_mlp.graph.standin import StandIn
+from tinygrad_mlp.graph.standin import StandIn, real_type
 
 if TYPE_CHECKING:
     from tinygrad_mlp.compiler.guards.watch import Watch
@@ -23,7 +24,7 @@ _UNSEEDED = "an unseeded random generator", "whose numbers differ at each call"
 class _TypeOfType(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         stands_in = len(args) == 1 and issubclass(type(args[0]), StandIn | Tripwire)
-        return _real_type(args[0]) if stands_in else type(*args, **kwargs)
+        return _seen_type(args[0]) if stands_in else type(*args, **kwargs)
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, type)
@@ -33,19 +34,19 @@ class _Type(type, metaclass=_TypeOfType):
     """`type`, for code that must not tell a stand-in from what it stands for."""
 
 
-def _real_type(x: Any) -> Any:
-    return x.real_type if issubclass(type(x), StandIn) else x.__class__
+def _seen_type(x: Any) -> Any:
+    return real_type(x) if issubclass(type(x), StandIn) else x.__class__
 
 
 def _isinstance(x: Any, kinds: Any) -> bool:
-    return issubclass(x.real_type, kinds) if issubclass(type(x), StandIn) else isinstance(x, kinds)
+    return issubclass(real_type(x), kinds) if issubclass(type(x), StandIn) else isinstance(x, kinds)
 
 
 class Shims:
     def __init__(self, watch: "Watch") -> None:
         self._watch = watch
         self._laid: set[str] = set()
-        self._entropy: dict[int, str] = {}  # the line of each draw that may be in use
+        self._entropy: dict[object, str] = {}  # the line of each draw that may be in use
 
     def for_builtin(self, value: Any) -> Any:
         """What stands in for this built-in while tracing, if anything does."""
@@ -64,7 +65,7 @@ class Shims:
         """Wire the ways by which a pure package may reach the outside, each once it is within reach."""
         reach, logging = self._watch.reach, sys.modules.get("logging")
         for module in builtins, io:
-            self._wire(module, "open", None)
+            self._wire(module, "open", self._opening)
         self._wire(random, "_urandom", self._drawing)
         self._wire(sys.modules.get("numpy.random.bit_generator"), "randbits", self._numpy_entropy)
         if "random" in reach.packages:
@@ -73,6 +74,7 @@ class Shims:
             self._wire(builtins, "__import__", self._importing)
         if logging and "logging" in reach.packages:
             self._wire(logging.Logger, "isEnabledFor", self._asking_logger)
+            self._wire(logging.Logger, "getEffectiveLevel", self._asking_logger)
             self._wire(logging.Logger, "handle", None)
 
     def _wire(self, holder: Any, name: str, around: Callable[..., Any] | None) -> None:
@@ -81,27 +83,34 @@ class Shims:
             return
         self._laid.add(label)
         place = places.attribute(self._watch.source, holder, name)
-        original = place.read()
         if around is None:
-            self._watch.forbid(label.removeprefix("builtins."), place)
-        else:
-            self._watch.wire(place, lambda *args, **kwargs: around(original, *args, **kwargs))
+            return self._watch.forbid(label, place)
+        shim = functools.partial(around, place.read())
+        # A function binds as a method. A built-in must not, even in a class that is defined meanwhile.
+        is_method = isinstance(holder, type)
+        self._watch.wire(place, (lambda *args, **kwargs: shim(*args, **kwargs)) if is_method else staticmethod(shim))
+
+    def _opening(self, original: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
+        """A library may load the tables that it came with."""
+        if (line := self._watch.calling_line()) is not None and "site-packages" not in str(file):
+            self._watch.stop("open", OUTSIDE, line)
+        return original(file, *args, **kwargs)
 
     def _importing(self, original: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         module, watch = original(name, *args, **kwargs), self._watch
-        if watch.is_traced() and sys._getframe(2).f_code in watch.reach.codes:
+        if watch.is_traced() and sys._getframe(1).f_code in watch.reach.codes:
             watch.extend(lambda: watch.reach.imported(module))
         return module
 
-    def _asking_logger(self, original: Any, logger: Any, level: int) -> Any:
-        watch, ask = self._watch, functools.partial(original, logger, level)
+    def _asking_logger(self, original: Any, logger: Any, *level: int) -> Any:
+        watch, ask = self._watch, functools.partial(original, logger, *level)
         if watch.calling_line() is not None:
             watch.reach.facts.append(facts.answer(watch.source, f"the level of logger {logger.name}", ask))
         return ask()
 
     def _drawing(self, original: Any, size: int) -> Any:
         if (line := self._watch.calling_line()) is not None:
-            self._watch.stop(*_UNSEEDED, line)
+            self._entropy[object()] = line
         return original(size)
 
     def _seeding(self, original: Any, generator: Any, a: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -113,14 +122,14 @@ class Shims:
         """`RandomState(0)` draws entropy too, but has dropped it by the time that it returns."""
         if (line := self._watch.calling_line()) is None:
             return original(bits)  # type: ignore[no-any-return]
-        in_use, born = self._entropy, _position(sys._getframe(2))
+        in_use, born = self._entropy, _position(sys._getframe(1))
 
         class Entropy(int):
             def __del__(self) -> None:
                 if _position(sys._getframe(1)) == born:
                     del in_use[key]
 
-        key = max(in_use, default=0) + 1
+        key = object()
         in_use[key] = line
         return Entropy.from_bytes(os.urandom(bits // 8))
 

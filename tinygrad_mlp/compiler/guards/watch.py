@@ -3,11 +3,9 @@
 Each fact is noted before any code that could change it has run, so comparing afterwards shows side effects.
 """
 
-import builtins
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Container
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,23 +13,18 @@ from tinygrad_mlp.autograd.array.eager import EAGER
 from tinygrad_mlp.autograd.core.runner import mode, switched
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import TraceError, describe_line
-from tinygrad_mlp.compiler.guards import facts, places, shims
+from tinygrad_mlp.compiler.guards import facts, shims
 from tinygrad_mlp.compiler.guards.bytecode import line_that_uses
 from tinygrad_mlp.compiler.guards.captured import Captured, is_worth_reading_in_place
 from tinygrad_mlp.compiler.guards.facts import Compile, Fact, holds
-from tinygrad_mlp.compiler.guards.owners import Owner, owner_of_scope
+from tinygrad_mlp.compiler.guards.owners import OUTSIDE, Owner, owner_of_scope
 from tinygrad_mlp.compiler.guards.pinning import Pinning
-from tinygrad_mlp.compiler.guards.places import ABSENT, Place
+from tinygrad_mlp.compiler.guards.places import Place
 from tinygrad_mlp.compiler.guards.reach import ANY, Reach
 from tinygrad_mlp.compiler.guards.wires import Tripwire, Wire
 from tinygrad_mlp.compiler.source import Source
-from tinygrad_mlp.graph.trace import RunEagerly
 
 _READS_RANDOM_STATE = ("state", "get_state", "get_state()", "getstate", "getstate()")
-
-
-class Unwatched(RunEagerly):
-    """The function uses something that cannot be watched. Unlike its base class, it is worth a warning."""
 
 
 class Change(NamedTuple):
@@ -110,12 +103,16 @@ class Watch:
         broken = [fact for fact in found if not holds(fact.check, namespace)] + self.reach.gains()
         return [Change(fact, fact.place and fact.place.read()) for fact in broken]
 
-    def undo(self, every: bool = False) -> None:
-        """Take back the changes. Unless `every` one is known to be the function's, spare other threads'."""
+    def undo(self, own: Container[str] = ()) -> None:
+        """Take back the changes. Those with a label in `own` are known not to be another thread's."""
         self.close()
         for change in self.changes:
             is_import = isinstance(change.value, ModuleType)
-            if change.fact.undo and not is_import and (every or self.may_have_made(change)):
+            if (
+                change.fact.undo
+                and not is_import
+                and (change.fact.label in own or self.may_have_made(change))
+            ):
                 change.fact.undo()
         self.changes = []
 
@@ -130,20 +127,20 @@ class Watch:
         is_read = any(word in reach.users_words for word in _READS_RANDOM_STATE) or "copy" in reach.packages
         found = [x for x in reach.facts if x.each_call or (is_read and "seed" in x.changed_by)]
         if "name" in reach.users_words:
-            found += [Fact(f"{label}.name", f"{name(x)}._name == {name(x._name)}") for label, x in reach.tensors]
+            found += [
+                Fact(f"{label}.name", f"{name(x)}._name == {name(x._name)}") for label, x in reach.tensors
+            ]
         return found + self._tapes + reach.closing_facts()
 
     # What the walk asks for.
 
     def stop(self, label: str, what: str, line: str = "") -> NoReturn:
-        error = Unwatched(f"it uses {label}, {what}.\n  {line or self.line(label)}")
-        self.trace.object_to(error)
-        raise error
+        self.trace.give_up(f"{label}, {what}", line or self.line(label))
 
     def forbid(self, label: str, place: Place) -> None:
         def trip() -> None:
             if (line := self.calling_line()) is not None:
-                self.stop(label, "which reads or changes the world outside", line)
+                self.stop(label, OUTSIDE, line)
 
         self.wire(place, Tripwire(place.read(), trip))
 
@@ -156,7 +153,11 @@ class Watch:
         wire = self.wire(place, Tripwire(place.read(), trip))
 
     def replace(self, place: Place, value: Any) -> bool:
-        if is_worth_reading_in_place(value) and self.trace.reads_in_place and id(value) not in self.reach.seen:
+        if (
+            is_worth_reading_in_place(value)
+            and self.trace.reads_in_place
+            and id(value) not in self.reach.seen
+        ):
             if id(value) not in self._captured:
                 self._captured[id(value)] = Captured(value, self._looked_at, self.is_traced, value)
                 self.reach.facts.append(facts.layout(self.source, value))

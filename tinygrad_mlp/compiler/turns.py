@@ -1,0 +1,83 @@
+"""Traces take turns, since one borrows Tensors and lays wires. However a turn ends, all that is given back."""
+
+import contextvars
+import gc
+import os
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tinygrad_mlp.autograd.core.runner import mode
+
+T = TypeVar("T")
+
+_lock = threading.RLock()
+_open: list["Turn"] = []
+
+
+class Turn:
+    def __init__(self) -> None:
+        self._chores: list[Callable[[], object]] = []
+        self._thread = threading.get_ident()
+        self.is_interrupted = False
+
+    def at_end(self, chore: Callable[[], object]) -> None:
+        """Have `chore` done when the turn ends. It must bear being done twice."""
+        self._chores.append(chore)
+
+    def _end(self) -> None:
+        while self._chores:
+            self._chores[-1]()
+            self._chores.pop()
+
+    def _hear_interrupts(self) -> None:
+        """Python drops a KeyboardInterrupt that comes up in a finaliser or a weak reference's callback."""
+
+        def interrupt(*_: Any) -> None:
+            self.is_interrupted = True
+            raise KeyboardInterrupt
+
+        is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if is_default and threading.current_thread() is threading.main_thread():
+            self.at_end(lambda: signal.signal(signal.SIGINT, signal.default_int_handler))
+            signal.signal(signal.SIGINT, interrupt)
+
+    def _run(self, work: Callable[["Turn"], T]) -> T:
+        runner, recording = mode.runner, mode.recording
+        self.at_end(lambda: self in _open and _open.remove(self))
+        _open.append(self)
+        self._hear_interrupts()
+        if gc.isenabled():  # a trace makes many objects and next to no garbage
+            self.at_end(gc.enable)
+            gc.disable()
+        try:
+            # In a copy of the context, an `np.errstate` that is cut short is not left in force.
+            return contextvars.copy_context().run(work, self)
+        finally:
+            mode.runner, mode.recording = runner, recording
+            self._end()
+
+
+def take_turn(work: Callable[[Turn], T]) -> T:
+    turn = Turn()
+    with _lock:
+        try:
+            return turn._run(work)
+        finally:
+            turn._end()  # once more, in case it was the ending that was interrupted
+            if turn.is_interrupted:
+                raise KeyboardInterrupt
+
+
+def _after_fork() -> None:
+    """The child has only the thread that forked, so nobody there would end another thread's turn."""
+    global _lock
+    for turn in _open[::-1]:
+        if turn._thread != threading.get_ident():
+            turn._end()
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
