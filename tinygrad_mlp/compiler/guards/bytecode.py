@@ -34,7 +34,6 @@ class Mentions:
     globals: set[Path] = field(default_factory=set)
     locals: set[Path] = field(default_factory=set)  # closure variables too
     words: set[str] = field(default_factory=set)  # attributes of who knows what
-    codes: list[CodeType] = field(default_factory=list)  # the code itself, and that of its inner functions
 
 
 def name_of(word: str) -> str:
@@ -45,9 +44,14 @@ def words_for(name: str) -> tuple[str, str, str]:
     return name, f"{name}()", f"{name}="
 
 
+def codes_in(code: CodeType) -> list[CodeType]:
+    """The code itself, and that of its inner functions."""
+    return [code, *(inner for x in code.co_consts if isinstance(x, CodeType) for inner in codes_in(x))]
+
+
 @functools.lru_cache(maxsize=2048)
-def mentions(code: CodeType) -> Mentions:
-    found = Mentions(codes=[code])
+def mentions(code: CodeType, lambdas: bool = True) -> Mentions:
+    found = Mentions()
     for kind, path in _paths(code):
         if kind == "attribute":
             found.words.update(path)
@@ -57,11 +61,10 @@ def mentions(code: CodeType) -> Mentions:
     for constant in code.co_consts:
         if isinstance(constant, str):
             found.words.update([constant] if by_string else re.findall(r"\{\w*\.(\w+)", constant))
-        elif isinstance(constant, CodeType):
+        elif isinstance(constant, CodeType) and (lambdas or constant.co_name != "<lambda>"):
             inner = mentions(constant)
             found.globals |= inner.globals
             found.words |= inner.words
-            found.codes += inner.codes
             for path in inner.locals:
                 if name_of(path[0]) in constant.co_freevars:
                     found.locals.add(path)

@@ -89,10 +89,5 @@ def is_published(thing: Any) -> bool:
     return found is thing
 
 
-def is_exported(kind: type) -> bool:
-    """Whether one of our classes is there for users, who may then patch it."""
-    return vars(sys.modules[kind.__module__.rpartition(".")[0]]).get(kind.__name__) is kind
-
-
 def is_impure(name: str) -> bool:
     return _IMPURE.fullmatch(name) is not None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import CellType, FunctionType
 from typing import Any
 
+from tinygrad_mlp.compiler.guards.owners import Owner, owner_of
 from tinygrad_mlp.compiler.source import Source
 
 ABSENT: Any = type("Absent", (), {"__slots__": ()})()
@@ -71,6 +72,8 @@ def entry(source: Source, scope: dict[str, Any], name: str) -> Place:
 def attribute(source: Source, holder: Any, name: str) -> Place:
     """An entry of an object's or a class's own dict."""
     if not isinstance(holder, type):
+        if owner_of(type(holder)) is Owner.OURS:  # ours keep their dict, which is quicker to read
+            return entry(source, attributes_of(holder), name)
         quick = None if is_hidden(holder, name) else dotted(source, holder, name)
         return _in_dict(name, lambda: attributes_of(holder), quick)
 

@@ -23,7 +23,7 @@ from tinygrad_mlp.autograd.core.op import Op
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.transforms.wrapping import Transformed
 from tinygrad_mlp.compiler.guards import facts, kinds, places
-from tinygrad_mlp.compiler.guards.bytecode import COMPARISON, LENGTH, Path, mentions, name_of
+from tinygrad_mlp.compiler.guards.bytecode import COMPARISON, LENGTH, Path, codes_in, mentions, name_of
 from tinygrad_mlp.compiler.guards.captured import MEASURES
 from tinygrad_mlp.compiler.guards.facts import ATOMS, Fact
 from tinygrad_mlp.compiler.guards.holders import Holder, holds_tensors, slots_of
@@ -31,7 +31,6 @@ from tinygrad_mlp.compiler.guards.owners import (
     OUTSIDE,
     Owner,
     is_compiled,
-    is_exported,
     is_impure,
     is_published,
     module_of,
@@ -52,7 +51,6 @@ _FRAME_READERS = (globals, eval, exec, sys._getframe, inspect.currentframe)  # a
 _DATE_PARSERS = ("datetime64", "Timestamp", "to_datetime")
 _DRAWING = ("scipy", "pandas", "sklearn")  # they may use NumPy's global generator
 _MIXINS = ("abc", "typing", "enum", "contextlib", "collections.abc")  # their classes read no attributes
-_OUR_SPECIAL_METHODS = {"__call__", "__getitem__", "__iter__", "__len__"}
 _LAZY_IMPORT = getattr(types, "LazyImportType", None)
 
 
@@ -84,6 +82,7 @@ class Reach:
         self.stores: set[str] = set()  # the words for assignments, to whatever object
         self._source, self._wiring, self._compile = source, wiring, compile_
         self._own: dict[type, set[str]] = defaultdict(set)  # words for the objects of one class only
+        self._our_words = {"__call__", "__getitem__", "__iter__", "__len__"}  # for objects of our classes
         self._tails: dict[str, set[str]] = defaultdict(set)  # what paths take from each name
         self._holders: dict[type, list[Holder]] = defaultdict(list)  # by the class whose words apply
         self._held: dict[int, Holder] = {}
@@ -116,7 +115,7 @@ class Reach:
     def finish(self) -> None:
         """Walk on until nothing new is found."""
         progress = None
-        while self._queue or progress != (progress := (len(self._done), len(self.words))):
+        while self._queue or progress != (progress := (len(self._done), len(self.words), len(self.codes))):
             while self._queue:
                 label, value = self._queue.popleft()
                 if len(self.seen) > MOST_OBJECTS or len(self.codes) > MOST_FUNCTIONS:
@@ -282,7 +281,8 @@ class Reach:
 
     def _words_for(self, kind: type) -> set[str]:
         bases = (*kind.__mro__, *type(kind).__mro__[:-2])
-        return self.words.union(_OUR_SPECIAL_METHODS, *(self._own[b] for b in bases if b in self._own))
+        is_ours = any(self._held[id(b)].owner is Owner.OURS for b in kind.__mro__ if id(b) in self._held)
+        return self.words.union(self._our_words if is_ours else (), *(self._own[b] for b in bases if b in self._own))
 
     def _look(self, holder: Holder, words: set[str]) -> None:
         value = holder.value
@@ -321,7 +321,7 @@ class Reach:
             return
         if named:
             self._own[kind].add(name)  # an object or a subclass must not come to hide it
-        if holder.owner is not Owner.OURS or (is_exported(kind) and not name.startswith("_")):
+        if holder.owner is not Owner.OURS or name == "forward" or word in self.users_words:
             self._watch(label, id(kind), place)
         for part in (member.fget, member.fset, member.fdel) if type(member) is property else (member,):
             self._method(label, part, kind)
@@ -377,10 +377,7 @@ class Reach:
     def _arrive(self, label: str, home: int, place: Place, value: Any, owner: Owner) -> None:
         """The code has this value in hand."""
         if owner is Owner.OURS:
-            parts = value.values() if type(value) is dict else value if type(value) is tuple else [value]
-            for part in parts:
-                if isinstance(part, FunctionType | type) and owner_of(part) is Owner.OURS:
-                    self.add(label, part)
+            self._ours_among(label, value)
         elif self._first("value", home, place.name) and not self._wiring.replace(place, value):
             if _is_worth_a_wire(value):
                 self._wiring.forbid(label, place)
@@ -423,6 +420,8 @@ class Reach:
                 for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                     self.add(label, places.cell(source, cell, name).read())  # it wraps the user's function
             return
+        if owner is Owner.OURS and not (kind or code.co_freevars):
+            return self._our_helper(function)
         self._code(function, owner, kind)
         if owner is Owner.USER and id(function) not in self._held:
             self._hold(label, function)
@@ -433,11 +432,33 @@ class Reach:
             self.add(f"a default of {code.co_name}", function.__defaults__)
             self.add(f"a default of {code.co_name}", function.__kwdefaults__)
 
+    def _our_helper(self, function: FunctionType) -> None:
+        """Our plain functions look into no objects but ours. Their bare names will do, and are quick to get."""
+        codes = codes_in(function.__code__)
+        self.codes.update(dict.fromkeys(codes, Owner.OURS))
+        names = {name for code in codes for name in code.co_names}
+        self._searching |= "__getstate__" in names
+        self._our_words |= names - {ANY}
+        scopes = [function.__globals__]
+        for scope in scopes:
+            for name in names & scope.keys():
+                if type(found := scope[name]) is not ModuleType:
+                    self._ours_among(name, found)
+                elif owner_of(found) is Owner.OURS and scope is function.__globals__:
+                    scopes.append(vars(found))
+
+    def _ours_among(self, label: str, value: Any) -> None:
+        for part in value.values() if type(value) is dict else value if type(value) is tuple else [value]:
+            if isinstance(part, FunctionType | type) and owner_of(part) is Owner.OURS:
+                self.add(label, part)
+
     def _code(self, function: FunctionType, owner: Owner, kind: type | None) -> None:
         code, source = function.__code__, self._source
-        found = mentions(code)
-        self.codes.update(dict.fromkeys(found.codes, owner))
-        names = {name for inner in found.codes for name in inner.co_names}
+        # What our own code has the runner do aside is no part of the trace.
+        found = mentions(code, lambdas=not (owner is Owner.OURS and "aside" in code.co_names))
+        codes = codes_in(code)
+        self.codes.update(dict.fromkeys(codes, owner))
+        names = {name for inner in codes for name in inner.co_names}
         if owner is Owner.OURS:
             self._searching |= not names.isdisjoint(("vars", ANY))
             self._note_words(found.words - {ANY, COMPARISON})
@@ -447,7 +468,7 @@ class Reach:
             for name in names.intersection(_BACK_DOORS):
                 self._wiring.stop(name, "a way to any variable")
             for name in names.intersection(_DATE_PARSERS):
-                if any(text in ("now", "today") for inner in found.codes for text in inner.co_consts):
+                if any(text in ("now", "today") for inner in codes for text in inner.co_consts):
                     self._wiring.stop(name, "to read the clock")
         for path in sorted(found.globals):
             self._global(function, path, owner)
