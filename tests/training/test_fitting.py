@@ -60,33 +60,55 @@ def test_every_head_learns(settings, target):
     ("settings", "target", "loss", "head"),
     [
         ({"outputs": 1}, X[:, 0], "huber", "linear"),
-        ({"outputs": 2}, X[:, :2], lambda p, y: abs(p - y), "linear"),
         ({"outputs": 2}, X[:, :2] > 0, "binary_cross_entropy", "sigmoid"),
         ({}, np.eye(3)[y], "mse", "linear"),
         ({"outputs": 1}, X[:, 0] > 0, "mse", "linear"),
         ({"outputs": 1}, abs(X[:, 0]), "poisson", "poisson"),
-        ({"outputs": 1}, np.tanh(X[:, 0]), lambda p, y: (p - y) ** 2, "linear"),
-        ({"outputs": 2}, X[:, 0], lambda p, y: (p[:, 0] - y) ** 2 / np.exp(p[:, 1]) + p[:, 1], "linear"),
-        ({}, y, lambda z, y: tm.nn.cross_entropy(z, y), "softmax"),
-        ({}, np.eye(3)[y], lambda z, y: -y * tm.log_softmax(z), "softmax"),
         ({"outputs": 1, "head": "sigmoid"}, X[:, 0], "mse", "sigmoid"),
     ],
 )
-def test_a_guessed_head_follows_the_loss(settings, target, loss, head):
+def test_a_head_that_was_left_out_follows_a_built_in_loss(settings, target, loss, head):
     model = mlp(**settings)
     fit(model, X, target, loss=loss)
     assert model.head == head
 
 
-@pytest.mark.parametrize("target", [X[:, 0] > 0, abs(X[:, 0]) / 4])
+@pytest.mark.parametrize("target", [X[:, 0] > 0, abs(X[:, 0]) / 4, abs(X[:, 0]), X[:, 0] * 100])
 def test_a_head_that_cannot_be_told_is_asked_for(target):
     model = mlp(1)
+    fit(model, X, y == 0)  # what this settles, the next loss may undo
     fit(model, X, target, loss=lambda p, y: (p - y) ** 2)
     for call in (model.predict, model.predict_proba):
-        with pytest.raises(ValueError, match=r"Set model\.head"):
+        with pytest.raises(ValueError, match="head='linear'"):
             call(X)
     model.head = "linear"
     fit(model, X, target, loss=lambda p, y: (p - y) ** 2)
+    assert_array_equal(model.predict(X), model(X).numpy()[:, 0])
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: tm.jit(f, "numpy")])
+def test_in_ones_own_loop_only_the_models_loss_settles_the_head(wrap):
+    def stepped(loss):
+        model = mlp(1)
+        optimizer = tm.optim.SGD(model.parameters(), 0.1)
+
+        def step(X, y):
+            loss(model, X, y).backward()
+            optimizer.step()
+
+        wrap(step)(X, (y == 0) * 1.0)
+        return model
+
+    model = stepped(tm.MLP.loss)
+    assert_array_equal(model.predict(X), model(X).numpy()[:, 0] > 0)
+    with pytest.raises(ValueError, match="head="):
+        stepped(lambda model, X, y: tm.nn.mse(model(X), y)).predict(X)
+
+
+def test_a_run_that_carries_on_keeps_its_head():
+    model = mlp(1)
+    optimizer = fit(model, X, X[:, 0], loss="mse").optimizer
+    fit(model, X, X[:, 0], loss=lambda p, y: abs(p - y), optimizer=optimizer)
     assert_array_equal(model.predict(X), model(X).numpy()[:, 0])
 
 
@@ -419,3 +441,23 @@ def test_weights_whose_squares_overflow_are_still_finite():
     history = tm.fit(model, [[1, 0], [-1, 0]], [0, 1], epochs=2, backend="eager")
     assert np.isfinite(history.loss).all()
     assert (model.layers[0].weight.data[:, 1] == np.float32(1e30)).all()
+
+
+def test_a_rate_and_the_full_batch():
+    model = mlp()
+    expected = trained(
+        model=model, batch_size=72, validation=0.2, optimizer=tm.optim.Adam(model.parameters(), 0.1)
+    )
+    assert_array_equal(trained(lr=0.1, batch_size=None, validation=0.2), expected)
+    with pytest.raises(ValueError, match=r"set optimizer\.lr"):
+        fit(model, X, y, lr=0.1, optimizer=tm.optim.Adam(model.parameters()))
+
+
+def test_a_schedule_that_has_run_out_says_so():
+    model, schedule = mlp(), tm.optim.cosine(3)
+    optimizer = fit(model, X, y, schedule=schedule).optimizer
+    with pytest.raises(ValueError, match=r"schedule has run out.*has run 3"):
+        fit(model, X, y, schedule=schedule, optimizer=optimizer)
+    optimizer.epoch = 2
+    with pytest.warns(UserWarning, match="schedule has run out"):
+        fit(model, X, y, schedule=schedule, optimizer=optimizer)

@@ -1,24 +1,27 @@
 """`Module`: an object whose attributes hold parameters and other modules."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from tinygrad_mlp.autograd.array.random import RandomStream
 from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tensor import Tensor
-from tinygrad_mlp.nn.inputs import Array
+from tinygrad_mlp.nn.columns import Names, as_names, by_name, names_of
+from tinygrad_mlp.nn.inputs import Array, finite, numeric
 from tinygrad_mlp.nn.slots import Owner, Slot, slots_of
 from tinygrad_mlp.nn.state import read_state, write_state
 
 T = TypeVar("T")
 
 
-class Compiled:
-    """Holds a module's compiled functions as attributes. A copy or a pickle of it starts empty."""
+class Cache:
+    """Holds, as attributes, what can be made again. A copy or a pickle of it starts empty."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, ()
+        return Cache, ()
 
 
 class Module(Owner):
@@ -37,16 +40,37 @@ class Module(Owner):
     """
 
     training = True
-    classes: Array | None = None  # the string labels that `fit` met, in the order of the outputs
+    # What `fit` met in the data.
+    columns: Any = None  # the features' names; for several inputs, a tuple with those of each
+    target_columns: Any = None
+    classes: Any = None  # the labels in the order of the outputs, unless they were class numbers
+    _numbered = False  # whether they were
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} needs a forward method.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.columns is not None and args:
+            args = self._matched(args)
         return self.forward(*args, **kwargs)
 
-    def _compiled(self) -> dict[str, Any]:
-        holder: Compiled = vars(self).setdefault("_functions", Compiled())
+    def _matched(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The inputs, with each that has named columns as an array in the order of training."""
+        count = input_count(self)
+        if count > 1 and isinstance(inputs[0], tuple):
+            return self._matched(inputs[0]), *inputs[1:]
+        if isinstance(inputs[0], Tensor | np.ndarray) and count == 1:
+            return inputs
+        # Names that the user's module keeps for itself may be read by a `forward` that wants the DataFrame.
+        put_in_order = _as_ordered_array if count > 1 or type(self.columns) is Names else by_name
+        return *map(put_in_order, inputs, columns_of(self, count)), *inputs[count:]
+
+    def _labels(self) -> Array | None:
+        """`classes`, unless the user's module has that name for something else, such as their number."""
+        return self.classes if isinstance(self.classes, np.ndarray) else None
+
+    def _cache(self) -> dict[str, Any]:
+        holder: Cache = vars(self).setdefault("_cached", Cache())
         return vars(holder)
 
     def find(self, kind: type[T]) -> dict[str, T]:
@@ -64,6 +88,12 @@ class Module(Owner):
         """Every Tensor inside that requires a gradient, or did until it was frozen."""
         return [x for _, x in self.named_parameters()]
 
+    def with_parameters(self, values: Mapping[str, Tensor]) -> Self:
+        """A twin that has these Tensors, by name, as its parameters, and shares buffers and streams."""
+        slots = slots_of(self)
+        shared = {id(x.item): x.item for x in slots if isinstance(x.item, Tensor | np.ndarray | RandomStream)}
+        return copy.deepcopy(self, shared | {id(x.item): values[x.path] for x in slots if x.is_parameter})
+
     def zero_grad(self) -> None:
         for x in self.parameters():
             x.grad = None
@@ -77,14 +107,14 @@ class Module(Owner):
         return self
 
     def train(self, training: bool = True) -> Self:
-        """Switch dropout on, here and in every module inside."""
+        """Switch dropout and batch statistics on, here and in every module inside."""
         self.training = training
         for module in self.find(Module).values():
             module.training = training
         return self
 
     def eval(self) -> Self:
-        """Switch dropout off."""
+        """Switch dropout and batch statistics off."""
         return self.train(False)
 
     def state_dict(self) -> dict[str, Array]:
@@ -117,9 +147,36 @@ class Module(Owner):
         return f"{type(self).__name__}({arguments})"
 
 
-def labels_of(model: Module) -> Array | None:
-    """`model.classes`, unless the user's module has that name for something else, such as their number."""
-    return model.classes if isinstance(model.classes, np.ndarray) else None
+def columns_of(model: Module, inputs: int) -> list[Names | None]:
+    """`model.columns` for each of so many inputs, unless the module has that name for something else."""
+    names = model.columns
+    if _is_several(names):
+        return list(names) if len(names) == inputs else [None] * inputs
+    if isinstance(names, Names | None):
+        return [names if inputs == 1 else None] * inputs
+    by_hand = inputs == 1 and np.iterable(names) and set(map(type, names)) <= {str, np.str_}
+    return [as_names(names) if by_hand and not isinstance(names, str) else None] * inputs
+
+
+def target_columns_of(model: Module) -> Names | None:
+    return model.target_columns if type(model.target_columns) is Names else None
+
+
+def input_count(model: Module) -> int:
+    """How many inputs `model.columns` speaks of."""
+    return len(model.columns) if _is_several(model.columns) else 1
+
+
+def _is_several(columns: Any) -> bool:
+    return type(columns) is tuple and any(type(names) is Names for names in columns)
+
+
+def _as_ordered_array(X: Any, columns: Names | None) -> Any:
+    X = by_name(X, columns)
+    if not columns or (names := names_of(X)) is None:
+        return X
+    values = numeric(X, "X")
+    return finite(values, values.dtype, "X", columns=names)
 
 
 def float_dtype(dtype: Any) -> np.dtype[Any]:
@@ -128,7 +185,7 @@ def float_dtype(dtype: Any) -> np.dtype[Any]:
     return np.dtype(dtype)  # type: ignore[no-any-return]
 
 
-def count(value: Any, name: str, least: int = 1) -> int:
+def whole_number(value: Any, name: str, least: int = 1) -> int:
     """`value` as a Python integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
