@@ -1,5 +1,7 @@
 """Random programs: each step applies a random op to earlier values, so values are shared and shapes mix."""
 
+import operator
+
 import numpy as np
 
 import tinygrad_mlp as tm
@@ -101,5 +103,103 @@ def random_program(seed, length):
                 pick(rng, MOVES)(rng, x, values) if x.ndim and rng.integers(3) else pick(rng, UNARY)(x)
             )
         return sum(np.mean(np.tanh(x)) for x in values[-4:]), [values[-1], pick(rng, values)]
+
+    return program
+
+
+# Programs in NumPy alone, which write through views. Their values are small whole numbers, and so exact.
+
+LAYOUTS = [
+    np.ascontiguousarray,
+    np.asfortranarray,
+    lambda a: np.repeat(a, 2, axis=-1)[..., ::2],
+    lambda a: np.repeat(a, 2, axis=0)[::2],
+    lambda a: np.array(a[::-1])[::-1],
+    lambda a: np.moveaxis(np.moveaxis(a, 0, -1).copy(), -1, 0),
+]
+VIEWS_OR_COPIES = [
+    lambda x: x.T,
+    lambda x: x.ravel(),
+    lambda x: x.ravel("F"),
+    lambda x: x.reshape(-1),
+    lambda x: x.reshape(len(x), -1),
+    lambda x: x.reshape(x.shape[::-1], order="F"),
+    lambda x: x.flatten(),
+    lambda x: x.copy(),
+    lambda x: np.copy(x),
+    lambda x: x.astype(x.dtype),
+    lambda x: x.astype(x.dtype, copy=False),
+    lambda x: np.zeros_like(x),
+    lambda x: x * x,
+    lambda x: x[::-1],
+    lambda x: x[..., ::2],
+    lambda x: x[None] if x.ndim < 3 else x,
+    lambda x: x[-1],
+    lambda x: x[[0, -1]],
+    lambda x: np.flip(x),
+    lambda x: np.squeeze(x),
+    lambda x: np.swapaxes(x, 0, -1),
+    lambda x: np.array_split(x, min(2, len(x)))[0],
+    lambda x: x[np.argmax(x) % len(x)],
+    lambda x: x[..., np.argmin(x) % x.shape[-1]],
+    lambda x: x[np.argmax(x) % len(x), ...],
+    lambda x: x[np.argmax(x, keepdims=True).reshape(1) % len(x)],
+]
+
+
+def _change(rng, x, values):
+    other = pick(rng, [y for y in values if y.shape == x.shape and y.dtype == x.dtype])
+    kind = rng.integers(5)
+    if kind == 0:
+        x += other
+    elif kind == 1:
+        x[...] = np.flip(other)
+    elif kind == 2:
+        x[np.argmax(other) % len(x)] = 1
+    elif kind == 3:
+        x[other > 1] = 0
+    else:
+        np.maximum(x, other[::-1], out=x)
+
+
+def aliasing_program(seed, length):
+    """A function from some arrays to every value that it has made of them."""
+
+    def program(*arrays):
+        rng, values = np.random.default_rng(seed), list(arrays)
+        for _ in range(length):
+            x = pick(rng, [y for y in (values[-2:] if rng.integers(3) else values) if y.ndim] or arrays)
+            if rng.integers(3):
+                values.append(pick(rng, VIEWS_OR_COPIES)(x))
+            else:
+                _change(rng, x, values)
+        return [x.copy() for x in values]
+
+    return program
+
+
+MIXING = [
+    *(getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")),
+    *(getattr(operator, name) for name in ("lt", "ge", "eq", "and_", "or_", "xor", "iadd", "imul")),
+    *(np.add, np.maximum, np.multiply),
+    lambda a, b: -a,
+    lambda a, b: ~a,
+    lambda a, b: abs(a),
+    lambda a, b: np.sum(a),
+    lambda a, b: np.any(a),
+    lambda a, b: np.where(a, a, b),
+]
+
+
+def mixing_program(seed, length):
+    """A function that mixes its arguments with Python's numbers, whose rules are not NumPy's."""
+
+    def program(*given):
+        rng, values = np.random.default_rng(seed), [*given, *(x > 0.5 for x in given), 2, 0.5, True]
+        for _ in range(length):
+            a, b = pick(rng, values), pick(rng, values[-2:] if rng.integers(2) else values)
+            a, b = (a, b) if rng.integers(2) else (b, a)
+            values.append(pick(rng, MIXING)(a, b))
+        return values
 
     return program

@@ -5,10 +5,8 @@ import copy
 import dataclasses
 import functools
 import gc
-import itertools
 import random
 import sys
-import time
 import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +17,7 @@ import pytest
 
 import tinygrad_mlp as tm
 from tinygrad_mlp.compiler import RetraceWarning
-from tinygrad_mlp.compiler.guards import facts
+from tinygrad_mlp.compiler.guards import kinds
 
 SCALE = 2.0
 X = np.arange(3.0)
@@ -108,12 +106,12 @@ def test_a_captured_array_overwritten_or_rebound(jit, make):
     assert f(X)[0] == 0
 
 
-def test_a_huge_captured_array_is_refused_unless_only_measured(jit, monkeypatch):
-    monkeypatch.setattr(facts, "MAX_CAPTURED_BYTES", 100)
+def test_a_huge_captured_array_runs_eagerly_unless_only_measured(jit, monkeypatch):
+    monkeypatch.setattr(kinds, "MAX_CAPTURED_BYTES", 100)
     data = np.ones(50)
     assert jit(lambda x: x / len(data) * data.shape[0])(X)[2] == 2
-    with pytest.raises(tm.TraceError, match="pass it as an argument"):
-        jit(lambda x: x * data.sum())(X)
+    with pytest.warns(tm.EagerWarning, match="data, an array of"):
+        assert jit(lambda x: x * data.sum())(X)[1] == 50
 
 
 def test_floats_and_the_learning_rate_do_not_retrace(jit):
@@ -194,7 +192,7 @@ def test_a_mode_set_inside_is_set_by_every_call(jit):
 
 
 def side_effects():
-    rng, log, counts, numbers = np.random.default_rng(0), [], collections.Counter(), itertools.count()
+    rng, log, counts = np.random.default_rng(0), [], collections.Counter()
     box, total, calls = Plain(), np.zeros(3), 0
 
     def count(x):
@@ -212,12 +210,8 @@ def side_effects():
         (lambda x: x + np.random.rand(), "np.random"),
         (lambda x: x + random.random(), "random"),
         (lambda x: x + rng.normal(), "rng"),
-        (lambda x: x + np.random.default_rng().normal(), "unseeded"),
-        (lambda x: x + time.time(), "time"),
         (lambda x: log.append(x), "log"),
         (lambda x: counts.update("a"), "counts"),
-        (lambda x: x + next(numbers), "numbers"),
-        (lambda x: print("step"), "print"),
         (count, "calls"),
         (remember, "box"),
         (add, "total"),

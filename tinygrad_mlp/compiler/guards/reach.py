@@ -282,13 +282,18 @@ class Reach:
     def _words_for(self, kind: type) -> set[str]:
         bases = (*kind.__mro__, *type(kind).__mro__[:-2])
         is_ours = any(self._held[id(b)].owner is Owner.OURS for b in kind.__mro__ if id(b) in self._held)
-        return self.words.union(self._our_words if is_ours else (), *(self._own[b] for b in bases if b in self._own))
+        return self.words.union(
+            self._our_words if is_ours else (), *(self._own[b] for b in bases if b in self._own)
+        )
 
     def _look(self, holder: Holder, words: set[str]) -> None:
         value = holder.value
         is_reflected = ANY in words
         if type(value) is SimpleNamespace and COMPARISON in words:  # `==` reads all of both
-            is_reflected |= sum(not x.is_class for x in self._holders[SimpleNamespace]) > 1 or id(SimpleNamespace) in self.seen
+            is_reflected |= (
+                sum(not x.is_class for x in self._holders[SimpleNamespace]) > 1
+                or id(SimpleNamespace) in self.seen
+            )
         if is_reflected and (holder.owner is Owner.USER or not holder.is_scope):
             holder.is_whole = True
         due = holder.waiting & (words | holder.everything() if holder.is_whole else words)
@@ -372,7 +377,11 @@ class Reach:
         found = attributes_of(value).get(name, ABSENT)
         if found is ABSENT or (issubclass(kind, type) and is_descriptor(found)) or word.endswith("="):
             return None
-        return None if places.is_hidden(value, name) else (id(value), places.attribute(self._source, value, name))
+        return (
+            None
+            if places.is_hidden(value, name)
+            else (id(value), places.attribute(self._source, value, name))
+        )
 
     def _arrive(self, label: str, home: int, place: Place, value: Any, owner: Owner) -> None:
         """The code has this value in hand."""

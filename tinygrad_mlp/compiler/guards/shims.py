@@ -88,7 +88,9 @@ class Shims:
         shim = functools.partial(around, place.read())
         # A function binds as a method. A built-in must not, even in a class that is defined meanwhile.
         is_method = isinstance(holder, type)
-        self._watch.wire(place, (lambda *args, **kwargs: shim(*args, **kwargs)) if is_method else staticmethod(shim))
+        self._watch.wire(
+            place, (lambda *args, **kwargs: shim(*args, **kwargs)) if is_method else staticmethod(shim)
+        )
 
     def _opening(self, original: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
         """A library may load the tables that it came with."""
