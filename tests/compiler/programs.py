@@ -131,6 +131,13 @@ VIEWS_OR_COPIES = [
     lambda x: x.astype(x.dtype, copy=False),
     lambda x: np.zeros_like(x),
     lambda x: x * x,
+    lambda x: np.where(x > 1, x, x * x),
+    lambda x: np.clip(x, x.min(), x.max()),
+    lambda x: np.sort(x),
+    lambda x: np.roll(x, 1, 0),
+    lambda x: np.cumsum(x, 0),
+    lambda x: x.max(axis=0),
+    lambda x: np.concatenate([x, x], -1),
     lambda x: x[::-1],
     lambda x: x[..., ::2],
     lambda x: x[None] if x.ndim < 3 else x,
@@ -149,7 +156,7 @@ VIEWS_OR_COPIES = [
 
 def _change(rng, x, values):
     other = pick(rng, [y for y in values if y.shape == x.shape and y.dtype == x.dtype])
-    kind = rng.integers(5)
+    kind = rng.integers(7)
     if kind == 0:
         x += other
     elif kind == 1:
@@ -158,6 +165,10 @@ def _change(rng, x, values):
         x[np.argmax(other) % len(x)] = 1
     elif kind == 3:
         x[other > 1] = 0
+    elif kind == 4:
+        x.ravel()[::2] = 3
+    elif kind == 5:
+        x.reshape(-1)[1:] = 2
     else:
         np.maximum(x, other[::-1], out=x)
 
@@ -179,9 +190,10 @@ def aliasing_program(seed, length):
 
 
 MIXING = [
-    *(getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")),
+    *(getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod")),
     *(getattr(operator, name) for name in ("lt", "ge", "eq", "and_", "or_", "xor", "iadd", "imul")),
     *(np.add, np.maximum, np.multiply),
+    lambda a, b: (a * 1) ** b,
     lambda a, b: -a,
     lambda a, b: ~a,
     lambda a, b: abs(a),

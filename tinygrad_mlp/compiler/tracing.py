@@ -82,7 +82,7 @@ class Tracing:
         return self.watch.facts() + unnamed
 
     def layout_checks(self) -> list[Fact]:
-        if not aliasing.layout_matters(self.program, self.watch.trace.overwritten, self.cuts.values()):
+        if not aliasing.layout_matters(self.program, self.watch.trace, self.cuts.values()):
             return []
         found = []
         for local, x in zip(self.arguments.locals, tree.flatten(self._given)[0], strict=True):

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd import tree
+from tinygrad_mlp.autograd import ops, tree
+from tinygrad_mlp.autograd.array.eager import EAGER
 from tinygrad_mlp.autograd.array.methods import ArrayMethods
-from tinygrad_mlp.autograd.core.runner import mode
+from tinygrad_mlp.autograd.core.runner import mode, switched
 from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
-from tinygrad_mlp.autograd.ops.links import Link
+from tinygrad_mlp.autograd.ops.links import Link, View, is_array
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -71,10 +72,10 @@ def stand_in(value: Any) -> StandIn:
 
 
 def real_type(x: Tensor) -> type:
-    """The type of the value that eager code would have. A trace keeps NumPy's truth values as arrays."""
+    """The type of the value that eager code would have."""
     if x._link is _PYTHONS:
         return bool
-    return np.bool if x.dtype == bool and not x.ndim else type(x._value)
+    return np.bool if type(x._value) is np.ndarray and not is_array(x._value) else type(x._value)
 
 
 def _is_ours(frame: FrameType) -> bool:
@@ -120,6 +121,25 @@ def _as_python(name: str, method: Callable[..., Any], numbers: tuple[Any, ...], 
     return function(*(values[::-1] if name == f"__r{operator}__" else values))
 
 
+def _in_numpys_order(result: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """Lay a new array out as NumPy would, since that decides whether its `ravel()` is a view."""
+    if name == "__array_function__":
+        function, _, args, kwargs = args[1:]
+    else:
+        function = getattr(np.ndarray, name, None)
+    given = [x for x in tree.flatten((args, kwargs))[0] if isinstance(x, Tensor)]
+    is_new = type(result) is Tensor and result.ndim > 1 and not isinstance(result._link, View)
+    if not (is_new and callable(function)) or all(np.asarray(x._value).flags.c_contiguous for x in given):
+        return result
+    args, kwargs = tree.map_leaves(lambda x: x._read() if isinstance(x, Tensor) else x, (args, kwargs))
+    with switched(runner=EAGER), np.errstate(all="ignore"):
+        strides = np.abs(function(*args, **kwargs).strides)
+    if tuple(strides) == result._value.strides:
+        return result
+    order = np.argsort(-strides, kind="stable").tolist()
+    return ops.transpose(ops.copy(ops.transpose(result, order), "C"), np.argsort(order).tolist())
+
+
 def _staying_plain(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -132,6 +152,8 @@ def _staying_plain(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         result = method(*args, **kwargs)
         if any(type(x) is Tensor for x in tree.flatten((args, kwargs))[0]):
             return result
+        if name == "__array_function__" or not name.startswith("__"):
+            result = _in_numpys_order(result, name, args, kwargs)
         for x in tree.flatten(result)[0]:
             if type(x) is Tensor:
                 x.__class__ = StandIn

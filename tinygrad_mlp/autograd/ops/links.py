@@ -17,6 +17,14 @@ from tinygrad_mlp.autograd.core.tensor import Tensor, apply, wrap
 
 Logs = Callable[[], Tensor]
 
+# There is only one `np.True_`. A runner that tells values apart by identity holds a view of this in its place.
+TRUTHS = np.array([False, True])
+
+
+def is_array(value: Any) -> bool:
+    """Whether NumPy would have an array here, and not a scalar."""
+    return type(value) is np.ndarray and value.base is not TRUTHS
+
 
 class Link:
     """A Tensor's `_link`. A write that gives the Tensor values of its own drops it."""
@@ -106,7 +114,7 @@ def moved(op: Op, x: Tensor, *indices: Tensor, **params: Any) -> Tensor:
         result._link = Probability(lambda: apply(op, logs(), *fixed, **params))
     # An integer cuts out a view even if it was computed, as in `M[np.argmin(d)]`.
     if indices and all(isinstance(index._value, np.integer) for index in indices):
-        is_cut = type(result._value) is np.ndarray and bool not in map(type, params["key"])
+        is_cut = is_array(result._value) and bool not in map(type, params["key"])
         return _tied(result, x, op, params, tuple(index.detach() for index in indices)) if is_cut else result
     return result
 
@@ -114,7 +122,7 @@ def moved(op: Op, x: Tensor, *indices: Tensor, **params: Any) -> Tensor:
 def view(op: Op, x: Tensor, *, even_if_copied: bool = False, **params: Any) -> Tensor:
     """Apply `op`, and tie the result to `x` where NumPy would have them share memory."""
     result = moved(op, x, **params)
-    if op.name != "broadcast_to" and not (type(result._value) is type(x._value) is np.ndarray):
+    if op.name != "broadcast_to" and not (is_array(result._value) and is_array(x._value)):
         return result  # a scalar shares nothing, though its broadcast is read-only like any other
     if op.name == "reshape" and not even_if_copied:
         source = x._read()

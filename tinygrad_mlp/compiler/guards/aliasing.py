@@ -10,6 +10,7 @@ from tinygrad_mlp.autograd.core.op import Op
 from tinygrad_mlp.autograd.core.runner import switched
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.ops.links import View, root_of, view
+from tinygrad_mlp.compiler.guards.pinning import Pinning
 from tinygrad_mlp.graph.program import Output, Program, Var
 from tinygrad_mlp.graph.standin import StandIn
 from tinygrad_mlp.graph.trace import RunEagerly
@@ -49,13 +50,12 @@ def uncut(results: list[Any], is_outside: Callable[[Tensor], bool]) -> dict[int,
     return cuts
 
 
-def layout_matters(program: Program, overwritten: Iterable[Var], cuts: Iterable[Cut]) -> bool:
+def layout_matters(program: Program, trace: Pinning, cuts: Iterable[Cut]) -> bool:
     """Whether anyone could tell if a reshape made a view or a copy, which depends on the order in memory."""
-    reshaped = [var for var in program.values if _may_copy(var)]
-    doubtful = {source for var in reshaped for source in _sources(var)}
+    doubtful = {source for var in filter(_may_copy, trace.reshaped) for source in _sources(var)}
     results = [list(_sources(x.var)) for x in program.results if isinstance(x, Output)]
     return (
-        any(not doubtful.isdisjoint(_sources(var)) for var in overwritten)
+        any(not doubtful.isdisjoint(_sources(var)) for var in trace.overwritten)
         or any(chain[-1].op is None and any(map(_may_copy, chain)) for chain in results)
         or any(op is ops.reshape_op for cut in cuts for op, _ in cut.steps)
     )

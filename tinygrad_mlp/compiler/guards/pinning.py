@@ -38,6 +38,7 @@ class Pinning(Trace):
     def __init__(self, pinned: set[Any]) -> None:
         super().__init__()
         self.in_place: dict[int, InPlace] = {}  # see `captured`
+        self.reshaped: list[Var] = []  # constants too, for `aliasing`
         self.on_recorded_vjp: Callable[[Any], None] = lambda vjp: None
         self.on_failure: Callable[[], None] = lambda: None
         self._pinned = pinned
@@ -129,6 +130,8 @@ class Pinning(Trace):
 
     def note(self, op: Op, args: Sequence[Var], params: Mapping[str, Any], out: Any) -> Var:
         var = super().note(op, args, params, out)
+        if op is ops.reshape_op:
+            self.reshaped.append(var)
         if (
             self._live
             and var.constant is None
