@@ -1,4 +1,4 @@
-"""One line of this backprop is wrong. `compare` names it, and `derive` shows the whole derivation."""
+"""One line of this network's training is wrong. `compare` finds it and mends it; `derive` shows all the steps."""
 
 import numpy as np
 
@@ -13,29 +13,33 @@ def sigmoid_prime(z):
     return sigmoid(z) * (1 - sigmoid(z))
 
 
-def forward(W1, b1, W2, b2, X, Y):
-    Z1 = W1 @ X + b1
+def cross_entropy(W1, W2, X, Y):
+    Z1 = X @ W1
     A1 = sigmoid(Z1)
-    Z2 = W2 @ A1 + b2
-    P = np.exp(Z2) / np.exp(Z2).sum(axis=0)
-    return -np.sum(Y * np.log(P)) / X.shape[1], {"Z1": Z1, "A1": A1, "Z2": Z2, "P": P}
+    Z2 = A1 @ W2
+    P = np.exp(Z2) / np.exp(Z2).sum(axis=1, keepdims=True)
+    return -np.sum(Y * np.log(P)) / len(X), (Z1, A1, P)
 
 
-def backward(W1, b1, W2, b2, X, Y):
-    _, cache = forward(W1, b1, W2, b2, X, Y)
-    dZ2 = (cache["P"] - Y) / X.shape[1]
-    dW2 = dZ2 @ cache["A1"].T
-    dA1 = W2.T @ dZ2
-    dZ1 = dA1 * sigmoid_prime(cache["A1"])
-    dW1 = dZ1 @ X.T
-    db1 = dZ1.sum(axis=1, keepdims=True)
-    return {"dZ2": dZ2, "dW2": dW2, "dA1": dA1, "dZ1": dZ1, "dW1": dW1, "db1": db1}
+class Network:
+    def __init__(self, rng):
+        self.W1, self.W2 = rng.normal(size=(5, 4)), rng.normal(size=(4, 3))
+
+    def cost(self, X, Y):
+        loss, (self.Z1, self.A1, self.P) = cross_entropy(self.W1, self.W2, X, Y)
+        return loss
+
+    def train(self, X, Y, lr):
+        self.cost(X, Y)
+        dZ2 = (self.P - Y) / len(X)
+        dZ1 = dZ2 @ self.W2.T * sigmoid_prime(self.A1)
+        self.W2 -= lr * self.A1.T @ dZ2
+        self.W1 -= lr * X.T @ dZ1
 
 
 rng = np.random.default_rng(0)
-W1, b1, W2, b2, X = (rng.normal(size=shape) for shape in [(4, 5), (4, 1), (3, 4), (3, 1), (5, 8)])
-Y = np.eye(3)[:, rng.integers(3, size=8)]
+net, X, Y = Network(rng), rng.normal(size=(8, 5)), np.eye(3)[rng.integers(3, size=8)]
 
-print(tm.compare(forward, backward, W1, b1, W2, b2, X, Y))
+print(tm.compare(net.cost, net.train, X, Y, lr=0.1))
 print("\nThe whole derivation:\n")
-print(tm.derive(forward, W1, b1, W2, b2, X, Y))
+print(tm.derive(lambda W1, W2, X, Y: cross_entropy(W1, W2, X, Y)[0], net.W1, net.W2, X, Y, shortcut=True))

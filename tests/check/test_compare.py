@@ -1,3 +1,4 @@
+import functools
 import json
 from collections import namedtuple
 
@@ -20,6 +21,7 @@ def gradients(W, b, X, y):
 
 
 dW, db = gradients(W, b, X, y)
+foreign = functools.partial(np.asarray)  # as inside a library, where no stand-in reaches
 Pair = namedtuple("Pair", "W b")
 
 
@@ -109,7 +111,7 @@ def test_results_that_cannot_be_read(result, error, message):
         tm.compare(loss, lambda *args: result, W, b, X, y)
 
 
-@pytest.mark.parametrize("convert", [lambda x: x, np.asarray], ids=["tape", "differences"])
+@pytest.mark.parametrize("convert", [lambda x: x, foreign], ids=["tape", "differences"])
 def test_arguments_come_back_untouched(convert):
     def writing_loss(w, X):
         X -= 1
@@ -126,7 +128,7 @@ def test_arguments_come_back_untouched(convert):
     assert np.array_equal(data, X) and np.array_equal(w, np.ones(3))
 
 
-def test_a_cache_kept_by_the_forward_holds_arrays_for_hand_and_afterwards():
+def test_a_cache_kept_by_the_forward_holds_arrays_for_hand():
     class Layer:
         def forward(self, w):
             self.a = np.tanh(w)
@@ -137,7 +139,7 @@ def test_a_cache_kept_by_the_forward_holds_arrays_for_hand_and_afterwards():
 
     layer = Layer()
     tm.compare(layer.forward, layer.backward, b).assert_ok()
-    assert type(layer.a) is np.ndarray
+    assert not vars(layer)
 
 
 def test_unseeded_dropout_is_named_and_a_passed_generator_is_fine():
@@ -233,7 +235,7 @@ def softmax(a):
     return np.exp(a) / np.sum(np.exp(a))
 
 
-@pytest.mark.parametrize("convert", [lambda x: x, np.asarray], ids=["tape", "differences"])
+@pytest.mark.parametrize("convert", [lambda x: x, foreign], ids=["tape", "differences"])
 @pytest.mark.parametrize("shape", [(3,), (3, 1)])
 def test_a_jacobian_is_checked_entry_by_entry(convert, shape):
     a = np.array([0.3, -1.0, 0.8]).reshape(shape)
@@ -243,7 +245,7 @@ def test_a_jacobian_is_checked_entry_by_entry(convert, shape):
     report = tm.compare(lambda a: softmax(convert(a)), lambda a: J, a)
     assert report.rows[0].wrong_entries == [(1, 0) if len(shape) == 1 else (1, 0, 0, 0)]
     assert "da[1, 0" in str(report)
-    assert convert is np.asarray or report.cause.kind == "softmax"
+    assert convert is foreign or report.cause.kind == "softmax"
 
 
 def test_an_elementwise_derivative_stands_for_its_diagonal_jacobian():

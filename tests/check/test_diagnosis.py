@@ -6,7 +6,7 @@ import pytest
 import tinygrad_mlp as tm
 from benchmarks.diagnosis import networks, other_networks
 from benchmarks.diagnosis.hard import HARD, hard_case
-from benchmarks.diagnosis.scoring import SCALES, score
+from benchmarks.diagnosis.scoring import SCALES, by_numbers, score
 
 ALL = networks.NETWORKS + other_networks.NETWORKS
 # Two are not in the catalogue, and the reversed mask gives zeros, as a lost path does.
@@ -25,14 +25,14 @@ def test_mistakes_are_found_placed_and_explained(network, mistake):
 @pytest.mark.parametrize(("network", "changes"), HARD + [(network, []) for network in ALL])
 def test_right_gradients_pass(network, changes, scale):
     loss, hand, args = hard_case(network, changes, 7, scale)
-    tm.compare(loss, hand, *args).assert_ok()
+    by_numbers(loss, hand, *args).assert_ok()
 
 
 def report_on(mistake, change=lambda grads: grads, network=networks.SQUASHED, dtype=float):
     loss, hand = network.functions(mistake)
     params, X, Y = network.arguments(0, 1.0)
     params = {name: x.astype(dtype) for name, x in params.items()}
-    return tm.compare(loss, lambda *args: change(hand(*args)), params, X.astype(dtype), Y.astype(dtype))
+    return by_numbers(loss, lambda *args: change(hand(*args)), params, X.astype(dtype), Y.astype(dtype))
 
 
 def test_the_report_in_full():
@@ -79,7 +79,7 @@ def test_noise_has_no_cause(row, dtype):
 
 def test_a_custom_op_on_the_tape():
     cube = tm.custom_op(lambda x: x**3, lambda g, out, x: 3 * g * x**2)
-    report = tm.compare(lambda x: cube(x).sum(), lambda x: x**2, np.array([1.0, 2.0, 3.0]))
+    report = by_numbers(lambda x: cube(x).sum(), lambda x: x**2, np.array([1.0, 2.0, 3.0]))
     assert (report.cause.kind, report.right) == ("scale", None)
 
 
@@ -90,24 +90,24 @@ def test_zeros_that_several_mistakes_give_have_no_cause():
     def hand(z):
         return (z == z.max(axis=1, keepdims=True)) * (z <= 0) * 1.0
 
-    report = tm.compare(loss, hand, np.array([[1.0, -2.0, 0.5], [-1.0, 3.0, 2.0]]))
+    report = by_numbers(loss, hand, np.array([[1.0, -2.0, 0.5], [-1.0, 3.0, 2.0]]))
     assert (report.verdict, report.cause) == ("fail", None)
     assert "all zeros" in report.notes[0] and "reversed mask" in report.notes[0]
 
 
 def test_zeros_that_only_a_lost_path_gives():
-    report = tm.compare(lambda x: np.sum(np.sin(x)), np.zeros_like, np.array([0.3, -1.0, 2.0]))
+    report = by_numbers(lambda x: np.sum(np.sin(x)), np.zeros_like, np.array([0.3, -1.0, 2.0]))
     assert report.cause.kind == "missing-path"
 
 
 def test_a_single_number_gets_the_other_readings_too():
-    report = tm.compare(np.abs, np.ones_like, np.array(-1.5))
+    report = by_numbers(np.abs, np.ones_like, np.array(-1.5))
     assert report.cause.kind == "sign" and "derivative was left out" in report.notes[0]
 
 
 def test_exchanged_slopes_of_a_leaky_relu():
     z, c = np.random.default_rng(0).normal(size=(2, 6))
-    report = tm.compare(
+    report = by_numbers(
         lambda z: np.sum(c * np.where(z > 0, z, 0.01 * z)), lambda z: c * np.where(z > 0, 0.01, 1), z
     )
     assert "two slopes were exchanged" in report.cause.text
@@ -119,7 +119,7 @@ def test_a_clip_that_does_nothing_stays_out_of_the_story():
     def loss(p):
         return -np.sum(y * np.log(np.clip(p, 1e-12, 1 - 1e-12)))
 
-    report = tm.compare(loss, lambda p: y / p, np.array([0.2, 0.5, 0.7, 0.9]))
+    report = by_numbers(loss, lambda p: y / p, np.array([0.2, 0.5, 0.7, 0.9]))
     assert report.cause.kind == "sign" and "where(" not in report.right
 
 
@@ -134,7 +134,7 @@ def test_a_loop_over_examples_that_overwrites():
         dz = 1 - np.tanh(W @ X[-1] + b) ** 2
         return np.outer(dz, X[-1]), dz
 
-    report = tm.compare(loss, hand, rng.normal(size=(2, 3)), rng.normal(size=2))
+    report = by_numbers(loss, hand, rng.normal(size=(2, 3)), rng.normal(size=2))
     assert "= stands for +=" in report.cause.text and report.right.startswith("dW +=")
 
 
@@ -155,5 +155,5 @@ def test_a_recurrence_that_sends_back_the_gradient_of_its_state():
             dW, dh = dW + np.outer(dh * (1 - hs[t] ** 2), hs[t - 1]), W.T @ dh
         return dW
 
-    report = tm.compare(lambda W: sum(np.sum(h**2) for h in states(W)), hand, rng.normal(size=(3, 3)))
+    report = by_numbers(lambda W: sum(np.sum(h**2) for h in states(W)), hand, rng.normal(size=(3, 3)))
     assert report.cause.kind == "wrong-operand"

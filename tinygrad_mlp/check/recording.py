@@ -13,7 +13,8 @@ from tinygrad_mlp.check.pair import Pair, Point, named_by
 from tinygrad_mlp.check.reading import Reading
 from tinygrad_mlp.check.rounding import largest
 from tinygrad_mlp.explain.recorded import Run, holds_floats, record
-from tinygrad_mlp.usercode.taping import Taped, taping
+from tinygrad_mlp.usercode.origins import Taped
+from tinygrad_mlp.usercode.taping import taping
 
 
 def recorded(pair: Pair, reading: Reading, point: Point, value: Array) -> Run:

@@ -10,16 +10,17 @@ from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.explain.latex import LatexPrinter
 from tinygrad_mlp.explain.lines import Names, Quantity, Working
-from tinygrad_mlp.explain.recorded import argument_names, with_arrays
+from tinygrad_mlp.explain.recorded import argument_names, with_arrays, with_their_names
 from tinygrad_mlp.explain.simplify import constant
 from tinygrad_mlp.explain.source import Input, Source, identifier
 from tinygrad_mlp.explain.tracing import Traced, formulas_of
 
 
-def derive(f: Callable[..., Any], *args: Any) -> "Derivation":
+def derive(f: Callable[..., Any], *args: Any, shortcut: bool = False) -> "Derivation":
     """The backward pass of the scalar `f(*args)`, as NumPy source and as LaTeX, from the ops' own rules.
 
-    `f` may return `(loss, {"Z1": Z1, ...})` to name intermediates, as for `compare`. The result holds for any
+    Each of its variables gets a line under its own name; or it returns `(loss, {"Z1": Z1, ...})` to choose
+    which do. With `shortcut`, a cross-entropy behind a softmax is `P - Y`. The result holds for any
     arguments of the same shapes, in float64. Where it would not, because Python looked at a value (`if`,
     `np.eye(3)[labels]`), the source checks that value and raises. What `f` captures or draws is a constant.
 
@@ -27,7 +28,7 @@ def derive(f: Callable[..., Any], *args: Any) -> "Derivation":
     >>> def loss(W, X):
     ...     Z = W @ X
     ...     A = 1 / (1 + np.exp(-Z))
-    ...     return np.sum(A**2), {"Z": Z, "A": A}
+    ...     return np.sum(A**2)
     >>> tm.derive(loss, np.ones((2, 3)), np.ones((3, 4)))
     Z = W @ X              # (2, 4)
     A = sigmoid(Z)         # (2, 4)
@@ -39,7 +40,7 @@ def derive(f: Callable[..., Any], *args: Any) -> "Derivation":
     dX = W.T @ dZ          # (3, 4)
     """
     structures = [tree.flatten(arg)[1] for arg in with_arrays(args)]
-    return Derivation(formulas_of(f, args), dict(zip(argument_names(f, len(args)), structures, strict=True)))
+    return Derivation(formulas_of(f, args, shortcut), dict(zip(argument_names(f, len(args)), structures, strict=True)))
 
 
 class Derivation:
@@ -47,6 +48,9 @@ class Derivation:
 
     def __init__(self, traced: Traced, arguments: Mapping[str, tree.Structure]) -> None:
         run, fresh = traced.run, Names((), identifier).fresh
+        hints = with_their_names(run)
+        for node in hints if all(node.op is None for node in run.named.values()) else ():
+            node.name = hints[node]
         parameters = {name: fresh(name) for name in arguments}
         # From the user's names to identifiers. Theirs are handed out first, and so stay as they are.
         ours = {e.name: parameters[e.path[0]] if len(e.path) == 1 else fresh(e.name) for e in run.entries}
@@ -56,13 +60,13 @@ class Derivation:
 
         named = defaultdict(list)
         for name, node in nodes.items():
-            named[node].append((ours[name], None if node is run.root and node.op else gradients[name]))
+            named[node].append((ours[name], None if (node is run.root and node.op) or node in traced.bypassed else gradients[name]))
         if run.root is not None and run.root not in named:
             named[run.root].append((fresh("loss"), None))
         pairs = zip(run.entries, traced.inputs, strict=True)
         inputs = [Input(e, x, ours[e.name], gradients.get(e.name) if x else None) for e, x in pairs]
         given = {x.variable: x.name for x in inputs if x.variable}
-        self._working = Working(list(_quantities(traced, named)), given, fresh, traced.guards)
+        self._working = Working(list(_quantities(traced, named, hints)), given, fresh, traced.guards)
         structures = {parameters[name]: structure for name, structure in arguments.items()}
         self._source = Source(self._working, structures, inputs, {v: k for k, v in ours.items() if k != v})
 
@@ -84,11 +88,11 @@ class Derivation:
         return self._source.summary()
 
 
-def _quantities(traced: Traced, named: Mapping[Node, list[tuple[str, str | None]]]) -> Iterator[Quantity]:
+def _quantities(traced: Traced, named: Mapping[Node, list[tuple[str, str | None]]], hints: Mapping[Node, str]) -> Iterator[Quantity]:
     for node in _reading_order(traced):
         value, gradient = traced.values[node], traced.gradients.get(node)
         if node not in named:
-            yield Quantity(None, value, gradient)
+            yield Quantity(None, value, gradient, hint=hints.get(node))
         for name, gradient_name in named.get(node, ()):
             yield Quantity(name, value, gradient or constant(np.zeros(node.shape)), gradient_name)
 

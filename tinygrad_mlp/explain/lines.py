@@ -27,6 +27,7 @@ class Quantity:
     value: Var
     gradient: Var | None = None
     gradient_name: str | None = None
+    hint: str | None = None  # what to call it if it has no name and needs a line
 
 
 class Working:
@@ -51,6 +52,7 @@ class Working:
         self.names = {new[e]: name for e, name in given.items()}
         self._given = set(self.names)
         self._fresh = fresh
+        self._hints = {new[q.value]: q.hint for q in quantities if q.hint}
         self._wanted: dict[Var, list[str]] = {}
         for name, e in forward + backward:
             if name != self.names.get(new[e]):
@@ -101,8 +103,8 @@ class Working:
         return lines
 
     def _invent(self, e: Var, gradients: bool) -> str:
-        if e.op is None and e.name is not None:
-            return self._fresh(e.name)
+        if name := self._hints.get(e) or (e.name if e.op is None else None):
+            return self._fresh(name)
         if gradients and self._value_of.get(e) in self.names:
             return self._fresh("d" + self.names[self._value_of[e]])
         stem = "c" if e.op is None else "t"

@@ -3,7 +3,8 @@
 import html
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,9 @@ from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import UnsupportedError, require
 from tinygrad_mlp.autograd.records import ancestors
+from tinygrad_mlp.explain.recorded import record, with_their_names
+from tinygrad_mlp.explain.steps import in_steps
+from tinygrad_mlp.usercode.origins import naming
 
 MAX_BOXES = 200
 MAX_RECORDS = 100_000
@@ -24,9 +28,10 @@ _RAMP = np.array([(247, 251, 255), (158, 202, 225), (66, 146, 198), (8, 48, 107)
 _ZERO, _NOT_FINITE, _UNKNOWN = "#d9d9d9", "#d7301f", "#ffffff"
 
 
-def draw(loss: Tensor) -> "Picture":
+def draw(loss: Tensor | Callable[..., Any], *args: Any) -> "Picture":
     """Picture the tape behind `loss`: ops, names, shapes, and each gradient's root mean square as a colour.
 
+    Given a function and its arguments, it draws that call, under the function's own variables' names.
     Dark is large and pale is small; grey is exactly zero, and red is NaN or infinite. `.grad` and the tape
     are left as they are. After `backward()`, only Tensors with a `.grad` are coloured. Of a tape with more
     than 200 records, the middle is folded into one box.
@@ -37,12 +42,22 @@ def draw(loss: Tensor) -> "Picture":
     >>> "sigmoid" in picture.dot
     True
     """
-    if not isinstance(loss, Tensor):
-        raise TypeError(f"draw() takes a Tensor, not {type(loss).__name__}.")
-    root = loss._recorded_node("draw()")
+    if not (callable(loss) or (isinstance(loss, Tensor) and not args)):
+        raise TypeError(f"draw() takes a Tensor, or a function and its arguments, not {type(loss).__name__}.")
+    root = loss._recorded_node("draw()") if isinstance(loss, Tensor) else _of_a_call(loss, args)
     nodes = _records(root)
     shown = _unfolded(nodes)
     return Picture("\n".join(_dot(nodes, shown, _gradient_sizes(root, shown))) + "\n")
+
+
+def _of_a_call(f: Callable[..., Any], args: Sequence[Any]) -> Node:
+    with naming(f) as taped:
+        run = in_steps(replace(record(f, args), origins=taped.origins))
+    if run.root is None:
+        raise ValueError("The result does not depend on any float argument, so there is nothing to draw.")
+    for node, name in with_their_names(run).items():
+        node.name = name
+    return run.root
 
 
 class Picture:

@@ -18,7 +18,7 @@ from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
 from tinygrad_mlp.autograd.records import ancestors, descendants
 from tinygrad_mlp.autograd.transforms.recording import Differentiating
-from tinygrad_mlp.usercode.taping import Origin
+from tinygrad_mlp.usercode.origins import Origin
 
 Path = tuple[Any, ...]
 
@@ -188,6 +188,17 @@ def record(f: Callable[..., Any], args: Sequence[Any], vary: Container[str] | No
     for name, node in reversed(run.named.items()):
         node.name = name
     return run
+
+
+def with_their_names(run: Run) -> dict[Node, str]:
+    """A name of its own for each record behind the result that a variable held: `A`, then `A_2`."""
+    taken = Counter([*run.named, *(entry.name for entry in run.entries), *(n.name for n in run.nodes if n.name)])
+    names = {}
+    for node in run.nodes:
+        if node.op is not None and not node.name and (origin := run.origins.get(node)):
+            taken[origin.name] += 1
+            names[node] = origin.name if taken[origin.name] == 1 else f"{origin.name}_{taken[origin.name]}"
+    return names
 
 
 def _root(value: Any, converted: set[Node]) -> Node | None:

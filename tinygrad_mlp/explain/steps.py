@@ -5,6 +5,7 @@ function if it gives that function's values, both as recorded and when replayed 
 """
 
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,6 +22,9 @@ _ELEMENTWISE = [named(name) for name in ("sigmoid", "tanh", "relu", "softplus")]
 _ALONG_AN_AXIS = [named("softmax"), named("log_softmax")]
 _LOGSUMEXP, _NEGATIVE, _NLL, _LOG, _GETITEM = map(named, ("logsumexp", "negative", "nll", "log", "getitem"))
 
+_EXP, _MULTIPLY, _SUBTRACT = map(named, ("exp", "multiply", "subtract"))
+
+Screen = Callable[[Node, Node], bool]  # whether the region from one record to another may be a step
 Step = Callable[[Callable[[Node], Node]], Node]  # builds its records, given each old record's new self
 
 
@@ -83,31 +87,71 @@ class Regions:
             plain = node.op is not None and node.op.kind != "opaque" and node.op.name != "matmul"
             self.dominator[node] = sources.pop() if len(sources) == 1 and plain else None
 
-    def ending_at(self, node: Node) -> list[Region]:
+    def ending_at(self, node: Node, is_worth_a_look: Screen) -> list[Region]:
         """Largest first. None has a named record inside it, as that would lose its gradient."""
         regions = []
         source = self.dominator[node]
-        while source is not None:
-            inner = ancestors([node], source.seq)
-            if len(inner) > _LONGEST_SPELLING or any(part.name for part in inner[:-1]):
+        for _ in range(_LONGEST_SPELLING):
+            if source is None:
                 break
-            regions.append(Region(source, inner))
+            if is_worth_a_look(source, node):
+                inner = _between(source, node)
+                if len(inner) > _LONGEST_SPELLING or any(part.name for part in inner[:-1]):
+                    break
+                regions.append(Region(source, inner))
             source = self.dominator[source]
         return regions[::-1]
 
 
-def _known_functions(z: Node, result: Node) -> Iterator[tuple[Op, dict[str, Any]]]:
+def _between(source: Node, result: Node) -> list[Node]:
+    """The records after `source` up to `result`, in order. It stops once they are too many for a spelling."""
+    found, stack = {result}, [result]
+    while stack and len(found) <= _LONGEST_SPELLING:
+        fresh = {parent for parent in stack.pop().parents if parent and parent is not source} - found
+        found |= fresh
+        stack += fresh
+    return sorted(found, key=lambda node: node.seq)
+
+
+def _axes(z: Node) -> list[tuple[int, ...]]:
     axes: list[tuple[int, ...]] = [(axis,) for axis in range(len(z.shape))]
     axes += [tuple(range(len(z.shape)))] if len(axes) > 1 else []
-    axes = [axis for axis in axes if any(z.shape[i] > 1 for i in axis)]
+    return [axis for axis in axes if any(z.shape[i] > 1 for i in axis)]
+
+
+def _known_functions(z: Node, result: Node) -> Iterator[tuple[Op, dict[str, Any]]]:
     if result.shape == z.shape:
         yield from ((op, {}) for op in _ELEMENTWISE)
         # The log of a softmax stays two steps, as it is on paper.
         along = _ALONG_AN_AXIS[:1] if result.op is _LOG else _ALONG_AN_AXIS
-        yield from ((op, {"axis": axis}) for op in along for axis in axes)
+        yield from ((op, {"axis": axis}) for op in along for axis in _axes(z))
     else:
         keepdims = len(result.shape) == len(z.shape)
-        yield from ((_LOGSUMEXP, {"axis": axis, "keepdims": keepdims}) for axis in axes)
+        yield from ((_LOGSUMEXP, {"axis": axis, "keepdims": keepdims}) for axis in _axes(z))
+
+
+def _first_entries(z: Node) -> list[float]:
+    """What the first entry of each known function of `z` is."""
+    results = [op.forward(z.out) for op in _ELEMENTWISE] + [_ELEMENTWISE[0].forward(-z.out)]
+    results += [op.forward(z.out, axis=axis) for op in _ALONG_AN_AXIS for axis in _axes(z)]
+    results += [_LOGSUMEXP.forward(z.out, axis=axis, keepdims=False) for axis in _axes(z)]
+    return [float(x.flat[0]) for x in results]
+
+
+def _screen() -> Screen:
+    """A test on one number, which spares nearly all regions of a long tape from being built and replayed."""
+    first_entries = functools.cache(_first_entries)
+
+    def is_worth_a_look(source: Node, result: Node) -> bool:
+        if 0 in source.shape or 0 in result.shape or source.dtype.kind != "f":
+            return False
+        if not result.shape and source.op is _MULTIPLY and any(map(_is_log, source.parents)):
+            return True
+        x = result.out.item(0)
+        room = 1e-10 * (1 + abs(x))
+        return any(abs(x - y) <= room or x == y for y in first_entries(source))
+
+    return is_worth_a_look
 
 
 def _function_step(region: Region) -> Step | None:
@@ -123,7 +167,7 @@ def _function_step(region: Region) -> Step | None:
 def _mirrored_sigmoid_step(region: Region) -> Step | None:
     """`1 / (1 + exp(u))`, where the minus went into `u`, as in `exp(-W @ x - b)`."""
     sigmoid = _ELEMENTWISE[0]
-    spelled_out = any(node.op is named("exp") for node in region.inner) and len(region.inner) <= 3
+    spelled_out = any(node.op is _EXP for node in region.inner) and len(region.inner) <= 3
     if spelled_out and region.computes(lambda u: sigmoid.forward(-u)):
         return lambda new: new_record(sigmoid, new_record(_NEGATIVE, new(region.source)))
     return None
@@ -132,7 +176,7 @@ def _mirrored_sigmoid_step(region: Region) -> Step | None:
 def _cross_entropy_step(region: Region) -> Step | None:
     """`-Σ target log p / count`, however the sign, the sums and the division are arranged."""
     terms, result = region.source, region.inner[-1]
-    if result.shape or terms.op is not named("multiply") or terms.name or 0 in terms.shape:
+    if result.shape or terms.op is not _MULTIPLY or terms.name or 0 in terms.shape:
         return None
     logs, target = sorted(operands(terms), key=_is_log, reverse=True)
     if not _is_log(logs) or not logs.shape == getattr(target, "shape", None) == terms.shape:
@@ -155,7 +199,7 @@ def _known_step(regions: list[Region]) -> Step | None:
     return None
 
 
-def rewritten(run: Run, step_for: Callable[[list[Region]], Step | None]) -> Run:
+def rewritten(run: Run, step_for: Callable[[list[Region]], Step | None], screen: Screen) -> Run:
     """A new tape, with the step that `step_for` finds among a record's regions in place of that record."""
     nodes = ancestors(run.ends)
     regions = Regions(nodes)
@@ -167,7 +211,7 @@ def rewritten(run: Run, step_for: Callable[[list[Region]], Step | None]) -> Run:
     def splits_a_step(region: Region) -> bool:
         """A step that is used elsewhere stays whole, and `1 - σ(z)` is not taken for `σ(-z)`."""
         result = region.inner[-1]
-        if result.op is named("subtract") and result.parents[0] is None and result.parents[1] in steps:
+        if result.op is _SUBTRACT and result.parents[0] is None and result.parents[1] in steps:
             return True
         inside = [parent for node in region.inner for parent in node.parents]
         return any(node in steps and inside.count(node) < uses[node] for node in region.inner[:-1])
@@ -177,7 +221,7 @@ def rewritten(run: Run, step_for: Callable[[list[Region]], Step | None]) -> Run:
 
     with np.errstate(all="ignore"):
         for node in nodes:
-            step = step_for([region for region in regions.ending_at(node) if not splits_a_step(region)])
+            step = step_for([region for region in regions.ending_at(node, screen) if not splits_a_step(region)])
             if node.op is _GETITEM and len(node.parents) == 1 and not node.name:
                 # `exp(Z[i]) / exp(Z[i]).sum()` is a function of one row only if both are one record.
                 twin = slices.setdefault((node.parents[0], repr(node.params)), node)
@@ -208,4 +252,4 @@ def in_steps(run: Run, allowed: Callable[[Region], bool] = lambda region: True) 
         return _known_step([region for region in regions if allowed(region)])
 
     # The second pass finds a cross-entropy whose log_softmax the first one found.
-    return rewritten(rewritten(run, step_for), step_for)
+    return rewritten(rewritten(run, step_for, _screen()), step_for, _screen())

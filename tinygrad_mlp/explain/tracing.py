@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,15 @@ from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
 from tinygrad_mlp.autograd.records import ancestors
 from tinygrad_mlp.explain.recorded import Run, record
+from tinygrad_mlp.explain.shortcut import take_shortcuts
 from tinygrad_mlp.explain.simplify import constant, reduction, variable
 from tinygrad_mlp.explain.steps import Region, in_steps
 from tinygrad_mlp.explain.symbols import Formulas, Symbols
 from tinygrad_mlp.graph.program import Var
+from tinygrad_mlp.usercode.origins import naming
 
 _SMALLEST_LITERAL = 1e-280  # a probability that 1 / p can still be taken of, with room to spare
+_SMALLEST_COMPLEMENT = 1e-6  # a 1 - p that still has ten digits
 _COMPARISONS = ("greater", "greater_equal", "less", "less_equal")
 
 
@@ -32,9 +35,10 @@ class Traced:
     values: dict[Node, Var]
     gradients: dict[Node, Var]
     guards: list[Var]
+    bypassed: set[Node]  # whose gradients a shortcut has made needless
 
 
-def formulas_of(f: Callable[..., Any], args: Sequence[Any]) -> Traced:
+def formulas_of(f: Callable[..., Any], args: Sequence[Any], shortcut: bool = False) -> Traced:
     symbols = Symbols()
     run, inputs = _watch(f, args, symbols)
     floats = {e.name: x for e, x in zip(run.entries, inputs, strict=True) if x and x.dtype == float}
@@ -55,7 +59,8 @@ def formulas_of(f: Callable[..., Any], args: Sequence[Any]) -> Traced:
     assert run.root is not None
     xp = Formulas(symbols, {run.named[name]: x for name, x in floats.items()}, run.ends)
     gradients = xp.gradients(run.root, constant(np.ones(run.root.shape)), xp.values)
-    return Traced(run, inputs, xp.values, gradients, symbols.guards)
+    bypassed = take_shortcuts(xp, gradients) if shortcut else set()
+    return Traced(run, inputs, xp.values, gradients, symbols.guards, {x for x in bypassed if not x.name})
 
 
 def _watch(f: Callable[..., Any], args: Sequence[Any], symbols: Symbols) -> tuple[Run, list[Var | None]]:
@@ -78,7 +83,8 @@ def _watch(f: Callable[..., Any], args: Sequence[Any], symbols: Symbols) -> tupl
         with symbols:
             return f(*given)
 
-    return record(traced, args), inputs
+    with naming(f) as taped:
+        return replace(record(traced, args), origins=taped.origins), inputs
 
 
 def _settle_log(node: Node, symbols: Symbols) -> None:
@@ -88,14 +94,17 @@ def _settle_log(node: Node, symbols: Symbols) -> None:
     and guarded against underflow, unless it has underflowed already.
     """
     assert node.inputs is not None
-    (p, log_p), probabilities = node.parents, node.inputs[0]
-    while p is not None and not p.name and p.op is ops.getitem_op:
-        p = p.parents[0]
+    (literal, log_p), probabilities, smallest = node.parents, node.inputs[0], _SMALLEST_LITERAL
+    if literal is not None and literal.op is ops.where_op and literal.inputs:  # 1 - p, taken for 0 near 0
+        literal, probabilities, smallest = literal.parents[2], literal.inputs[2], _SMALLEST_COMPLEMENT
+    p = literal
+    while p is not None and not p.name and p.op in (ops.getitem_op, ops.subtract):
+        p = p.parents[p.op is ops.subtract]
     if p is not None and not p.name and log_p is not None:
         node.op, node.inputs, node.params, node.parents = log_p.op, log_p.inputs, log_p.params, log_p.parents
-    elif probabilities.size and probabilities.min() > _SMALLEST_LITERAL:
-        node.op, node.inputs, node.parents = ops.log_op, [probabilities], node.parents[:1]
-        sides = reduction(ops.min_op, symbols.var(probabilities)), constant(_SMALLEST_LITERAL)
+    elif probabilities.size and probabilities.min() > smallest:
+        node.op, node.inputs, node.parents = ops.log_op, [probabilities], [literal]
+        sides = reduction(ops.min_op, symbols.var(probabilities)), constant(smallest)
         clear = Var((), np.dtype(bool), ops.greater, sides)
         symbols.guard(clear, True, "The test that no probability has underflowed")
 

@@ -17,6 +17,7 @@ from tinygrad_mlp.autograd import ops, tree
 from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
 from tinygrad_mlp.usercode.names import Assignment, listening, telling_names
+from tinygrad_mlp.usercode.origins import Taped
 from tinygrad_mlp.usercode.source import Program, Statement, call, unboxed
 
 _MATH = """exp expm1 log1p log2 log10 sqrt sin cos tan sinh cosh tanh asin acos atan atan2 fabs pow hypot
@@ -125,32 +126,6 @@ def taped_expression(text: str) -> CodeType:
     """An expression of the person's, compiled with stand-ins."""
     expression = ast.fix_missing_locations(_StandingIn().visit(ast.parse(text, mode="eval")))
     return unboxed(compile(expression, "<loss>", "eval"))
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What the person calls a record, and the first statement that assigned it."""
-
-    name: str
-    statement: Statement
-    depth: int
-
-
-@dataclass
-class Taped:
-    origins: dict[Node, Origin] = field(default_factory=dict)
-    variables: dict[str, Tensor] = field(default_factory=dict)  # the record that each name was given last
-
-    def note(self, assigned: Assignment) -> None:
-        node = assigned.value._current_node() if isinstance(assigned.value, Tensor) else None
-        if node is None:
-            return
-        self.variables.pop(assigned.name, None)
-        self.variables[assigned.name] = wrap(assigned.value._value, node)
-        # `hidden = relu(z)` says more than the `out` inside relu, and `self.x = x` says nothing new.
-        first = self.origins.setdefault(node, Origin(assigned.name, assigned.statement, assigned.depth))
-        if assigned.depth < first.depth:
-            self.origins[node] = Origin(assigned.name, first.statement, assigned.depth)
 
 
 @contextmanager

@@ -38,5 +38,5 @@ def _curve_step(regions: list[Region]) -> Step | None:
 
 def with_curves(run: Run) -> Run | None:
     """The run with each such function as one record, or None if it has none."""
-    folded = rewritten(run, _curve_step)
+    folded = rewritten(run, _curve_step, lambda source, result: source.shape == result.shape)
     return folded if any(node.op is _CURVE for node in folded.nodes) else None

@@ -1,0 +1,10 @@
+import numpy as np
+
+
+def backprop(W, b, X, y):
+    out = np.tanh(X @ W + b)
+    loss = np.mean((out - y) ** 2)
+    while loss > 0:
+        out = np.tanh(X @ W + b)
+    delta = 2 * (out - y) * (1 - out**2) / y.size
+    return loss, {"dW": X.T @ delta, "db": delta.sum(axis=0)}

@@ -1,0 +1,85 @@
+"""`python -m tinygrad_mlp train.py`"""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tinygrad_mlp.__main__ import main
+
+START = """\
+import numpy as np
+rng = np.random.default_rng(0)
+X, y = rng.normal(size=(8, 3)), rng.normal(size=(8, 1))
+W, b = rng.normal(size=(3, 1)), 0
+"""
+STEP = """\
+out = np.tanh(X @ W + b)
+loss = np.mean((out - y) ** 2)
+delta = 2 * (out - y) * (1 - out**2) / len(X)
+W -= 0.1 * X.T @ delta
+b -= 0.1 * delta.sum()
+"""
+
+
+def indented(text):
+    return "".join(f"    {line}\n" for line in text.splitlines())
+
+
+LOOP = "while True:\n" + indented(STEP)
+NO_LOSS = LOOP.replace("loss = np.mean((out - y) ** 2)", "pass")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    def run(source, *options):
+        (tmp_path / "train.py").write_text(source)
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("MPLBACKEND", "agg")
+        monkeypatch.setattr(sys, "argv", ["", "train.py", *options])
+        return main(), capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        START + LOOP,
+        START + STEP,
+        START + "for epoch in range(9):\n" + indented("for batch in range(3):\n" + indented(STEP)),
+        "def main():\n" + indented(START + LOOP) + "if __name__ == '__main__':\n    main()\n",
+        START + "def step():\n" + indented("global W, b\n" + STEP) + "for _ in range(5): step()\n",
+        START + NO_LOSS + "    if b > 9:\n        print('Loss:', np.mean((out - y) ** 2))\n",
+        START + NO_LOSS + "    cost = np.mean((np.tanh(X @ W + b) - y) ** 2)\n",
+    ],
+    ids=["loop", "no loop", "batches", "main", "one line", "printed later", "after the update"],
+)
+def test_shapes_of_script(run, source):
+    assert run(source, "--lr", "0.1")[0] == 0
+    status, text = run(source.replace("1 - out**2", "1 - out"), "--json")
+    assert (status, json.loads(text)["fix"].replace(" ", "")) == (1, "delta=2*(out-y)*(1-out**2)/len(X)")
+
+
+def test_what_cannot_be_told(run):
+    assert run(START + NO_LOSS.replace("while True", "for _ in range(3)"), "--loss", "np.sum((out - y)**2)")[0] == 0
+    for source, options, words in [
+        (START + NO_LOSS, (), "Say what the loss is"),
+        (START + NO_LOSS, ("--loss", "np.sum(X)"), "never gives a number that depends"),
+        (START, (), "nothing in it updated"),
+        (START + "W @ W\n", (), "line 5"),
+    ]:
+        status, text = run(source, *options)
+        assert status == 2 and words in text
+    with pytest.raises(SystemExit, match="2"):
+        run(START, "--loss", "1 +")
+
+
+def test_a_loop_in_another_module_is_found_and_nothing_is_written(tmp_path):
+    (tmp_path / "net.py").write_text("def fit():\n" + indented(START + LOOP.replace("W -=", "W +=")))
+    (tmp_path / "train.py").write_text("import sys, numpy, net\nassert sys.argv[1:] == ['-v']\nnumpy.save('w', 1)\nnet.fit()\n")
+    command = [sys.executable, "-B", "-m", "tinygrad_mlp", str(tmp_path / "train.py"), "-v"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=60)
+    assert done.returncode == 1 and "net.py, line 10" in done.stdout, done
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["net.py", "train.py"]

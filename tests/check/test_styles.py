@@ -1,0 +1,269 @@
+"""Backprop as people write it, given untouched."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import tinygrad_mlp as tm
+from benchmarks.diagnosis.chosen import planted
+from benchmarks.diagnosis.lines import PROGRAMS, checked, score
+
+rng = np.random.default_rng(0)
+X, y = rng.normal(size=(6, 3)), rng.normal(size=(6, 2))
+W0, b0 = rng.normal(size=(3, 2)), rng.normal(size=2)
+
+
+@pytest.mark.parametrize("path", sorted(PROGRAMS.glob("*.py")), ids=lambda path: path.stem)
+def test_each_program_passes_and_its_first_mistake_is_mended(path, tmp_path):
+    right = checked(source := path.read_text(), str(tmp_path))
+    assert right and right.method == ("finite differences" if path.stem == "convolution" else "tape")
+    marks, _, report = score(next(planted(path.stem, source)), right, str(tmp_path))
+    assert all(marks.values()), report
+
+
+class Linear:
+    def __init__(self):
+        self.W, self.b = W0.copy(), b0.copy()
+
+    def predict(self, X):
+        return X @ self.W + self.b
+
+    def cost(self, X, y):
+        return np.sum((self.predict(X) - y) ** 2) / 2
+
+    def gradients(self, X, y):
+        error = self.predict(X) - y
+        return X.T @ error, error.sum(0)
+
+    def train(self, X, y, lr=0.01, epochs=50):
+        for _ in range(epochs):
+            dW, db = self.gradients(X, y)
+            self.W -= lr * dW
+            self.b -= lr * db
+
+
+def names(report):
+    report.assert_ok()
+    return [row.name for row in report.rows]
+
+
+def test_the_object_may_be_an_argument():
+    assert names(tm.compare(Linear.cost, Linear.gradients, Linear(), X, y)) == ["dW", "db"]
+
+
+def test_a_forward_and_a_loss_of_its_output():
+    def squared_error(y_true, y_pred):
+        return np.sum((y_pred - y_true) ** 2) / 2 + np.sum(y_true)
+
+    def backward(X, y, output):
+        return X.T @ (output - y), np.sum(output - y, axis=0)
+
+    assert names(tm.compare((Linear().predict, squared_error), backward, X, y)) == ["dW", "db"]
+
+
+def test_arguments_and_the_forwards_results_go_by_name():
+    def forward(X, y, W):
+        hidden = np.tanh(X @ W)
+        error = hidden - y
+        loss = np.sum(error**2) / 2
+        return hidden, loss, error
+
+    def backward(error, hidden, X):
+        return {"dW": X.T @ (error * (1 - hidden**2))}
+
+    assert names(tm.compare(forward, backward, X, y, W0)) == ["dW"]
+    with pytest.raises(TypeError, match="needs momentum, and nothing was given"):
+        tm.compare(Linear().cost, lambda X, y, momentum: None, X, y)
+
+
+@pytest.mark.parametrize("lr", [None, 0.1, 1e-6])
+def test_an_update_is_checked_with_or_without_its_step(lr):
+    net = Linear()
+    report = tm.compare(net.cost, net.train, X, y, lr=lr)
+    assert names(report) == ["dW", "db"]
+    assert ("common to all gradients went unchecked" in str(report)) == (lr is None)
+    np.testing.assert_allclose(report.rows[0].hand, X.T @ (X @ W0 + b0 - y), rtol=1e-6)
+
+
+def test_a_given_step_shows_a_common_factor():
+    net = Linear()
+
+    def step(X, y):
+        dW, db = net.gradients(X, y)
+        net.W, net.b = net.W - 0.2 * dW, net.b - 0.2 * db
+
+    assert tm.compare(net.cost, step, X, y) and not tm.compare(net.cost, step, X, y, lr=0.1)
+    with pytest.raises(ValueError, match="above 0"):
+        tm.compare(net.cost, step, X, y, lr=-0.2)
+
+
+def test_an_update_by_zero_is_not_overlooked():
+    net = Linear()
+
+    def step(X, y):
+        dW, db = net.gradients(X, y)
+        net.W -= 0.1 * dW
+        net.b -= 0.1 * (db - db)
+
+    assert tm.compare(net.cost, step, X, y).first_wrong == "db"
+
+
+def test_of_several_steps_the_first_is_checked():
+    net = Linear()
+
+    def for_ever(X, y):
+        while True:
+            net.train(X, y, epochs=1)
+
+    def by_example(X, y):
+        for i in range(len(X)):
+            net.train(X[i : i + 1], y[i : i + 1], epochs=1)
+
+    assert "stopped after the first" in str(report := tm.compare(net.cost, for_ever, X, y)) and report
+    assert tm.compare(net.cost, by_example, X[:1], y[:1])
+
+
+def test_momentum_starts_from_rest_and_adam_needs_stored_gradients():
+    net = Linear()
+    net.velocity = np.ones((3, 2))
+
+    def with_momentum(X, y):
+        net.velocity = 0.9 * net.velocity - 0.1 * net.gradients(X, y)[0]
+        net.W += net.velocity
+
+    def adam(X, y, keep=False):
+        dW = net.gradients(X, y)[0]
+        net.W -= 0.1 * dW / (np.sqrt(dW**2) + 1e-8)
+        net.dW = dW if keep else None
+
+    assert tm.compare(net.cost, with_momentum, X, y, lr=0.1).unchecked == ["X", "y", "b"]
+    assert tm.compare(net.cost, with_momentum, X, y, lr=0.1)
+    assert "as Adam's first" in str(report := tm.compare(net.cost, adam, X, y))
+    assert report.verdict == "inconclusive"
+    assert names(tm.compare(net.cost, functools.partial(adam, keep=True), X, y)) == ["dW"]
+
+
+@pytest.mark.parametrize("key", ["dW", "grad_W", "W_grad", "dJdW", "weights_gradient"])
+def test_stored_gradients_are_found_by_name_and_start_from_zero(key):
+    net = Linear()
+    setattr(net, key, np.ones((3, 2)))
+
+    def backward(X, y):
+        vars(net)[key] += net.gradients(X, y)[0]
+
+    assert names(tm.compare(net.cost, backward, X, y)) == ["dW"]
+
+
+def test_parameter_objects_with_slots_and_views_of_one_vector():
+    @dataclass(slots=True)
+    class Parameter:
+        value: np.ndarray
+        grad: np.ndarray | None = None
+
+    flat = W0.ravel().copy()
+    weight = Parameter(flat.reshape(3, 2))
+
+    def backward():
+        weight.grad = 2 * weight.value
+
+    assert names(tm.compare(lambda: np.sum(weight.value**2), backward)) == ["dvalue"]
+
+    def step():
+        flat[:] -= 0.1 * 2 * flat
+
+    assert tm.compare(lambda: np.sum(weight.value**2), step, lr=0.1)
+
+
+def test_dropout_and_a_carried_state_are_the_same_for_both_functions():
+    class Noisy:
+        w, h = b0.copy(), np.ones(2)
+
+        def cost(self):
+            self.mask, self.before = np.random.rand(2) + 0.5, self.h
+            self.h = np.tanh(self.w * self.before)
+            return np.sum(self.mask * self.h)
+
+        def from_the_cache(self):
+            return {"dw": self.mask * (1 - self.h**2) * self.before}
+
+        def afresh(self):
+            self.cost()
+            return self.from_the_cache()
+
+    net = Noisy()
+    assert tm.compare(net.cost, net.from_the_cache) and tm.compare(net.cost, net.afresh)
+
+
+def test_float32_weights_in_an_object():
+    net = Linear()
+    net.W, net.b = np.float32(W0), np.float32(b0)
+    assert tm.compare(net.cost, net.train, np.float32(X), np.float32(y), lr=0.01)
+    assert net.W.dtype == np.float32
+
+
+def filled(w):
+    out = np.zeros(2)
+    out[0] += w[0] ** 2
+    out[1] = w[1] ** 2
+    return out.sum()
+
+
+def resized(w):
+    column = w * w
+    column.resize(2, 1)
+    return column.sum()
+
+
+def asserted(w):
+    cost = float(np.sum(w**2))
+    assert isinstance(cost, float)
+    return 2 * cost - cost
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        filled,
+        resized,
+        asserted,
+        lambda w: np.eye(2).dot(w).dot(w),
+        lambda w: np.array([w[0], w[1]]) @ np.asarray(w),
+        lambda w: math.exp(math.log(w[0] ** 2 + w[1] ** 2)),
+        lambda w: np.sum([v * v for v in w.tolist()]).item(),
+        lambda w: np.vectorize(lambda v: v * v)(np.r_[w, 0.0]).sum(),
+    ],
+)
+def test_plain_numpy_stays_on_the_tape(loss):
+    report = tm.compare(loss, lambda w: 2 * w, b0)
+    assert (report.verdict, report.method) == ("pass", "tape")
+
+
+def test_layers_with_several_outputs_and_with_none_to_weigh():
+    def cell(x, c):
+        return np.tanh(x + c), x * c, (x, c)
+
+    def cell_backward(dh, dc, cache):
+        x, c = cache
+        return (dz := dh / np.cosh(x + c) ** 2) + dc * c, dz + dc * x
+
+    class Criterion:
+        def forward(self, scores, targets):
+            self.error = scores - targets
+            return np.mean(self.error**2)
+
+        def backward(self):
+            return 2 * self.error / self.error.size
+
+    criterion = Criterion()
+    assert sorted(names(tm.compare_layer(cell, cell_backward, X, X + 1))) == ["dc", "dx"]
+    assert names(tm.compare_layer(criterion.forward, criterion.backward, y, y + 1)) == ["dscores"]
+    with pytest.raises(TypeError, match="takes no gradient of the output"):
+        tm.compare_layer(np.tanh, lambda: None, X)
+
+
+def test_a_hand_that_does_nothing_is_told_what_would_do():
+    with pytest.raises(TypeError, match="stored no gradient"):
+        tm.compare(Linear().cost, lambda X, y: None, X, y)
