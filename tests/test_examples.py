@@ -43,7 +43,7 @@ def test_two_networks(run):
 
 def test_find_the_mistake(run):
     printed = run("find_the_mistake")[1]
-    assert "first wrong one is dZ1" in printed and "Right: dZ1 = dA1 * A1 * (1 - A1)" in printed
+    assert "+    dZ1 = dZ2 @ self.W2.T * sigmoid_prime(self.Z1)" in printed and "dZ2 = (P - Y) / 8" in printed
 
 
 def test_custom_op(run):

@@ -97,7 +97,7 @@ def test_an_early_update_is_moved(written):
 
 
 def test_a_line_is_named_when_no_edit_mends_it(written):
-    report = examine(Pair(*written(("X.T @ dhidden", "np.sinh(X.T) ** 3 @ np.cos(dhidden)")), ARGS), 0.5)
+    report = examine(Pair(*written(("X.T @ dhidden", "np.cumsum(np.ones((3, 4)), 0)")), ARGS), 0.15)
     assert (report.location.line, report.fix, report.cause, report.right) == (14, None, None, None)
 
 
@@ -162,7 +162,7 @@ def test_closures_private_names_super_and_decorators():
         @doubled
         def slope(self, w):
             π = super().slope(w) * scale
-            return self.__sign * π
+            return Model.__sign * π
 
     scale = 3.0
     report = tm.compare(lambda w: 2 * scale * np.sum(np.sin(w)), Model().slope, np.array([0.5, 1.0]))

@@ -62,7 +62,8 @@ def test_shapes_of_script(run, source):
     assert (status, json.loads(text)["fix"].replace(" ", "")) == (1, "delta=2*(out-y)*(1-out**2)/len(X)")
 
 
-def test_what_cannot_be_told(run):
+def test_what_cannot_be_told(run, monkeypatch):
+    monkeypatch.setattr("tinygrad_mlp.check.script._PATIENCE", 0.1)
     assert run(START + NO_LOSS.replace("while True", "for _ in range(3)"), "--loss", "np.sum((out - y)**2)")[0] == 0
     for source, options, words in [
         (START + NO_LOSS, (), "Say what the loss is"),

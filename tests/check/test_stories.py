@@ -58,7 +58,7 @@ def test_a_shape_and_a_factor(compare):
 
     report = compare(lambda b, X: np.sum((X + b) ** 2) / len(X), hand, *drawn(0, (1, 3), (4, 3)))
     assert report.cause.kind == "shape" and "everything" not in str(report)
-    assert report.fix == "db = d.mean(axis=0, keepdims=True)" or "multiplied by 4" in report.cause.text
+    assert [m.cause.kind for m in report.mistakes] == ["shape", "scale"] or "multiplied by 4" in report.cause.text
 
 
 def test_where_causes_give_the_same_numbers_the_code_decides():

@@ -79,7 +79,8 @@ def on_differences(reference: Reference, rows: list[Row]) -> Iterator[str]:
         row.name for row in rows if row.verdict == "pass" and 1e-8 < row.error <= reference.relative
     ]:
         yield f"{listed(slight)}: off by so little that rounding, or the ε of a log(p + ε), may explain it."
-    if reference.leeway:
+    # A smaller jump is more likely the error of its estimate.
+    if any(largest(x) > 1e-5 * largest(reference.auto[name]) for name, x in reference.leeway.items()):
         yield BETWEEN_SIDES
     if large := [row.name for row in rows if row.auto.size > MOST_PROBES]:
         yield f"The entries of {listed(large)} were probed in {MOST_PROBES:,} groups, not one by one."

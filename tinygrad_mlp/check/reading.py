@@ -136,6 +136,8 @@ class Reader:
                 "functions, or pass methods of the object that holds them."
             )
         updated = [Source(n, path, is_update=True) for n, path in self.changed.items() if self._is_parameter(n)]
+        wholes = [id(pair.held[source.name].value) for source in updated if source.name in pair.held]
+        updated = [s for s in updated if s.name not in pair.held or id(getattr(pair.held[s.name].value, 'base', s)) not in wholes]
         stored = self._stored()
         self._forget_leftovers(updated, stored)
         stepped = self._returned_updates()
@@ -151,6 +153,9 @@ class Reader:
             placements = []
         if stored and not found_so_far and not any(self._has_parameters(p) for p in placements):
             return [self._with_the_returned(Reading(quantities, stored))]
+        # Gradients that fit arguments which the loss ignores are not quietly taken for something else.
+        ignored = [p for p in placements if not p.misfit and not any(s.intermediate or pair.matters(s.name) for s in p.sources)]
+        placements = ignored[:1] or placements
         returned = [Reading(quantities, p.sources, p.loss, notes.on_unknown(p.unknown)) for p in placements]
         if found_so_far and not stepped:  # it wrote to its arguments, and may return gradients or a loss
             return [*(r for r, p in zip(returned, placements, strict=True) if not p.misfit), *found_so_far]

@@ -109,7 +109,8 @@ class Quantities:
         if not found:
             raise refusals[0] if refusals else self._ambiguous()
         fitting = [p for p in found if p.misfit == min(p.misfit for p in found)]
-        others = [p for p in literal if p.misfit > fitting[0].misfit]
+        is_by_position = any(p is fitting[0] for p in literal)
+        others = [p for p in literal if p.misfit > fitting[0].misfit and is_by_position]
         return list({tuple(p.sources): p for p in [*fitting, *others]}.values())
 
     def _ambiguous(self) -> ValueError:

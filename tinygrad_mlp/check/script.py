@@ -3,8 +3,10 @@
 import ast
 import io
 import linecache
+import math
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
@@ -19,9 +21,10 @@ from tinygrad_mlp.check.comparison import SEARCH_SECONDS, examine
 from tinygrad_mlp.check.report import Report
 from tinygrad_mlp.check.turn import CannotTell, Turn
 from tinygrad_mlp.usercode.effects import is_output
-from tinygrad_mlp.usercode.source import Stop, Unit, copied
+from tinygrad_mlp.usercode.source import Clock, Stop, Unit, copied
 from tinygrad_mlp.usercode.state import State, is_own_file
 
+_PATIENCE = 3.0  # seconds for such a loop to end, in case it only prepares the data
 _NO_UPDATE = "The script ended, and nothing in it updated weights that a loss depends on."
 
 
@@ -29,12 +32,14 @@ def check_script(path: str, arguments: Sequence[str], loss: str | None, lr: floa
     """Raises CannotTell, or whatever the script raises."""
     file = str(Path(path).resolve())
     code = compile(_Quiet().visit(ast.parse(Path(file).read_bytes(), file)), file, "exec", dont_inherit=True)
+    linecache.checkcache()
     loops = _Watcher(loss, lr)
     _run(code, arguments, loops.on_call)
     if loops.report is not None:
         return loops.report
     stretches = _Stretches(file, loss, lr)
-    _run(code, arguments, stretches.on_call)
+    if not loops.has_given_up:
+        _run(code, arguments, stretches.on_call)
     if stretches.best is None:
         raise loops.obstacle or stretches.obstacle or CannotTell(_NO_UPDATE)
     begun, turn = stretches.best
@@ -75,7 +80,6 @@ class _Quiet(ast.NodeTransformer):
         return ast.copy_location(ast.Pass(), node) if is_output(node) else self.generic_visit(node)
 
 
-@cache
 def _loops(file: str) -> dict[int, Any]:
     """By the first line of their bodies."""
     tree = ast.parse("".join(linecache.getlines(file)))
@@ -108,22 +112,28 @@ class _Watcher:
         self.loss, self.lr = loss, lr
         self.report: Report | None = None
         self.obstacle: CannotTell | None = None
+        self._loops = cache(_loops)
         self._seen: set[Any] = set()
+        self._deadlines: dict[Any, float] = {}  # for loops that update something, and have no loss
+        self.has_given_up = False
 
     def on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         code = frame.f_code
         if not is_own_file(code.co_filename) or code.co_name in ("<listcomp>", "<genexpr>", "<dictcomp>"):
             return None
-        if self.report is not None:  # the script has caught the request to stop
+        if self.report is not None or self.has_given_up:  # the script has caught the request to stop
             raise Stop
-        loops = _loops(code.co_filename)
+        loops = self._loops(code.co_filename)
         begun: list[tuple[Any, _Begun]] = []
         waiting: set[Any] = set()
 
         def on_line(frame: FrameType, event: str, _: Any) -> Callable[..., Any]:
             line = frame.f_lineno
             while begun and event != "exception" and (event == "return" or _is_over(begun[-1][0], line)):
-                self._try(begun.pop()[1])
+                self._try(*begun.pop())
+            if time.perf_counter() > self._deadlines.get(loops.get(line), math.inf):
+                self.has_given_up = True
+                raise Stop
             if event == "line" and (loop := loops.get(line)) and loop not in self._seen:
                 if loop.lineno == line and loop not in waiting:  # on one line: its variable is not yet set
                     waiting.add(loop)
@@ -134,13 +144,14 @@ class _Watcher:
 
         return on_line
 
-    def _try(self, begun: _Begun) -> None:
+    def _try(self, loop: Any, begun: _Begun) -> None:
         now = State(begun.state.roots)
         begun.state.restore()
         try:
             self.report = _report(begun.turn(self.loss, self.lr), f"the first turn of the loop at line {begun.line}")
         except CannotTell as obstacle:
-            self.obstacle = obstacle if obstacle.args else self.obstacle
+            if obstacle.args:
+                self.obstacle, self._deadlines[loop] = obstacle, time.perf_counter() + _PATIENCE
         finally:
             now.restore()
         if self.report is not None:
@@ -168,12 +179,13 @@ class _Stretches:
         if event == "line" and (rest := self._rests.pop(frame.f_lineno, None)):
             try:
                 begun = _begin(frame.f_lineno, rest, frame)
-                turn = begun.turn(self.loss, self.lr)
+                with Clock.limited(_PATIENCE / 6):
+                    turn = begun.turn(self.loss, self.lr)
                 if self.best is None or len(turn.updates) > len(self.best[1].updates):
                     self.best = begun, turn
             except CannotTell as obstacle:
                 self.obstacle = obstacle if obstacle.args else self.obstacle
-            except SyntaxError:  # such as `import *`, which no function may hold
+            except (SyntaxError, Stop):  # an `import *`, which no function may hold; or a long loop
                 pass
         return self._on_line
 

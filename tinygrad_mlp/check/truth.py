@@ -142,7 +142,7 @@ class Truth:
                 rough[i] = max(rough[i], rounding.largest(sides[0].hand + sides[1].hand - 2 * c.hand))
         sizes = [rounding.largest(claim.hand) for claim in claims]
         return [
-            dataclasses.replace(c, noise=max(c.noise, 4 * x)) if 1e-11 * size < x < _MAY_BE_NOISE * size else c
+            dataclasses.replace(c, noise=max(c.noise, 4 * x)) if x < _MAY_BE_NOISE * size else c
             for c, x, size in zip(claims, rough, sizes, strict=True)
         ]
 

@@ -230,9 +230,12 @@ def _located(new: Any, old: Any) -> Any:
 
 
 def _module_around(function: Any, body: list[Any], free: list[str], owner: str) -> ast.Module:
-    """The function in a class in a function: it then has the same closure, and the same private names."""
+    """The function in a class in a function: it then has the same closure, and the same private names.
+
+    Those are made without the class's first underscores, which here keep it from hiding the real one.
+    """
     declared = f"nonlocal {', '.join(free)}" if free else "pass"
-    module = ast.parse(f"def _({', '.join(free)}):\n class {owner}:\n  def _():\n   {declared}\n   if 1: pass")
+    module = ast.parse(f"def _({', '.join(free)}):\n class _____{owner}:\n  def _():\n   {declared}\n   if 1: pass")
     inner = vars(vars(module.body[0])["body"][0])["body"][0]
     inner.args, inner.body[1].body = function.args, body
     inner.args.defaults, inner.args.kw_defaults = [], [None] * len(inner.args.kwonlyargs)

@@ -96,7 +96,7 @@ class _Screen:
         is_local &= "lacks the term" not in change.words or hole.above is not None
         in_a_slope = hole.in_a_slope or (change.number == 1 and hole.above and hole.above.operator is ast.Sub)
         kind = "activation" if is_local and not hole.is_index and in_a_slope else change.kind
-        is_a_factor = hole.value is not None and not hole.value.ndim and hole.room and hole.operator is not ast.Pow
+        is_a_factor = hole.value is not None and not hole.value.ndim and hole.above and hole.above.operator in (ast.Mult, ast.Div)
         kind = "scale" if kind == "derivative" and is_a_factor else kind
         words = change.words.replace("{old}", hole.text).replace("{new}", "\x01" + change.new + "\x01")
         # Where a value is only handed on, as in `return dW`, people mend it at the line that made it.

@@ -95,7 +95,8 @@ class Hole:
         if self.above is None:
             return not self.site.is_value and self.value is not None and self.value.dtype.kind == "i"
         picks = getattr(self.parent, "slice", None) is self.node or isinstance(self.parent, ast.Tuple)
-        return self.above.is_index or picks or self.above.value is None or self.is_axis
+        is_no_arithmetic = self.above.value is None and not isinstance(self.parent, ast.List)
+        return self.above.is_index or picks or is_no_arithmetic or self.is_axis
 
     @property
     def is_axis(self) -> bool:
