@@ -96,9 +96,16 @@ def test_an_early_update_is_moved(written):
     assert report.fix.startswith("dhidden =") and report.fix.endswith("W2 -= 0.1 * dW2")
 
 
-def test_a_line_is_named_when_no_edit_mends_it(written):
-    report = examine(Pair(*written(("X.T @ dhidden", "np.cumsum(np.ones((3, 4)), 0)")), ARGS), 0.15)
-    assert (report.location.line, report.fix, report.cause, report.right) == (14, None, None, None)
+def test_a_line_is_named_when_no_edit_mends_it():
+    def loss(w):
+        return np.sum(np.arcsinh(w))
+
+    def hand(w):
+        slope = 1 / w
+        return slope
+
+    report = tm.compare(loss, hand, np.array([0.5, -1.0, 2.0]))
+    assert (report.location.source, report.fix, report.cause) == ("slope = 1 / w", None, None)
 
 
 def test_an_edit_that_is_right_only_at_this_point_is_no_fix():

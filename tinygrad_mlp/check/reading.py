@@ -231,7 +231,7 @@ class Reader:
                 return tuple(names[id(x)] for x in holders if id(x) in names)
 
             triples = [(pair.entries[s.name], as_numbers(at(returned, s.path)), variables(s.path)) for s in sources]
-            if triples and not placement.misfit and not pair.is_layer and updates.are_new_values(triples, pair.lr):
+            if triples and not pair.is_layer and updates.are_new_values(triples, pair.lr):
                 return [replace(source, is_update=True) for source in sources]
         return []
 

@@ -103,11 +103,13 @@ def are_new_values(returned: list[tuple[Entry, Array, Path]], lr: float | None) 
         return False
     own_names = all(words.words and words.words <= spelling(entry.path).words for entry, words in said)
     own_names |= all(variable[:1] == entry.path[:1] for entry, _, variable in returned)
+    if lr is not None or own_names or any(np.shape(entry.value) != new.shape for entry, new, _ in returned):
+        return lr is not None or own_names
     old = np.concatenate([np.ravel(entry.value) for entry, _, _ in returned])
     new = np.concatenate([value.ravel() for _, value, _ in returned])
     step, size = np.linalg.norm(new - old), np.linalg.norm(old)
     sideways = abs(np.vdot(new - old, old)) < 0.99 * step * size
-    return lr is not None or own_names or bool(old.size >= 4 and sideways and step < 0.3 * size)
+    return bool(old.size >= 4 and sideways and step < 0.3 * size)
 
 
 def is_a_step(node: Any) -> bool:

@@ -20,6 +20,7 @@ from tinygrad_mlp.check.mending.parentheses import held
 from tinygrad_mlp.check.mending.scope import ACTIVATION, Scope
 from tinygrad_mlp.check.mending.sites import SCOPES, Site
 from tinygrad_mlp.check.spelling import OUTPUT, RATE
+from tinygrad_mlp.check.updates import is_a_step
 from tinygrad_mlp.usercode.effects import callee
 
 SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.MatMult: "@", ast.Pow: "**"}
@@ -241,7 +242,10 @@ def other_constant(h: Hole) -> Changes:
         words = "axis {old} was taken where axis {new} belongs"
         yield from (Change(str(k), 0.9 + k / 100, "axis", words) for k in (0, 1, 2, 3) if h.may_reshape)
     elif h.is_index:
-        yield from (Change(str(k), 1, "wrong-operand") for k in dict.fromkeys([c - 1, c + 1, 0, -1, -c]))
+        is_a_size = h.above is not None and ".shape[" in h.above.text
+        kind = "scale" if is_a_size else "wrong-operand"
+        words = "`{old}` was written where `{new}` belongs" + (f", in `{h.above.text}`" if h.above else "")
+        yield from (Change(str(k), 1, kind, words) for k in dict.fromkeys([c - 1, c + 1, 0, -1, -c]))
     else:
         written = [x.value for x in h.scope.nodes if isinstance(x, ast.Constant) and type(x.value) is float]
         for k in dict.fromkeys([c - 1, c + 1, 1, 2, 0, c / 2, 2 * c, 0.5, -c, c / 10, 10 * c, *written]):
@@ -408,8 +412,12 @@ def missing_scale(h: Hole) -> Changes:
         yield Change(f"{text} * {name}", 1.5 + cost, "scale", lacks + f"the factor `{name}`")
         yield Change(f"2 * {text} / {name}", 1.7 + cost, "scale", lacks + f"the factor `2 / {name}`")
     for name in h.scope.scalars:
-        yield Change(f"{name} * {text}", (1.2 if RATE.fullmatch(name.rpartition('.')[2]) else 1.55) + depth, "scale", lacks + f"the factor `{name}`")
+        yield Change(f"{name} * {text}", 1.55 - 0.45 * _is_the_rate(h, name) + depth, "scale", lacks + f"the factor `{name}`")
         yield Change(f"{text} / {name}", 1.6 + depth, "scale", lacks + f"the division by `{name}`")
+
+
+def _is_the_rate(h: Hole, name: str) -> bool:
+    return bool(RATE.fullmatch(name.rpartition(".")[2])) and is_a_step(h.site.tree)
 
 
 def missing_scales(h: Hole) -> Changes:
@@ -451,11 +459,6 @@ def missing_factor(h: Hole) -> Changes:
         for slope, dearer in _slopes(h, name) if x.dtype.kind == "f" else ():
             words = f"the activation's derivative, `{slope}`, was left out"
             yield Change(f"{h.as_factor} * {slope}", cost + dearer, "activation", words)
-    if h.value is not None and h.value.ndim == 2:
-        for name, x in h.scope.arrays.items():
-            if x.ndim == 2 and x.shape[0] == x.shape[1]:
-                for new in (f"{held(h.text)} @ {name}.T", f"{name}.T @ {held(h.text)}"):
-                    yield Change(new, 2.8, "missing-path", f"`{{old}}` was not taken back through `{name}`")
 
 
 def missing_term(h: Hole) -> Changes:
@@ -533,17 +536,40 @@ def _first_factors(node: Any) -> list[Any]:
     return [node, *_first_factors(node.left)] if isinstance(getattr(node, "op", None), ast.Mult) else [node]
 
 
+def _matrices(h: Hole) -> dict[str, Array]:
+    return {name + t: x.T if t else x for name, x in h.scope.arrays.items() for t in ("", ".T") if x.ndim == 2}
+
+
+def missing_matrix(h: Hole) -> Changes:
+    if h.value is not None and h.value.ndim and h.is_product and h.may_reshape:
+        for name, x in _matrices(h).items():
+            words, cost = f"`{{old}}` lacks the product with `{name}`", 2.5 + 0.2 * (not name.endswith(".T"))
+            if h.value.shape[-1] == len(x):
+                yield Change(f"{held(h.text)} @ {name}", cost, "missing-path", words)
+            if len(h.value) == x.shape[1]:
+                yield Change(f"{name} @ {held(h.text)}", cost, "missing-path", words)
+
+
+def _products(h: Hole) -> Iterator[str]:
+    """Of two arrays, with the shape of the hole's room."""
+    for (a, x), (b, y) in itertools.product(_matrices(h).items(), repeat=2):
+        if x.shape[1] == len(y) and (len(x), y.shape[1]) == h.room and (a + b).count(".T") == 1:
+            yield f"{a} @ {b}"
+    for (a, x), (b, y) in itertools.permutations(h.scope.arrays.items(), 2):
+        if x.shape + y.shape == h.room:
+            yield f"{h.scope.np}outer({a}, {b})"
+
+
 def missing_product(h: Hole) -> Changes:
     """A whole path, such as the gradient that comes from the next time step."""
-    if h.value is None or h.value.ndim != 2 or not h.is_product:
+    if h.value is None or not h.is_product:
         return
-    matrices = {name + t: x.T if t else x for name, x in h.scope.arrays.items() for t in ("", ".T") if x.ndim == 2}
-    for (a, x), (b, y) in itertools.product(matrices.items(), repeat=2):
-        if x.shape[1] == y.shape[0] and (len(x), y.shape[1]) == h.value.shape and (a + b).count(".T") == 1:
-            yield Change(f"{held(h.text)} + {a} @ {b}", 3.2, "missing-path", f"`{{old}}` lacks the term `{a} @ {b}`")
-            if h.above is None:
-                yield Change(f"{a} @ {b}", 3, "wrong-operand")
-    alike = [name for name, x in h.scope.arrays.items() if x.shape == h.value.shape]
+    for product in _products(h):
+        yield Change(f"{held(h.text)} + {product}", 3.2, "missing-path", f"`{{old}}` lacks the term `{product}`")
+        yield Change(product, 3, "wrong-operand")
+        if not h.value.ndim:
+            yield Change(f"{h.as_factor} * {held(product)}", 2.9, "missing-path", f"`{{old}}` lacks `{product}`")
+    alike = [name for name, x in h.scope.arrays.items() if x.shape == h.room]
     for (a, b), sign in itertools.product(itertools.permutations(alike[:12], 2), "-*"):
         yield Change(f"{a} {sign} {b}", 3.1, "derivative")
         yield Change(f"{h.as_factor} * ({a} {sign} {b})", 3.3, "missing-path")
@@ -568,6 +594,6 @@ ROUNDS: list[tuple[float, list[Family]]] = [
             missing_scale,
         ],
     ),
-    (1.6, [missing_scales, missing_factor, missing_term, missing_call, other_slope, softmax_rule]),
+    (1.6, [missing_scales, missing_factor, missing_matrix, missing_term, missing_call, other_slope, softmax_rule]),
     (2.8, [missing_product]),
 ]
