@@ -274,7 +274,7 @@ def sparse_matmul(d):
     kind = d.pick(scipy.sparse.csr_array, scipy.sparse.coo_matrix, scipy.sparse.csc_matrix)
     matrix, x = kind(np.float32([[0, 2, 0], [-1, 0, 0.5]])), d.of((3, *d.pick((), (1,), (2,))))
     f = d.pick(lambda x: matrix @ x, lambda x: x.T @ matrix.T)
-    return call(lambda x: f(x), x).against(lambda x: f(x))
+    return call(lambda x: f(tm.multiply(x, 1)), x).against(f)
 
 
 def quantile(function, whole):
@@ -312,6 +312,12 @@ def sliding_window_view(d):
 def insert(d):
     place, shape, axis = d.pick((1, (), None), (-1, (2,), 1), ([0, 2], (2, 1), 1), (slice(2), (3,), 0))
     return call(np.insert, d.of((2, 3)), place, d.of(shape), axis)
+
+
+def by_series(a):
+    return sum(
+        np.linalg.matrix_power(a.astype(float), k) / float(math.factorial(k)) for k in range(30)
+    ).astype(a.dtype)
 
 
 def normal_cdf(z):
@@ -482,7 +488,7 @@ CASES = {name: ufunc(name) for name in UFUNCS if "mat" not in name} | {
     "lstsq": lstsq,
     "solve_triangular": solve_triangular,
     "cho_solve": cho_solve,
-    "expm": lambda d: call(tm.expm, d.matrix() / 2).against(scipy.linalg.expm),
+    "expm": lambda d: call(tm.expm, d.matrix() / 2).against(by_series),
     "sparse_matmul": sparse_matmul,
     # Shapes
     "reshape": lambda d: call(
@@ -571,6 +577,7 @@ FOR_FLOATS = {
     "rescued log", "nll", "gate", "keep_zero", "flush", "checked", "corner", "scatter", "sparing_matmul",
     "transposed matmul", "cofactors", "cofactor_slopes", "logabsdet", "det_sign",
     "add.at", "power of a negative", "inverse_mills", "bessel_i", "interp", "quantile by its level",
+    "expm",
 }  # fmt: skip
 # Ops that are steps of the function whose case covers them.
 STEPS = {

@@ -1,5 +1,6 @@
 """Factorisations where values repeat or vanish, and solvers at sizes that the op harness does not reach."""
 
+import mpmath
 import numpy as np
 import pytest
 import scipy.linalg
@@ -122,3 +123,15 @@ def test_a_large_triangular_system_ignores_the_other_triangle(lower):
 def test_the_gradient_of_expm_at_any_scale(scale):
     found = tm.grad(lambda a: (tm.expm(a) * G * scale).sum())(3 * Q)
     assert_close(found / scale, scipy.linalg.expm_frechet(3 * Q.T, G)[1])
+
+
+@pytest.mark.parametrize(
+    "a",
+    [G * 1e-9, G, G * 30, (G - G.T) * 100, np.array([[1, 1e8], [0, -1]]), np.array([[-49.0, 24], [-64, 31]])],
+)
+def test_expm_of_matrices_large_small_and_lopsided(a):
+    with mpmath.workdps(50):
+        exact = np.array(mpmath.expm(a.tolist()).tolist(), float)
+    found = tm.expm(np.stack([a, 0 * a, np.nan * a])).numpy()
+    np.testing.assert_allclose(found[:2], [exact, np.eye(len(a))], 1e-11)
+    assert np.isnan(found[2]).all()

@@ -339,3 +339,25 @@ def test_the_log_of_one_minus_a_probability(log_against, probability, dtype, tol
         (_, logs), slopes = f(z)
         np.testing.assert_allclose(logs, scipy.special.log_expit(-z), tolerance, tolerance)
         assert_close(slopes, -scipy.special.expit(z), tolerance)
+
+
+# Each uses `x[0]`, with a slope of 0 against the infinite one of `root`, and leaves `x[1]` out.
+BY_CHANCE = {
+    "an index": lambda r: (r**2)[0] + r[2],
+    "an index first": lambda r: r[0] ** 2 + r[2],
+    "where": lambda r: np.where([True, False, True], np.cos(r), 0).sum(),
+    "a product": lambda r: (r[:, None] @ r[None])[::2, ::2].trace(),
+    "a dot product": lambda r: tm.relu(1 + r[::2] @ r[::2]),
+    "rows of a softmax": lambda r: (tm.softmax(np.stack([r, r], 1)) ** 2)[::2].sum(),
+    "a difference": lambda r: np.diag(r - r)[0, 0] + r[2],
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("f", BY_CHANCE.values(), ids=BY_CHANCE)
+@pytest.mark.parametrize("root", [np.sqrt, lambda x: x**0.25, lambda x: np.arccos(1 - x)])
+def test_a_zero_by_chance_is_not_taken_for_an_entry_left_out(f, root):
+    x, gradient = np.array([0, 0, 0.5]), tm.grad(lambda x: f(root(x)))
+    rows = tm.jacobian(lambda x: f(root(x)) * np.ones(9))
+    for found in (gradient(x), rows(x)[0], tm.jit(gradient)(x), gradient_of_sum(lambda x: f(root(x)), x)[1]):
+        assert np.isnan(found[0]) and found[1] == 0 and np.isfinite(found[2])

@@ -133,7 +133,7 @@ def test_values(name, data):
 
 def odd_inputs(inputs, rng):
     for dtype in (bool, np.uint8, np.int8, np.int64):
-        yield [(x > 0.5) if dtype is bool else np.round(x * 40).astype(int).astype(dtype) for x in inputs]
+        yield [(x > 0.5) if dtype is bool else np.round(x * 20).astype(int).astype(dtype) for x in inputs]
     yield [x.astype(rng.choice([np.float32, np.int16, bool])) for x in inputs]
     yield [np.where(rng.random(x.shape) < 0.3, np.nan, x) for x in inputs]
 

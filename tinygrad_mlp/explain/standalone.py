@@ -155,13 +155,16 @@ def sparse_matmul(x, entries, rows, columns, height):
     return total
 
 
-# These stand for SciPy's functions, which the derived code called too.
-
-
 def expm(a):
-    from scipy.linalg import expm
+    """The Taylor series of a small fraction of a, squared back up."""
+    halvings = max(np.frexp(np.abs(a).sum(-1).max())[1], 0)
+    total = eye = np.eye(a.shape[-1])
+    for k in range(18, 0, -1):
+        total = eye + a @ total / (k * 2.0**halvings)
+    return np.linalg.matrix_power(total, 2 ** int(halvings))
 
-    return expm(a)
+
+# These stand for SciPy's functions, which the derived code called too.
 
 
 def inverse_mills(z):

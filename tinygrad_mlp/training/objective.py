@@ -12,10 +12,8 @@ from tinygrad_mlp.autograd.convert import as_tensor
 from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn.activations import name_of
-from tinygrad_mlp.nn.labels import are_numbers
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.nn.losses import weighted_mean
-from tinygrad_mlp.nn.mlp import REGRESSION
 
 Loss = Callable[..., Any]
 Objective = Callable[[Any, Any, Any], Tensor]  # of X, y and the rows' weights or None
@@ -74,7 +72,9 @@ def ignores_weightless_rows(model: nn.Module, loss: Loss | None) -> bool:
 
 def overrides(model: nn.Module, *methods: str) -> bool:
     """Whether any of these methods is other than `MLP`'s."""
-    return any(getattr(getattr(model, name), "__func__", None) is not getattr(nn.MLP, name) for name in methods)
+    return any(
+        getattr(getattr(model, name), "__func__", None) is not getattr(nn.MLP, name) for name in methods
+    )
 
 
 def required_arguments(function: Callable[..., Any]) -> int:

@@ -27,7 +27,10 @@ def pairing_shape(model: Module, loss: Loss | None, examples: Examples) -> tuple
         return None
     if examples.y.shape[1:] in ((), (1,)):
         other = (1,) if examples.y.ndim == 1 else ()
-        if _crossing(objective_of(model, loss, examples.labels, other), examples, if_it_fails=crossing) is None:
+        if (
+            _crossing(objective_of(model, loss, examples.labels, other), examples, if_it_fails=crossing)
+            is None
+        ):
             return other
     raise ShapeError(
         f"The loss combines each row with every other: on {TRIAL_ROWS[-1]} rows, {crossing}. "

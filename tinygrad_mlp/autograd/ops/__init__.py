@@ -5,6 +5,7 @@ from tinygrad_mlp.autograd.ops.arithmetic import *
 from tinygrad_mlp.autograd.ops.corners import *
 from tinygrad_mlp.autograd.ops.derived import *
 from tinygrad_mlp.autograd.ops.determinants import *
+from tinygrad_mlp.autograd.ops.exponential import *
 from tinygrad_mlp.autograd.ops.factors import *
 from tinygrad_mlp.autograd.ops.grids import *
 from tinygrad_mlp.autograd.ops.indexing import *

@@ -58,10 +58,10 @@ def _quantile(a: Any, q: Any, axis: Axis, method: str, keepdims: bool, skips_nan
     levels = checked(levels, (levels >= 0) & (levels <= 1), error=_outside)
     ranked = _ranked(x, axis, keepdims)
     n, spread = len(ranked), levels.shape + (1,) * (ranked.ndim - 1)
-    if not n:
-        return ranked.mean(0) + levels.reshape(spread).astype(inexact(x).dtype)
+    if not n or (skips_nan and not x.size):
+        return ranked.mean(0)
     last = np.maximum(sum(~np.isnan(ranked), 0) - 1, 0) if skips_nan else n - 1
-    if method == "linear":
+    if method == "linear" and (isinstance(q, Tensor) or skips_nan or np.asarray(q).dtype.kind == "f"):
         places = levels.reshape(spread) * last
     elif skips_nan or isinstance(q, Tensor):
         raise UnsupportedError(
@@ -82,7 +82,7 @@ def _quantiles_like(function: Any, whole: int, skips_nan: bool) -> None:
     @implements(function)
     def ours(a: Any, q: Any, axis: Axis = None, *, method: str = "linear", keepdims: bool = False) -> Tensor:
         levels = q / whole if type(q) in (int, float) or isinstance(q, Tensor) else np.divide(q, whole)
-        return _quantile(a, levels, axis, method, keepdims, skips_nan)
+        return _quantile(a, q if whole == 1 else levels, axis, method, keepdims, skips_nan)
 
 
 _quantiles_like(np.quantile, 1, False)

@@ -1,4 +1,4 @@
-"""Triangular systems, least squares and the matrix exponential."""
+"""Triangular systems and least squares."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from tinygrad_mlp.autograd.convert import as_tensor
 from tinygrad_mlp.autograd.core.errors import ShapeError
 from tinygrad_mlp.autograd.core.op import Op, Value
 from tinygrad_mlp.autograd.core.tensor import Tensor
-from tinygrad_mlp.autograd.errors import UnsupportedError, require, user_line
+from tinygrad_mlp.autograd.errors import UnsupportedError, user_line
 from tinygrad_mlp.autograd.ops.factors import largest_entry, matrices, noise, slack, undefined
 from tinygrad_mlp.autograd.ops.selection import checked, where_op
 from tinygrad_mlp.autograd.ops.spectra import spectrum
@@ -139,29 +139,3 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, Tensor, A
     elif not len(x) > x.shape[1] == rank:
         residuals = residuals[:0]
     return solution.astype(dtype), residuals.astype(dtype), rank, s.astype(dtype)
-
-
-def _expm_rule(xp: Any, g: Value, out: Value, a: Value) -> Value:
-    """The upper right block of the exponential of `[[aᵀ, g], [0, aᵀ]]`. A large `g` would cost it digits."""
-    n, size = a.shape[-1], largest_entry(xp, g)
-    unit = xp.exp2(xp.floor(xp.log2(xp.where(size > 0, size, 1))))  # a constant, as floor has no gradient
-    join = {"axis": a.ndim - 1, "ends": (0, n, 2 * n)}
-    top, bottom = (
-        xp.concatenate(a.mT, g / unit, **join),
-        xp.concatenate(np.zeros(a.shape, a.dtype), a.mT, **join),
-    )
-    return xp.expm(xp.concatenate(top, bottom, **join | {"axis": a.ndim - 2}))[..., :n, n:] * unit
-
-
-expm_op = Op("expm", lambda a: require("scipy.linalg", "sklearn").expm(a), [_expm_rule], kind="matrices")
-
-
-def expm(A: Any) -> Tensor:
-    """The matrix exponential `I + A + A²/2 + ...`, for `A` of shape (..., n, n). It needs SciPy.
-
-    >>> expm([[0.0, 1.0], [0.0, 0.0]])
-    Tensor([[1., 1.],
-            [0., 1.]])
-    """
-    x = matrices(A, square=True)
-    return expm_op(x) if x.size else x.copy()

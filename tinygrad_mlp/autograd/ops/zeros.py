@@ -1,29 +1,42 @@
-"""Behind a selection a zero gradient means "not used", and must stay 0 even against an infinite slope."""
+"""What a selection leaves out has a gradient of 0, which must stay 0 even against an infinite slope."""
 
-from collections.abc import Iterable
+import functools
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.autograd import quick
-from tinygrad_mlp.autograd.core.op import EachInput, Op, Rules, Value
+from tinygrad_mlp.autograd.core.op import Op, Rule, Rules, Value
 from tinygrad_mlp.autograd.core.tape import Node, Pull, Shares
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.ops.batching import multiplying
 from tinygrad_mlp.autograd.ops.corners import corner, minding_corners
 from tinygrad_mlp.autograd.ops.primitives import matmul_op
+from tinygrad_mlp.autograd.ops.usage import Saved, Usage
+
+# Where an op's slope by its first input is infinite.
+_POLES = {
+    "sqrt": [0], "cbrt": [0], "power": [0], "log": [0], "log2": [0], "log10": [0], "log1p": [-1],
+    "arcsin": [-1, 1], "arccos": [-1, 1], "arccosh": [1],
+}  # fmt: skip
 
 
-def sparing_zeros(pull: Pull, seeds: Iterable[Node]) -> Pull:
+def sparing_zeros(pull: Pull, seeds: Mapping[Node, Value]) -> Pull:
     """Wrap `pull` for one walk. A seed that is no scalar may select too, by holding zeros."""
     selected: set[Node | None] = {node for node in seeds if node.shape}
-    step = pull
+    saved: Saved = {}
+    step, usage = pull, Usage(pull, seeds, saved)
 
     def sparing(node: Any, g: Value) -> Shares:
         nonlocal step
         if node in selected or node.op.selects:
-            rules = sparing_rules(node.op) if node in selected else None
+            rules = _sparing_rules(node, usage) if node in selected else None
             selected.update(node.parents)
+            saved[node] = node.inputs, node.out
             if node.op is corner and step is pull:  # only a second derivative meets one
                 step = minding_corners(pull)
             return step(node, g, rules)
@@ -32,16 +45,42 @@ def sparing_zeros(pull: Pull, seeds: Iterable[Node]) -> Pull:
     return sparing
 
 
-def sparing_rules(op: Op) -> Rules | None:
-    if op is matmul_op:  # its sums would spread a NaN before it could be mended
+def _sparing_rules(node: Any, usage: Usage) -> Rules | None:
+    if node.op is matmul_op:  # its sums would spread a NaN before it could be mended
         return sparing_matmul.rules
-    return op.rules if op.keeps_zeros else EachInput(partial(_mended_share, op))
+    return None if node.op.keeps_zeros else _Mended(node, usage)
 
 
-def _mended_share(op: Any, position: int, xp: Any, g: Value, *values: Value, **params: Any) -> Value:
-    share = op.rules[position](xp, g, *values, **params)
-    pairs_up = share is not None and (op.kind == "reduce" or share.shape == g.shape)
-    return xp.keep_zero(g, share) if pairs_up else share
+@dataclass(slots=True)
+class _Mended:
+    """The rules of a record, with 0 for the NaN that an unused entry would get."""
+
+    node: Any
+    usage: Usage
+
+    def __getitem__(self, position: int) -> Rule:
+        return partial(self._share, position)
+
+    def _share(self, position: int, xp: Any, g: Value, out: Value, *inputs: Value, **params: Any) -> Value:
+        op = self.node.op
+        share = op.rules[position](xp, g, out, *inputs, **params)
+        if share is None or not (op.kind == "reduce" or share.shape == g.shape):
+            return share
+        if not isinstance(share, Tensor) and not has_nan(share):
+            return share
+        if position == 0 and (poles := _at_poles(op, *inputs)) is not None:
+            g = xp.where(poles, self.usage(self.node), g)
+        return xp.keep_zero(g, share)
+
+
+def _at_poles(op: Op, x: Value, *others: Value) -> Value:
+    """Where `op` has an infinite slope, or None if it is known to have none."""
+    if op.kind == "opaque" or op.name not in _POLES or op.composite:  # a rescued log has no pole
+        return None
+    if others and type(others[0]) in (int, float) and others[0] >= 1:
+        return None
+    poles = functools.reduce(operator.or_, (x == pole for pole in _POLES[op.name]))
+    return poles if isinstance(poles, Tensor) or poles.any() else None
 
 
 def has_nan(x: Any) -> bool:
