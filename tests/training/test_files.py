@@ -81,6 +81,14 @@ def test_custom_code_loads_through_the_state(path):
     assert_array_equal(tm.load(path, into=other).predict(X), model.predict(X))
 
 
+def test_saving_a_new_model_does_not_settle_its_head(path):
+    model = tm.load(path)
+    assert_array_equal(model.predict(X), mlp().predict(X))
+    model.layers[0].bias.data += 1
+    with pytest.raises(ValueError, match="head="):
+        model.predict(X)
+
+
 def test_a_corrected_head_and_an_open_guess_come_back(path):
     model = tm.load(path)
     fit(model, X, X[:, :3], loss="mse")
@@ -93,7 +101,7 @@ def test_a_corrected_head_and_an_open_guess_come_back(path):
     ("saved", "other", "message"),
     [
         (mlp(), tm.MLP([4, 8, 3], "relu"), "activation='relu' here and 'tanh'"),
-        (mlp(), mlp(head="linear", seed=1), "head='linear' here and 'softmax'"),
+        (mlp(head="softmax"), mlp(head="linear", seed=1), "head='linear' here and 'softmax'"),
         (mlp(squash=True), mlp(seed=1), "squash"),
         (nn.Sequential(mlp(), np.sin), nn.Sequential(mlp(seed=1), np.cos), "cos.*sin"),
         (nn.Sequential(nn.LayerNorm(4, 0.1)), nn.Sequential(nn.LayerNorm(4)), "0 has eps"),
