@@ -484,7 +484,7 @@ CASES = {name: ufunc(name) for name in UFUNCS if "mat" not in name} | {
     "qr": qr,
     "eigvalsh": lambda d: call(np.linalg.eigvalsh, oblong(d, 3, 3), d.pick("L", "U")),
     "svdvals": lambda d: call(np.linalg.svdvals, oblong(d)),
-    "pinv": lambda d: call(np.linalg.pinv, oblong(d)),
+    "pinv": lambda d: call(np.linalg.pinv, a := oblong(d), hermitian=a.shape[-1] == a.shape[-2] and d.flag()),
     "lstsq": lstsq,
     "solve_triangular": solve_triangular,
     "cho_solve": cho_solve,

@@ -323,6 +323,7 @@ def test_det_is_a_polynomial_to_every_order(a):
         lambda p: np.log(1 - p),
         lambda p: np.log1p(-p),
         lambda p: np.log(np.subtract(1.0, p[None].flatten())[np.arange(7)]),
+        lambda p: np.stack([np.log(1 - one) for one in p]),
         lambda p: np.log2(1 - p) * math.log(2),
         lambda p: scipy.special.xlogy(1, 1 - p),
         lambda p: np.log(p) - scipy.special.logit(p),
@@ -361,3 +362,8 @@ def test_a_zero_by_chance_is_not_taken_for_an_entry_left_out(f, root):
     rows = tm.jacobian(lambda x: f(root(x)) * np.ones(9))
     for found in (gradient(x), rows(x)[0], tm.jit(gradient)(x), gradient_of_sum(lambda x: f(root(x)), x)[1]):
         assert np.isnan(found[0]) and found[1] == 0 and np.isfinite(found[2])
+
+
+def test_the_log_of_one_minus_a_compiled_probability():
+    p = tm.jit(lambda z: tm.sigmoid(z), backend="numpy")(np.array([0.0, 40]))
+    assert_close(np.log(1 - p), [-np.log(2), -40])

@@ -49,7 +49,7 @@ def needs_doubles(dtype: np.dtype[Any], terms: int) -> bool:
 
 def plain_total(x: Any, axis: Shape, keepdims: Any) -> Any:
     """NumPy's own sum, to the bit, wherever that is accurate. It adds in pairs only along a run of memory."""
-    if type(x) is np.ndarray and needs_doubles(x.dtype, x.size):
+    if type(x) is np.ndarray and x.size > _LONGEST_SUM:
         in_sequence = list(axis)
         for last in reversed(range(x.ndim if x.flags.c_contiguous else 0)):
             if last not in axis:

@@ -14,7 +14,7 @@ from tinygrad_mlp.autograd.core.op import Op, Rule, Shape, Value
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import UnsupportedError, user_line
 from tinygrad_mlp.autograd.ops.reductions import inexact
-from tinygrad_mlp.autograd.ops.selection import triu
+from tinygrad_mlp.autograd.ops.selection import triu, where_op
 from tinygrad_mlp.autograd.ops.shapes import concatenate
 from tinygrad_mlp.autograd.ops.table import implements
 
@@ -35,6 +35,12 @@ def matrices(a: Any, square: bool = False) -> Tensor:
     return x
 
 
+def symmetrised(a: Tensor, triangle: str = "L") -> Tensor:
+    """The symmetric matrix that NumPy reads from one triangle, which is therefore where the gradient lies."""
+    lower = np.tri(a.shape[-1], dtype=bool)
+    return where_op(lower if triangle.upper() == "L" else lower.T, a, a.mT)
+
+
 def factors(a: Tensor, shapes: list[Shape], **settings: Any) -> list[Tensor]:
     """The factors of `a`, as constant matrices of these shapes."""
     row, found, start = factorise(a, **settings), [], 0
@@ -44,7 +50,10 @@ def factors(a: Tensor, shapes: list[Shape], **settings: Any) -> list[Tensor]:
 
 
 def factor_op(name: str, rule: Rule) -> Op:
-    """`op(factor, a, *others)` is `factor`, as a function of `a`. The other inputs are constants."""
+    """`op(factor, a, *others)` is `factor`, as a function of `a`.
+
+    The other inputs are constants. So is the first, which a rule gets as `fixed`, to make other factors from.
+    """
     return Op(name, lambda factor, *others, **settings: factor, [no_share, rule], kind="matrices")
 
 

@@ -14,7 +14,7 @@ from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.autograd.core.tensor import Tensor, apply
 from tinygrad_mlp.autograd.ops.keys import ARRAY, Key, full_key, picking, scattering, writing
 from tinygrad_mlp.autograd.ops.links import view
-from tinygrad_mlp.autograd.ops.odds import moved
+from tinygrad_mlp.autograd.ops.odds import linked_view, moved
 from tinygrad_mlp.autograd.ops.selection import where_op
 from tinygrad_mlp.autograd.quick import needs_doubles
 
@@ -127,10 +127,10 @@ def getitem(x: Any, index: Any) -> Tensor:
         and type(index.stop) in _PLAIN
         and index.step is None
     ):
-        return view(getitem_op, x, key=(index,))
+        return (view if x._link is None else linked_view)(getitem_op, x, key=(index,))
     key, arrays = _parse(index)
     if not arrays and bool not in map(type, key):
-        return view(getitem_op, x, key=key)
+        return (view if x._link is None else linked_view)(getitem_op, x, key=key)
     _require_fixed_size(arrays)
     return moved(getitem_op, x, *arrays, key=key)
 

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tinygrad_mlp.autograd.core.op import Op
 from tinygrad_mlp.autograd.core.tensor import Tensor, apply
 from tinygrad_mlp.autograd.ops import links
-from tinygrad_mlp.autograd.ops.links import Link, Logs, Probability, root_of
+from tinygrad_mlp.autograd.ops.links import Link, Logs, Probability, logs_of, root_of
 
 
 @dataclass(slots=True)
@@ -24,21 +26,31 @@ class Negated(Link):
 
 def odds_of(x: Any) -> Odds | None:
     """The ways to both logarithms, if `x` is a probability or a view of one."""
-    source = root_of(x)._link if isinstance(x, Tensor) else None
-    if not isinstance(source, Odds):
+    if not isinstance(x, Tensor) or (logs := logs_of(x)) is None:
         return None
-    link = x._link
-    if link is source:
-        return source  # type: ignore[no-any-return]
-    return Odds(lambda: link.cut(source.logs()), lambda: link.cut(source.against()), source.subtracted)
+    link, source = x._link, root_of(x)._link
+    if not isinstance(source, Odds):  # as compiled code returns it. This lasts until `log p` rounds to 0
+        return Odds(logs, lambda: np.log(-np.expm1(logs())))
+    return Odds(
+        logs, source.against if link is source else lambda: link.cut(source.against()), source.subtracted
+    )
 
 
-def moved(op: Op, x: Tensor, *indices: Tensor, **params: Any) -> Tensor:
-    """`links.moved`, keeping both logarithms."""
-    result = links.moved(op, x, *indices, **params)
-    if result._link is not None and (odds := odds_of(x)) is not None:
+def _with_odds(result: Tensor, op: Op, x: Tensor, *indices: Tensor, **params: Any) -> Tensor:
+    if type(result._link) is Probability and (odds := odds_of(x)) is not None:
         fixed = [index.detach() for index in indices]
         result._link = Odds(
             result._link.logs, lambda: apply(op, odds.against(), *fixed, **params), odds.subtracted
         )
     return result
+
+
+def moved(op: Op, x: Tensor, *indices: Tensor, **params: Any) -> Tensor:
+    """`links.moved`, keeping both logarithms."""
+    result = links.moved(op, x, *indices, **params)
+    return result if result._link is None else _with_odds(result, op, x, *indices, **params)
+
+
+def linked_view(op: Op, x: Tensor, **params: Any) -> Tensor:
+    """`links.view` of a Tensor that has a link, keeping both logarithms where NumPy copies after all."""
+    return _with_odds(links.view(op, x, **params), op, x, **params)

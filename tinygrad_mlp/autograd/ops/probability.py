@@ -221,16 +221,19 @@ def log1p(x: Any) -> Tensor:
     return apply(log1p_op, x)
 
 
-def _log_in_base(op: Op, base: float) -> Callable[[Any], Tensor]:
-    def logarithm(x: Any) -> Tensor:
-        rescued = _rescued(x, logs_of(x) if isinstance(x, Tensor) else None)
-        return apply(op, x) if rescued is None else rescued / math.log(base)
-
-    logarithm.__doc__ = f"`log x / log {base}`, entry by entry."
-    return logarithm
+def _log_in_base(base: int, op: Op, x: Any) -> Tensor:
+    rescued = _rescued(x, logs_of(x) if isinstance(x, Tensor) else None)
+    return apply(op, x) if rescued is None else rescued / math.log(base)
 
 
-log2, log10 = _log_in_base(log2_op, 2), _log_in_base(log10_op, 10)
+def log2(x: Any) -> Tensor:
+    """`log x / log 2`, entry by entry."""
+    return _log_in_base(2, log2_op, x)
+
+
+def log10(x: Any) -> Tensor:
+    """`log x / log 10`, entry by entry."""
+    return _log_in_base(10, log10_op, x)
 
 
 def xlogy(x: Any, y: Any) -> Tensor:

@@ -72,7 +72,9 @@ def _quantile(a: Any, q: Any, axis: Axis, method: str, keepdims: bool, skips_nan
     if places.dtype.kind == "i":
         found = ranked[(places, *np.indices(ranked.shape[1:], sparse=True))]
     else:
-        weak = type(q) in (int, float) or getattr(q, "dtype", None) == ranked.dtype
+        # Under jit, a Python float arrives as a Tensor.
+        is_number = type(q) in (int, float) or (isinstance(q, Tensor) and not q.ndim)
+        weak = is_number or getattr(q, "dtype", None) == ranked.dtype
         found = _between(inexact(ranked).astype(inexact(x).dtype if weak else np.float64), places, last)
     found = found if skips_nan else where(np.isnan(ranked[-1]), ranked[-1], found)
     return found if found.ndim else found[()]

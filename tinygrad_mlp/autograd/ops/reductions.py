@@ -110,7 +110,8 @@ def sum(
     >>> sum([[1.0, 2.0], [3.0, 4.0]], axis=0)
     Tensor([4., 6.])
     """
-    result = _back_to(dtype, reduced(sum_op, only(_as(a, dtype), where, 0), axis, keepdims))
+    x = _as(a, dtype)
+    result = _back_to(dtype, reduced(sum_op, x if where is True else only(x, where, 0), axis, keepdims))
     return result if initial is None else result + _as(initial, result.dtype)
 
 

@@ -16,6 +16,7 @@ from tinygrad_mlp.autograd.core.tensor import Tensor, apply
 from tinygrad_mlp.autograd.errors import UnsupportedError
 from tinygrad_mlp.autograd.ops.batching import joining, reshaping, stretching, transposing
 from tinygrad_mlp.autograd.ops.links import view
+from tinygrad_mlp.autograd.ops.odds import linked_view
 from tinygrad_mlp.autograd.ops.table import implements
 
 # Each rule is handed all the inputs of its record, so one record of n pieces would take n² steps.
@@ -88,7 +89,7 @@ def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -
     x = as_tensor(a)
     if copy is False:
         np.reshape(x._read(), shape, copy=False)  # NumPy judges whether that can be done
-    shaped = view(reshape_op, x, shape=_as_shape(shape))
+    shaped = (view if x._link is None else linked_view)(reshape_op, x, shape=_as_shape(shape))
     return shaped.copy() if copy else shaped
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_mlp.autograd.core.op import Value
+from tinygrad_mlp.autograd.core.op import Shape, Value
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.ops.factors import (
     completed,
@@ -18,9 +18,9 @@ from tinygrad_mlp.autograd.ops.factors import (
     matrices,
     noise,
     slack,
+    symmetrised,
     undefined,
 )
-from tinygrad_mlp.autograd.ops.selection import where_op
 from tinygrad_mlp.autograd.ops.table import implements
 
 
@@ -50,9 +50,9 @@ def _inverse(xp: Any, x: Value, without: Value) -> Value:
 
 def _even_handed(xp: Any, g: Value, values: Value) -> Value:
     """`g`, provided that equal values get equal gradients, as nearly as from a smooth function."""
-    apart = xp.absolute(values - values.mT) * 100
-    uneven = (xp.absolute(g - g.mT) - slack(xp, g)) * largest_entry(xp, values) > apart
-    uneven = uneven | ((apart == 0) & (xp.absolute(g - g.mT) > slack(xp, g)))
+    size = largest_entry(xp, values)
+    apart = xp.absolute(values - values.mT) / (size + (size == 0))
+    uneven = xp.absolute(g - g.mT) > slack(xp, g) + 100 * apart
     return xp.checked(g, ~(_equal(xp, values) & uneven), error=_repeated_values)
 
 
@@ -95,10 +95,8 @@ def _singular_vector_rule(
 
     The gradient of the `summed` values is `U Vᵀ`, which is the same in any basis, so it needs no check.
     """
-    s, v = (
-        xp.singular_values(s, a, fixed, v, summed=False),
-        xp.singular_vectors(v, a.mT, s, fixed, summed=summed),
-    )
+    right = xp.singular_vectors(v, a.mT, s, fixed, summed=summed)
+    s = xp.singular_values(s, a, fixed, v, summed=False)
     zero, tall = s <= noise(xp, s), u.shape[-2] > u.shape[-1]
     g = g if summed else _unmixed(xp, g, u, s)
     lost = zero & (xp.absolute(g) > slack(xp, g)) & tall
@@ -106,7 +104,7 @@ def _singular_vector_rule(
     turn = u.mT @ g
     weights = _inverse(xp, s - s.mT, _equal(xp, s)) + _inverse(xp, s + s.mT, zero & zero.mT)
     share = u @ ((turn - turn.mT) * weights / 2)
-    return (share + (g - u @ turn) * _inverse(xp, s, zero) if tall else share) @ v.mT
+    return (share + (g - u @ turn) * _inverse(xp, s, zero) if tall else share) @ right.mT
 
 
 eigenvalues = factor_op("eigenvalues", _eigenvalue_rule)
@@ -128,13 +126,11 @@ class SVD(NamedTuple):
 
 @implements(np.linalg.eigh)
 def eigh(a: Any, UPLO: str = "L") -> Eigh:
-    """NumPy reads one triangle, so that is where the gradient lies."""
     x = matrices(a, square=True)
     n = x.shape[-1]
     w, v = factors(x, [(1, n), (n, n)], by="eigh", UPLO=UPLO)
     if n:
-        lower = np.tri(n, dtype=bool)
-        symmetric = where_op(lower if UPLO.upper() == "L" else lower.T, x, x.mT)
+        symmetric = symmetrised(x, UPLO)
         w, v = eigenvalues(w, symmetric, v), eigenvectors(v, symmetric, w)
     return Eigh(w[..., 0, :].copy(), v.copy())
 
@@ -146,8 +142,8 @@ def eigvalsh(a: Any, UPLO: str = "L") -> Tensor:
 
 def _singular_factors(x: Tensor, full: bool) -> list[Tensor]:
     (m, n), k = x.shape[-2:], min(x.shape[-2:])
-    shapes = [(m, m), (1, k), (n, n)] if full else [(m, k), (1, k), (k, n)]
-    return factors(x, list(shapes), by="svd", full_matrices=full)
+    shapes: list[Shape] = [(m, m), (1, k), (n, n)] if full else [(m, k), (1, k), (k, n)]
+    return factors(x, shapes, by="svd", full_matrices=full)
 
 
 def spectrum(a: Any, summed: bool = False) -> Tensor:
@@ -161,10 +157,10 @@ implements(np.linalg.svdvals)(lambda x: spectrum(x))
 
 
 @implements(np.linalg.svd)
-def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
+    x = symmetrised(matrices(a, square=True)) if hermitian else matrices(a)
     if not compute_uv:
-        return spectrum(a)
-    x = matrices(a)
+        return spectrum(x)
     whole_u, s, whole_vh = _singular_factors(x, bool(full_matrices))
     if not s.size:
         return SVD(whole_u, s[..., 0, :], whole_vh)

@@ -9,7 +9,7 @@ from tinygrad_mlp.autograd.core.errors import ShapeError
 from tinygrad_mlp.autograd.core.op import Op, Value
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import UnsupportedError, user_line
-from tinygrad_mlp.autograd.ops.factors import largest_entry, matrices, noise, slack, undefined
+from tinygrad_mlp.autograd.ops.factors import largest_entry, matrices, noise, slack, symmetrised, undefined
 from tinygrad_mlp.autograd.ops.selection import checked, where_op
 from tinygrad_mlp.autograd.ops.spectra import spectrum
 from tinygrad_mlp.autograd.ops.table import implements
@@ -106,8 +106,8 @@ def _default_cutoff(a: Tensor) -> float:
 
 
 @implements(np.linalg.pinv)
-def pinv(a: Any, rcond: float | None = None, *, rtol: Any = 1e-15) -> Tensor:
-    x = matrices(a)
+def pinv(a: Any, rcond: float | None = None, hermitian: bool = False, *, rtol: Any = 1e-15) -> Tensor:
+    x = symmetrised(matrices(a, square=True)) if hermitian else matrices(a)
     cutoff = float(rcond if rcond is not None else _default_cutoff(x) if rtol is None else rtol)
     if not x.size:
         return x.mT.copy()
