@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from tinygrad_mlp.autograd.core.op import Op
+from tinygrad_mlp.autograd.core.op import Op, named
 from tinygrad_mlp.autograd.core.tensor import Tensor, apply
 from tinygrad_mlp.autograd.ops import links
 from tinygrad_mlp.autograd.ops.links import Link, Logs, Probability, logs_of, root_of
@@ -30,7 +28,7 @@ def odds_of(x: Any) -> Odds | None:
         return None
     link, source = x._link, root_of(x)._link
     if not isinstance(source, Odds):  # as compiled code returns it. This lasts until `log p` rounds to 0
-        return Odds(logs, lambda: np.log(-np.expm1(logs())))
+        return Odds(logs, lambda: named("log")(-named("expm1")(logs())))
     return Odds(
         logs, source.against if link is source else lambda: link.cut(source.against()), source.subtracted
     )
