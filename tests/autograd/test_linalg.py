@@ -51,6 +51,11 @@ REFUSED = {
     "its vector": (lambda a: eigh(a)[1][:, 0] @ G[0], TWICE),
     "a function of a matrix": (lambda a: (of_matrix(np.exp, a) * G).sum(), TWICE),
     "one that is 0 there": (lambda a: of_matrix(np.log, a).sum(), EYE),
+    "one that is 0 at the repeated values": (lambda a: of_matrix(np.log, a)[0, 1], np.diag([1.0, 1, 2])),
+    "a product of singular factors": (
+        lambda a: (svd(a).U * svdvals(a) @ svd(a).Vh).sum(),
+        np.diag([1.0, 0, 0]),
+    ),
     "the 2 norm": (lambda a: norm(a, 2), Q),
     "the nuclear norm at rank 1": (lambda a: norm(a, "nuc"), LOW_RANK),
     "a left vector of 0": (lambda a: svd(a, False).U[0, 2], np.c_[TALL, TALL.sum(1)]),
@@ -135,3 +140,8 @@ def test_expm_of_matrices_large_small_and_lopsided(a):
     found = tm.expm(np.stack([a, 0 * a, np.nan * a])).numpy()
     np.testing.assert_allclose(found[:2], [exact, np.eye(len(a))], 1e-11)
     assert np.isnan(found[2]).all()
+
+
+def test_a_second_derivative_is_refused_even_where_the_first_is_zero():
+    with pytest.raises(np.linalg.LinAlgError, match="repeated"):
+        tm.hvp(lambda a: (eigvalsh(a) ** 2).sum(), np.diag([0.0, 0, 1]), np.eye(3, k=-1) * [1, 0, 0])

@@ -4,11 +4,13 @@ Where values repeat, their vectors are any basis of a subspace. A derivative is 
 that choice, and refused otherwise. The ops hold the values as a matrix of one row.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tinygrad_mlp.autograd.core.op import Shape, Value
+from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.ops.factors import (
     completed,
@@ -22,6 +24,8 @@ from tinygrad_mlp.autograd.ops.factors import (
     undefined,
 )
 from tinygrad_mlp.autograd.ops.table import implements
+
+Uses = Callable[[], Value] | None  # behind a selection, gives a matrix that is 0 at the entries left out
 
 
 def _repeated_values() -> np.linalg.LinAlgError:
@@ -56,51 +60,64 @@ def _even_handed(xp: Any, g: Value, values: Value) -> Value:
     return xp.checked(g, ~(_equal(xp, values) & uneven), error=_repeated_values)
 
 
-def _unmixed(xp: Any, g: Value, vectors: Value, values: Value) -> Value:
-    """`g`, provided that it does not turn the vectors of equal values toward each other."""
-    if values.shape[-1] == 1:
-        return g
-    equal, others = _equal(xp, values), ~np.eye(values.shape[-1], dtype=bool)
-    mixes = equal & others & (xp.absolute(vectors.mT @ g) > slack(xp, g))
-    # If all are equal, even a gradient of 0 proves nothing: think of `V log(w) Vᵀ` at the identity.
-    return xp.checked(g, ~(mixes | equal[..., :1, -1:]), error=_repeated_values)
+def _distinct(xp: Any, g: Value, values: Value, uses: Uses) -> Value:
+    """`g`, provided that no vector of a repeated value is used.
+
+    A gradient of 0 would prove nothing: `V log(w) Vᵀ` gives that where `w` is 1, and still needs the vectors.
+    """
+    repeated = _equal(xp, values) & ~np.eye(values.shape[-1], dtype=bool)
+    if uses is not None and (isinstance(repeated, Tensor) or repeated.any()):
+        repeated = repeated & (xp.sum(uses(), axis=(g.ndim - 2,), keepdims=True) != 0)
+    return xp.checked(g, ~repeated, error=_repeated_values)
 
 
-def _eigenvalue_rule(xp: Any, g: Value, w: Value, fixed: Value, a: Value, v: Value) -> Value:
+def _weighted(xp: Any, left: Value, g: Value, right: Value, uses: Uses) -> Value:
+    """`left diag(g) rightᵀ`. The next derivative must see that it leaves out the vectors of unused values."""
+    if uses is not None and mode.recording:
+        used = uses() != 0
+        left, right = xp.gate(used, left), xp.gate(used, right)
+    return (left * g) @ right.mT
+
+
+def _eigenvalue_rule(
+    xp: Any, g: Value, w: Value, fixed: Value, a: Value, v: Value, uses: Uses = None
+) -> Value:
     v = xp.eigenvectors(v, a, fixed)
-    return (v * _even_handed(xp, g, w)) @ v.mT
+    return _weighted(xp, v, _even_handed(xp, g, w), v, uses)
 
 
-def _eigenvector_rule(xp: Any, g: Value, v: Value, fixed: Value, a: Value, w: Value) -> Value:
+def _eigenvector_rule(
+    xp: Any, g: Value, v: Value, fixed: Value, a: Value, w: Value, uses: Uses = None
+) -> Value:
     w = xp.eigenvalues(w, a, fixed)
-    share = v @ ((v.mT @ _unmixed(xp, g, v, w)) * _inverse(xp, w - w.mT, _equal(xp, w))) @ v.mT
+    turn = v.mT @ _distinct(xp, g, w, uses)
+    share = v @ (turn * _inverse(xp, w - w.mT, _equal(xp, w))) @ v.mT
     return (share + share.mT) / 2
 
 
 def _singular_value_rule(
-    xp: Any, g: Value, s: Value, fixed: Value, a: Value, u: Value, v: Value, summed: bool
+    xp: Any, g: Value, s: Value, fixed: Value, a: Value, u: Value, v: Value, summed: bool, uses: Uses = None
 ) -> Value:
     """At a matrix of zeros the slope is 0, as that of any norm is."""
     g = xp.gate(s[..., :1] != 0, g)
     at_corner = (s <= noise(xp, s)) & (xp.absolute(g) > slack(xp, g))
     g = xp.checked(_even_handed(xp, g, s), ~at_corner, error=_zero_value)
     left = xp.singular_vectors(u, a, fixed, v, summed=summed)
-    return (left * g) @ xp.singular_vectors(v, a.mT, fixed, u, summed=summed).mT
+    return _weighted(xp, left, g, xp.singular_vectors(v, a.mT, fixed, u, summed=summed), uses)
 
 
 def _singular_vector_rule(
-    xp: Any, g: Value, u: Value, fixed: Value, a: Value, s: Value, v: Value, summed: bool
+    xp: Any, g: Value, u: Value, fixed: Value, a: Value, s: Value, v: Value, summed: bool, uses: Uses = None
 ) -> Value:
     """For the left vectors. The right ones are the left ones of `aᵀ`.
 
-    The gradient of the `summed` values is `U Vᵀ`, which is the same in any basis, so it needs no check.
+    The gradient of the `summed` values is `U Vᵀ`, which is the same in any basis, so it may use them all.
     """
-    right = xp.singular_vectors(v, a.mT, s, fixed, summed=summed)
+    right = xp.singular_vectors(v, a.mT, s, fixed, summed=False)
     s = xp.singular_values(s, a, fixed, v, summed=False)
     zero, tall = s <= noise(xp, s), u.shape[-2] > u.shape[-1]
-    g = g if summed else _unmixed(xp, g, u, s)
     lost = zero & (xp.absolute(g) > slack(xp, g)) & tall
-    g = xp.checked(g, ~(lost | (s[..., :1] == 0)), error=_zero_value)
+    g = xp.checked(g if summed else _distinct(xp, g, s, uses), ~(lost | (s[..., :1] == 0)), error=_zero_value)
     turn = u.mT @ g
     weights = _inverse(xp, s - s.mT, _equal(xp, s)) + _inverse(xp, s + s.mT, zero & zero.mT)
     share = u @ ((turn - turn.mT) * weights / 2)

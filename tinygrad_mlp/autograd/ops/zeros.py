@@ -23,6 +23,8 @@ _POLES = {
     "sqrt": [0], "cbrt": [0], "power": [0], "log": [0], "log2": [0], "log10": [0], "log1p": [-1],
     "arcsin": [-1, 1], "arccos": [-1, 1], "arccosh": [1],
 }  # fmt: skip
+# The rules of these need to know which entries are used.
+_ASKING = ("eigenvalues", "eigenvectors", "singular_values", "singular_vectors")
 
 
 def sparing_zeros(pull: Pull, seeds: Mapping[Node, Value]) -> Pull:
@@ -63,6 +65,8 @@ class _Mended:
 
     def _share(self, position: int, xp: Any, g: Value, out: Value, *inputs: Value, **params: Any) -> Value:
         op = self.node.op
+        if op.kind == "matrices" and op.name in _ASKING:
+            params["uses"] = partial(self.usage, self.node)
         share = op.rules[position](xp, g, out, *inputs, **params)
         if share is None or not (op.kind == "reduce" or share.shape == g.shape):
             return share
