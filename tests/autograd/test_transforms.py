@@ -5,6 +5,7 @@ import math
 import operator
 import pickle
 import tracemalloc
+import weakref
 from collections import namedtuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 
 import tinygrad_mlp as tm
 from tests.autograd.calls import assert_close, finite_jacobian, slope
-from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd import convert, ops
 from tinygrad_mlp.autograd.transforms import jacobians
 
 STEPS = [
@@ -352,3 +353,15 @@ def test_a_custom_ops_higher_derivatives_at_a_recorded_point():
     exp, x = tm.custom_op(np.exp, lambda g, out, x: g * out * (1 + 0 * x)), tm.Tensor(1.0, requires_grad=True)
     tm.grad(tm.grad(exp))(x).backward()
     assert x.grad == pytest.approx(np.e)
+
+
+def test_the_copy_of_a_large_constant_is_kept_for_the_next_call_until_its_array_goes():
+    A, x = np.ones((512, 512)), np.ones(512)
+    gradient = tm.grad(lambda x, A: np.sum(A @ x))
+    assert gradient(x, A)[0] == 512
+    copy = weakref.ref(convert._kept[-1][1])
+    assert gradient(x, A)[0] == 512 and convert._kept[-1][1] is copy()
+    A[-1, 0] = 2
+    assert gradient(x, A)[0] == 513
+    del A
+    assert copy() is None

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,10 @@ _NUMPYS_OWN = np.ndarray.__array_ufunc__
 # Below this, copying again is cheaper than finding an earlier copy.
 _SHARED_FROM_BYTES = 1 << 14
 _copies: "weakref.WeakValueDictionary[object, NDArray[Any]]" = weakref.WeakValueDictionary()
+# An optimiser calls `grad` on the same data again and again. Where BLAS's threads have the last copy in their
+# caches, comparing is up to three times as quick as copying over it. So a few copies outlive their tapes.
+_KEPT_BYTES = range(1 << 20, 32 << 20)
+_kept: deque[tuple[Any, NDArray[Any]]] = deque(maxlen=4)
 
 
 def as_array(data: Any) -> NDArray[Any]:
@@ -69,6 +74,9 @@ def snapshot(array: NDArray[Any]) -> NDArray[Any]:
     if copy is None or not same_bytes(copy, array):
         copy = _copies[key] = array.copy("K")
         copy.flags.writeable = False
+        if mode.runner.differentiating and array.nbytes in _KEPT_BYTES:
+            owner = array.base if isinstance(array.base, np.ndarray) else array
+            _kept.append((weakref.ref(owner, lambda _: _kept.clear()), copy))
     return copy
 
 
