@@ -15,7 +15,7 @@ from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.errors import UnsupportedError
 from tinygrad_mlp.check.claims import Array, Source, is_numeric
 from tinygrad_mlp.check.pair import as_numbers
-from tinygrad_mlp.check.spelling import DATA, LOSS, spelling
+from tinygrad_mlp.check.spelling import ACTIVATIONS, DATA, LOSS, spelling
 from tinygrad_mlp.explain.recorded import Entry, Path, endings, holds_floats, spelled
 from tinygrad_mlp.usercode.state import is_table
 
@@ -122,6 +122,11 @@ class Quantities:
     def _with_and_without_a_loss(self, whole: Part, variables: Mapping[int, str]) -> list[tuple[Part, Path | None]]:
         """The result as it is, or without the loss that it also holds."""
         items = whole.inside(variables) if isinstance(whole.value, tuple | dict) else []
+        marked = [part.label and spelling(part.label).stems != spelling(part.label).words for part in items]
+        # After its gradients it may return an activation, say.
+        while len(items) > 2 and any(marked[: len(items) - 1]) and items[-1].label and not marked[len(items) - 1] and isinstance(whole.value, tuple) and ACTIVATIONS.fullmatch(str(items[-1].label[0])):
+            items.pop()
+            whole = _Gathered(tuple(items))
         single = [part for part in items if is_numeric(part.value) and np.size(part.value) == 1 == self.value.size]
         named = [part for part in single if part.label and LOSS.fullmatch(str(part.label[0]))]
         equal = [part for part in single if self.value.any() and np.allclose(part.value, self.value, 1e-6, 0)]

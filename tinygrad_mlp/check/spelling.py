@@ -9,6 +9,7 @@ LOSS = re.compile(r"(?!d_?(loss|cost|L|J)|.*(grad|deriv|prime))(.*(loss|cost|mse
 DATA = re.compile(r"[xyt]s?|[xy]_\w+|inputs?|features|data|labels?|targets?", re.I)
 TARGET = re.compile(r"[yt]s?|y_?(true|train|batch|one_?hot)|.*(label|target|actual|expected|true|truth).*", re.I)
 OUTPUT = re.compile(r"y_?hat|.*(out|pred|prob|logit|score|guess).*|a(\d+|l)?|[op]", re.I)
+ACTIVATIONS = re.compile(r"[azh]_?\d*|y_?hat|(out|pred|prob|score|logit|acc|activ|cache).*", re.I)
 RATE = re.compile(r"lr|eta|alpha|step(_?size)?|l(earn(ing)?)?_?rate|rate", re.I)
 EPOCHS = re.compile(r"(n|num|nb|no|max|n_of)?_?(epoch|iter|iteration|step)s|(n|num|max)_?(epoch|iter)|epoch", re.I)
 CACHE = re.compile(r".*(cache|memory|saved|ctx|activations|intermediate).*", re.I)
@@ -16,7 +17,7 @@ UPSTREAM = re.compile(r"d[^a].*|da(_.*|\d*|L)|.*(grad|delta|error|upstream|deriv
 OPTIMISER_STATE = re.compile(r"[vms]_?([dwb].*)?|.*(veloc|moment|prev|old|mem|cache|acc).*", re.I)
 
 _WORD = re.compile(r"[A-Za-z]+|\d+")
-_MARKS = re.compile(r"grad(ient)?s?|nabla|deltas?|der(iv\w*)?|partial|wrt|[dg]|d([ljec]|loss|cost|error)")
+_MARKS = re.compile(r"grad(ient)?s?|nabla|deltas?|der(iv\w*)?|partial|wrt|[dglj]|d([ljec]|loss|cost|error)")
 _AFFIXES = re.compile(r"^(d([ljec]|loss|cost)d|grad(ient)?|delta|nabla|[dg])|grad(ient)?s?$")
 _EMPTY = {"self", "param", "params", "parameters", "data", "value", "new", "updated", "next"}
 _SAME = {"weight": "w", "weights": "w", "ws": "w", "bias": "b", "biases": "b", "bs": "b", "inputs": "input"}

@@ -99,10 +99,11 @@ class Turn(Pair):
 
         self._after_each(listener)
         found: dict[str, list[Statement]] = {}
-        others = {name for s, made in changes.items() for name, *_ in made if not _is_a_step(s, made)}
+        firsts = {name: s for s, made in reversed(changes.items()) for name, *_ in made}
         for statement, made in changes.items():
-            for name in dict.fromkeys(name for name, _, new in made if name not in others and holds_floats(new)):
-                found.setdefault(name, []).append(statement)
+            for name in dict.fromkeys(name for name, _, new in made if holds_floats(new)):
+                if _is_a_step(firsts[name], changes[firsts[name]]):
+                    found.setdefault(name, []).append(statement)
         return found | idle
 
     def is_trained(self, name: str) -> bool:

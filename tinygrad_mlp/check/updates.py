@@ -90,10 +90,10 @@ def rates_in(pair: Pair) -> list[float]:
 
 def is_adaptive(claims: list[Claim]) -> bool:
     """Whether every weight moved equally far, as in the first step of Adam, RMSprop or Adagrad."""
-    sizes = np.abs(np.concatenate([claim.hand.ravel() for claim in claims]))
-    moved = sizes[sizes > 0]
-    distinct = len(np.unique(moved.round(12))) > 1 or len(moved) >= 8
-    return len(moved) >= 4 and distinct and bool(np.mean(moved > 0.95 * moved.max()) > 0.7)
+    steps = [claim.hand[claim.hand != 0] for claim in claims]
+    moved = np.concatenate(steps)
+    is_even = all(np.mean(np.abs(step) > 0.95 * largest(moved)) > 0.5 for step in steps if step.size)
+    return len(moved) >= 4 and is_even and moved.min() < 0 < moved.max()
 
 
 def are_new_values(returned: list[tuple[Entry, Array, Path]], lr: float | None) -> bool:

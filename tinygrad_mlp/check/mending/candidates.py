@@ -92,12 +92,7 @@ class _Screen:
                 yield weighed
 
     def _edit(self, hole: Hole, change: Change, text: str) -> Edit:
-        is_local = change.kind in ("derivative", "wrong-operand", "missing-path", "sign")
-        is_local &= "lacks the term" not in change.words or hole.above is not None
-        in_a_slope = hole.in_a_slope or (change.number == 1 and hole.above and hole.above.operator is ast.Sub)
-        kind = "activation" if is_local and not hole.is_index and in_a_slope else change.kind
-        is_a_factor = hole.value is not None and not hole.value.ndim and hole.above and hole.above.operator in (ast.Mult, ast.Div)
-        kind = "scale" if kind == "derivative" and is_a_factor else kind
+        kind = _kind(hole, change)
         words = change.words.replace("{old}", hole.text).replace("{new}", "\x01" + change.new + "\x01")
         # Where a value is only handed on, as in `return dW`, people mend it at the line that made it.
         is_handed_on = isinstance(self.site.node, ast.Name) and change.kind != "wrong-operand"
@@ -119,7 +114,7 @@ class _Screen:
         is_multiple = bool(t) and old.size > 1 and abs(t - 1) > 1e-9 and np.allclose(value, t * old, 1e-10, 0)
         if self.suspect.feeds_the_loss and not (is_multiple and t == -1):
             return None
-        if is_multiple and edit.kind != "scale":
+        if is_multiple and (t < 0 or edit.kind == "derivative"):
             edit = replace(edit, kind="sign" if t < 0 else "scale")
         if value.shape != old.shape and not match:
             cost += 0.3 if self.judge.has_a_wrong_shape else 1
@@ -129,6 +124,22 @@ class _Screen:
         is_exact = _is_one(match.factor) and not (self.match and _is_one(self.match.factor))
         cost += 0.25 * bool(self.match and not is_new and _is_one(self.match.factor))
         return replace(edit, cost=cost - 0.1 * is_new - 0.1 * is_exact, is_promising=is_new or is_exact)
+
+
+def _kind(hole: Hole, change: Change) -> str:
+    """The change's own, unless the place where it is made says more."""
+    if hole.is_index or change.kind not in ("derivative", "wrong-operand", "missing-path", "sign"):
+        return change.kind
+    around, operator = (hole.above.text, hole.above.operator) if hole.above else ("", None)
+    if added := re.search(r"lacks the \w+ `(.*)`", change.words):
+        return "activation" if hole.in_a_slope and (hole.above or added[1] in hole.text) and operator not in (ast.Mult, ast.Div) else change.kind
+    is_complemented = hole.operator and re.search(rf"1(\.0?)? ?- ?{re.escape(hole.site.source(hole.node.right))}\b", around)
+    if hole.in_a_slope or is_complemented or (change.number == 1 and operator is ast.Sub):
+        return "activation"
+    if operator not in (ast.Mult, ast.Div) or hole.value is None or hole.value.ndim:
+        return change.kind
+    is_another_count = hole.value.dtype.kind == "i" and change.new in hole.scope.scalars
+    return "scale" if change.kind == "derivative" or is_another_count else change.kind
 
 
 def _is_one(factor: float) -> bool:

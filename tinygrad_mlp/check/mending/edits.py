@@ -253,6 +253,20 @@ def other_constant(h: Hole) -> Changes:
         yield from (Change(text, 1.5, "derivative") for text in h.scope.counts | h.scope.scalars)
 
 
+def other_switch(h: Hole) -> Changes:
+    if getattr(h.node, "value", None) in h.scope.switches and not isinstance(h.parent, ast.Compare):
+        for word in h.scope.switches:
+            kind = "activation" if ACTIVATION.search(word) else "wrong-operand"
+            yield Change(h.text.replace(h.node.value, word), 1, kind)
+
+
+def other_slice(h: Hole) -> Changes:
+    """Which end of an array is dropped, as for the column of a bias."""
+    for end in re.finditer(r"(?<=[\[, ])(1:|:-1|:)(?=\s*[\],])", h.text) if isinstance(h.node, ast.Subscript) else ():
+        for other in ("1:", ":-1", ":", "::-1"):
+            yield Change(h.text[: end.start()] + other + h.text[end.end() :], 1.1, "wrong-operand")
+
+
 def _is_negated(node: Any) -> bool:
     return isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub)
 
@@ -417,7 +431,9 @@ def missing_scale(h: Hole) -> Changes:
 
 
 def _is_the_rate(h: Hole, name: str) -> bool:
-    return bool(RATE.fullmatch(name.rpartition(".")[2])) and is_a_step(h.site.tree)
+    tree, target = h.site.tree, h.site.target
+    reads_its_target = target is not None and h.site.source(target) in h.site.source(tree.value)
+    return bool(RATE.fullmatch(name.rpartition(".")[2])) and (is_a_step(tree) or reads_its_target)
 
 
 def missing_scales(h: Hole) -> Changes:
@@ -537,7 +553,7 @@ def _first_factors(node: Any) -> list[Any]:
 
 
 def _matrices(h: Hole) -> dict[str, Array]:
-    return {name + t: x.T if t else x for name, x in h.scope.arrays.items() for t in ("", ".T") if x.ndim == 2}
+    return {name + t: x.T if t else x for name, x in (h.scope.arrays | h.scope.differences).items() for t in ("", ".T") if x.ndim == 2}
 
 
 def missing_matrix(h: Hole) -> Changes:
@@ -569,11 +585,13 @@ def missing_product(h: Hole) -> Changes:
         yield Change(product, 3, "wrong-operand")
         if not h.value.ndim:
             yield Change(f"{h.as_factor} * {held(product)}", 2.9, "missing-path", f"`{{old}}` lacks `{product}`")
-    alike = [name for name, x in h.scope.arrays.items() if x.shape == h.room]
-    for (a, b), sign in itertools.product(itertools.permutations(alike[:12], 2), "-*"):
+    alike = [name for name, x in h.fitting().items() if x.ndim][-12:]
+    for a, b in itertools.combinations(alike, 2):
+        for sign in "+-":
+            yield Change(f"{held(h.text)} {sign} {a} * {b}", 3.1, "missing-path", f"`{{old}}` lacks the term `{a} * {b}`")
+    for (a, b), sign in itertools.product(itertools.permutations(alike, 2), "-*"):
         yield Change(f"{a} {sign} {b}", 3.1, "derivative")
         yield Change(f"{h.as_factor} * ({a} {sign} {b})", 3.3, "missing-path")
-        yield Change(f"{held(h.text)} + {a} {sign} {b}", 3.4, "missing-path")
 
 
 Family = Callable[[Hole], Changes]
@@ -586,6 +604,8 @@ ROUNDS: list[tuple[float, list[Family]]] = [
             other_variable,
             other_index,
             other_constant,
+            other_switch,
+            other_slice,
             other_operator,
             part_removed,
             other_transpose,

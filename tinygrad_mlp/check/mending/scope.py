@@ -117,6 +117,20 @@ class Scope:
         return {text: count for count, text in found.items()}
 
     @cached_property
+    def switches(self) -> list[str]:
+        """The words that the code compares something with, as in `activation == "relu"`."""
+        tests = [x for s in self.program.statements for x in ast.walk(s.node) if isinstance(x, ast.Compare)]
+        words = [getattr(side, "value", None) for test in tests for side in test.comparators]
+        return [word for word in dict.fromkeys(words) if isinstance(word, str)]
+
+    @cached_property
+    def differences(self) -> dict[str, Array]:
+        """Those that the function spells out somewhere, such as `(out - y)`."""
+        nodes = [x for x in self.nodes if isinstance(x, ast.BinOp) and isinstance(x.op, ast.Sub)]
+        texts = [f"({ast.unparse(x)})" for x in nodes if not any(isinstance(y, ast.Call) for y in ast.walk(x))]
+        return {text: x for text in texts if (x := self.numbers(text)) is not None}
+
+    @cached_property
     def leaks(self) -> list[str]:
         """The small numbers that the code holds, one of which may be a leaky relu's slope."""
         nodes = [node for statement in self.program.statements for node in ast.walk(statement.node)]

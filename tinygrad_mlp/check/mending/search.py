@@ -137,7 +137,7 @@ class Search:
         if any(claim.hand.shape != autos[claim.name].shape for claim in claims):
             return edit if edit.kind in ("axis", "transpose") else replace(edit, kind="shape")
         factors = [best_factor(c.hand, autos[c.name]) for c in claims if self.marks[c.name] == 1]
-        if claims and len(factors) == len(claims):
+        if claims and len(factors) == len(claims) and (factors[0] < 0 or edit.kind == "derivative"):
             return replace(edit, kind="sign" if factors[0] < 0 else "scale")
         return edit
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tinygrad_mlp.usercode.effects import callee, only_computes
 from tinygrad_mlp.usercode.source import Program, Statement, call
 
 _COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.DictComp)
@@ -49,8 +50,12 @@ class Site:
 
 
 def sites_of(program: Program, statement: Statement) -> list[Site]:
+    """None is an argument of a call that is not known only to compute."""
     text, tree = program.text(statement), program.parsed(statement)
-    return [Site(statement, text, tree, node, i) for i, node in enumerate(_expressions(statement, tree))]
+    nodes, own = _expressions(statement, tree), {unit.name for unit in program.functions}
+    calls = [x for x in ast.walk(tree) if isinstance(x, ast.Call) and not only_computes(x) and callee(x) not in own]
+    unknown = {part for x in calls for argument in [*x.args, *x.keywords] for part in ast.walk(argument)}
+    return [Site(statement, text, tree, node, i) for i, node in enumerate(nodes) if node not in unknown]
 
 
 def _targets(tree: Any) -> list[Any]:
@@ -81,9 +86,7 @@ def _single_values(node: Any) -> Iterator[ast.expr]:
     if isinstance(node, ast.Tuple | ast.List | ast.Dict | ast.Slice):
         for part in node.values if isinstance(node, ast.Dict) else ast.iter_child_nodes(node):
             yield from _single_values(part) if isinstance(part, ast.expr) else ()
-    elif not isinstance(node, (*SCOPES, ast.Starred, ast.Yield)) and not isinstance(
-        getattr(node, "value", None), str
-    ):
+    elif not isinstance(node, (*SCOPES, ast.Starred, ast.Yield)):
         yield node
 
 

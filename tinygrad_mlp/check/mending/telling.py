@@ -13,6 +13,7 @@ from tinygrad_mlp.check.mending.search import Search
 from tinygrad_mlp.check.mending.sites import Site
 from tinygrad_mlp.check.report import Cause, Location, Mistake, Report
 from tinygrad_mlp.check.truth import Truth
+from tinygrad_mlp.check.updates import is_a_step
 from tinygrad_mlp.usercode.effects import callee, reaches_outside
 from tinygrad_mlp.usercode.source import Statement
 
@@ -20,8 +21,8 @@ from tinygrad_mlp.usercode.source import Statement
 _DEEPER = {
     "activation": ("activation", "softmax", "derivative"),
     "derivative": ("activation", "softmax", "derivative", "loss", "tie", "epsilon"),
-    "wrong-operand": ("activation", "softmax", "loss"),
-    "missing-path": ("missing-path", "activation", "softmax", "loss", "tie", "epsilon"),
+    "wrong-operand": ("activation", "softmax"),
+    "missing-path": ("missing-path", "activation", "softmax", "tie", "epsilon"),
     "axis": ("softmax",),
 }
 _OPENINGS = {
@@ -116,13 +117,17 @@ def _without_a_fix(report: Report, search: Search) -> None:
     exact = [s for s in search.suspects if s.feeds == search.wrong and not s.feeds_the_loss]
     last_cleared = max((i for i, suspect in enumerate(exact) if suspect.is_cleared), default=-1)
     computing = [s for s in exact[last_cleared + 1 :] if _computes(s.site)]
+    made = [s for s in exact[last_cleared + 1 :] if s.site.is_value and isinstance(s.site.target, ast.Name)]
+    if computing and is_a_step(computing[-1].site.tree) and len(others := [s for s in made if not is_a_step(s.site.tree) and not _is_blank(s.site.node)]) == 1:
+        computing = others  # the update only passes on what it is given
     if len({suspect.site.statement for suspect in computing}) == 1:
         report.mistakes.append(Mistake(_location(computing[0].site.statement), None, report.cause))
 
 
+def _is_blank(node: ast.expr) -> bool:
+    return isinstance(node, ast.Call) and callee(node).startswith(("zeros", "empty", "copy", "len"))
+
+
 def _computes(site: Site) -> bool:
-    node = site.node
-    if isinstance(site.tree, ast.AugAssign):
-        return True
-    is_blank = isinstance(node, ast.Call) and callee(node).startswith(("zeros", "empty", "copy", "len"))
-    return not is_blank and any(isinstance(part, ast.BinOp | ast.Call) for part in ast.walk(node))
+    has_arithmetic = any(isinstance(part, ast.BinOp | ast.Call) for part in ast.walk(site.node))
+    return isinstance(site.tree, ast.AugAssign) or (has_arithmetic and not _is_blank(site.node))
