@@ -1,4 +1,4 @@
-"""One line of this network's training is wrong. `compare` finds it and mends it; `derive` shows all the steps."""
+"""One line of this network's training is wrong. `compare` mends it, and `derive` shows every step."""
 
 import numpy as np
 

@@ -46,7 +46,9 @@ def test_values_and_gradients(f):
 def test_a_compiled_gradient_starts_each_call_from_zeros():
     slope = tm.jit(tm.grad(lambda x: filled(tnp, x).sum()))
     for x in (numpy.array([0.5, -1.0, 2.0]), numpy.ones(3)):
-        numpy.testing.assert_allclose(slope(x), [2 * x[0] + 2, (2 * x[1] + 2) * x[2], x[1] ** 2 + 2 * x[1] + 2])
+        numpy.testing.assert_allclose(
+            slope(x), [2 * x[0] + 2, (2 * x[1] + 2) * x[2], x[1] ** 2 + 2 * x[1] + 2]
+        )
 
 
 def test_the_rest_is_numpy():

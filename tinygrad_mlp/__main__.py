@@ -22,7 +22,9 @@ def main() -> int:
         allow_abbrev=False,
     )
     parser.add_argument("script", help="a Python file")
-    parser.add_argument("--loss", metavar="EXPRESSION", help="default: the variable that is named like a loss")
+    parser.add_argument(
+        "--loss", metavar="EXPRESSION", help="default: the variable that is named like a loss"
+    )
     parser.add_argument("--lr", metavar="STEP", type=float, help="default: fitted to the update")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     options, others = parser.parse_known_args()

@@ -49,8 +49,9 @@ def _making(function: Callable[..., Any]) -> Callable[..., Any]:
     return functools.wraps(function)(lambda *args, **kwargs: _fillable(function(*args, **kwargs)))
 
 
-zeros, ones, empty, eye, identity = map(_making, [numpy.zeros, numpy.ones, numpy.empty, numpy.eye, numpy.identity])
-zeros_like, ones_like, empty_like = map(_making, [numpy.zeros_like, numpy.ones_like, numpy.empty_like])
+zeros, ones, empty = _making(numpy.zeros), _making(numpy.ones), _making(numpy.empty)
+zeros_like, ones_like = _making(numpy.zeros_like), _making(numpy.ones_like)
+empty_like, eye, identity = _making(numpy.empty_like), _making(numpy.eye), _making(numpy.identity)
 copy = _making(numpy.copy)
 
 
@@ -141,7 +142,9 @@ def __getattr__(name: str) -> Any:
     if name == "__path__":  # this is no package: write np.linalg, or import numpy.linalg
         raise AttributeError(name)
     found = getattr(numpy, name)
-    recorded = callable(found) and (found in FUNCTIONS or (isinstance(found, numpy.ufunc) and found.__name__ in UFUNCS))
+    recorded = callable(found) and (
+        found in FUNCTIONS or (isinstance(found, numpy.ufunc) and found.__name__ in UFUNCS)
+    )
     if recorded and name not in ("shape", "ndim", "size"):
         found = globals()[name] = _TakingLists(found)
     return found

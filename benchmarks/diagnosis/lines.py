@@ -45,7 +45,10 @@ def same_gradients(report, right):
 def mended(source, report):
     for mistake in report.mistakes:
         lines = source.splitlines(keepends=True)
-        before, rest = "".join(lines[: mistake.location.line - 1]), "".join(lines[mistake.location.line - 1 :])
+        before, rest = (
+            "".join(lines[: mistake.location.line - 1]),
+            "".join(lines[mistake.location.line - 1 :]),
+        )
         source = before + rest.replace(mistake.location.source, mistake.fix, 1)
     return source
 
@@ -103,17 +106,21 @@ def main():
             chosen = () if options.no_chosen else planted(path.stem, source)
             for group, some in (("chosen", chosen), ("mechanical", sampled(source, options.seed))):
                 scored = ((m, found) for m in some if (found := score(m, right, folder)))
-                for mutant, (marks, seconds, report) in itertools.islice(scored, None if group == "chosen" else options.mutants):
+                for mutant, (marks, seconds, report) in itertools.islice(
+                    scored, None if group == "chosen" else options.mutants
+                ):
                     times.append(seconds)
                     for question, mark in marks.items():
                         tally[question][group].append(mark)
                     if not all(marks.values()):
                         text = mutant.source.splitlines()[mutant.line - 1].strip()
                         found = [(m.location.line, m.fix) for m in report.mistakes]
-                        print(f"missed, {path.stem}:{mutant.line} `{text}`: {report.verdict} {found} {report.cause}")
+                        print(f"missed: {path.stem}:{mutant.line} `{text}`: {found} {report.cause}")
     print("\n| | chosen | mechanical |\n|---|---|---|")
     for question, groups in tally.items():
-        cells = [f"{sum(groups[g])} of {len(groups[g])}" if groups[g] else "" for g in ("chosen", "mechanical")]
+        cells = [
+            f"{sum(groups[g])} of {len(groups[g])}" if groups[g] else "" for g in ("chosen", "mechanical")
+        ]
         print(f"| {question} | {' | '.join(cells)} |")
     print(f"\nSeconds: median {statistics.median(times):.2f}, at most {max(times):.1f}")
 

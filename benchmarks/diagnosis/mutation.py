@@ -47,9 +47,8 @@ def _variants(node, variables):
         yield "function", ast.Attribute(node.value, "mean" if node.attr == "sum" else "sum")
     elif isinstance(node, ast.Call) and len(node.args) == 1:
         yield "call dropped", node.args[0]
-    elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
-        if ast.unparse(node) in variables:
-            yield from (("variable", other) for other in variables.values())
+    elif isinstance(getattr(node, "ctx", None), ast.Load) and ast.unparse(node) in variables:
+        yield from (("variable", other) for other in variables.values())
 
 
 class _Replacing(ast.NodeTransformer):
@@ -82,5 +81,9 @@ def mutants(source):
                 if text not in seen:
                     seen.add(text)
                     start = lines[statement.lineno - 1][: statement.col_offset]
-                    changed = [*lines[: statement.lineno - 1], f"{start}{text}\n", *lines[statement.end_lineno :]]
+                    changed = [
+                        *lines[: statement.lineno - 1],
+                        f"{start}{text}\n",
+                        *lines[statement.end_lineno :],
+                    ]
                     yield Mutant("".join(changed), statement.lineno, how)

@@ -40,7 +40,9 @@ def mark(path):
 
 def outcome_of(path, seconds=SECONDS):
     try:
-        done = subprocess.run([sys.executable, __file__, path], capture_output=True, text=True, timeout=seconds)
+        done = subprocess.run(
+            [sys.executable, __file__, path], capture_output=True, text=True, timeout=seconds
+        )
     except subprocess.TimeoutExpired:
         return "too slow", f"It had not finished after {seconds} s."
     return ("crash", done.stderr) if done.returncode else tuple(json.loads(done.stdout.splitlines()[-1]))

@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 
 import tinygrad_mlp as tm
-from tinygrad_mlp.check.comparison import examine
-from tinygrad_mlp.check.pair import Pair
 
 NET = """\
 import numpy as np

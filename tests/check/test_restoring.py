@@ -53,7 +53,9 @@ def test_after_a_search_for_a_fix(capsys):
     assert picture(net) == before and not capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("error", "after"), [(ValueError, 0), *((KeyboardInterrupt, n) for n in (0, 3, 9, 20, 45))])
+@pytest.mark.parametrize(
+    ("error", "after"), [(ValueError, 0), *((KeyboardInterrupt, n) for n in (0, 3, 9, 20, 45))]
+)
 def test_after_an_error_or_an_interrupt(error, after):
     before = picture(net := Net((error, iter(range(10**6))), after))
     with pytest.raises(error):

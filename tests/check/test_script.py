@@ -64,9 +64,12 @@ def test_shapes_of_script(run, source):
 
 def test_what_cannot_be_told(run, monkeypatch):
     monkeypatch.setattr("tinygrad_mlp.check.script._PATIENCE", 0.1)
-    assert run(START + NO_LOSS.replace("while True", "for _ in range(3)"), "--loss", "np.sum((out - y)**2)")[0] == 0
+    assert (
+        run(START + NO_LOSS.replace("while True", "for _ in range(3)"), "--loss", "np.sum((out - y)**2)")[0]
+        == 0
+    )
     for source, options, words in [
-        (START + NO_LOSS, (), "Say what the loss is"),
+        (START + NO_LOSS, (), "Say what that is"),
         (START + NO_LOSS, ("--loss", "np.sum(X)"), "never gives a number that depends"),
         (START, (), "nothing in it updated"),
         (START + "W @ W\n", (), "line 5"),
@@ -79,7 +82,9 @@ def test_what_cannot_be_told(run, monkeypatch):
 
 def test_a_loop_in_another_module_is_found_and_nothing_is_written(tmp_path):
     (tmp_path / "net.py").write_text("def fit():\n" + indented(START + LOOP.replace("W -=", "W +=")))
-    (tmp_path / "train.py").write_text("import sys, numpy, net\nassert sys.argv[1:] == ['-v']\nnumpy.save('w', 1)\nnet.fit()\n")
+    (tmp_path / "train.py").write_text(
+        "import sys, numpy, net\nassert sys.argv[1:] == ['-v']\nnumpy.save('w', 1)\nnet.fit()\n"
+    )
     command = [sys.executable, "-B", "-m", "tinygrad_mlp", str(tmp_path / "train.py"), "-v"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=60)
     assert done.returncode == 1 and "net.py, line 10" in done.stdout, done

@@ -37,7 +37,9 @@ def test_a_report_is_true_only_if_it_passes():
 @pytest.mark.parametrize(("power", "first_wrong"), [(2, None), (4, "dW1")])
 def test_gradients_recovered_from_an_update(lr, power, first_wrong):
     def hand(W1, W2, X, y):
-        return [(W - (W - lr * g)) / lr for W, g in zip((W1, W2), gradients(W1, W2, X, y, power), strict=True)]
+        return [
+            (W - (W - lr * g)) / lr for W, g in zip((W1, W2), gradients(W1, W2, X, y, power), strict=True)
+        ]
 
     reports = [by_numbers(loss, hand, *drawn(seed, *SHAPES)) for seed in range(8)]
     assert {(report.first_wrong, report.rows[0].verdict) for report in reports} == {(first_wrong, "pass")}
@@ -58,7 +60,10 @@ def test_a_shape_and_a_factor(compare):
 
     report = compare(lambda b, X: np.sum((X + b) ** 2) / len(X), hand, *drawn(0, (1, 3), (4, 3)))
     assert report.cause.kind == "shape" and "everything" not in str(report)
-    assert [m.cause.kind for m in report.mistakes] == ["shape", "scale"] or "multiplied by 4" in report.cause.text
+    assert [m.cause.kind for m in report.mistakes] == [
+        "shape",
+        "scale",
+    ] or "multiplied by 4" in report.cause.text
 
 
 def test_where_causes_give_the_same_numbers_the_code_decides():
@@ -133,4 +138,6 @@ def test_an_epsilon_before_a_log_is_no_mistake_and_hides_none(epsilon):
         args = 5 * drawn(seed, 4)[0], np.eye(4)[0]
         assert tm.compare(guarded, lambda z, y: softmax(z) - y, *args)
     assert not by_numbers(guarded, lambda z, y: softmax(z) - 1.001 * y, *args)
-    assert "without the small epsilon" in str(tm.compare(guarded, lambda z, y: softmax(z) - y, -9.0 * args[1], args[1]))
+    assert "without the small epsilon" in str(
+        tm.compare(guarded, lambda z, y: softmax(z) - y, -9.0 * args[1], args[1])
+    )

@@ -64,4 +64,6 @@ def test_held_parameters_are_drawn_and_put_back():
 
 
 def test_two_functions_with_a_cache():
-    testing.check_layer(lambda x: (np.sin(x), x), lambda dout, cache: dout * np.cos(cache), np.ones(3), examples=10)
+    testing.check_layer(
+        lambda x: (np.sin(x), x), lambda dout, cache: dout * np.cos(cache), np.ones(3), examples=10
+    )

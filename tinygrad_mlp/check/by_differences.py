@@ -1,11 +1,10 @@
 """The reference from finite differences."""
 
 import re
-from collections.abc import Callable
 
 import numpy as np
 
-from tinygrad_mlp.check.claims import Array, Claim, Gradients
+from tinygrad_mlp.check.claims import Claim, Gradients
 from tinygrad_mlp.check.differences import Differences
 from tinygrad_mlp.check.rounding import HARMLESS_ERROR, largest
 from tinygrad_mlp.check.verdicts import Precision, Reference, noise_of

@@ -2,19 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.core.errors import TapeError
 from tinygrad_mlp.check import rounding
 from tinygrad_mlp.check.backward import Backward, Edits
 from tinygrad_mlp.check.claims import Array, Claim, Gradients
 from tinygrad_mlp.check.kinks import Kinks
 from tinygrad_mlp.check.verdicts import Precision, Reference, noise_of
-from tinygrad_mlp.explain.recorded import Run, holds_floats, record
+from tinygrad_mlp.explain.recorded import Run
 from tinygrad_mlp.explain.steps import in_steps
 
 

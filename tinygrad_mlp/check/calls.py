@@ -48,7 +48,9 @@ def planned(f: Function, names: Sequence[str], lr: float | None = None, left: Se
     if parameters is None:
         return lambda args, results: f(*args)
     position = {name.lower(): i for i, name in enumerate(names)} | {name: i for i, name in enumerate(names)}
-    by_name = {p.name: position[key] for p in parameters for key in (p.name.lower(), p.name) if key in position}
+    by_name = {
+        p.name: position[key] for p in parameters for key in (p.name.lower(), p.name) if key in position
+    }
     others = [p for p in parameters if p.name not in by_name]
     fixed = settings(others, lr)
     open_ = [p.name for p in others if p.default is p.empty and p.name not in fixed]
@@ -61,8 +63,8 @@ def planned(f: Function, names: Sequence[str], lr: float | None = None, left: Se
         fixed = settings(parameters[len(names) :], lr)
     elif len(open_) > len(unused):
         raise TypeError(
-            f"{getattr(f, '__name__', 'The function')} needs {', '.join(open_[len(unused) :])}, and nothing was "
-            "given for that. Pass it after the two functions, or wrap the function in a lambda that does."
+            f"{getattr(f, '__name__', 'The function')} needs {', '.join(open_[len(unused) :])}, and "
+            "nothing was given for that. Pass it after the two functions, or wrap this one in a lambda."
         )
     else:  # if it takes only some, a target is known by its name
         is_for_targets = len(open_) < len(unused) and all(map(TARGET.fullmatch, open_))

@@ -13,7 +13,9 @@ from tinygrad_mlp.usercode.names import returned_names
 class Chain(Pair):
     """The forward takes the first arguments, and the last is the targets."""
 
-    def __init__(self, parts: Sequence[Function], hand: Function, args: Sequence[Any], lr: float | None) -> None:
+    def __init__(
+        self, parts: Sequence[Function], hand: Function, args: Sequence[Any], lr: float | None
+    ) -> None:
         if len(parts) != 2 or not args:
             raise TypeError("A loss in parts is (forward, loss), and needs the targets as the last argument.")
         network, criterion = parts
@@ -34,7 +36,9 @@ class Chain(Pair):
     def _forward(self, args: list[Any]) -> tuple[Any, Any]:
         result = self.loss(*args[:-1])
         results = result if isinstance(result, tuple) else (result,)
-        outputs = [x for x, name in zip(results, self._names_of(results), strict=True) if OUTPUT.fullmatch(name)]
+        outputs = [
+            x for x, name in zip(results, self._names_of(results), strict=True) if OUTPUT.fullmatch(name)
+        ]
         given = [*outputs[-1:] * self._takes_the_output, args[-1]]
         value = self._criterion(*given[:: -1 if self._targets_first else 1])
         return value[0] if isinstance(value, tuple) else value, results

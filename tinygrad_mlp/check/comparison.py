@@ -23,13 +23,15 @@ _SHARE_OF_THE_TAPE = 0.06  # of those seconds, where there is code to edit as we
 Finding = tuple[Report, Truth | None]
 
 
-def compare(loss: Function | tuple[Function, Function], hand: Function, *args: Any, lr: float | None = None) -> Report:
-    """Check the backprop in `hand` against `loss`, both in plain NumPy. If it is wrong, find the line and a fix.
+def compare(
+    loss: Function | tuple[Function, Function], hand: Function, *args: Any, lr: float | None = None
+) -> Report:
+    """Check the backprop in `hand` against `loss`. If it is wrong, find the line, the cause and a fix.
 
-    They may be functions or methods, or one function that does both. `loss` may also be two,
-    `(forward, loss_of_the_output)`, with the targets as the last argument. `hand` may return its gradients, store
-    them, or only update the weights; `lr` is then the step that it takes. The weights may be among `args`, or
-    held by objects, closures or globals. All of that is as it was afterwards.
+    They may be functions or methods, or one function that does both. `loss` may also come in two parts,
+    `(forward, loss_of_the_output)`, with the targets as the last argument. `hand` may return its gradients,
+    store them, or only update the weights; `lr` is then the step that it takes. The weights may be among
+    `args`, or held by objects, closures or globals. All of that is as it was afterwards.
 
     >>> def loss(z):
     ...     return np.sum(np.tanh(z))
@@ -75,7 +77,9 @@ def _at_every_precision(pair: Pair, seconds: float) -> Finding:
         return coarse
     before = dict(pair.base)
     try:
-        pair.base = {n: in_float64(pair.start(n)) for n in pair.entries if precision_of([pair.start(n)]).bits < 64}
+        pair.base = {
+            n: in_float64(pair.start(n)) for n in pair.entries if precision_of([pair.start(n)]).bits < 64
+        }
         pair.base = before | pair.base
         sharp = _best_finding(pair, seconds)
         if _is_sharper(coarse[0], sharp[0]):

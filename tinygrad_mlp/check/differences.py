@@ -101,7 +101,9 @@ class Differences:
         probes = self._probes(name)
         if hand.size != self.centre.size * len(probes.groups):
             return np.zeros(probes.values.shape), probes.values
-        return probes.summed(np.nan_to_num(hand.reshape(*self.centre.shape, -1)) * probes.weights), probes.values
+        return probes.summed(
+            np.nan_to_num(hand.reshape(*self.centre.shape, -1)) * probes.weights
+        ), probes.values
 
     def gradient(self, name: str, hand: Array) -> tuple[Array, Array, Array]:
         """The slopes by one array, their errors, and the jumps at kinks.
@@ -116,7 +118,11 @@ class Differences:
             claimed, true = self.probed(name, hand)
             value = ((true - claimed) / probes.summed(weights**2))[..., groups] * weights
             value += np.nan_to_num(hand.reshape(value.shape)) if hand.size == value.size else 0
-        return value.reshape(full), probes.errors[..., groups].reshape(full), probes.jumps[..., groups].reshape(full)
+        return (
+            value.reshape(full),
+            probes.errors[..., groups].reshape(full),
+            probes.jumps[..., groups].reshape(full),
+        )
 
 
 class _Probes(NamedTuple):

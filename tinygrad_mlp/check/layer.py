@@ -12,6 +12,7 @@ from tinygrad_mlp.check.comparison import SEARCH_SECONDS, checked_rate, examine
 from tinygrad_mlp.check.pair import Pair
 from tinygrad_mlp.check.report import Report
 from tinygrad_mlp.check.spelling import CACHE, UPSTREAM
+from tinygrad_mlp.usercode.state import parts
 
 _UNNAMED = ("dout", "cache")
 
@@ -44,7 +45,9 @@ class Layer(Pair):
         super().__init__(forward, backward, inputs, lr)
         self._parameters = parameters_of(backward)
         self._fixed = settings([p for p in self._parameters or () if p.name not in self.names], lr)
-        needed = [p.name for p in self._parameters or () if p.default is p.empty and p.name not in self._fixed]
+        needed = [
+            p.name for p in self._parameters or () if p.default is p.empty and p.name not in self._fixed
+        ]
         self._needed = list(_UNNAMED) if self._parameters is None else needed
         others = [name for name in self._needed if name not in self.names and not CACHE.fullmatch(name)]
         self._upstream = [name for name in others if UPSTREAM.fullmatch(name)] or others[:1]
@@ -53,7 +56,7 @@ class Layer(Pair):
     def _forward(self, args: list[Any]) -> tuple[Any, Any]:
         result = self._call_loss(args, ())
         if result is None:
-            owner = vars(self.state.roots["self"]) if "self" in self.state.roots else {}
+            owner = parts(self.state.roots["self"])
             result = next((owner[name] for name in ("output", "out", "y", "a") if name in owner), None)
         items = list(result) if isinstance(result, tuple) else [result]
         count = min(max(1, len(self._upstream)), len(items))
@@ -64,15 +67,25 @@ class Layer(Pair):
             raise TypeError("backward takes no gradient of the output. Write it as backward(dout, cache).")
         if not self._douts:
             rng = np.random.default_rng(0)
-            like = [np.result_type(out, np.float32) if np.asarray(out).dtype.kind == "f" else float for out in outs]
+            like = [
+                np.result_type(out, np.float32) if np.asarray(out).dtype.kind == "f" else float
+                for out in outs
+            ]
             draws = [rng.uniform(0.5, 1.5, np.shape(x)) * rng.choice([-1, 1], np.shape(x)) for x in outs]
             # Numbers that float32 holds exactly, so that both precisions see the same.
-            self._douts = [np.float32(d).astype(t) if self._upstream else 1.0 for d, t in zip(draws, like, strict=True)]
-        return sum(np.sum(dout * out) for dout, out in zip(self._douts, outs, strict=True)), (outs, items[count:])
+            self._douts = [
+                np.float32(d).astype(t) if self._upstream else 1.0 for d, t in zip(draws, like, strict=True)
+            ]
+        return sum(np.sum(dout * out) for dout, out in zip(self._douts, outs, strict=True)), (
+            outs,
+            items[count:],
+        )
 
     def _backward(self, args: list[Any], cache: Any) -> Any:
         outs, rest = cache
-        douts = [np.array(dout, np.result_type(out, 1.0))[()] for dout, out in zip(self._douts, outs, strict=True)]
+        douts = [
+            np.array(dout, np.result_type(out, 1.0))[()] for dout, out in zip(self._douts, outs, strict=True)
+        ]
         if self._parameters is None:
             return self.hand(*douts, *rest)
         given = dict(zip(self._upstream, douts, strict=False)) | self._fixed

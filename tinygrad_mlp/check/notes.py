@@ -7,7 +7,7 @@ import numpy as np
 from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.check.backward import Backward, inputs_of, is_view, op_name, own_rule
 from tinygrad_mlp.check.by_tape import ByTape
-from tinygrad_mlp.check.claims import Array, Claim, Gradients
+from tinygrad_mlp.check.claims import Array, Claim
 from tinygrad_mlp.check.differences import MOST_PROBES
 from tinygrad_mlp.check.report import Row, listed
 from tinygrad_mlp.check.rounding import largest
@@ -26,7 +26,9 @@ BETWEEN_SIDES = "The point lies on a kink, where any slope between the one-sided
 IN_FLOAT64 = "Your functions were run again in float64, where rounding hides less. These are its figures."
 LOSES_DIGITS = "In float64 the same code passes: its formulas are right, but lose too many digits."
 WITHOUT_EPSILON = "Your gradients are those of the loss without the small epsilon that it adds or clips to."
-STEP_FITTED = "The step was fitted to your update, so a factor common to all gradients went unchecked. Pass lr."
+STEP_FITTED = (
+    "The step was fitted to your update, so a factor common to all gradients went unchecked. Pass lr."
+)
 ONE_NUMBER = "An update of one number fits any gradient of its sign. Pass the step as lr."
 FIRST_STEP = "Your code makes several steps. It was stopped after the first."
 SEVERAL_STEPS = (
@@ -37,7 +39,9 @@ ADAPTIVE = (
     "The update moves every weight equally far, as Adam's first does, so it hides the gradients. Pass the "
     "function that computes them, or store them under names such as dW."
 )
-ADAPTIVE_AND_STORED = "The update is an adaptive one, such as Adam's. The stored gradients were checked, not it."
+ADAPTIVE_AND_STORED = (
+    "The update is an adaptive one, such as Adam's. The stored gradients were checked, not it."
+)
 REACHES_OUTSIDE = "No edits were tried, since line {} may write a file or start a program."
 _GUESSES = ("This would explain", "One number fits", "The search for a cause")
 _FLAT = 1e-4  # a slope that passes next to nothing

@@ -20,12 +20,21 @@ from tinygrad_mlp.check.calls import Call, Function, planned, takes
 from tinygrad_mlp.check.claims import Array, is_numeric
 from tinygrad_mlp.check.spelling import LOSS
 from tinygrad_mlp.check.verdicts import Precision
-from tinygrad_mlp.explain.recorded import Entry, Path, argument_names, endings, entries_of, holds_floats, with_arrays
+from tinygrad_mlp.explain.recorded import (
+    Entry,
+    Path,
+    argument_names,
+    endings,
+    entries_of,
+    holds_floats,
+    with_arrays,
+)
 from tinygrad_mlp.usercode.names import returned_names
 from tinygrad_mlp.usercode.source import Clock, Program, Statement, Stop, Unit, block, call
 from tinygrad_mlp.usercode.state import Held, State, at, is_number, is_own, parts
 
 Point = Mapping[str, Any]  # other values for some entries, by name
+AS_GIVEN: Point = {}
 
 
 def in_float64(value: Any) -> Any:
@@ -77,7 +86,7 @@ class Pair:
         self._structure = tree.flatten(args)[1]
         self.arguments = entries_of(dict(zip(self.names, args, strict=True)))
         objects = {e.name: e.value for e in self.arguments if _is_the_persons(e.value)}
-        owners = {"self": x.__self__ for x in (hand, loss) if hasattr(x, "__self__")}
+        owners = {"self": getattr(loss, "__self__", getattr(hand, "__self__", None))}
         self.state = State({**owners, **objects, "loss()": loss, "hand()": hand, "also()": also})
         self.program = Program(self.state.functions, known)
         self._shared = set(objects)
@@ -110,7 +119,7 @@ class Pair:
                 self.state.restore()
                 raise
 
-    def start(self, name: str, point: Point = {}) -> Any:
+    def start(self, name: str, point: Point = AS_GIVEN) -> Any:
         """What an entry holds at the start of a run."""
         return point.get(name, self.base.get(name, self.entries[name].value))
 
@@ -120,11 +129,13 @@ class Pair:
 
     def _copied_arguments(self, point: Point) -> list[Any]:
         """Leaf by leaf, so that an array given twice becomes two arrays, as it is two quantities."""
-        values = [(e.name, self.start(e.name, point) if e.name in self.entries else e.value) for e in self.arguments]
+        values = [
+            (e.name, self.start(e.name, point) if e.name in self.entries else e.value) for e in self.arguments
+        ]
         keep = [(x, name in self._shared or (name in point and isinstance(x, Tensor))) for name, x in values]
         return list(tree.unflatten(self._structure, [x if kept else copy.deepcopy(x) for x, kept in keep]))
 
-    def forward(self, point: Point = {}) -> tuple[Any, Any]:
+    def forward(self, point: Point = AS_GIVEN) -> tuple[Any, Any]:
         """The loss, and what else it returned. The point may hold Tensors."""
         self.reset(point)
         return self._forward(self._copied_arguments(point))
@@ -141,8 +152,14 @@ class Pair:
             return result, ()
         items = dict(tree.entries(result))
         scalars = [key for key, x in items.items() if _size(x) == 1]
-        said = dict(enumerate(returned_names(self.program, self.loss, len(items)) if len(scalars) > 1 else ()))
-        named = [key for key in scalars if LOSS.fullmatch(str(said.get(key, key) if isinstance(result, tuple) else key))]
+        said = dict(
+            enumerate(returned_names(self.program, self.loss, len(items)) if len(scalars) > 1 else ())
+        )
+        named = [
+            key
+            for key in scalars
+            if LOSS.fullmatch(str(said.get(key, key) if isinstance(result, tuple) else key))
+        ]
         with_names = len(result) == 2 and isinstance(items.get(1), dict) and not self.is_joint
         if not (keys := [0] if with_names else named if isinstance(result, dict) else named or scalars):
             raise TypeError(
@@ -158,11 +175,11 @@ class Pair:
                 return x
         raise TypeError("The loss returned None. Is a return missing?")
 
-    def value(self, point: Point = {}) -> Array:
+    def value(self, point: Point = AS_GIVEN) -> Array:
         return np.array(as_numbers(self.forward(point)[0]), np.float64)
 
     def run(
-        self, point: Point = {}, alone: bool = False, on_turn: Callable[[], None] | None = None
+        self, point: Point = AS_GIVEN, alone: bool = False, on_turn: Callable[[], None] | None = None
     ) -> dict[str, Any]:
         """All that `hand` leaves behind, for `at` to read before the next run.
 
@@ -181,7 +198,7 @@ class Pair:
             self.outcome["returned"] = self._backward(args, results)
         return self.outcome
 
-    def run_for(self, turns: int | None, point: Point = {}, alone: bool = False) -> dict[str, Any]:
+    def run_for(self, turns: int | None, point: Point = AS_GIVEN, alone: bool = False) -> dict[str, Any]:
         """`run`, stopped once the loops of `hand` have made so many turns."""
         if turns is None:
             return self.run(point, alone)
@@ -214,7 +231,11 @@ class Pair:
 
     def _names_of(self, results: Sequence[Any]) -> list[str]:
         """What the loss calls its other results, if it returns them all as variables."""
-        names = [name for name in returned_names(self.program, self.loss, len(results) + 1) if not LOSS.fullmatch(name)]
+        names = [
+            name
+            for name in returned_names(self.program, self.loss, len(results) + 1)
+            if not LOSS.fullmatch(name)
+        ]
         return names if len(names) == len(results) else [""] * len(results)
 
     def paths(self, name: str) -> list[Path]:
@@ -223,7 +244,7 @@ class Pair:
             return [("held", *path) for path in self.held[name].paths]
         return [("arguments", *self.entries[name].path)]
 
-    def changed_at(self, name: str, outcome: dict[str, Any], point: Point = {}) -> Path | None:
+    def changed_at(self, name: str, outcome: dict[str, Any], point: Point = AS_GIVEN) -> Path | None:
         """Where the entry now has other numbers than at the start, if anywhere."""
         for path in self.paths(name):
             with suppress(LookupError, TypeError, ValueError):

@@ -11,7 +11,7 @@ import numpy as np
 
 from tinygrad_mlp.check import notes, updates
 from tinygrad_mlp.check.claims import Array, Claim, Source, is_numeric
-from tinygrad_mlp.check.pair import Pair, Point, as_numbers, named_by
+from tinygrad_mlp.check.pair import AS_GIVEN, Pair, Point, as_numbers, named_by
 from tinygrad_mlp.check.returned import Placement, Quantities
 from tinygrad_mlp.check.spelling import LOSS, OPTIMISER_STATE, beside, spelling
 from tinygrad_mlp.explain.recorded import Entry, Path, entries_of, holds_floats, with_arrays
@@ -36,7 +36,7 @@ class Reading:
     alone: bool = False
     turns: int | None = None
 
-    def claims(self, pair: Pair, point: Point = {}) -> list[Claim]:
+    def claims(self, pair: Pair, point: Point = AS_GIVEN) -> list[Claim]:
         outcome = pair.run_for(self.turns, point, self.alone)
         return [self._claim(pair, point, s, as_numbers(at(outcome, s.path))) for s in self.sources]
 
@@ -72,31 +72,37 @@ class Reader:
         heard: list[Assignment] = []
         with listening(pair.program, heard.append):
             value, results = pair.forward()
-        counts = Counter(assigned.name for assigned in heard)
+        value, counts = np.array(as_numbers(value), float), Counter(assigned.name for assigned in heard)
         variables = {a.name: a.value for a in heard if counts[a.name] == 1 and is_number(a.value)}
         named = [] if pair.is_joint else entries_of(with_arrays(dict(named_by(results))))
         caches = set() if pair.is_joint else {name for name in pair.held if self._is_rewritten(name)}
-        before = {} if pair.is_joint else _numbers({"held": pair.state.roots})
+        self._watch_hand(caches)
+        self.quantities = Quantities(pair.arguments, self._held_parameters(caches), named, variables, value)
 
+    def _watch_hand(self, caches: set[str]) -> None:
+        """Note its `result`, the numbers there are `after` it, and what it has `written` and `changed`."""
+        pair = self.pair
+        before = {} if pair.is_joint else _numbers({"held": pair.state.roots})
         self._variables: dict[int, Assignment] = {}
         with listening(pair.program, lambda assigned: self._variables.update({id(assigned.value): assigned})):
             self.is_endless = not self._finishes(caches)
-        self.result = pair.outcome["returned"]
         self.after = _numbers({key: pair.outcome[key] for key in ("held", "arguments")})
-        self.written = [
-            path
-            for path, (x, saved) in self.after.items()
-            if path[0] == "held" and not (path in before and before[path][0] is x and np.array_equal(before[path][1], saved))
-        ]
+        kept = [path for path, (x, _) in before.items() if path in self.after and self.after[path][0] is x]
+        kept = [path for path in kept if np.array_equal(before[path][1], self.after[path][1])]
+        self.written = {path for path in self.after if path[0] == "held"} - set(kept)
         changed = {name: path for name, (path, _) in updates.stepped(pair, self._variables).items()}
         changed |= {name: path for name in pair.entries if (path := pair.changed_at(name, pair.outcome))}
-        self.changed = {n: changed[n] for n in pair.entries if n in changed and n not in caches and not LOSS.fullmatch(n)}
-        self.result = _frozen(self.result, self._variables)
+        names = [name for name in pair.entries if name in changed and name not in caches]
+        self.changed = {name: changed[name] for name in names if not LOSS.fullmatch(name)}
+        self.result = _frozen(pair.outcome["returned"], self._variables)
 
-        floats = [n for n in pair.held if n not in caches and (holds_floats(pair.start(n)) or n in self.changed)]
-        likeliest = sorted(floats, key=lambda name: name not in self.changed)[:_MOST_HELD]
-        held = [pair.entries[name] for name in floats if name in likeliest and pair.matters(name)]
-        self.quantities = Quantities(pair.arguments, held, named, variables, np.array(as_numbers(value), float))
+    def _held_parameters(self, caches: set[str]) -> list[Entry]:
+        """What is held, and read by the loss. A bias may be a whole number until its first update."""
+        pair = self.pair
+        floats = [name for name in pair.held if holds_floats(pair.start(name)) or name in self.changed]
+        floats = [name for name in floats if name not in caches]
+        likeliest = set(sorted(floats, key=lambda name: name not in self.changed)[:_MOST_HELD])
+        return [pair.entries[name] for name in floats if name in likeliest and pair.matters(name)]
 
     def _is_rewritten(self, name: str) -> bool:
         """Whether the loss put something else there: a cache, or the state of a recurrence."""
@@ -111,7 +117,9 @@ class Reader:
         with suppress(Stop), Clock.limited(_PATIENCE):
             pair.run()
             return True
-        changed = [name for name in pair.entries if name not in caches and pair.changed_at(name, pair.outcome)]
+        changed = [
+            name for name in pair.entries if name not in caches and pair.changed_at(name, pair.outcome)
+        ]
         if any(map(pair.matters, changed)):
             pair.run_for(updates.first_step(pair, [name for name in changed if pair.matters(name)]))
             return False
@@ -135,31 +143,41 @@ class Reader:
                 "The loss reads no numbers that could have a gradient. Pass the parameters after the two "
                 "functions, or pass methods of the object that holds them."
             )
-        updated = [Source(n, path, is_update=True) for n, path in self.changed.items() if self._is_parameter(n)]
-        wholes = [id(pair.held[source.name].value) for source in updated if source.name in pair.held]
-        updated = [s for s in updated if s.name not in pair.held or id(getattr(pair.held[s.name].value, 'base', s)) not in wholes]
-        stored = self._stored()
+        updated, stored = self._updates(), self._stored()
         self._forget_leftovers(updated, stored)
-        stepped = self._returned_updates()
-        found = [self._of_an_update(sources, stored) for sources in (stepped or updated,) if sources]
-        if updated and any(source.name in pair.held for source in updated) and not stepped:
-            return [self._with_the_returned(reading) for readings in found for reading in readings]
-        found_so_far = [reading for readings in found for reading in readings]
+        if stepped := self._returned_updates():
+            return [*self._of_an_update(stepped, stored), *self._as_returned(self._placements())]
+        of_the_update = self._of_an_update(updated, stored) if updated else []
+        if any(source.name in pair.held for source in updated):
+            return list(map(self._with_the_returned, of_the_update))
         try:
             placements = self._placements()
         except (ValueError, TypeError):
-            if not (found_so_far or stored):
+            if not (updated or stored):
                 raise
             placements = []
-        if stored and not found_so_far and not any(self._has_parameters(p) for p in placements):
+        if updated:  # it wrote to its arguments, and may return gradients or a loss
+            return [*self._as_returned([p for p in placements if not p.misfit]), *of_the_update]
+        if stored and not any(map(self._has_parameters, placements)):
             return [self._with_the_returned(Reading(quantities, stored))]
+        return self._as_returned(placements)
+
+    def _updates(self) -> list[Source]:
+        """Of the parameters that `hand` changed, those that are not views of another."""
+        held, names = self.pair.held, list(filter(self._is_parameter, self.changed))
+        wholes = {id(held[name].value) for name in names if name in held}
+        views = {
+            name for name in names if name in held and id(getattr(held[name].value, "base", None)) in wholes
+        }
+        return [Source(name, self.changed[name], is_update=True) for name in names if name not in views]
+
+    def _as_returned(self, placements: list[Placement]) -> list[Reading]:
+        def is_ignored(p: Placement) -> bool:
+            return not p.misfit and not any(s.intermediate or self.pair.matters(s.name) for s in p.sources)
+
         # Gradients that fit arguments which the loss ignores are not quietly taken for something else.
-        ignored = [p for p in placements if not p.misfit and not any(s.intermediate or pair.matters(s.name) for s in p.sources)]
-        placements = ignored[:1] or placements
-        returned = [Reading(quantities, p.sources, p.loss, notes.on_unknown(p.unknown)) for p in placements]
-        if found_so_far and not stepped:  # it wrote to its arguments, and may return gradients or a loss
-            return [*(r for r, p in zip(returned, placements, strict=True) if not p.misfit), *found_so_far]
-        return [*found_so_far, *returned]
+        placements = list(filter(is_ignored, placements))[:1] or placements
+        return [Reading(self.quantities, p.sources, p.loss, notes.on_unknown(p.unknown)) for p in placements]
 
     def _has_parameters(self, placement: Placement) -> bool:
         return not placement.misfit and any(source.name in self.pair.held for source in placement.sources)
@@ -174,8 +192,8 @@ class Reader:
         only_the_loss = self.pair.is_joint and is_numeric(self.result)
         if self.result is None or only_the_loss:
             raise TypeError(
-                f"hand returned {'only the loss' if only_the_loss else 'None'}, stored no gradient under a name "
-                "such as dW or grads['W'], and changed nothing that the loss reads. Is a return missing?"
+                f"hand returned {'only the loss' if only_the_loss else 'None'}, stored no gradient under a "
+                "name such as dW, and changed nothing that the loss reads. Is a return missing?"
             )
         return self.quantities.placements(self.result, self._names())
 
@@ -193,7 +211,9 @@ class Reader:
         parameters = self.quantities.parameters
         own = {path for name in parameters for path in self.pair.paths(name)}
         found: dict[str, Source] = {}
-        for path in sorted(self.after.keys() - own, key=lambda path: (path not in self.written, len(path), str(path))):
+        for path in sorted(
+            self.after.keys() - own, key=lambda path: (path not in self.written, len(path), str(path))
+        ):
             said = spelling(path[2:])
             if said.stems == said.words or path[0] != "held":
                 continue
@@ -215,7 +235,9 @@ class Reader:
         shapes = {self.quantities.shape(source.name) for source in updated}
         for name, path in self.changed.items():
             start = pair.start(name)
-            carried = np.shape(start) in shapes and any(OPTIMISER_STATE.fullmatch(str(key)) for key in path[2:])
+            carried = np.shape(start) in shapes and any(
+                OPTIMISER_STATE.fullmatch(str(key)) for key in path[2:]
+            )
             if name not in self.quantities.parameters and np.ndim(start) and (carried or path in paths):
                 pair.base[name] = np.zeros_like(start)
 
@@ -230,7 +252,9 @@ class Reader:
                 holders = [at(returned, path[: i + 1]) for i in range(len(path))]
                 return tuple(names[id(x)] for x in holders if id(x) in names)
 
-            triples = [(pair.entries[s.name], as_numbers(at(returned, s.path)), variables(s.path)) for s in sources]
+            triples = [
+                (pair.entries[s.name], as_numbers(at(returned, s.path)), variables(s.path)) for s in sources
+            ]
             if triples and not pair.is_layer and updates.are_new_values(triples, pair.lr):
                 return [replace(source, is_update=True) for source in sources]
         return []
@@ -267,5 +291,7 @@ def _frozen(x: Any, variables: dict[int, Assignment]) -> Any:
 
 def parameters_left(reading: Reading, checked: set[str], pair: Pair) -> list[Entry]:
     """The floats that the loss reads or names, and that no row covers."""
-    entries = [e for e in reading.quantities.all.values() if holds_floats(e.value) and f"d{e.name}" not in checked]
+    entries = [
+        e for e in reading.quantities.all.values() if holds_floats(e.value) and f"d{e.name}" not in checked
+    ]
     return [e for e in entries if np.ndim(e.value) or e.name not in pair.held]

@@ -82,7 +82,7 @@ class Location:
 
 @dataclass(frozen=True)
 class Mistake:
-    """`fix` takes the place of `location.source`. With all of a report's fixes the code was run, and passed."""
+    """`fix` takes the place of `location.source`. With all of a report's fixes, the code passed."""
 
     location: Location
     fix: str | None
@@ -213,14 +213,16 @@ class Report:
         return lines
 
     def _mistakes(self) -> list[str]:
-        lines = []
+        lines: list[str] = []
         for mistake in self.mistakes:
             lines += ["", f"The next is in {mistake.location}:", ""] * bool(lines)
             lines += [*mistake.difference(), ""]
             lines += [f"Cause: {mistake.cause.text}"] if mistake.fix and mistake.cause else self._cause()
         if self.fix:
             count = len(self.mistakes)
-            lines.append(f"With {'that one change' if count == 1 else f'those {count} changes'} your code passes.")
+            lines.append(
+                f"With {'that one change' if count == 1 else f'those {count} changes'} your code passes."
+            )
         return lines
 
     def _cause(self) -> list[str]:
@@ -269,7 +271,9 @@ class Report:
 
         verdict = tag("b", self.verdict.upper(), f"color:{_COLOURS[self.verdict]}")
         table = "".join(map(table_row, self._shown()))
-        mistakes, findings = ("".join(map(paragraph, lines)) for lines in (self._mistakes(), self._findings()))
+        mistakes, findings = (
+            "".join(map(paragraph, lines)) for lines in (self._mistakes(), self._findings())
+        )
         return (
             f"<div><p>{verdict} {html.escape(self._headline())}</p>{mistakes}"
             f'<table style="border-collapse:collapse;margin:0.8em 0">{table}</table>{findings}</div>'

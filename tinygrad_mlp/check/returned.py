@@ -79,8 +79,8 @@ class Quantities:
     ) -> None:
         self.arguments = {e.name: e for e in arguments if is_numeric(e.value)}
         self.parameters = self.arguments | {e.name: e for e in held}
-        self.all = {e.name: e for e in named if holds_floats(e.value)} | self.parameters
-        self.all = self.parameters | self.all
+        fresh = {e.name: e for e in named if holds_floats(e.value) and e.name not in self.parameters}
+        self.all = self.parameters | fresh
         self.variables, self.value = variables, value
         self._argument_names = list(dict.fromkeys(e.path[0] for e in arguments))
         self._by_ending: dict[str, list[str]] = defaultdict(list)
@@ -89,12 +89,15 @@ class Quantities:
                 self._by_ending[ending].append(entry.name)
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return np.shape(self.all[name].value if name in self.all else self.variables[name])
+        return tuple(np.shape(self.all[name].value if name in self.all else self.variables[name]))
 
     def placements(self, result: Any, variables: Mapping[int, str]) -> list[Placement]:
         """What `hand` may have meant: the readings whose shapes fit best, then the literal one."""
-        whole = Part(result, ("returned",), () if isinstance(result, tuple | dict) else _label(result, variables))
-        found, refusals = [], []
+        whole = Part(
+            result, ("returned",), () if isinstance(result, tuple | dict) else _label(result, variables)
+        )
+        found: list[Placement] = []
+        refusals: list[ValueError] = []
         for part, loss in self._with_and_without_a_loss(whole, variables):
             try:
                 literal = self._by_position(part)
@@ -119,23 +122,26 @@ class Quantities:
             f"{', '.join(f'd{name}' for name in list(self.parameters)[:30])}."
         )
 
-    def _with_and_without_a_loss(self, whole: Part, variables: Mapping[int, str]) -> list[tuple[Part, Path | None]]:
+    def _with_and_without_a_loss(
+        self, whole: Part, variables: Mapping[int, str]
+    ) -> list[tuple[Part, Path | None]]:
         """The result as it is, or without the loss that it also holds."""
         items = whole.inside(variables) if isinstance(whole.value, tuple | dict) else []
-        marked = [part.label and spelling(part.label).stems != spelling(part.label).words for part in items]
-        # After its gradients it may return an activation, say.
-        while len(items) > 2 and any(marked[: len(items) - 1]) and items[-1].label and not marked[len(items) - 1] and isinstance(whole.value, tuple) and ACTIVATIONS.fullmatch(str(items[-1].label[0])):
-            items.pop()
-            whole = _Gathered(tuple(items))
-        single = [part for part in items if is_numeric(part.value) and np.size(part.value) == 1 == self.value.size]
+        if isinstance(whole.value, tuple) and len(kept := _without_activations(items)) < len(items):
+            items, whole = kept, _Gathered(tuple(kept))
+        single = [
+            part for part in items if is_numeric(part.value) and np.size(part.value) == 1 == self.value.size
+        ]
         named = [part for part in single if part.label and LOSS.fullmatch(str(part.label[0]))]
         equal = [part for part in single if self.value.any() and np.allclose(part.value, self.value, 1e-6, 0)]
-        unnamed = [part for part in single[:1] if part is items[0] and not part.label and len(single) < len(items)]
+        unnamed = [
+            part for part in single[:1] if part is items[0] and not part.label and len(single) < len(items)
+        ]
         if len(items) < 2 or not (losses := named or equal or unnamed):
             return [(whole, None)]
         rest = [part for part in items if part is not losses[0]]
         if isinstance(whole.value, dict):
-            without = _Gathered({part.path[-1]: part for part in rest})
+            without: Part = _Gathered({part.path[-1]: part for part in rest})
         else:
             without = rest[0] if len(rest) == 1 else _Gathered(tuple(rest))
         return [(without, losses[0].path)] if named else [(without, losses[0].path), (whole, None)]
@@ -157,7 +163,11 @@ class Quantities:
         best = min(found, key=lambda placement: placement.misfit)
         # A gradient of the wrong shape may happen to fit the data.
         weighty = [p for p in found if not any(DATA.fullmatch(source.name) for source in p.sources)]
-        return [best, *weighty[:1], found[0]] if best.misfit == 0 else [min(weighty or [best], key=lambda p: p.misfit), found[0]]
+        return (
+            [best, *weighty[:1], found[0]]
+            if best.misfit == 0
+            else [min(weighty or [best], key=lambda p: p.misfit), found[0]]
+        )
 
     def _laid_over_the_arguments(self, whole: Part) -> Iterator[Pairs]:
         """The most literal ways first."""
@@ -166,14 +176,22 @@ class Quantities:
         if isinstance(whole.value, dict):
             yield [pair for item in items for pair in _under(item.path[-1], item)]
         if sequence and len(items) == len(self._argument_names):
-            yield [pair for name, item in zip(self._argument_names, items, strict=True) for pair in _under(name, item)]
+            yield [
+                pair
+                for name, item in zip(self._argument_names, items, strict=True)
+                for pair in _under(name, item)
+            ]
         for pool in ([e for e in entries if holds_floats(e.value)], entries):
             names = list(dict.fromkeys(e.path[0] for e in pool))
             for chosen in itertools.combinations(names, len(items)) if sequence else ():
                 yield [pair for name, item in zip(chosen, items, strict=True) for pair in _under(name, item)]
             for name in names:
                 yield _under(name, whole)
-                if sequence and whole.path and all(isinstance(x, int | float | np.number) for x in whole.value):
+                if (
+                    sequence
+                    and whole.path
+                    and all(isinstance(x, int | float | np.number) for x in whole.value)
+                ):
                     yield [((name,), whole)]
             if sequence and len(flat := whole.leaves()) <= len(pool):
                 yield [(e.path, leaf) for e, leaf in zip(pool, flat, strict=False)]
@@ -248,6 +266,14 @@ class Quantities:
         return found
 
 
+def _without_activations(items: list[Part]) -> list[Part]:
+    """After what is named as gradients, a function may return its output as well."""
+    kept = list(items)
+    while len(kept) > 2 and kept[-1].label and ACTIVATIONS.fullmatch(str(kept[-1].label[0])):
+        kept.pop()
+    return kept if any(spelling(part.label).stems != spelling(part.label).words for part in kept) else items
+
+
 def _is_about(leaf: Part, entry: Entry) -> bool:
     said = spelling(leaf.label)
     return bool(said.stems) and any(said.is_about(spelling(entry.path[i:])) for i in range(len(entry.path)))
@@ -285,6 +311,8 @@ class _Gathered(Part):
 
 def _under(name: Any, part: Part) -> Pairs:
     """The leaves of `part`, as the gradient of `name` and of what is inside that."""
-    if not isinstance(part.value, dict | list | tuple) or (is_table(part.value) and holds_floats(np.array(part.value))):
+    if not isinstance(part.value, dict | list | tuple) or (
+        is_table(part.value) and holds_floats(np.array(part.value))
+    ):
         return [] if part.value is None else [((name,), part)]
     return [((name, *path), leaf) for item in part.inside() for path, leaf in _under(item.path[-1], item)]

@@ -1,6 +1,5 @@
 """How far a right gradient may lie from the reference."""
 
-import dataclasses
 import math
 import random
 from functools import partial

@@ -49,7 +49,12 @@ def check_script(path: str, arguments: Sequence[str], loss: str | None, lr: floa
 
 def _run(code: CodeType, arguments: Sequence[str], tracer: Any) -> None:
     quietly, tracing = redirect_stdout(io.StringIO()), sys.gettrace()
-    with _as_main(code.co_filename, arguments) as main, suppress(Stop, SystemExit), quietly, np.errstate(all="ignore"):
+    with (
+        _as_main(code.co_filename, arguments) as main,
+        suppress(Stop, SystemExit),
+        quietly,
+        np.errstate(all="ignore"),
+    ):
         sys.settrace(tracer)
         try:
             exec(code, vars(main))
@@ -68,7 +73,11 @@ def _as_main(file: str, arguments: Sequence[str]) -> Iterator[ModuleType]:
     main = ModuleType("__main__")
     main.__file__ = file
     before = sys.modules["__main__"], sys.argv, sys.path
-    sys.modules["__main__"], sys.argv, sys.path = main, [file, *arguments], [str(Path(file).parent), *sys.path]
+    sys.modules["__main__"], sys.argv, sys.path = (
+        main,
+        [file, *arguments],
+        [str(Path(file).parent), *sys.path],
+    )
     try:
         yield main
     finally:
@@ -88,7 +97,11 @@ def _loops(file: str) -> dict[int, Any]:
 
 
 def _first_line(loop: Any) -> int:
-    running = [node for node in loop.body if not isinstance(getattr(node, "value", None), ast.Constant) or hasattr(node, "targets")]
+    running = [
+        node
+        for node in loop.body
+        if not isinstance(getattr(node, "value", None), ast.Constant) or hasattr(node, "targets")
+    ]
     return int((running or loop.body)[0].lineno)
 
 
@@ -148,7 +161,9 @@ class _Watcher:
         now = State(begun.state.roots)
         begun.state.restore()
         try:
-            self.report = _report(begun.turn(self.loss, self.lr), f"the first turn of the loop at line {begun.line}")
+            self.report = _report(
+                begun.turn(self.loss, self.lr), f"the first turn of the loop at line {begun.line}"
+            )
         except CannotTell as obstacle:
             if obstacle.args:
                 self.obstacle, self._deadlines[loop] = obstacle, time.perf_counter() + _PATIENCE
@@ -169,8 +184,13 @@ class _Stretches:
         self.best: tuple[_Begun, Turn] | None = None
         self.obstacle: CannotTell | None = None
         top = ast.parse("".join(linecache.getlines(file))).body
-        inner = [x.body for x in top if isinstance(x, ast.If) or getattr(x, "name", "") == "main"]
-        self._rests = {x.lineno: block[i:] for block in [top, *inner] for i, x in enumerate(block) if isinstance(x, ast.Assign)}
+        inner = [vars(x)["body"] for x in top if isinstance(x, ast.If) or getattr(x, "name", "") == "main"]
+        self._rests = {
+            x.lineno: block[i:]
+            for block in [top, *inner]
+            for i, x in enumerate(block)
+            if isinstance(x, ast.Assign)
+        }
 
     def on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         return self._on_line if frame.f_code.co_filename == self.file else None
@@ -202,7 +222,9 @@ def _begin(line: int, statements: list[Any], frame: FrameType) -> _Begun:
     for node in nodes:
         if isinstance(node, ast.AnnAssign):
             node.simple = 0  # or it could not be a global
-    function: Any = ast.parse(f"def turn():\n global {', '.join(stored | {'_'})}\n for _ in [0]: pass").body[0]
+    function: Any = ast.parse(f"def turn():\n global {', '.join(stored | {'_'})}\n for _ in [0]: pass").body[
+        0
+    ]
     once = function.body[1]
     once.target.id, once.body = "once", body
     once.iter.end_lineno += 1  # so that it is not taken for a header of the person's

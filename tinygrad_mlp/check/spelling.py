@@ -5,13 +5,19 @@ from typing import NamedTuple
 
 from tinygrad_mlp.explain.recorded import Path
 
-LOSS = re.compile(r"(?!d_?(loss|cost|L|J)|.*(grad|deriv|prime))(.*(loss|cost|mse|nll|entropy).*|J|L|objective)", re.I)
+LOSS = re.compile(
+    r"(?!d_?(loss|cost|L|J)|.*(grad|deriv|prime))(.*(loss|cost|mse|nll|entropy).*|J|L|objective)", re.I
+)
 DATA = re.compile(r"[xyt]s?|[xy]_\w+|inputs?|features|data|labels?|targets?", re.I)
-TARGET = re.compile(r"[yt]s?|y_?(true|train|batch|one_?hot)|.*(label|target|actual|expected|true|truth).*", re.I)
+TARGET = re.compile(
+    r"[yt]s?|y_?(true|train|batch|one_?hot)|.*(label|target|actual|expected|true|truth).*", re.I
+)
 OUTPUT = re.compile(r"y_?hat|.*(out|pred|prob|logit|score|guess).*|a(\d+|l)?|[op]", re.I)
 ACTIVATIONS = re.compile(r"[azh]_?\d*|y_?hat|(out|pred|prob|score|logit|acc|activ|cache).*", re.I)
 RATE = re.compile(r"lr|eta|alpha|step(_?size)?|l(earn(ing)?)?_?rate|rate", re.I)
-EPOCHS = re.compile(r"(n|num|nb|no|max|n_of)?_?(epoch|iter|iteration|step)s|(n|num|max)_?(epoch|iter)|epoch", re.I)
+EPOCHS = re.compile(
+    r"(n|num|nb|no|max|n_of)?_?(epoch|iter|iteration|step)s|(n|num|max)_?(epoch|iter)|epoch", re.I
+)
 CACHE = re.compile(r".*(cache|memory|saved|ctx|activations|intermediate).*", re.I)
 UPSTREAM = re.compile(r"d[^a].*|da(_.*|\d*|L)|.*(grad|delta|error|upstream|deriv|diff).*|g|gy", re.I)
 OPTIMISER_STATE = re.compile(r"[vms]_?([dwb].*)?|.*(veloc|moment|prev|old|mem|cache|acc).*", re.I)

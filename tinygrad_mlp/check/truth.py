@@ -1,4 +1,4 @@
-"""The true gradients at one point: by the tape where the forward can be recorded, by differences where not."""
+"""The true gradients at one point: by the tape if the forward can be recorded, by differences if not."""
 
 import dataclasses
 import traceback
@@ -14,7 +14,7 @@ from tinygrad_mlp.check.by_tape import ByTape
 from tinygrad_mlp.check.claims import Array, Claim, Gradients
 from tinygrad_mlp.check.diagnosis import diagnose
 from tinygrad_mlp.check.differences import Differences
-from tinygrad_mlp.check.pair import Pair, Point, in_float64, precision_of
+from tinygrad_mlp.check.pair import AS_GIVEN, Pair, Point, in_float64, precision_of
 from tinygrad_mlp.check.reading import Reading
 from tinygrad_mlp.check.recording import recorded
 from tinygrad_mlp.check.report import Cause, Report, Row
@@ -30,7 +30,7 @@ _NUDGE = 1e-6  # large enough to change how a result is rounded, and small enoug
 class Truth:
     """`claims` are those of the person's code as it stood when this was made."""
 
-    def __init__(self, pair: Pair, reading: Reading, point: Point = {}) -> None:
+    def __init__(self, pair: Pair, reading: Reading, point: Point = AS_GIVEN) -> None:
         self.pair, self.reading, self.point = pair, reading, point
         self.value = pair.value(point)
         self.claims = reading.claims(pair, point)
@@ -59,7 +59,9 @@ class Truth:
 
     @cached_property
     def _unguarded(self) -> Run | None:
-        return self.run and rounding.without_guards(self.run, rounding.HARMLESS_GUARD, rounding.GUARD_OF_A_LOG)
+        return self.run and rounding.without_guards(
+            self.run, rounding.HARMLESS_GUARD, rounding.GUARD_OF_A_LOG
+        )
 
     @cached_property
     def _on_the_tape(self) -> list[Gradients]:
@@ -137,8 +139,12 @@ class Truth:
         rough = [0.0] * len(claims)
         for _ in range(2 if self.precision.bits == 64 else 0):
             steps = {name: _NUDGE * x * rng.uniform(-1, 1, x.shape) for name, x in centre.items()}
-            points = [{**self.point, **{n: (x + k * steps[n])[()] for n, x in centre.items()}} for k in (1, -1)]
-            for i, (c, *sides) in enumerate(zip(claims, *(self.reading.claims(pair, p) for p in points), strict=True)):
+            points = [
+                {**self.point, **{n: (x + k * steps[n])[()] for n, x in centre.items()}} for k in (1, -1)
+            ]
+            for i, (c, *sides) in enumerate(
+                zip(claims, *(self.reading.claims(pair, p) for p in points), strict=True)
+            ):
                 rough[i] = max(rough[i], rounding.largest(sides[0].hand + sides[1].hand - 2 * c.hand))
         sizes = [rounding.largest(claim.hand) for claim in claims]
         return [
@@ -157,7 +163,9 @@ class Truth:
         diagnose(report, tape.claims, tape.reference, tape, seconds)
         if _needs_a_witness(report, claims, tape):
             witness, self.reference = self._by_differences(by_layer(claims), 0), tape.reference
-            overruled = notes.BETWEEN_SIDES in witness.notes and tape.kinks.count  # the tape judges those better
+            overruled = (
+                notes.BETWEEN_SIDES in witness.notes and tape.kinks.count
+            )  # the tape judges those better
             if witness.verdict not in ("fail", report.verdict) and not overruled:
                 witness.notes.append(notes.NOT_SETTLED)
                 return witness

@@ -1,7 +1,6 @@
-"""One turn of a training loop as the two functions: all of it is `hand`, and its way to the loss is `loss`."""
+"""One turn of a training loop as a pair: all of it is `hand`, and its way to the loss is `loss`."""
 
 import ast
-import itertools
 import re
 import sys
 from collections import Counter
@@ -15,7 +14,7 @@ import numpy as np
 
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.check.claims import is_numeric
-from tinygrad_mlp.check.pair import Pair, Point, as_numbers
+from tinygrad_mlp.check.pair import AS_GIVEN, Pair, Point, as_numbers
 from tinygrad_mlp.check.spelling import LOSS
 from tinygrad_mlp.check.updates import is_a_step, stepped
 from tinygrad_mlp.explain.recorded import holds_floats
@@ -29,9 +28,10 @@ _PLAINLY = re.compile(r"loss|cost|J|L|mse|objective|nll", re.I)
 _ERROR = re.compile(r"(?!d_?e|.*(grad|delta|hidden)).*err.*|E|sse", re.I)
 _ANOTHER = re.compile(r"val|test|smooth|best|prev|old|min_|last", re.I)
 _STEPPING = re.compile(r"update|step|descen|optim|sgd", re.I)
+_SHOWING = ("print", "str", "format", "round")
 _NO_LOSS = (
-    "The code from line {} updates weights, but no variable in it looks like their loss. Say what the loss is, "
-    'as in --loss "np.mean((out - y)**2)".'
+    "The code from line {} updates weights, but no variable in it looks like their loss. Say what that "
+    'is, as in --loss "np.mean((out - y)**2)".'
 )
 _BAD_LOSS = "In the code from line {}, `{}` never gives a number that depends on the weights that it updates."
 
@@ -41,10 +41,10 @@ class CannotTell(Exception):
 
 
 class _Moment(NamedTuple):
-    """Just after the `count`th run of a statement."""
+    """Just after the `number`th run of a statement."""
 
     statement: Statement
-    count: int
+    number: int
 
 
 class _Measured(Stop):
@@ -58,12 +58,15 @@ class Turn(Pair):
         super().__init__(step, step, (), lr, {step.__code__: unit})
         self._point: Point | None = None  # that of the run, while the loss is being measured
         self._counts: Counter[Statement] = Counter()
-        self._statements = [s for s in self.program.statements if not s.is_header and not isinstance(s.node, ast.Return)]
+        self._statements = [
+            s for s in self.program.statements if not s.is_header and not isinstance(s.node, ast.Return)
+        ]
         with self.borrowed():
             self.updates = self._find_updates()
             if not self.updates:
                 raise CannotTell
-            for self.expression in [loss] if loss else self._likely_losses():
+            for expression in [loss] if loss else self._likely_losses():
+                self.expression = expression
                 if self._measures():
                     return
         if any(np.size(self.start(name)) > 1 for name in self.updates) or loss:
@@ -84,7 +87,9 @@ class Turn(Pair):
         with listening(self.program, lambda assigned: heard.update({id(assigned.value): assigned})):
             self.run()
         idle = {n: [s] for n, (_, s) in stepped(self, heard).items() if not self.changed_at(n, self.outcome)}
-        moved = [name for name in self.held if self.changed_at(name, self.outcome) and not LOSS.fullmatch(name)]
+        moved = [
+            name for name in self.held if self.changed_at(name, self.outcome) and not LOSS.fullmatch(name)
+        ]
         last = {name: np.array(self.start(name)) for name in moved}
         changes: dict[Statement, list[tuple[str, Any, Any]]] = {}
         self._ran: dict[Statement, None] = {}
@@ -93,7 +98,9 @@ class Turn(Pair):
             self._ran.pop(statement, None)
             self._ran[statement] = None
             for name in moved:
-                if (path := self.changed_at(name, self.outcome, last)) and is_numeric(now := as_numbers_at(self.outcome, path)):
+                if (path := self.changed_at(name, self.outcome, last)) and is_numeric(
+                    now := as_numbers_at(self.outcome, path)
+                ):
                     changes.setdefault(statement, []).append((name, last[name], now))
                     last[name] = now
 
@@ -151,7 +158,8 @@ class Turn(Pair):
     def _last_moment(self) -> _Moment | None:
         counts: Counter[Statement] = Counter()
         moments: list[tuple[_Moment, Any]] = []
-        words, busy = set(re.findall(r"\w+", self.expression)), []
+        words = set(re.findall(r"\w+", self.expression))
+        busy: list[bool] = []
 
         def listener(statement: Statement, frame: FrameType) -> None:
             if busy:  # the expression calls the person's functions
@@ -172,7 +180,7 @@ class Turn(Pair):
             moments.pop()
         return moments[-1][0] if moments else None
 
-    def forward(self, point: Point = {}) -> tuple[Any, Any]:
+    def forward(self, point: Point = AS_GIVEN) -> tuple[Any, Any]:
         self.reset(point)
         self._counts.clear()
         self._point = {name: x.copy() if isinstance(x, Tensor) else x for name, x in point.items()}
@@ -248,10 +256,15 @@ def _losses_given(node: Any, pattern: re.Pattern[str]) -> Iterator[str]:
     value = getattr(node, "value", None)
     if isinstance(node, ast.Assign) and _is_named(node.targets[0], pattern):
         yield ast.unparse(node.value)
-    elif isinstance(value, ast.Call) and callee(value) == "append" and _is_named(vars(value.func)["value"], pattern):
+    elif (
+        isinstance(value, ast.Call)
+        and callee(value) == "append"
+        and _is_named(vars(value.func)["value"], pattern)
+    ):
         yield ast.unparse(value.args[0])
     elif isinstance(value, ast.Call) and callee(value) == "print":
         texts = [x.value for x in ast.walk(value) if isinstance(x, ast.Constant) and isinstance(x.value, str)]
-        if any(map(pattern.fullmatch, itertools.chain(*(re.findall(r"[A-Za-z]{2,}", text) for text in texts)))):
-            calls = (x for x in ast.walk(value) if isinstance(x, ast.Call | ast.BinOp) and "abs(" not in ast.unparse(x))
-            yield from (ast.unparse(x) for x in calls if callee(x) not in ("print", "str", "format", "round") if isinstance(x, ast.Call))
+        if any(map(pattern.fullmatch, re.findall(r"[A-Za-z]{2,}", " ".join(texts)))):
+            calls = [x for x in ast.walk(value) if isinstance(x, ast.Call) and callee(x) not in _SHOWING]
+            # A mean absolute error is printed to be looked at, and seldom differentiated.
+            yield from (text for text in map(ast.unparse, calls[:1]) if "abs(" not in text)

@@ -42,7 +42,9 @@ def claim_from(name: str, before: Any, after: Array, lr: float | None) -> Claim:
     return Claim(name, after, False)
 
 
-def fitted_step(claims: list[Claim], pairs: list[tuple[Array, Array]], likely: list[float]) -> tuple[float, float]:
+def fitted_step(
+    claims: list[Claim], pairs: list[tuple[Array, Array]], likely: list[float]
+) -> tuple[float, float]:
     """The size of step that makes most of the claims right, and its relative error.
 
     `pairs` holds each claim's numbers and the true ones. They are in backward order, since a mistake spoils
@@ -61,14 +63,16 @@ def fitted_step(claims: list[Claim], pairs: list[tuple[Array, Array]], likely: l
         # Most entries, as a few may sit on kinks.
         misfit = float(np.quantile(np.abs(hand - step * auto), 0.8)) / largest(hand)
         if step and misfit <= _NEARLY + error:
-            fits.append(_Fit(abs(step), max(error, min(misfit, _NEARLY)), np.count_nonzero(auto) > 1))
+            fits.append(_Fit(abs(step), max(error, min(misfit, _NEARLY)), bool(np.count_nonzero(auto) > 1)))
     # A single number fits any step, so it is heard only if nothing else speaks.
     telling = [fit for fit in fits if fit.is_telling] or (fits if len(fits) == len(guesses) else [])
     if not telling:
         return next(iter(likely), guesses[0] if guesses else 1.0), 0.0
 
     def alike(fit: _Fit) -> list[_Fit]:
-        return [other for other in fits if abs(other.step / fit.step - 1) <= 1e-9 + 4 * (fit.error + other.error)]
+        return [
+            other for other in fits if abs(other.step / fit.step - 1) <= 1e-9 + 4 * (fit.error + other.error)
+        ]
 
     best = max(telling, key=lambda fit: (len(alike(fit)), any(np.isclose(fit.step, likely, _NEARLY, 0))))
     sharpest = min(alike(best), key=lambda fit: (not fit.is_telling, fit.error))
@@ -82,8 +86,12 @@ def per_step(claim: Claim, step: float, error: float) -> Claim:
 
 def rates_in(pair: Pair) -> list[float]:
     """The numbers that the person's code calls a learning rate."""
-    named = [e.value for e in pair.entries.values() if RATE.fullmatch(str(e.path[-1])) and not np.ndim(e.value)]
-    parameters = [p for p in parameters_of(pair.hand) or () if RATE.fullmatch(p.name) and p.name not in pair.names]
+    named = [
+        e.value for e in pair.entries.values() if RATE.fullmatch(str(e.path[-1])) and not np.ndim(e.value)
+    ]
+    parameters = [
+        p for p in parameters_of(pair.hand) or () if RATE.fullmatch(p.name) and p.name not in pair.names
+    ]
     passed = [settings([p], None).get(p.name, p.default) for p in parameters]
     return [float(rate) for rate in [*passed, *named] if is_numeric(rate) and rate > 0]
 
@@ -116,14 +124,19 @@ def is_a_step(node: Any) -> bool:
     """Whether a statement is written as one: `W -= ...`, `W = W - ...` or `Ws = [W - ... for W in Ws]`."""
     if isinstance(node, ast.AugAssign):
         return True
-    targets, value = {ast.unparse(target) for target in getattr(node, "targets", ())}, getattr(node, "value", None)
+    targets, value = (
+        {ast.unparse(target) for target in getattr(node, "targets", ())},
+        getattr(node, "value", None),
+    )
     if isinstance(value, ast.ListComp):
         return any(ast.unparse(part) in targets for part in ast.walk(value.generators[0].iter))
-    return isinstance(value, ast.BinOp) and bool(targets & {ast.unparse(value.left), ast.unparse(value.right)})
+    return isinstance(value, ast.BinOp) and bool(
+        targets & {ast.unparse(value.left), ast.unparse(value.right)}
+    )
 
 
 def stepped(pair: Pair, assignments: Mapping[int, Assignment]) -> dict[str, tuple[Path, Statement]]:
-    """The entries that the last run gave a step, which may have been 0. Assignments are by their values' ids."""
+    """The entries that the last run gave a step, even of 0. Assignments go by their values' ids."""
     found = {}
     for name in pair.entries:
         for path in pair.paths(name):

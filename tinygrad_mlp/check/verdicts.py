@@ -21,8 +21,8 @@ class Reference:
     """The true gradients, and how far from them a right answer may lie.
 
     Each entry is allowed `relative` times the largest in its gradient, plus the claim's `noise`, its own
-    `slack` for rounding and its `leeway` at a kink. A further `doubt` is room in which the reference cannot tell right from
-    wrong.
+    `slack` for rounding and its `leeway` at a kink. A further `doubt` is room in which the reference cannot
+    tell right from wrong.
     """
 
     auto: Gradients
@@ -38,7 +38,9 @@ class Reference:
         # A gradient that is 0 throughout has no size of its own, and other algebra may leave rounding.
         scale = largest(self.auto[name]) or max(map(largest, self.auto.values()))
         floor = self.relative * scale + float(self.precision.tiny / self.precision.eps)
-        return np.asarray(floor + self.noise.get(name, 0.0) + self.slack.get(name, 0.0) + self.leeway.get(name, 0.0))
+        return np.asarray(
+            floor + self.noise.get(name, 0.0) + self.slack.get(name, 0.0) + self.leeway.get(name, 0.0)
+        )
 
     def agrees(self, claim: Claim, factor: int) -> bool:
         fits = claim.hand.shape == self.auto[claim.name].shape

@@ -40,7 +40,9 @@ def derive(f: Callable[..., Any], *args: Any, shortcut: bool = False) -> "Deriva
     dX = W.T @ dZ          # (3, 4)
     """
     structures = [tree.flatten(arg)[1] for arg in with_arrays(args)]
-    return Derivation(formulas_of(f, args, shortcut), dict(zip(argument_names(f, len(args)), structures, strict=True)))
+    return Derivation(
+        formulas_of(f, args, shortcut), dict(zip(argument_names(f, len(args)), structures, strict=True))
+    )
 
 
 class Derivation:
@@ -60,7 +62,12 @@ class Derivation:
 
         named = defaultdict(list)
         for name, node in nodes.items():
-            named[node].append((ours[name], None if (node is run.root and node.op) or node in traced.bypassed else gradients[name]))
+            named[node].append(
+                (
+                    ours[name],
+                    None if (node is run.root and node.op) or node in traced.bypassed else gradients[name],
+                )
+            )
         if run.root is not None and run.root not in named:
             named[run.root].append((fresh("loss"), None))
         pairs = zip(run.entries, traced.inputs, strict=True)
@@ -88,7 +95,9 @@ class Derivation:
         return self._source.summary()
 
 
-def _quantities(traced: Traced, named: Mapping[Node, list[tuple[str, str | None]]], hints: Mapping[Node, str]) -> Iterator[Quantity]:
+def _quantities(
+    traced: Traced, named: Mapping[Node, list[tuple[str, str | None]]], hints: Mapping[Node, str]
+) -> Iterator[Quantity]:
     for node in _reading_order(traced):
         value, gradient = traced.values[node], traced.gradients.get(node)
         if node not in named:

@@ -192,7 +192,9 @@ def record(f: Callable[..., Any], args: Sequence[Any], vary: Container[str] | No
 
 def with_their_names(run: Run) -> dict[Node, str]:
     """A name of its own for each record behind the result that a variable held: `A`, then `A_2`."""
-    taken = Counter({*run.named, *(entry.name for entry in run.entries), *(n.name for n in run.nodes if n.name)})
+    taken = Counter(
+        {*run.named, *(entry.name for entry in run.entries), *(n.name for n in run.nodes if n.name)}
+    )
     names = {}
     for node in run.nodes:
         if node.op is not None and not node.name and (origin := run.origins.get(node)):

@@ -79,7 +79,9 @@ def _one_hot(xp: Formulas, picking: Node, axis: tuple[int, ...]) -> Tensor | Non
     if table.ndim != 2 or len(indices) != 2 or len(axis) != 1:
         return None
     labels, examples = indices[axis[0]], indices[1 - axis[0]]
-    if labels.shape != examples.shape or not np.array_equal(examples._value, np.arange(table.shape[1 - axis[0]])):
+    if labels.shape != examples.shape or not np.array_equal(
+        examples._value, np.arange(table.shape[1 - axis[0]])
+    ):
         return None
     Y: Tensor = ops.one_hot(labels, classes=table.shape[axis[0]], dtype=table.dtype)
     return Y if axis[0] else Y.T

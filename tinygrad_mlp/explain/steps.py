@@ -132,7 +132,7 @@ def _known_functions(z: Node, result: Node) -> Iterator[tuple[Op, dict[str, Any]
 
 def _first_entries(z: Node) -> list[float]:
     """What the first entry of each known function of `z` is."""
-    results = [op.forward(z.out) for op in _ELEMENTWISE] + [_ELEMENTWISE[0].forward(-z.out)]
+    results = [op.forward(z.out) for op in _ELEMENTWISE] + [_ELEMENTWISE[0].forward(-value_of(z))]
     results += [op.forward(z.out, axis=axis) for op in _ALONG_AN_AXIS for axis in _axes(z)]
     results += [_LOGSUMEXP.forward(z.out, axis=axis, keepdims=False) for axis in _axes(z)]
     return [float(x.flat[0]) for x in results]
@@ -147,7 +147,7 @@ def _screen() -> Screen:
             return False
         if not result.shape and source.op is _MULTIPLY and any(map(_is_log, source.parents)):
             return True
-        x = result.out.item(0)
+        x = value_of(result).item(0)
         room = 1e-10 * (1 + abs(x))
         return any(abs(x - y) <= room or x == y for y in first_entries(source))
 
@@ -221,7 +221,9 @@ def rewritten(run: Run, step_for: Callable[[list[Region]], Step | None], screen:
 
     with np.errstate(all="ignore"):
         for node in nodes:
-            step = step_for([region for region in regions.ending_at(node, screen) if not splits_a_step(region)])
+            step = step_for(
+                [region for region in regions.ending_at(node, screen) if not splits_a_step(region)]
+            )
             if node.op is _GETITEM and len(node.parents) == 1 and not node.name:
                 # `exp(Z[i]) / exp(Z[i]).sum()` is a function of one row only if both are one record.
                 twin = slices.setdefault((node.parents[0], repr(node.params)), node)

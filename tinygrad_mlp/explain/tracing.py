@@ -96,7 +96,8 @@ def _settle_log(node: Node, symbols: Symbols) -> None:
     assert node.inputs is not None
     (literal, log_p), probabilities, smallest = node.parents, node.inputs[0], _SMALLEST_LITERAL
     if literal is not None and literal.op is ops.where_op and literal.inputs:  # 1 - p, taken for 0 near 0
-        literal, probabilities, smallest = literal.parents[2], literal.inputs[2], _SMALLEST_COMPLEMENT
+        probabilities, smallest = literal.inputs[2], _SMALLEST_COMPLEMENT
+        literal = literal.parents[2]
     p = literal
     while p is not None and not p.name and p.op in (ops.getitem_op, ops.subtract):
         p = p.parents[p.op is ops.subtract]

@@ -131,7 +131,7 @@ def check_layer(
 ) -> None:
     """Search for inputs and parameters on which `compare_layer` fails. The rest is as for `check_gradients`.
 
-    In place of the two functions, give a class whose objects have `forward` and `backward`, and a `signature`.
+    In place of the two functions, give a class with `forward` and `backward`, and a `signature`.
     Sizes that its constructor takes are searched too, and the signature may use their names.
 
     >>> class Scale:
@@ -147,7 +147,9 @@ def check_layer(
     """
     __tracebackhide__ = True
     if backward is not None:
-        cases = _cases(_Case(Layer, (forward, backward), inputs, checked_rate(lr), {}), signature, _within(domain))
+        cases = _cases(
+            _Case(Layer, (forward, backward), inputs, checked_rate(lr), {}), signature, _within(domain)
+        )
     elif signature is None:
         raise TypeError('With a class, give the shapes of its inputs as a signature, such as "(m,n_in)".')
     else:
@@ -188,7 +190,9 @@ def _with_held(values: Values) -> Callable[[_Case], st.SearchStrategy[_Case]]:
     def draw(case: _Case) -> st.SearchStrategy[_Case]:
         if (key := tuple(map(id, case.functions))) not in known:
             try:
-                known[key] = {name: shape for name, shape in case.checked().items() if name in case.pair().held}
+                known[key] = {
+                    name: shape for name, shape in case.checked().items() if name in case.pair().held
+                }
             except Exception:  # the search will come upon it, and tell
                 return st.just(case)
         held = st.fixed_dictionaries({name: values(shape) for name, shape in known[key].items()})
@@ -208,7 +212,7 @@ def _layers(make: Function, signature: str, lr: float | None, values: Values) ->
             layer = make(*sizes)
         finally:
             state.restore()
-        return getattr(layer, "forward", layer), layer.backward
+        return layer.forward if hasattr(layer, "forward") else layer, layer.backward
 
     @st.composite
     def case(draw: st.DrawFn) -> _Case:

@@ -66,7 +66,9 @@ class Search:
         try:
             report = examine(pair, seconds=0)
             if report.verdict == "fail" and max(row.error for row in report.rows) <= HARMLESS_ERROR:
-                report = examine(pair, SEARCH_SECONDS, mending=False)  # only the diagnosis can tell whether so little is harmless
+                report = examine(
+                    pair, SEARCH_SECONDS, mending=False
+                )  # only the diagnosis can tell whether so little is harmless
         except Exception:  # shown in the message, once the inputs have shrunk
             return "raised"
         if report.verdict == "inconclusive":

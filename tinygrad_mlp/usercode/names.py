@@ -35,7 +35,7 @@ def _assigned(statement: Statement, name: str, value: Any) -> None:
 
 def _stored(statement: Statement, name: str, container: Any, key: Any) -> None:
     if isinstance(container, list | dict) and isinstance(key, int | str):
-        _assigned(statement, key if isinstance(key, str) else f"{name}[{key}]", container[key])
+        _assigned(statement, key if isinstance(key, str) else f"{name}[{key}]", container[key])  # type: ignore[index]
     else:
         _assigned(statement, name, container)
 
@@ -54,7 +54,11 @@ def _reports(statement: Statement, target: Any) -> Iterator[ast.expr]:
     if name := getattr(holder, "id", None) or getattr(holder, "attr", None):
         read = _loaded(target)
         where = [embedded(statement), ast.Constant(name)]
-        yield call(_assigned, *where, read) if holder is target else call(_stored, *where, read.value, read.slice)
+        yield (
+            call(_assigned, *where, read)
+            if holder is target
+            else call(_stored, *where, read.value, read.slice)
+        )
 
 
 def telling_names(statement: Statement, tree: Any) -> ast.stmt:
@@ -75,9 +79,11 @@ def listening(program: Program, listener: Listener, rewrite: Rewrite = telling_n
 
 
 def returned_names(program: Program, f: Any, count: int) -> list[str]:
-    """The variables in the last `return a, b, c` of `f` that has `count` items; "" for an item that is none."""
+    """The variables in the last `return a, b, c` of `f` with `count` items; "" for an item that is none."""
     f = getattr(f, "__func__", f)
-    nodes = [s.node for unit, functions in program.functions.items() if f in functions for s in unit.statements]
+    nodes = [
+        s.node for unit, functions in program.functions.items() if f in functions for s in unit.statements
+    ]
     returns = [getattr(node.value, "elts", ()) for node in nodes if isinstance(node, ast.Return)]
     items = next((items for items in returns[::-1] if len(items) == count), ())
     return [getattr(item, "id", None) or getattr(item, "attr", "") for item in items]

@@ -206,7 +206,9 @@ class Unit:
 
     @lru_cache(maxsize=256)  # noqa: B019  (units are cached for as long)
     def rewritten(self, rewrite: Rewrite) -> CodeType:
-        return self.compiled({statement: rewrite(statement, statement.parsed()) for statement in self.statements})
+        return self.compiled(
+            {statement: rewrite(statement, statement.parsed()) for statement in self.statements}
+        )
 
 
 def _is_comment(node: ast.stmt) -> bool:
@@ -222,10 +224,9 @@ def _around(body: list[Any]) -> ast.stmt:
 
 def _located(new: Any, old: Any) -> Any:
     """So that a traceback through a copy shows the person's line."""
+    place = {"lineno": old.lineno, "end_lineno": old.lineno, "col_offset": 0, "end_col_offset": 0}
     for node in ast.walk(new):
-        if "lineno" in node._attributes:
-            node.lineno = node.end_lineno = old.lineno
-            node.col_offset = node.end_col_offset = 0
+        vars(node).update(place)
     return new
 
 
@@ -235,7 +236,9 @@ def _module_around(function: Any, body: list[Any], free: list[str], owner: str) 
     Those are made without the class's first underscores, which here keep it from hiding the real one.
     """
     declared = f"nonlocal {', '.join(free)}" if free else "pass"
-    module = ast.parse(f"def _({', '.join(free)}):\n class _____{owner}:\n  def _():\n   {declared}\n   if 1: pass")
+    module = ast.parse(
+        f"def _({', '.join(free)}):\n class _____{owner}:\n  def _():\n   {declared}\n   if 1: pass"
+    )
     inner = vars(vars(module.body[0])["body"][0])["body"][0]
     inner.args, inner.body[1].body = function.args, body
     inner.args.defaults, inner.args.kw_defaults = [], [None] * len(inner.args.kwonlyargs)
@@ -248,9 +251,14 @@ def _module_around(function: Any, body: list[Any], free: list[str], owner: str) 
 
 def _steps(code: CodeType, ignored: set[int]) -> list[Any]:
     """The names, numbers and operators of compiled code, to tell whether a file still says what was run."""
-    steps = []
+    steps: list[Any] = []
     for i in dis.get_instructions(code):
-        if i.opcode in _TELLING and i.argval is not None and i.positions and i.positions.lineno not in ignored:
+        if (
+            i.opcode in _TELLING
+            and i.argval is not None
+            and i.positions
+            and i.positions.lineno not in ignored
+        ):
             steps += _steps(i.argval, ignored) if isinstance(i.argval, CodeType) else [repr(i.argval)]
     return steps
 
@@ -321,7 +329,11 @@ class Program:
     @contextmanager
     def installed(self) -> Iterator[None]:
         """Run the copies in place of the functions. A function is shared, so one thread does at a time."""
-        with _ONE_AT_A_TIME, self._running({unit: unit.code for unit in self.functions}), self.changed(self.added):
+        with (
+            _ONE_AT_A_TIME,
+            self._running({unit: unit.code for unit in self.functions}),
+            self.changed(self.added),
+        ):
             yield
 
     @contextmanager

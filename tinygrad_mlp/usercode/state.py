@@ -150,7 +150,9 @@ def _put(holder: Any, key: Any, value: Any) -> None:
 
 def _refill(holder: Any, saved: dict[Any, Any]) -> None:
     # A changed copy of a function may name other globals, which are not new for that.
-    now = {key: _variable(holder, key) for key in saved} if isinstance(holder, FunctionType) else parts(holder)
+    now = (
+        {key: _variable(holder, key) for key in saved} if isinstance(holder, FunctionType) else parts(holder)
+    )
     if isinstance(holder, dict | list | deque) and list(now) != list(saved):
         holder.clear()
         holder.update(saved) if isinstance(holder, dict) else holder.extend(saved.values())

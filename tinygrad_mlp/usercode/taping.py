@@ -5,7 +5,6 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from types import CodeType
 from typing import Any
@@ -14,9 +13,8 @@ import numpy as np
 
 from tinygrad_mlp import numpy as recording_numpy
 from tinygrad_mlp.autograd import ops, tree
-from tinygrad_mlp.autograd.core.tape import Node
-from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
-from tinygrad_mlp.usercode.names import Assignment, listening, telling_names
+from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.usercode.names import listening, telling_names
 from tinygrad_mlp.usercode.origins import Taped
 from tinygrad_mlp.usercode.source import Program, Statement, call, unboxed
 
@@ -63,7 +61,9 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
     np.float64: partial(recording_numpy.asarray, dtype=np.float64),
     np.float32: partial(recording_numpy.asarray, dtype=np.float32),
     copy.copy: lambda x: x.copy(),
-    copy.deepcopy: partial(tree.map_leaves, lambda x: x.copy() if isinstance(x, Tensor) else copy.deepcopy(x)),
+    copy.deepcopy: partial(
+        tree.map_leaves, lambda x: x.copy() if isinstance(x, Tensor) else copy.deepcopy(x)
+    ),
     isinstance: _is_instance,
     np.isscalar: lambda x: np.isscalar(x._value if isinstance(x, Tensor) else x),
 }
@@ -117,7 +117,9 @@ def _on_the_tape(statement: Statement, code: Any) -> ast.stmt:
     if getattr(called, "attr", "") == "resize" and not statement.is_header:  # a Tensor's shape is for life
         array, resizing = ast.unparse(vars(called)["value"]), code.value
         code = statement.parsed(f"{array} = _({array})")
-        code.value = ast.Call(vars(call(_resized))["func"], [*code.value.args, *resizing.args], resizing.keywords)
+        code.value = ast.Call(
+            vars(call(_resized))["func"], [*code.value.args, *resizing.args], resizing.keywords
+        )
     code.value = _StandingIn().visit(code.value)
     return telling_names(statement, code)
 

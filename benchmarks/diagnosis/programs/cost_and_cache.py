@@ -32,4 +32,6 @@ def backpropagate(X, Y, cache):
 def check(tm, rng):
     shapes = {"W1": (5, 3), "b1": (5, 1), "W2": (1, 5), "b2": (1, 1)}
     parameters = {name: 0.5 * rng.normal(size=shape) for name, shape in shapes.items()}
-    return tm.compare(propagate, backpropagate, rng.normal(size=(3, 7)), rng.integers(2, size=(1, 7)), parameters)
+    return tm.compare(
+        propagate, backpropagate, rng.normal(size=(3, 7)), rng.integers(2, size=(1, 7)), parameters
+    )

@@ -50,7 +50,11 @@ class Names:
             return next(same, f"an array of shape {np.shape(x)}" if np.ndim(x) else f"{x:.6g}")
         node = self.here(x)
         origin = self.backward.run.origins.get(node)
-        if node not in self.given and origin and origin.name not in [*self.given.values(), *self.letters.values()]:
+        if (
+            node not in self.given
+            and origin
+            and origin.name not in [*self.given.values(), *self.letters.values()]
+        ):
             self.letters[node] = origin.name
             self._explained.add(node)
         if node not in self.given and node not in self.letters:

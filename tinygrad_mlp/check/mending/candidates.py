@@ -13,9 +13,11 @@ import numpy as np
 
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.diagnosis.factors import best_factor
-from tinygrad_mlp.check.mending.edits import ROUNDS, SIGNS, Change, Hole, holes, other_variable
-from tinygrad_mlp.check.mending.parentheses import held, runnable
+from tinygrad_mlp.check.mending.edits import ROUNDS
+from tinygrad_mlp.check.mending.holes import SIGNS, Change, Hole, holes
 from tinygrad_mlp.check.mending.judge import Judge
+from tinygrad_mlp.check.mending.parentheses import held, runnable
+from tinygrad_mlp.check.mending.repairs import other_variable
 from tinygrad_mlp.check.mending.scope import Scope, numbers_of
 from tinygrad_mlp.check.mending.sites import Site, watched
 from tinygrad_mlp.check.mending.suspects import Suspect
@@ -52,7 +54,7 @@ def candidates(suspect: Suspect, round_: int, judge: Judge, seconds: float) -> l
             return value
         scope = Scope(sys._getframe(1), site.statement.unit, judge.pair.program)
         for edit in _Screen(suspect, scope, judge, value).edits(round_):
-            found.append(edit)  # noqa: PERF402  (so that those found are kept when time is up)
+            found.append(edit)  # one by one, so that they are kept when time is up
         raise Stop
 
     with suppress(Stop), Clock.limited(seconds), judge.pair.program.changed(watched({site: visit})):
@@ -86,9 +88,17 @@ class _Screen:
             except Exception:  # the person could not have run that either
                 continue
             edit = self._edit(hole, change, new)
-            if change.number is not None and hole.value is not None and change.number == hole.value.item() + 1:
+            if (
+                change.number is not None
+                and hole.value is not None
+                and change.number == hole.value.item() + 1
+            ):
                 edit = replace(edit, constant=(text[:a], hole.value.item(), text[b:]))
-            if weighed := edit if self.old is None or self.site.is_written_into else self._weighed(edit, value):
+            if (
+                weighed := edit
+                if self.old is None or self.site.is_written_into
+                else self._weighed(edit, value)
+            ):
                 yield weighed
 
     def _edit(self, hole: Hole, change: Change, text: str) -> Edit:
@@ -97,7 +107,13 @@ class _Screen:
         # Where a value is only handed on, as in `return dW`, people mend it at the line that made it.
         is_handed_on = isinstance(self.site.node, ast.Name) and change.kind != "wrong-operand"
         is_handed_on |= is_a_step(self.site.tree) and change.kind == "shape"
-        return Edit(self.site.statement, text, change.cost + 0.3 * is_handed_on + 0.5 * self.site.is_written_into, kind, words)
+        return Edit(
+            self.site.statement,
+            text,
+            change.cost + 0.3 * is_handed_on + 0.5 * self.site.is_written_into,
+            kind,
+            words,
+        )
 
     def _weighed(self, edit: Edit, value: Array | None) -> Edit | None:
         old, cost = self.old, edit.cost
@@ -132,8 +148,16 @@ def _kind(hole: Hole, change: Change) -> str:
         return change.kind
     around, operator = (hole.above.text, hole.above.operator) if hole.above else ("", None)
     if added := re.search(r"lacks the \w+ `(.*)`", change.words):
-        return "activation" if hole.in_a_slope and (hole.above or added[1] in hole.text) and operator not in (ast.Mult, ast.Div) else change.kind
-    is_complemented = hole.operator and re.search(rf"1(\.0?)? ?- ?{re.escape(hole.site.source(hole.node.right))}\b", around)
+        return (
+            "activation"
+            if hole.in_a_slope
+            and (hole.above or added[1] in hole.text)
+            and operator not in (ast.Mult, ast.Div)
+            else change.kind
+        )
+    is_complemented = hole.operator and re.search(
+        rf"1(\.0?)? ?- ?{re.escape(hole.site.source(hole.node.right))}\b", around
+    )
     if hole.in_a_slope or is_complemented or (change.number == 1 and operator is ast.Sub):
         return "activation"
     if operator not in (ast.Mult, ast.Div) or hole.value is None or hole.value.ndim:
@@ -164,7 +188,9 @@ def _of_the_statement(site: Site) -> Iterator[Edit]:
     name, gap = site.source(target), slice(site.span(target)[1], site.span(tree.value)[0])
     was = SIGNS.get(type(getattr(tree, "op", None)), "") + "="  # type: ignore[arg-type]
     for sign in ("=", "+=", "-=", "*=", "/=") if not isinstance(target, ast.Tuple) else ():
-        kind = {"+=-=": "sign", "-=+=": "sign", "*=/=": "scale", "/=*=": "scale"}.get(was + sign, "missing-path")
+        kind = {"+=-=": "sign", "-=+=": "sign", "*=/=": "scale", "/=*=": "scale"}.get(
+            was + sign, "missing-path"
+        )
         words = f"`{name}` is overwritten with `=` where `{sign}` belongs" if was == "=" else None
         new = text[: gap.start] + text[gap].replace(was, sign, 1) + text[gap.stop :]
         if sign != was:
@@ -176,10 +202,15 @@ def _of_the_statement(site: Site) -> Iterator[Edit]:
         yield Edit(statement, new, 1.3, "wrong-operand", f"`{text[i:j]}` and `{text[k:l]}` change places")
     if columns := re.search(r"\[(?::,\s*)?(\w+)\]$", name):
         new = f"{name[: columns.start()]}[range(len({columns[1]})), {columns[1]}]{text[gap.start :]}"
-        yield Edit(statement, new, 1.3, "wrong-operand", f"`{name}` picks more than one entry for each example")
+        yield Edit(
+            statement, new, 1.3, "wrong-operand", f"`{name}` picks more than one entry for each example"
+        )
     if was == "+=" and isinstance(target, ast.Subscript) and ":" not in name:
-        new = f"np.add.at({site.source(target.value)}, {held(site.source(target.slice))}, {site.source(tree.value)})"
-        yield Edit(statement, new, 1.4, "missing-path", "an index that occurs twice gets only one share from `+=`")
+        parts = site.source(target.value), held(site.source(target.slice)), site.source(tree.value)
+        new = f"np.add.at({', '.join(parts)})"
+        yield Edit(
+            statement, new, 1.4, "missing-path", "an index that occurs twice gets only one share from `+=`"
+        )
     if was != "=" or name in site.source(tree.value) or isinstance(target, ast.Subscript):
         kind = "scale" if was in ("*=", "/=") else "missing-path"
         yield Edit(statement, "pass", 1.35, kind, f"the step `{text}` does not belong")

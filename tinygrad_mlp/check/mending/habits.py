@@ -50,7 +50,11 @@ def _assigned(node: ast.AST) -> set[str]:
 def _echoes(text: str) -> bool:
     target, _, value = text.partition("=")
     words = [re.findall(r"[A-Za-z]+\d*", side.replace("self", "")) for side in (target, value)]
-    return bool(words[0]) and "(" not in value and any(word in (words[0][0], f"d{words[0][0]}") for word in words[1])
+    return (
+        bool(words[0])
+        and "(" not in value
+        and any(word in (words[0][0], f"d{words[0][0]}") for word in words[1])
+    )
 
 
 def _read(text: str) -> set[str]:
@@ -61,5 +65,7 @@ def _read(text: str) -> set[str]:
 def _form(text: str) -> str:
     """A statement without its variables' names, or the order of its parts."""
     without_names = re.sub(r"\[[^\[\]:,<>]*\]|\b(self\.)?(?!T\b|axis|keepdims)[A-Za-z_]\w*\b(?!\()", "", text)
-    without_names = re.sub(r"\d*\.\d+(e-?\d+)?|\d+e-?\d+", "", re.sub(r"(\d)\.0?\b(?!\d)", r"\1", without_names))
+    without_names = re.sub(
+        r"\d*\.\d+(e-?\d+)?|\d+e-?\d+", "", re.sub(r"(\d)\.0?\b(?!\d)", r"\1", without_names)
+    )
     return "".join(sorted(re.sub(r"[\s()\x02\x03]", "", without_names)))

@@ -32,7 +32,7 @@ class Match(NamedTuple):
 
 
 class Judge:
-    """Judges at a random point, where a wrong edit is least likely to pass, unless the mistake hides there."""
+    """Judges at a random point, where a wrong edit seldom passes, unless the mistake hides there."""
 
     def __init__(self, given: Truth) -> None:
         self.pair, self.reading = given.pair, given.reading
@@ -79,7 +79,7 @@ class Judge:
         return 3 + misshapen + bool(largest(hand - auto) > 0.03 * largest(auto) or np.isnan(t))
 
     def oddness_of_the_step(self, claims: list[Claim]) -> float:
-        """A cost for how far a fitted step is from any learning rate in the code. Small steps are likelier."""
+        """A cost for how far a fitted step is from any rate in the code. Small steps are likelier."""
         if not self.reading.fits_the_step(self.pair):
             return 0
         step = self.truth.fitted_step(claims)[0]
@@ -105,12 +105,16 @@ class Judge:
             found = list(self.truth.gradients(self.truth.claims)[0].values())
         else:
             found = list(Backward(run, []).pull({}, run.nodes).values())
-        by_size = defaultdict(list)
+        by_size: dict[int, list[Array]] = defaultdict(list)
         for g in found:
             if g.size > 1 and np.ptp(g) > 0:
-                by_size[g.size] += [g.ravel(), g.T.ravel()] if sum(n > 1 for n in g.shape) > 1 else [g.ravel()]
+                by_size[g.size] += (
+                    [g.ravel(), g.T.ravel()] if sum(n > 1 for n in g.shape) > 1 else [g.ravel()]
+                )
         lengths = {size: np.linalg.norm(rows, axis=1) for size, rows in by_size.items()}
-        return {size: (np.array(rows) / lengths[size][:, None], lengths[size]) for size, rows in by_size.items()}
+        return {
+            size: (np.array(rows) / lengths[size][:, None], lengths[size]) for size, rows in by_size.items()
+        }
 
     def match(self, x: Array) -> Match | None:
         """The true gradient, of a parameter or of any step of the forward, that `x` is a multiple of."""

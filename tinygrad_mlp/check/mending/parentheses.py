@@ -1,4 +1,4 @@
-"""Edits are spliced in with parentheses around every part. Those that change nothing are dropped at the end."""
+"""Edits are spliced in with parentheses around every part. The needless ones are dropped at the end."""
 
 import ast
 
@@ -20,7 +20,9 @@ def tidy(text: str) -> str:
         end = text.index(CLOSE, start)
         before, inner, after = text[:start], text[start + 1 : end], text[end + 1 :]
         # Those of the person may have become needless too, as in `g * (1 - a)` without its `1 -`.
-        options = [(before[:-1] + inner + after[1:])] * (before[-1:] + after[:1] == "()" and inner.isidentifier())
+        options = [(before[:-1] + inner + after[1:])] * (
+            before[-1:] + after[:1] == "()" and inner.isidentifier()
+        )
         options += [before + inner + after, f"{before}({inner}){after}"]
         text = next(option for option in options if _meaning(option) == meaning)
     return text

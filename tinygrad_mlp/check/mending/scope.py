@@ -106,7 +106,9 @@ class Scope:
     @cached_property
     def counts(self) -> dict[str, float]:
         """Spellings of what could be the `m` of a 1/m, the likeliest for each number."""
-        named = {text: x for text, x in self.scalars.items() if _COUNT.fullmatch(text) and "shape" not in text}
+        named = {
+            text: x for text, x in self.scalars.items() if _COUNT.fullmatch(text) and "shape" not in text
+        }
         plain = {text: x for text, x in self.arrays.items() if "[" not in text}
         sides = {f"{text}.shape[{i}]": n for text, x in plain.items() for i, n in enumerate(x.shape)}
         sizes = {f"{text}.size": x.size for text, x in plain.items()}
@@ -127,7 +129,9 @@ class Scope:
     def differences(self) -> dict[str, Array]:
         """Those that the function spells out somewhere, such as `(out - y)`."""
         nodes = [x for x in self.nodes if isinstance(x, ast.BinOp) and isinstance(x.op, ast.Sub)]
-        texts = [f"({ast.unparse(x)})" for x in nodes if not any(isinstance(y, ast.Call) for y in ast.walk(x))]
+        texts = [
+            f"({ast.unparse(x)})" for x in nodes if not any(isinstance(y, ast.Call) for y in ast.walk(x))
+        ]
         return {text: x for text in texts if (x := self.numbers(text)) is not None}
 
     @cached_property
@@ -135,7 +139,9 @@ class Scope:
         """The small numbers that the code holds, one of which may be a leaky relu's slope."""
         nodes = [node for statement in self.program.statements for node in ast.walk(statement.node)]
         written = [x.value for x in nodes if isinstance(x, ast.Constant) and type(x.value) is float]
-        return [text for text, x in (self.scalars | {repr(x): x for x in written}).items() if 0.001 <= x <= 0.3][:4]
+        return [
+            text for text, x in (self.scalars | {repr(x): x for x in written}).items() if 0.001 <= x <= 0.3
+        ][:4]
 
     @cached_property
     def functions(self) -> dict[str, list[inspect.Parameter]]:
@@ -186,4 +192,6 @@ def _is_formula(unit: Unit) -> bool:
     return returns and own_calls and plain and not stores and len(unit.statements) <= 8
 
 
-ACTIVATION = re.compile(r"sig|tanh|relu|elu|logistic|softplus|activ|nonlin|prime|deriv|transfer", re.IGNORECASE)
+ACTIVATION = re.compile(
+    r"sig|tanh|relu|elu|logistic|softplus|activ|nonlin|prime|deriv|transfer", re.IGNORECASE
+)

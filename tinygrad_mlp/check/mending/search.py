@@ -4,12 +4,9 @@ An edit that mends only some of them is kept in mind, and the search goes on fro
 that are likelier than two have failed.
 """
 
-import ast
 import heapq
 import itertools
-import re
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -19,10 +16,11 @@ import numpy as np
 from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.diagnosis.factors import best_factor, simple_fraction
 from tinygrad_mlp.check.mending.candidates import Edit, candidates
-from tinygrad_mlp.check.mending.edits import ROUNDS, like
-from tinygrad_mlp.check.mending.parentheses import held, tidy
+from tinygrad_mlp.check.mending.edits import ROUNDS
 from tinygrad_mlp.check.mending.habits import Habits
 from tinygrad_mlp.check.mending.judge import Judge, Marks
+from tinygrad_mlp.check.mending.parentheses import held, tidy
+from tinygrad_mlp.check.mending.repairs import like
 from tinygrad_mlp.check.mending.suspects import Suspect, executed, trace
 
 _MOST_EDITS = 8
@@ -88,13 +86,15 @@ class Search:
             return
         self.suspects.append(suspect)
         doubt = 0.2 if feeds is None else 0.6 * bool(feeds - self.wrong) + 0.8 * bool(self.wrong - feeds)
-        doubt = 0 if feeds and self._step_is_open(feeds) and feeds == self.marks.keys() - self.wrong else doubt
+        doubt = (
+            0 if feeds and self._step_is_open(feeds) and feeds == self.marks.keys() - self.wrong else doubt
+        )
         for round_, (least, _) in enumerate(ROUNDS[: 1 if suspect.feeds_the_loss else None]):
             cleared = 0.5 * suspect.is_cleared * round_
             self._push(doubt + 0.5 * least + cleared, partial(self._propose, suspect, round_, doubt))
 
     def _step_is_open(self, feeds: frozenset[str]) -> bool:
-        """With a fitted step, those that are right and those that are off by a factor may be the other way."""
+        """With a fitted step, the right ones and those that are off by a factor may change places."""
         only_factors = set(self.marks.values()) <= {0, 1}
         return bool(feeds) and only_factors and self.judge.reading.fits_the_step(self.judge.pair)
 
@@ -122,7 +122,9 @@ class Search:
                 marks = claims and judge.attempt(partial(judge.marks, claims))
                 if claims and marks and not any(marks.values()):
                     edit = replace(edit, cost=edit.cost + judge.oddness_of_the_step(claims))
-                    return [self._as_it_shows(edit, marks)] if edit.cost < self._bar and judge.passes() else None
+                    return (
+                        [self._as_it_shows(edit, marks)] if edit.cost < self._bar and judge.passes() else None
+                    )
         except SyntaxError:
             return None
         if claims and marks and not self._best:
@@ -152,18 +154,31 @@ class Search:
                 right = old + best_factor(autos[was.name] - was.hand, now.hand - was.hand)
                 if (right := simple_fraction(right) or np.nan) == round(right, 4):
                     words = f"`{old}` was written where `{like(old, right)}` belongs"
-                    fitted = replace(edit, text=before + held(like(old, right)) + after, words=words, constant=None)
+                    fitted = replace(
+                        edit, text=before + held(like(old, right)) + after, words=words, constant=None
+                    )
                     self._push(edit.cost, partial(self._try, suspect, fitted))
                 return
 
     def _keep_in_mind(self, suspect: Suspect, edit: Edit, marks: Marks) -> None:
         gain = sum(self.marks.values()) - sum(marks.values())
-        spoils = any(faults > max(2, self.marks[name]) and self.marks[name] < 3 for name, faults in marks.items())
-        if spoils or edit.cost > _DEAREST_OF_SEVERAL or len(self.earlier) + 1 >= _MOST_EDITS or (gain <= 0 and not (gain == 0 and edit.is_promising)):
+        spoils = any(
+            faults > max(2, self.marks[name]) and self.marks[name] < 3 for name, faults in marks.items()
+        )
+        if (
+            spoils
+            or edit.cost > _DEAREST_OF_SEVERAL
+            or len(self.earlier) + 1 >= _MOST_EDITS
+            or (gain <= 0 and not (gain == 0 and edit.is_promising))
+        ):
             return
         has_a_rival = any(s.feeds and s.feeds >= self.wrong and not s.feeds_the_loss for s in self.suspects)
         is_all_it_can = suspect.feeds is not None and not any(marks.get(name) for name in suspect.feeds)
-        another = _ANOTHER_EDIT * (has_a_rival or not is_all_it_can) * (0.3 if self.earlier else 1)
+        another = (
+            _ANOTHER_EDIT
+            * (has_a_rival or not is_all_it_can)
+            * (0.3 if self.earlier else 0.6 if edit.is_promising else 1)
+        )
         self._push(edit.cost + another + (gain == 0) - 0.02 * gain, partial(self._go_on_from, edit, marks))
 
     def _go_on_from(self, edit: Edit, marks: Marks) -> Found:

@@ -53,7 +53,9 @@ def sites_of(program: Program, statement: Statement) -> list[Site]:
     """None is an argument of a call that is not known only to compute."""
     text, tree = program.text(statement), program.parsed(statement)
     nodes, own = _expressions(statement, tree), {unit.name for unit in program.functions}
-    calls = [x for x in ast.walk(tree) if isinstance(x, ast.Call) and not only_computes(x) and callee(x) not in own]
+    calls = [
+        x for x in ast.walk(tree) if isinstance(x, ast.Call) and not only_computes(x) and callee(x) not in own
+    ]
     unknown = {part for x in calls for argument in [*x.args, *x.keywords] for part in ast.walk(argument)}
     return [Site(statement, text, tree, node, i) for i, node in enumerate(nodes) if node not in unknown]
 

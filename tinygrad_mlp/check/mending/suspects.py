@@ -63,15 +63,25 @@ def trace(suspect: Suspect, judge: Judge, hands: dict[str, Array]) -> None:
     nudged = []
 
     def nudge(value: Any) -> Any:
-        if (x := numbers_of(value)) is None or (x.dtype.kind in "iu" and not x.ndim and not suspect.site.is_value):
+        if (x := numbers_of(value)) is None or (
+            x.dtype.kind in "iu" and not x.ndim and not suspect.site.is_value
+        ):
             return value
         nudged.append(True)
         if x.dtype == bool:
             return not value if isinstance(value, bool) else ~value
-        if x.dtype.kind == "f" and isinstance(value, np.ndarray):  # unevenly, or a maximum would stay where it is
-            return value + (float(np.abs(x).max(initial=0)) or 1) * np.sin(np.arange(1, x.size + 1) * 2.4).reshape(x.shape).astype(x.dtype)
+        if x.dtype.kind == "f" and isinstance(
+            value, np.ndarray
+        ):  # unevenly, or a maximum would stay where it is
+            return value + (float(np.abs(x).max(initial=0)) or 1) * np.sin(
+                np.arange(1, x.size + 1) * 2.4
+            ).reshape(x.shape).astype(x.dtype)
         if x.dtype.kind == "f" or suspect.site.is_value:
-            return value + 1 if x.dtype.kind != "f" else value * 1.25 + 0.125 * (float(np.abs(x).max(initial=0)) or 1)
+            return (
+                value + 1
+                if x.dtype.kind != "f"
+                else value * 1.25 + 0.125 * (float(np.abs(x).max(initial=0)) or 1)
+            )
         return np.roll(value, 1)
 
     with judge.pair.program.changed(watched({suspect.site: nudge})):

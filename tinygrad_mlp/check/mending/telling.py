@@ -2,13 +2,12 @@
 
 import ast
 import re
-import time
 import warnings
 
 from tinygrad_mlp.check import notes
 from tinygrad_mlp.check.mending.candidates import Edit
-from tinygrad_mlp.check.mending.parentheses import tidy
 from tinygrad_mlp.check.mending.judge import Judge
+from tinygrad_mlp.check.mending.parentheses import tidy
 from tinygrad_mlp.check.mending.search import Search
 from tinygrad_mlp.check.mending.sites import Site
 from tinygrad_mlp.check.report import Cause, Location, Mistake, Report
@@ -108,20 +107,28 @@ def _location(statement: Statement) -> Location:
 
 
 def _without_a_fix(report: Report, search: Search) -> None:
-    """Name a line only if one alone feeds just the wrong gradients and comes after all that is cleared."""
     # An involved story can match the numbers and not be so. Had it been, an edit would have borne it out.
     story = report.cause if report.match is not None else None
-    is_involved = story and (report.changes > 1 or story.kind == "wrong-operand" or "multiplied by" in story.text)
+    is_involved = story and (
+        report.changes > 1 or story.kind == "wrong-operand" or "multiplied by" in story.text
+    )
     if is_involved and any(_computes(suspect.site) for suspect in search.suspects):
         report.cause, report.match, report.right = None, None, None
-    exact = [s for s in search.suspects if s.feeds == search.wrong and not s.feeds_the_loss]
+    if (statement := _the_one_left(search)) is not None:
+        report.mistakes.append(Mistake(_location(statement), None, report.cause))
+
+
+def _the_one_left(search: Search) -> Statement | None:
+    """The statement that alone feeds just the wrong gradients, and comes after all that is cleared."""
+    exact = [s for s in search.suspects if s.feeds == frozenset(search.wrong) and not s.feeds_the_loss]
     last_cleared = max((i for i, suspect in enumerate(exact) if suspect.is_cleared), default=-1)
-    computing = [s for s in exact[last_cleared + 1 :] if _computes(s.site)]
-    made = [s for s in exact[last_cleared + 1 :] if s.site.is_value and isinstance(s.site.target, ast.Name)]
-    if computing and is_a_step(computing[-1].site.tree) and len(others := [s for s in made if not is_a_step(s.site.tree) and not _is_blank(s.site.node)]) == 1:
-        computing = others  # the update only passes on what it is given
-    if len({suspect.site.statement for suspect in computing}) == 1:
-        report.mistakes.append(Mistake(_location(computing[0].site.statement), None, report.cause))
+    sites = [suspect.site for suspect in exact[last_cleared + 1 :]]
+    computing = list(filter(_computes, sites))
+    variables = [s for s in sites if s.is_value and isinstance(s.target, ast.Name) and not _is_blank(s.node)]
+    given = [site for site in variables if not is_a_step(site.tree)]
+    if computing and is_a_step(computing[-1].tree) and len(given) == 1:
+        return given[0].statement  # the update only passes on what it is given
+    return computing[0].statement if len({site.statement for site in computing}) == 1 else None
 
 
 def _is_blank(node: ast.expr) -> bool:

@@ -1,0 +1,247 @@
+"""Edits that put in something that is not there. They are many more than the repairs."""
+
+import ast
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.check.claims import Array
+from tinygrad_mlp.check.mending.holes import Change, Changes, Hole
+from tinygrad_mlp.check.mending.parentheses import held
+from tinygrad_mlp.check.mending.scope import ACTIVATION
+from tinygrad_mlp.check.spelling import OUTPUT, RATE
+from tinygrad_mlp.check.updates import is_a_step
+
+_DERIVATIVE = re.compile(r"^d|prime|deriv|grad|back|slope|_d$|_$", re.IGNORECASE)
+
+
+def missing_scale(h: Hole) -> Changes:
+    if not h.is_product or isinstance(h.node, ast.Constant) or h.value.dtype == bool:  # type: ignore[union-attr]
+        return
+    # A sum or a product of the whole is the same number, and people write the factor outside.
+    depth = 0 if h.above is None else 0.15
+    text, lacks = h.as_factor, "`{old}` lacks "
+    yield Change(f"-{text}", 1.1 + depth, "sign", "`{old}` has the wrong sign")
+    yield Change(f"2 * {text}", 1.25 + depth, "scale", lacks + "a factor 2")
+    yield Change(f"{text} / 2", 1.3 + depth, "scale", lacks + "a factor 1/2")
+    for name, count in h.scope.counts.items():
+        cost = depth + 0.1 * (count == 2) + 0.1 * ("shape" in name or ".size" in name)
+        yield Change(f"{text} / {name}", 1.2 + cost, "scale", lacks + f"the division by `{name}`")
+        yield Change(f"{text} * {name}", 1.5 + cost, "scale", lacks + f"the factor `{name}`")
+        yield Change(f"2 * {text} / {name}", 1.7 + cost, "scale", lacks + f"the factor `2 / {name}`")
+    for name in h.scope.scalars:
+        yield Change(
+            f"{name} * {text}",
+            1.55 - 0.45 * _is_the_rate(h, name) + depth,
+            "scale",
+            lacks + f"the factor `{name}`",
+        )
+        yield Change(f"{text} / {name}", 1.6 + depth, "scale", lacks + f"the division by `{name}`")
+
+
+def _is_the_rate(h: Hole, name: str) -> bool:
+    tree, target = h.site.tree, h.site.target
+    reads_its_target = target is not None and h.site.source(target) in h.site.source(tree.value)
+    return bool(RATE.fullmatch(name.rpartition(".")[2])) and (is_a_step(tree) or reads_its_target)
+
+
+def missing_scales(h: Hole) -> Changes:
+    if h.is_product and not isinstance(h.node, ast.Constant) and (h.above is None or h.above.above is None):
+        numbers = dict.fromkeys(["2", *h.scope.scalars, *h.scope.counts])
+        for (a, b), sign in itertools.product(itertools.permutations(list(numbers)[:10], 2), "*/"):
+            yield Change(
+                f"{a} {sign} {b} * {h.as_factor}",
+                2.4,
+                "scale",
+                f"`{{old}}` lacks the factor `{a} {sign} {b}`",
+            )
+
+
+def _slopes(h: Hole, name: str) -> Iterator[tuple[str, float]]:
+    """The usual derivatives of an activation, written with the variable `name`."""
+    for function, parameters in h.scope.functions.items():
+        if sum(p.default is p.empty for p in parameters) == 1:
+            yield f"{function}({name})", 0 if _DERIVATIVE.search(function.rpartition(".")[2]) else 0.4
+            if re.search("sig|logistic", function) and not _DERIVATIVE.search(function.rpartition(".")[2]):
+                yield (
+                    f"{function}({name}) * (1 - {function}({name}))",
+                    1.5 if OUTPUT.fullmatch(name) or name == "y" else -0.5,
+                )
+            yield from ((f"{function}({name}, {p.name}=True)", 0) for p in parameters if p.default is False)
+    yield f"({name} > 0)", 0.05
+    yield f"{name} * (1 - {name})", 0.1
+    yield f"(1 - {name} ** 2)", 0.1
+    yield f"(1 - {name})", 0.15
+    for leak in h.scope.leaks:
+        yield f"{h.scope.np}where({name} > 0, 1, {leak})", 0.3
+    yield f"(1 - {h.scope.np}tanh({name}) ** 2)", 0.2
+    for function in ("exp", "cos", "sign"):
+        yield f"{h.scope.np}{function}({name})", 0.5
+
+
+def missing_factor(h: Hole) -> Changes:
+    if not h.is_product:
+        return
+    depth = 0 if h.above is None else 0.15
+    for name, x in h.fitting().items():
+        cost, lacks = 2 + depth + 0.1 * (x.shape != h.room), "`{old}` lacks the factor `%s`"
+        yield Change(f"{h.as_factor} * {name}", cost + 0.1, "missing-path", lacks % name)
+        yield Change(
+            f"{h.as_factor} / {name}", cost + 0.3, "derivative", f"`{{old}}` is not divided by `{name}`"
+        )
+        for power in (
+            (f"{name} ** 2", f"{name} ** 3", f"{h.scope.np}sqrt({name})") if x.dtype.kind == "f" else ()
+        ):
+            yield Change(
+                f"{h.as_factor} / {power}", cost + 0.6, "derivative", f"`{{old}}` is not divided by `{power}`"
+            )
+        for slope, dearer in _slopes(h, name) if x.dtype.kind == "f" else ():
+            words = f"the activation's derivative, `{slope}`, was left out"
+            yield Change(f"{h.as_factor} * {slope}", cost + dearer, "activation", words)
+
+
+def missing_term(h: Hole) -> Changes:
+    if not h.is_number or isinstance(h.parent, ast.Attribute):
+        return
+    text, lacks = held(h.text), "`{old}` lacks the term `%s`"
+    depth = 0 if h.above is None else 0.1
+    yield Change(f"1 - {text}", 2, "derivative")
+    yield Change(f"{text} ** 2", 2, "derivative")
+    for new in (f"{text} - 1", f"{text} + 1", f"1 / {text}", f"{text} > 0"):
+        yield Change(new, 2.3, "derivative")
+    for name in h.fitting():
+        for new in (f"{text} - {name}", f"{text} + {name}", f"{name} - {text}"):
+            yield Change(
+                new,
+                2.15 + depth + 0.1 * new.startswith(name) + 0.4 * (name in h.text),
+                "missing-path",
+                lacks % name,
+            )
+    for name, x in h.fitting().items() if h.is_product else ():
+        for axis, kind in itertools.product(range(x.ndim), ("mean", "sum")) if x.ndim > 1 else ():
+            term = f"{name}.{kind}(axis={axis}{', keepdims=True' * bool(axis)})"
+            yield Change(f"{text} - {term}", 2.8, "missing-path", lacks % term)
+    if h.above is None or h.is_product:
+        for term, cost in _penalties(h):
+            yield Change(f"{text} + {term}", cost + 2 * depth, "missing-path", lacks % term)
+
+
+def _penalties(h: Hole) -> Iterator[tuple[str, float]]:
+    rates = [name for name, x in h.scope.scalars.items() if x and (isinstance(x, float) or "la" in name)]
+    alike = [name for name, x in h.fitting().items() if x.shape == h.room]
+    for rate, name in itertools.product(rates, alike):
+        likely = 2.1 if re.search("reg|lam|lmb|l2|decay|alpha", rate, re.IGNORECASE) else 2.9
+        yield f"{rate} * {name}", likely
+        yield f"2 * {rate} * {name}", likely + 0.05
+        yield f"{rate} * {h.scope.np}sign({name})", likely + 0.3
+        for count in list(h.scope.counts)[:3]:
+            yield f"{rate} / {count} * {name}", likely + 0.1
+            yield f"2 * {rate} / {count} * {name}", likely + 0.3
+
+
+def missing_call(h: Hole) -> Changes:
+    if h.is_number and not isinstance(h.node, ast.Constant):
+        single = [f for f, ps in h.scope.functions.items() if sum(p.default is p.empty for p in ps) == 1]
+        library = [h.scope.np + name for name in ("tanh", "exp", "sqrt", "sign", "abs", "log")]
+        for function in [*single, *library]:
+            kind = "activation" if ACTIVATION.search(function) else "derivative"
+            words = f"`{{old}}` was used where `{function}({{old}})` belongs"
+            yield Change(f"{function}({held(h.text)})", 2 if function in single else 2.3, kind, words)
+
+
+def other_slope(h: Hole) -> Changes:
+    """Another activation's derivative in place of a whole factor, or of the last two of a product."""
+    if not h.is_number or isinstance(h.node, ast.Constant | ast.Name):
+        return
+    kept = [""]
+    if h.operator is ast.Mult and isinstance(h.node.left, ast.BinOp) and isinstance(h.node.left.op, ast.Mult):
+        kept.append(f"{h.part(h.node.left.left)} * ")
+    for name, x in h.fitting().items():
+        named = re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", h.text)
+        for (slope, dearer), start in (
+            itertools.product(_slopes(h, name), kept) if x.dtype.kind == "f" else ()
+        ):
+            yield Change(
+                start + slope,
+                2 + dearer + (0 if named else 0.4) + (0 if h.in_a_slope or start else 0.2),
+                "activation",
+            )
+
+
+def softmax_rule(h: Hole) -> Changes:
+    """The whole Jacobian of a softmax, where its diagonal or nothing stood."""
+    if not h.is_product or h.value is None or not h.value.ndim:
+        return
+    alike = [name for name, x in h.scope.arrays.items() if x.shape == h.value.shape and x.dtype.kind == "f"]
+    for p, axis in itertools.product(alike, range(h.value.ndim)):
+        if np.allclose(h.scope.arrays[p].sum(axis), 1) and h.value.shape[axis] > 1:
+            diagonal = p in h.text
+            words = "only the diagonal of the softmax's Jacobian was used, in `{old}`"
+            for g in [*(name for name in alike if name in h.text), *map(h.part, _first_factors(h.node))]:
+                new = f"{p} * ({g} - {h.scope.np}sum({g} * {p}, axis={axis}, keepdims=True))"
+                yield Change(
+                    new, 2.2, "softmax", words if diagonal else "the softmax's Jacobian was left out"
+                )
+
+
+def _first_factors(node: Any) -> list[Any]:
+    return [node, *_first_factors(node.left)] if isinstance(getattr(node, "op", None), ast.Mult) else [node]
+
+
+def _matrices(h: Hole) -> dict[str, Array]:
+    return {
+        name + t: x.T if t else x
+        for name, x in (h.scope.arrays | h.scope.differences).items()
+        for t in ("", ".T")
+        if x.ndim == 2
+    }
+
+
+def missing_matrix(h: Hole) -> Changes:
+    if h.value is not None and h.value.ndim and h.is_product and h.may_reshape:
+        for name, x in _matrices(h).items():
+            words, cost = f"`{{old}}` lacks the product with `{name}`", 2.5 + 0.2 * (not name.endswith(".T"))
+            if h.value.shape[-1] == len(x):
+                yield Change(f"{held(h.text)} @ {name}", cost, "missing-path", words)
+            if len(h.value) == x.shape[1]:
+                yield Change(f"{name} @ {held(h.text)}", cost, "missing-path", words)
+
+
+def _products(h: Hole) -> Iterator[str]:
+    """Of two arrays, with the shape of the hole's room."""
+    for (a, x), (b, y) in itertools.product(_matrices(h).items(), repeat=2):
+        if x.shape[1] == len(y) and (len(x), y.shape[1]) == h.room and (a + b).count(".T") == 1:
+            yield f"{a} @ {b}"
+    for (a, x), (b, y) in itertools.permutations(h.scope.arrays.items(), 2):
+        if x.ndim == y.ndim == 1 and x.shape + y.shape == h.room:
+            yield f"{h.scope.np}outer({a}, {b})"
+
+
+def missing_product(h: Hole) -> Changes:
+    """A whole path, such as the gradient that comes from the next time step."""
+    if h.value is None or not h.is_product:
+        return
+    for product in _products(h):
+        yield Change(
+            f"{held(h.text)} + {product}", 3.2, "missing-path", f"`{{old}}` lacks the term `{product}`"
+        )
+        yield Change(product, 3, "wrong-operand")
+        if not h.value.ndim:
+            yield Change(
+                f"{h.as_factor} * {held(product)}", 2.9, "missing-path", f"`{{old}}` lacks `{product}`"
+            )
+    alike = [name for name, x in h.fitting().items() if x.ndim][-12:]
+    for a, b in itertools.combinations(alike, 2):
+        for sign in "+-":
+            yield Change(
+                f"{held(h.text)} {sign} {a} * {b}",
+                3.1,
+                "missing-path",
+                f"`{{old}}` lacks the term `{a} * {b}`",
+            )
+    for (a, b), sign in itertools.product(itertools.permutations(alike, 2), "-*"):
+        yield Change(f"{a} {sign} {b}", 3.1, "derivative")
+        yield Change(f"{h.as_factor} * ({a} {sign} {b})", 3.3, "missing-path")

@@ -1,0 +1,266 @@
+"""Edits that change or remove something that is there. The less likely the mistake, the higher the cost."""
+
+import ast
+import difflib
+import itertools
+import re
+from typing import Any
+
+from tinygrad_mlp.check.mending.holes import REDUCTIONS, SIGNS, Change, Changes, Hole, operands_of
+from tinygrad_mlp.check.mending.parentheses import held
+from tinygrad_mlp.check.mending.scope import ACTIVATION
+from tinygrad_mlp.usercode.effects import callee
+
+_TESTS = {ast.Gt: ">", ast.GtE: ">=", ast.Lt: "<", ast.LtE: "<=", ast.Eq: "==", ast.NotEq: "!="}
+_FAMILIES: dict[str, list[tuple[str, ...]]] = {
+    "scale": [("sum", "mean")],
+    "derivative": [
+        ("exp", "log", "tanh", "sqrt", "square", "sin", "cos", "sinh", "cosh", "abs", "sign"),
+        ("maximum", "minimum"),
+        ("max", "min", "sum"),
+        ("argmax", "argmin"),
+        ("dot", "multiply", "outer", "matmul"),
+        ("add", "subtract", "multiply", "divide"),
+        ("zeros", "ones"),
+        ("zeros_like", "ones_like"),
+    ],
+    "transpose": [("convolve2d", "correlate2d"), ("convolve", "correlate")],
+}
+
+
+def _unlike(a: str, b: str) -> float:
+    return 1 - difflib.SequenceMatcher(None, a, b).ratio()
+
+
+def _is_reference(node: Any) -> bool:
+    return isinstance(node, ast.Name | ast.Subscript) or getattr(node, "attr", "T") != "T"
+
+
+def other_variable(h: Hole) -> Changes:
+    if not _is_reference(h.node):
+        return
+    words = "`{old}` was used where `{new}` belongs"
+    if h.value is None:  # such as one layer's cache for another's
+        kind = type(h.scope.locals.get(h.text))
+        alike = [
+            name for name, x in h.scope.locals.items() if type(x) is kind and kind in (tuple, list, dict)
+        ]
+        yield from (Change(name, 1.3, "wrong-operand", words) for name in alike)
+        return
+    for text, x in h.scope.values.items():
+        cost = 1 + 0.5 * _unlike(h.text, text)
+        if x.shape == h.value.shape and (x.dtype.kind == "i" or not h.is_index or x.ndim):
+            yield Change(text, cost, "wrong-operand", words)
+        elif not h.is_index and h.may_reshape:
+            yield Change(text, cost + (0.2 if x.ndim and h.value.ndim else 0.4), "wrong-operand", words)
+    for text in h.scope.counts if not h.value.ndim and h.value.dtype.kind == "i" and not h.is_index else ():
+        yield Change(text, 1.5, "scale", words)
+
+
+def other_index(h: Hole) -> Changes:
+    """Off by one, in a subscript or in the bounds of a loop."""
+    if isinstance(h.node, ast.JoinedStr):
+        for field in re.finditer(r"\{(\w+)[^{}]*\}", h.text):
+            for step in ("", " - 1", " + 1"):
+                new = f"{h.text[: field.start()]}{{{field[1]}{step}}}{h.text[field.end() :]}"
+                yield Change(new, 1.1, "wrong-operand")
+    whole = h.value is not None and not h.value.ndim and h.value.dtype.kind == "i"
+    if whole and h.is_index and isinstance(h.node, ast.Name | ast.Call | ast.UnaryOp | ast.Attribute):
+        if not h.is_axis and not isinstance(getattr(h.node, "operand", None), ast.Constant):
+            yield from (Change(f"{held(h.text)} {sign} 1", 1.15, "wrong-operand") for sign in "-+")
+        for name in [name for name, x in h.scope.scalars.items() if isinstance(x, int) and "." not in name]:
+            yield from (Change(f"{held(h.text)} {sign} {name}", 2, "wrong-operand") for sign in "+-*")
+    if h.site.statement.is_header and h.above is None and h.value is None:
+        yield Change(f"reversed({h.text})", 1.2, "wrong-operand", "the loop runs forward, not from the end")
+
+
+def other_constant(h: Hole) -> Changes:
+    node = h.node.operand if _is_negated(h.node) else h.node
+    if not isinstance(node, ast.Constant) or h.value is None or _is_negated(h.parent):
+        return
+    c = h.value.item()
+    if isinstance(c, bool):
+        if h.may_reshape:
+            yield Change(str(not c), 1, "activation" if h.in_a_slope else "shape")
+    elif h.is_axis:
+        words = "axis {old} was taken where axis {new} belongs"
+        yield from (Change(str(k), 0.9 + k / 100, "axis", words) for k in (0, 1, 2, 3) if h.may_reshape)
+    elif h.is_index:
+        is_a_size = h.above is not None and ".shape[" in h.above.text
+        kind = "scale" if is_a_size else "wrong-operand"
+        words = "`{old}` was written where `{new}` belongs" + (f", in `{h.above.text}`" if h.above else "")
+        yield from (Change(str(k), 1, kind, words) for k in dict.fromkeys([c - 1, c + 1, 0, -1, -c]))
+    else:
+        written = [x.value for x in h.scope.nodes if isinstance(x, ast.Constant) and type(x.value) is float]
+        for k in dict.fromkeys([c - 1, c + 1, 1, 2, 0, c / 2, 2 * c, 0.5, -c, c / 10, 10 * c, *written]):
+            yield Change(like(c, k), 1, "derivative", number=k)
+        yield from (Change(text, 1.5, "derivative") for text in h.scope.counts | h.scope.scalars)
+
+
+def other_switch(h: Hole) -> Changes:
+    if getattr(h.node, "value", None) in h.scope.switches and not isinstance(h.parent, ast.Compare):
+        for word in h.scope.switches:
+            kind = "activation" if ACTIVATION.search(word) else "wrong-operand"
+            yield Change(h.text.replace(h.node.value, word), 1, kind)
+
+
+def other_slice(h: Hole) -> Changes:
+    """Which end of an array is dropped, as for the column of a bias."""
+    for end in (
+        re.finditer(r"(?<=[\[, ])(1:|:-1|:)(?=\s*[\],])", h.text) if isinstance(h.node, ast.Subscript) else ()
+    ):
+        for other in ("1:", ":-1", ":", "::-1"):
+            yield Change(h.text[: end.start()] + other + h.text[end.end() :], 1.1, "wrong-operand")
+
+
+def _is_negated(node: Any) -> bool:
+    return isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub)
+
+
+def like(old: float, new: float) -> str:
+    """`new`, spelled as a float if `old` was."""
+    new = float(f"{new:.12g}")
+    return repr(int(new) if isinstance(old, int) and new.is_integer() else new)
+
+
+def other_operator(h: Hole) -> Changes:
+    node = h.node
+    if isinstance(node, ast.Compare) and len(node.ops) == 1:
+        left, right = h.part(node.left), h.part(node.comparators[0])
+        was = _TESTS.get(type(node.ops[0]), "")
+        for sign in _TESTS.values():
+            yield Change(
+                f"{left} {sign} {right}",
+                1 + 0.05 * (len(sign) != len(was)) + 0.1 * ((sign[0] in "=!") != (was[0] in "=!")),
+                "derivative",
+            )
+    if h.operator not in SIGNS:
+        return
+    left, right, own = h.part(node.left), h.part(node.right), SIGNS[h.operator]
+    between = h.text[h.site.span(node.left)[1] - h.site.span(node)[0] :]
+    spaced = " " if between.lstrip(")").startswith(" ") else ""
+    for sign in ("+", "-") if h.is_index else ("+", "-", "*", "/", "@", "**"):
+        small = sign != "**" or getattr(node.right, "value", None) in (0.5, 2, 3)
+        if small and (h.may_reshape or "@" not in (sign, own)):
+            flipped = {sign, own} == {"+", "-"}
+            kind = "wrong-operand" if h.is_index else "sign" if flipped else "derivative"
+            words = f"`{own}` was written where `{sign}` belongs, in `{{old}}`"
+            yield Change(spaced.join([left, sign, right]), 0.9 if flipped else 1.1, kind, words)
+    if own in "-/@" and (own != "@" or h.may_reshape):
+        kind = {"-": "sign", "/": "derivative", "@": "transpose"}[own]
+        yield Change(spaced.join([right, own, left]), 0.8, kind)
+    if own == "*" and h.may_reshape and not h.is_index:
+        for name in ("dot", "outer")[: 1 + h.joins_vectors]:
+            yield Change(f"{h.scope.np}{name}({left}, {right})", 1.3, "derivative")
+
+
+def part_removed(h: Hole) -> Changes:
+    node = h.node
+    if h.operator:
+        for kept, lost in ((node.left, node.right), (node.right, node.left)):
+            extra = h.site.source(lost)
+            is_term = h.operator in (ast.Add, ast.Sub)
+            kind = "wrong-operand" if h.is_index else "missing-path" if is_term else "derivative"
+            kind = "activation" if _seems_a_slope(extra) and not is_term else kind
+            words = f"the {'term' if is_term else 'factor'} `{extra}` does not belong in `{{old}}`"
+            # Leaving a factor out is a commoner slip than putting one in.
+            yield Change(h.part(kept), 1.05 if h.is_index else 1.3, kind, words)
+    elif _is_negated(node):
+        yield Change(h.part(node.operand), 0.8, "sign", "the minus in `{old}` does not belong")
+    elif isinstance(node, ast.UnaryOp):
+        yield Change(h.part(node.operand), 1, "derivative")
+    elif isinstance(node, ast.Call):
+        kind = (
+            "clipping" if callee(node) == "clip" else "axis" if callee(node) in REDUCTIONS else "derivative"
+        )
+        for operand in operands_of(node)[:2] if h.may_reshape else ():
+            yield Change(h.part(operand), 1.15, kind, f"`{callee(node)}` does not belong in `{{old}}`")
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice | ast.Tuple) and h.may_reshape:
+        yield Change(h.part(node.value), 1.3, "shape")
+
+
+def _seems_a_slope(text: str) -> bool:
+    return bool(ACTIVATION.search(text) or re.search(r"[<>]|\b1(\.0?)?\s*-", text))
+
+
+def other_transpose(h: Hole) -> Changes:
+    if h.value is None or h.value.ndim < 2 or h.is_index or not h.may_reshape:
+        return
+    if getattr(h.node, "attr", "") == "T":
+        yield Change(h.part(h.node.value), 0.9, "transpose", "`{new}` was transposed, and should not be")
+    elif getattr(h.parent, "attr", "") != "T" and h.value.ndim == 2:
+        cost = 0.9 if _is_reference(h.node) else 1.2
+        yield Change(f"{held(h.text)}.T", cost, "transpose", "`{old}` was not transposed")
+    if (factors := _matrix_factors(h)) is not None:
+        a, b = (h.part(x.value if isinstance(x, ast.Attribute) and x.attr == "T" else x) for x in factors)
+        for (x, y), s, t in itertools.product([(a, b), (b, a)], ("", ".T"), ("", ".T")):
+            yield Change(_with_factors(h, factors, x + s, y + t), 1.15, "transpose")
+    if isinstance(h.node, ast.Call) and callee(h.node) == "reshape":
+        yield Change(f"{h.part(operands_of(h.node)[0])}.T", 1.2, "transpose")
+
+
+def _matrix_factors(h: Hole) -> list[ast.expr] | None:
+    if h.operator is ast.MatMult:
+        return [h.node.left, h.node.right]
+    is_product = isinstance(h.node, ast.Call) and callee(h.node) in ("dot", "matmul", "mm", "outer")
+    return operands_of(h.node)[-2:] if is_product and len(operands_of(h.node)) > 1 else None
+
+
+def _with_factors(h: Hole, nodes: list[ast.expr], first: str, second: str) -> str:
+    start = h.site.span(h.node)[0]
+    (a, b), (c, d) = ((i - start for i in h.site.span(node)) for node in nodes)
+    return h.text[:a] + held(first) + h.text[b:c] + held(second) + h.text[d:]
+
+
+def other_call(h: Hole) -> Changes:
+    if not isinstance(node := h.node, ast.Call):
+        return
+    name, function = callee(node), h.site.source(node.func)
+    words = f"`{name}` was called where `{{called}}` belongs"
+    for kind, families in _FAMILIES.items() if h.may_reshape and function not in h.scope.functions else ():
+        for other in dict.fromkeys(x for family in families if name in family for x in family):
+            new = h.with_part(node.func, function.removesuffix(name) + other)
+            if other != "outer" or h.joins_vectors:
+                yield Change(new, 1, kind, words.replace("{called}", other))
+    if name in ("dot", "matmul", "outer") and h.may_reshape and (factors := _matrix_factors(h)):
+        yield Change(" * ".join(map(h.part, factors)), 1.2, "derivative")
+    for other, parameters in h.scope.functions.items():
+        if sum(p.default is p.empty for p in parameters) <= len(node.args) <= len(parameters):
+            kind = "activation" if ACTIVATION.search(other) else "derivative"
+            cost = 1 + 0.3 * _unlike(function, other)
+            yield Change(h.with_part(node.func, other), cost, kind, words.replace("{called}", other))
+    for p in h.scope.functions.get(function, [])[len(node.args) :]:
+        if p.default is False and not node.keywords:
+            yield Change(f"{h.text[:-1]}, {p.name}=True)", 1, "activation")
+    for a, b in itertools.combinations(node.args[:3], 2) if h.may_reshape else ():
+        kind = "transpose" if name in ("dot", "matmul", "outer") else "wrong-operand"
+        new = _with_factors(h, [a, b], h.site.source(b), h.site.source(a))
+        yield Change(new, 1, kind, "the arguments of `{old}` are in the wrong order")
+
+
+def other_reduction(h: Hole) -> Changes:
+    if h.value is None or not h.may_reshape or h.is_index:
+        return
+    options = [f"axis={axis}{kept}" for axis in (0, 1) for kept in ("", ", keepdims=True")]
+    if isinstance(h.node, ast.Call) and callee(h.node) in REDUCTIONS:
+        is_method = h.scope.numbers(h.site.source(operands_of(h.node)[0])) is not None
+        is_method = is_method and isinstance(h.node.func, ast.Attribute)
+        summed = [] if is_method else [h.site.source(x) for x in h.node.args[:1]]
+        was = re.search(r"axis\s*=\s*(-?\d)", h.text[h.site.span(h.node.func)[1] - h.site.span(h.node)[0] :])
+        for option in [*options, "axis=(0, 1)", "axis=(0, 2, 3)", ""]:
+            new = f"{h.site.source(h.node.func)}({', '.join(filter(None, [*summed, option]))})"
+            same = was is not None and option.startswith(f"axis={int(was[1]) % 2}")
+            yield Change(new, 0.95 if same else 1.05, "shape" if same else "axis")
+    elif h.is_product and h.value.ndim:
+        words = "`{old}` was never summed over the axis that was broadcast"
+        for name, option in itertools.product(("sum", "mean"), [*options, ""]):
+            new = f"{h.scope.np}{name}({', '.join(filter(None, [held(h.text), option]))})"
+            yield Change(new, 1.5 + 0.1 * (h.above is not None), "shape", words)
+    if h.above is None and h.value.ndim:
+        for view in (".reshape(-1, 1)", ".reshape(1, -1)", ".ravel()"):
+            yield Change(held(h.text) + view, 1.4, "shape", "`{old}` has the wrong shape")
+        for text, x in h.scope.arrays.items():
+            if x.size == h.value.size and x.shape != h.value.shape:
+                yield Change(
+                    f"{held(h.text)}.reshape({text}.shape)", 1.45, "shape", "`{old}` has the wrong shape"
+                )
