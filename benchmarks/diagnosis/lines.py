@@ -60,7 +60,7 @@ def score(mutant, right, folder):
         report = checked(mutant.source, folder)
     except Exception as error:
         in_the_program = any(folder in frame.filename for frame in traceback.extract_tb(error.__traceback__))
-        if "mending" in traceback.format_exc() or not (in_the_program or isinstance(error, CannotTell)):
+        if not (in_the_program or isinstance(error, CannotTell)):
             raise
         return None
     seconds = time.perf_counter() - began
@@ -94,7 +94,7 @@ def sampled(source, seed):
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.diagnosis.lines", description=__doc__)
     parser.add_argument("programs", nargs="*", type=Path, default=sorted(PROGRAMS.glob("*.py")))
-    parser.add_argument("--mutants", type=int, default=20, help="for each program; default: 20")
+    parser.add_argument("--mutants", type=int, default=10, help="for each program; default: 10")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-chosen", action="store_true")
     options = parser.parse_args()

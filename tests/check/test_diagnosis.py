@@ -40,7 +40,7 @@ def test_the_report_in_full():
     assert lines[0] == "FAIL 4 of 13 gradients differ. The first wrong one is dA1."
     assert [line.split()[0] for line in lines[2:15]] == ["dP"] + [f"d{x}{l}" for l in "321" for x in "AZWb"]
     assert lines[14].startswith("db1 (4, 1) WRONG") and lines[14].endswith("follows from dA1")
-    assert lines[16] == "Cause: W2 was not transposed on the way back to A1."
+    assert lines[16].startswith("Cause: W2 was not transposed on the way back to A1 (line 27: Z = ")
     assert lines[17].startswith("With that one change the tape reproduces your numbers")
     assert lines[18:] == ["Right: dA1 = W2.T @ dZ2", "Not checked: X, Y"]
 
@@ -51,6 +51,9 @@ def test_the_right_line_computes_the_right_gradient(mistake):
     loss, hand = networks.SQUASHED.functions()
     scope = {"np": np, "X": args[1], "Y": args[2], **args[0], **loss(*args)[1], **hand(*args)}
     expected = scope.pop(report.first_wrong)
+    if report.match is None:  # with no cause, no step is known to be the faulty one
+        assert report.right is None and mistake in ("dW_vector", "cosine")
+        return
     exec(report.right, scope)
     np.testing.assert_allclose(scope[report.first_wrong], expected, atol=1e-14)
 

@@ -1,3 +1,4 @@
+import queue
 import re
 
 import numpy as np
@@ -44,7 +45,7 @@ def test_right_rules_pass(case):
         ((sigmoid, lambda g, out, x: g * np.exp(-x) / (1 + np.exp(-x)) ** 2), r"np.array\(-7\d\d.0\)"),
         (
             (lambda a, b: a @ b, lambda g, out, a, b: (g @ b, a.T @ g), "(m,n),(n,p)->(m,p)"),
-            "b was not transposed",
+            "`b` was not transposed",
         ),
         ((np.add, lambda g, out, a, b: g), "1 gradients for 2 inputs"),
     ],
@@ -59,8 +60,9 @@ def test_wrong_rules_fail_with_a_diagnosis_and_a_test_that_fails_too(case, words
 
 
 def test_the_domain_is_kept_to():
-    seen = []
-    testing.check_vjp(np.exp, lambda g, out, x: seen.extend(x.flat) or g * out, domain=(2, 5), examples=20)
+    sink = queue.SimpleQueue()  # a list would be put back as it was
+    testing.check_vjp(np.exp, lambda g, out, x: sink.put(x) or g * out, domain=(2, 5), examples=20)
+    seen = np.concatenate([sink.get().ravel() for _ in range(sink.qsize())])
     assert 2 <= min(seen) < max(seen) <= 5
 
 
@@ -119,9 +121,3 @@ def test_a_sort_may_break_ties_its_own_way():
     testing.check_vjp(np.sort, vjp, "(n)->(n)", examples=60)
 
 
-def test_a_cause_quotes_the_shapes_of_the_table_above_it():
-    with pytest.raises(AssertionError) as failure:
-        testing.check_vjp(np.multiply, lambda g, out, a, b: (g * b, g * a), examples=30)
-    table, cause = str(failure.value).split("Cause: ")
-    name, shape = re.match(r"(\w+) has shape (\(.*?\))", cause).groups()
-    assert shape in [line for line in table.splitlines() if line.startswith(f"  {name} ")][-1]

@@ -43,6 +43,7 @@ ADAPTIVE_AND_STORED = (
     "The update is an adaptive one, such as Adam's. The stored gradients were checked, not it."
 )
 REACHES_OUTSIDE = "No edits were tried, since line {} may write a file or start a program."
+SEARCH_FAILED = "The search for a fix was stopped by {!r}."
 _GUESSES = ("This would explain", "One number fits", "The search for a cause")
 _FLAT = 1e-4  # a slope that passes next to nothing
 

@@ -19,6 +19,7 @@ from tinygrad_mlp.check.report import Report
 from tinygrad_mlp.check.rounding import HARMLESS_ERROR, largest
 
 _FEWEST_TELLING = 5
+_SECONDS = 2.0  # for a cause and a fix, as the inputs are small
 
 
 class Search:
@@ -67,7 +68,7 @@ class Search:
             report = examine(pair, seconds=0)
             if report.verdict == "fail" and max(row.error for row in report.rows) <= HARMLESS_ERROR:
                 report = examine(
-                    pair, SEARCH_SECONDS, mending=False
+                    pair, _SECONDS, mending=False
                 )  # only the diagnosis can tell whether so little is harmless
         except Exception:  # shown in the message, once the inputs have shrunk
             return "raised"
@@ -81,19 +82,14 @@ class Search:
             )
         return report.verdict
 
-    def _report(self, drawn: Any) -> Report:
-        return examine(self.pair(drawn), SEARCH_SECONDS)
-
     def _message(self, smallest: Any) -> str:
+        parts = ["A gradient is wrong. On the smallest inputs found:"]
         try:
-            report = self._report(smallest)
-            told, finding = (report.cause, report.fix), str(report)
+            parts.append(examine(self.pair(smallest), seconds=0).table())
         except Exception as error:
-            report, told, finding = None, None, "".join(traceback.format_exception(error, limit=-1)).rstrip()
-        parts = ["A gradient is wrong. On the smallest inputs found:", finding]
-        # A few round numbers fit many stories, so a more varied failure may know better.
-        varied = None if self.richest[1] is None else self._report(self.richest[1])
-        if varied is not None and varied.cause and (varied.cause, varied.fix) != told:
-            table = finding if report is None else report.table()
-            parts[1:] = [table, "On more varied inputs, which tell mistakes apart better:", str(varied)]
+            parts.append("".join(traceback.format_exception(error, limit=-1)).rstrip())
+        # A few round numbers fit many stories and many edits, so the most varied failure is the one to tell.
+        if self.richest[1] is not None:
+            report = examine(self.pair(self.richest[1]), _SECONDS)
+            parts += ["On the most varied ones, which tell mistakes apart better:", str(report)]
         return "\n\n".join([*parts, "Regression test:", self.source(smallest)])

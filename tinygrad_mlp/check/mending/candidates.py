@@ -57,7 +57,8 @@ def candidates(suspect: Suspect, round_: int, judge: Judge, seconds: float) -> l
             found.append(edit)  # one by one, so that they are kept when time is up
         raise Stop
 
-    with suppress(Stop), Clock.limited(seconds), judge.pair.program.changed(watched({site: visit})):
+    # Calling the person's functions on trial can raise anything, and other sites are still worth a look.
+    with suppress(Stop, Exception), Clock.limited(seconds), judge.pair.program.changed(watched({site: visit})):
         judge.claims()
     return found
 

@@ -47,9 +47,13 @@ def mend(report: Report, truth: Truth, deadline: float) -> None:
     if outside := [s for s in truth.pair.executed(truth.reading.turns) if reaches_outside(s.node)]:
         report.notes.append(notes.REACHES_OUTSIDE.format(outside[0].line))
         return
-    with warnings.catch_warnings(action="ignore"):  # which would be about our edits
-        search = Search(Judge(truth), deadline)
-        edits = search.run() if search.wrong else None
+    try:
+        with warnings.catch_warnings(action="ignore"):  # which would be about our edits
+            search = Search(Judge(truth), deadline)
+            edits = search.run() if search.wrong else None
+    except Exception as error:  # their code may fail at another point, and the verdict stands
+        report.notes.append(notes.SEARCH_FAILED.format(error))
+        return
     if edits:
         _with_a_fix(report, edits)
     else:
