@@ -25,7 +25,7 @@ k, c, d, a = 1.0, C(), D(), np.ones(3)
 PANDAS = "import pandas as pd; t = pd.DataFrame({'u': [1.0, 2.0], 'v': [3.0, 4.0]})"
 SPLINE = "import scipy.interpolate as si; s = si.%s([0, 1, 2, 3], [0.0, 1, 4, 9])"
 INI = "p = configparser.ConfigParser(); p.read_string('[s]\\nk = 1')"
-MODEL = "m = tm.MLP([3, 2, 1], 'tanh', 'linear', seed=0)\ndef out(m):\n with tm.no_grad(): return m(a[None])[0, 0]"
+MODEL = "m = tm.MLP([3, 2, 1], 'tanh', 'linear', seed=0)\nout = tm.no_grad()(lambda m: m(a[None])[0, 0])"
 LARGE = "A = np.ones((100, 100)); c.A = A; one = tm.Tensor(np.ones(100))"
 
 VARIABLES = [
@@ -278,6 +278,6 @@ UNWATCHED = [
      "db.execute('pragma user_version = 2')", "db"),
     ("s = iter([1, 2])", "operator.length_hint(s)", "next(s)", "s"),
     ("", "np.get_printoptions()['precision']", "stack.enter_context(np.printoptions(2))", "printoptions"),
-    ("from concurrent.futures import ThreadPoolExecutor as P\ndef g():\n with P() as p: return p.submit(c.get)",
-     "g().result()", "c.k = 2", "ThreadPoolExecutor|P"),
+    ("from concurrent.futures import ThreadPoolExecutor as P",
+     "P().submit(c.get).result()", "c.k = 2", "ThreadPoolExecutor"),
 ]  # fmt: skip

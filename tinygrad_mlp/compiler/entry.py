@@ -54,7 +54,7 @@ def _last_record(x: Output, line: str) -> Node:
 
     def refuse(*_: Any) -> NoReturn:
         raise TapeError(
-            f"This is the result of a compiled step, which ran its own backward() and kept no tape.\n  {line}\n"
+            f"This comes from a compiled step, which ran its own backward() and kept no tape.\n  {line}\n"
             "Call its backward() inside the jitted function, or compute it outside."
         )
 

@@ -16,6 +16,7 @@ from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.errors import require
 from tinygrad_mlp.autograd.transforms.wrapping import own_name
 from tinygrad_mlp.compiler.entry import MISS, UNCOMPILED
+from tinygrad_mlp.compiler.guards.watch import Watch
 from tinygrad_mlp.compiler.turns import Turn, take_turn
 from tinygrad_mlp.compiler.variant import Variant, make_variant
 
@@ -98,6 +99,8 @@ class Jitted:
             self._unserved += calls
             if self._attempts >= _TRACES_BEFORE_WARNING and self._unserved < _CALLS_PER_LATER_TRACE:
                 return UNCOMPILED
+        if Watch.running_in == threading.get_ident():  # in a custom op, among the wires of another trace
+            return UNCOMPILED
         # A trace takes its turn first and the lock second, since it may call other compiled functions.
         found = take_turn(functools.partial(self._trace, args, kwargs))
         with self._lock:
@@ -136,8 +139,8 @@ class Jitted:
         causes = min(found, key=lambda labels: (any("argument" in label for label in labels), len(labels)))
         return (
             f"jit has traced this function {self._attempts} times, this time because "
-            f"{' and '.join(causes[:2])} changed, and will now run most such calls eagerly. Pass what changes "
-            "as a float or an array of fixed shape, or keep it in a Tensor."
+            f"{' and '.join(causes[:2])} changed, and will now run most such calls eagerly. Pass what "
+            "changes as a float or an array of fixed shape, or keep it in a Tensor."
         )
 
 

@@ -21,7 +21,7 @@ from tinygrad_mlp.graph.trace import RunEagerly, trace
 
 
 class Tracing:
-    """A restart begins everything anew, but for what it has pinned. `compile_` is None without native code."""
+    """A restart begins everything anew, but for what it has pinned. `compile_` is None on NumPy alone."""
 
     program: Program
     watch: Watch
@@ -52,7 +52,7 @@ class Tracing:
 
     def _watched(self, *given: Any) -> Any:
         watch, (leaves, structure) = self.watch, tree.flatten(given)
-        returned = watch.call(self._f, *given, fixed=self.arguments.fixed)
+        returned = watch.call(self._f, given[0], given[1], self.arguments.fixed)
         after = tree.flatten(given)
         if after[1] != structure or any(a is not b for a, b in zip(after[0], leaves, strict=True)):
             raise TraceError(

@@ -1,4 +1,4 @@
-"""Traces take turns, since one borrows Tensors and lays wires. However a turn ends, all that is given back."""
+"""Traces take turns, since one borrows Tensors and lays wires. However a turn ends, it gives all back."""
 
 import contextvars
 import gc
@@ -13,13 +13,12 @@ from tinygrad_mlp.autograd.core.runner import mode
 T = TypeVar("T")
 
 _lock = threading.RLock()
-_open: list["Turn"] = []
+_open: dict["Turn", int] = {}  # and their threads
 
 
 class Turn:
     def __init__(self) -> None:
         self._chores: list[Callable[[], object]] = []
-        self._thread = threading.get_ident()
         self.is_interrupted = False
 
     def at_end(self, chore: Callable[[], object]) -> None:
@@ -45,8 +44,8 @@ class Turn:
 
     def _run(self, work: Callable[["Turn"], T]) -> T:
         runner, recording = mode.runner, mode.recording
-        self.at_end(lambda: self in _open and _open.remove(self))
-        _open.append(self)
+        self.at_end(lambda: _open.pop(self, None))
+        _open[self] = threading.get_ident()
         self._hear_interrupts()
         if gc.isenabled():  # a trace makes many objects and next to no garbage
             self.at_end(gc.enable)
@@ -73,8 +72,8 @@ def take_turn(work: Callable[[Turn], T]) -> T:
 def _after_fork() -> None:
     """The child has only the thread that forked, so nobody there would end another thread's turn."""
     global _lock
-    for turn in _open[::-1]:
-        if turn._thread != threading.get_ident():
+    for turn, thread in list(_open.items())[::-1]:
+        if thread != threading.get_ident():
             turn._end()
     _lock = threading.RLock()
 

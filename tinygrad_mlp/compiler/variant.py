@@ -36,7 +36,7 @@ class Variant:
 def make_variant(
     f: Callable[..., Any], compile_: Compile, args: Any, kwargs: Any, turn: Turn
 ) -> Variant | None:
-    """None if the call sets something up, such as a cache: it must run eagerly, and the next can be traced."""
+    """None if the call sets something up, such as a cache: it must run eagerly, and the next is traced."""
     if _too_many(args, kwargs):
         source = Source()
         return _guarded(source, [Fact("its arguments", f"{source.name(_too_many)}(args, kwargs)")], None)
@@ -47,7 +47,7 @@ def make_variant(
     except RunEagerly as reason:
         return _eager(traced, reason)
     changes = traced.watch.changes
-    if not all(change.is_flag for change in changes):
+    if traced.watch.side_effects():
         _refuse_if_repeated(traced, Tracing(f, compile_, args, kwargs), turn)
         return None
     traced.undo()
@@ -67,11 +67,11 @@ def _too_many(args: Any, kwargs: Any) -> bool:
 
 def _refuse_if_repeated(first: Tracing, second: Tracing, turn: Turn) -> None:
     """A second run tells a side effect from what happens once: setting up, or another thread's work."""
-    changes = [change for change in first.watch.changes if not change.is_flag]
+    changes = first.watch.side_effects()
     turn.at_end(second.undo)
     try:
         second.run()
-        again = {change.fact.label for change in second.watch.changes if not change.is_flag}
+        again = {change.fact.label for change in second.watch.side_effects()}
     except (Exception, RunEagerly):  # it has stumbled over what the first run left
         again = {change.fact.label for change in changes}
     # Seeding a generator leaves it in the same state each time, but is no less an effect.

@@ -113,7 +113,7 @@ def _as_python(name: str, method: Callable[..., Any], numbers: tuple[Any, ...], 
             return mode.runner.as_float(method(*floats))
         with np.errstate(all="ignore"):
             result = method(*floats)
-        # Python raises, or goes complex, where NumPy gives inf or NaN. A bad index hands such a call to Python.
+        # Python raises, or goes complex, where NumPy gives inf or NaN. A bad index makes such a call eager.
         if np.isfinite(result._value):
             return mode.runner.as_float(result[None][(~np.isfinite(result)).astype(np.intp)])
     values = [x.item() if type(x) is StandIn else x for x in numbers]

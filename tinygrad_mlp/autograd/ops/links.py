@@ -17,7 +17,7 @@ from tinygrad_mlp.autograd.core.tensor import Tensor, apply, wrap
 
 Logs = Callable[[], Tensor]
 
-# There is only one `np.True_`. A runner that tells values apart by identity holds a view of this in its place.
+# There is only one `np.True_`. A runner that tells values apart by identity holds a view of this instead.
 TRUTHS = np.array([False, True])
 
 

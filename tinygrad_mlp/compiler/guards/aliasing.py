@@ -35,7 +35,7 @@ class Cut:
 
 
 def uncut(results: list[Any], is_outside: Callable[[Tensor], bool]) -> dict[int, Cut]:
-    """Put its root in the place of each result that is a view of an argument, of state or of another result."""
+    """Put its root in the place of each result that is a view of an argument, state or another result."""
     roots = Counter(id(root_of(x)) for x in results if isinstance(x, Tensor))
     cuts = {}
     for position, x in enumerate(results):

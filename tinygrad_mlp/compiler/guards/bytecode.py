@@ -17,7 +17,7 @@ from tinygrad_mlp.autograd.errors import describe_line
 Path = tuple[str, ...]  # a variable, and the words for the attributes taken from it in turn
 
 # Words for what has no name.
-LENGTH, ITEM_STORE, COMPARISON, IMPORT = "<len>", "<item>=", "<compare>", "<import>"
+LENGTH, ITEM_STORE, COMPARISON, IDENTITY, IMPORT = "<len>", "<item>=", "<compare>", "<is>", "<import>"
 _SIGNS = {
     "STORE_SUBSCR": ITEM_STORE,
     "IMPORT_NAME": IMPORT,
@@ -75,7 +75,8 @@ def mentions(code: CodeType, lambdas: bool = True) -> Mentions:
 
 def _paths(code: CodeType) -> Iterator[tuple[str, Path]]:
     """Each run such as `config.model.scale`, and whether it starts at a "global", "local" or "attribute"."""
-    kind, path, measured = "", [], False
+    path: list[str] = []
+    kind, measured, previous = "", False, ""
     for step in dis.get_instructions(code):
         operation, name = step.opname, step.argval
         if not step.is_jump_target:
@@ -88,6 +89,9 @@ def _paths(code: CodeType) -> Iterator[tuple[str, Path]]:
             is_length = measured and operation in ("PRECALL", "CALL") and step.arg == 1
             yield kind, (*path, LENGTH) if is_length else tuple(path)
         measured, path = path == ["len"] and "FAST" not in operation, []
+        if operation == "IS_OP" and (step.is_jump_target or "CONST" not in previous):  # not `is None`
+            yield "attribute", (IDENTITY,)
+        previous = operation
         if operation in _SIGNS:
             yield "attribute", (_SIGNS[operation],)
         elif step.opcode in _NAMED:

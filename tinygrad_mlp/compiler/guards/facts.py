@@ -16,7 +16,7 @@ from tinygrad_mlp.compiler.source import Source
 
 Compile = Callable[..., Any] | None  # `jit` on the native back end, where that is in use
 
-ATOMS = frozenset(
+ATOMS: frozenset[Any] = frozenset(
     {bool, int, float, complex, str, bytes, range, type(None), type(...), *np.sctypeDict.values()} - {np.void}
 )
 _COMPARED_NATIVELY_FROM = 1 << 20  # bytes

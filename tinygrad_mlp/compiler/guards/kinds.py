@@ -30,19 +30,19 @@ from tinygrad_mlp.compiler.source import Source
 MAX_CAPTURED_BYTES = 1 << 28
 
 # Nothing in them changes a result, but for their attributes.
-_BARE = (
+_BARE: tuple[Any, ...] = (
     *ATOMS, type, types.ModuleType, types.SimpleNamespace, threading.local, BaseException, np.dtype,
     types.CodeType, types.GenericAlias, types.UnionType, types.MemberDescriptorType,
     types.GetSetDescriptorType, type(NotImplemented), type(threading.Lock()), type(threading.RLock()),
     re.Pattern, decimal.Decimal, datetime.date, datetime.time, datetime.timedelta, datetime.timezone,
 )  # fmt: skip
 # They hold other objects, and always the same ones.
-_WRAPPERS = (
+_WRAPPERS: tuple[Any, ...] = (
     tuple, frozenset, slice, getattr(builtins, "frozendict", tuple), functools.partial, property, np.ufunc,
     staticmethod, classmethod, types.MappingProxyType, operator.itemgetter, operator.attrgetter,
     operator.methodcaller, type({}.keys()), type({}.values()), type({}.items()),
 )  # fmt: skip
-_CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
+_CONTAINERS: tuple[Any, ...] = (collections.OrderedDict, dict, list, set, collections.deque)
 
 
 class Unwatchable(Exception):
@@ -65,7 +65,7 @@ def inside(source: Source, label: str, value: Any, compile_: Compile) -> Inside:
     kind = type(value)
     if issubclass(kind, _CONTAINERS):
         base = next(base for base in _CONTAINERS if issubclass(kind, base))
-        pairs = base.items(value) if issubclass(base, dict) else enumerate(base.__iter__(value))  # type: ignore[arg-type, attr-defined, call-overload]
+        pairs = base.items(value) if issubclass(base, dict) else enumerate(base.__iter__(value))
         return Inside([facts.items(source, label, base, value)], _labelled(label, pairs))
     if kind is tuple:
         return Inside([], _labelled(label, tree.entries(value)))

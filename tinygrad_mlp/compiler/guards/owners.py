@@ -27,8 +27,8 @@ _PURE_STANDARD = frozenset(
 )
 # What pure packages have that reads a clock, a file, a frame or a setting of the process.
 _IMPURE = re.compile(
-    r"print|input|open|breakpoint|globals|eval|exec|__import__|currentframe|now|today|utcnow"
-    r"|load(txt)?|genfromtxt|fromfile|fromregex|tofile|(open_)?memmap|read_\w+"
+    r"print|input|open|breakpoint|globals|eval|exec|__import__|currentframe|copy_context"
+    r"|now|today|utcnow|load(txt)?|genfromtxt|fromfile|fromregex|tofile|(open_)?memmap|read_\w+"
     r"|[gs]et(err|_printoptions|_option|_config|context)"
 )
 _STANDARD = os.path.dirname(os.__file__) + os.sep

@@ -1,4 +1,4 @@
-"""Where Python keeps a value: a global, a closure's cell, an attribute. None of these runs the user's code."""
+"""Where Python keeps a value: a global, a closure's cell, an attribute. None of this runs user code."""
 
 import gc
 import keyword

@@ -6,10 +6,12 @@ attribute for which any code that has been reached has a word.
 """
 
 import builtins
+import functools
 import inspect
 import io
 import operator
 import os
+import pickle
 import sys
 import types
 from collections import defaultdict, deque
@@ -37,6 +39,7 @@ from tinygrad_mlp.compiler.guards.owners import (
     owner_of,
 )
 from tinygrad_mlp.compiler.guards.places import ABSENT, Place, attributes_of, inherited, is_descriptor
+from tinygrad_mlp.compiler.guards.wires import unwired
 from tinygrad_mlp.compiler.source import Source
 
 MOST_OBJECTS = 100_000
@@ -46,11 +49,26 @@ ANY = "__dict__"  # the word of code that reads attributes without naming them
 _REFLECTIVE_WORDS = ("__getattribute__", "__getstate__", "__reduce_ex__", "__reduce__")
 _REFLECTIVE_PACKAGES = ("copy", "dataclasses", "inspect", "pickle", "string", "sklearn")
 _REFLECTIVE = (vars, dir, locals, getattr, hasattr, setattr, delattr, operator.attrgetter)
-_BACK_DOORS = ("__globals__", "__closure__", "f_globals", "f_locals")
+_BACK_DOORS = ("__globals__", "__closure__", "f_globals", "f_locals", "__subclasses__")
 _FRAME_READERS = (globals, eval, exec, sys._getframe, inspect.currentframe)  # a wire would change their frame
+_CLOCKS = ("now", "today", "utcnow")
 _DATE_PARSERS = ("datetime64", "Timestamp", "to_datetime")
+_NEVER_WIRED = ("__del__", "__getattribute__", "__annotate_func__")
 _DRAWING = ("scipy", "pandas", "sklearn")  # they may use NumPy's global generator
 _MIXINS = ("abc", "typing", "enum", "contextlib", "collections.abc")  # their classes read no attributes
+_COMPILED_FUNCTIONS = (
+    types.BuiltinFunctionType,
+    types.MethodWrapperType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+)
+_FOREIGN_FUNCTIONS = (
+    "cython_function_or_method",
+    "fused_cython_function",
+    "_ArrayFunctionDispatcher",
+    "fortran",
+)
 _LAZY_IMPORT = getattr(types, "LazyImportType", None)
 
 
@@ -63,7 +81,7 @@ class Wiring(Protocol):
     def forbid(self, label: str, place: Place) -> None:
         """Stop if what the place holds is used."""
 
-    def await_use(self, place: Place, then: Callable[[], object]) -> None:
+    def await_use(self, place: Place, then: Callable[[], object], stays: bool = False) -> None:
         """Go on with the walk if what the place holds is used."""
 
     def replace(self, place: Place, value: Any) -> bool:
@@ -82,13 +100,13 @@ class Reach:
         self.stores: set[str] = set()  # the words for assignments, to whatever object
         self._source, self._wiring, self._compile = source, wiring, compile_
         self._own: dict[type, set[str]] = defaultdict(set)  # words for the objects of one class only
-        self._our_words = {"__call__", "__getitem__", "__iter__", "__len__"}  # for objects of our classes
+        self._our_words: set[str] = set()  # for objects of our classes
         self._tails: dict[str, set[str]] = defaultdict(set)  # what paths take from each name
         self._holders: dict[type, list[Holder]] = defaultdict(list)  # by the class whose words apply
         self._held: dict[int, Holder] = {}
         self._searching = False  # whether our own code looks through models for their Tensors
         self._done: set[tuple[Any, ...]] = set()
-        self._queue: deque[tuple[str, Any]] = deque()
+        self._queue: deque[tuple[str, Any]] = deque([("Tensor", Tensor)])
 
     def add(self, label: str, value: Any) -> None:
         """Let `value` loose."""
@@ -230,12 +248,9 @@ class Reach:
 
     def _loose_class(self, label: str, kind: type) -> None:
         self._use(kind)
-        owner = owner_of(kind)
         if is_compiled(kind) and not issubclass(kind, BaseException) and _is_forbidden(kind):
             self._wiring.stop(label, "a compiled class")
         self._classes(kind)
-        if owner is Owner.OURS:  # its objects are made by code that has no wires
-            self._own[kind].update(("__init__", "__post_init__"))
 
     def _classes(self, kind: type) -> None:
         """Watch the class and its bases by the words for its objects."""
@@ -246,22 +261,25 @@ class Reach:
             if id(base) not in self._held:
                 holder = self._held[id(base)] = Holder(base.__name__, base, owner_of(base))
                 if holder.owner is Owner.PURE or is_compiled(base):
-                    holder.waiting = {word for word in holder.waiting if is_impure(name_of(word))}
-                elif holder.owner is not Owner.OURS:
-                    self._await_methods(holder)
+                    holder.waiting = {word for word in holder.waiting if name_of(word) in _CLOCKS}
+                    self._await_methods(holder, only=_is_users)  # such as `Tensor.mish = ...`
+                else:
+                    self._await_methods(holder, only=is_descriptor)
             self._holders[kind].append(self._held[id(base)])
 
-    def _await_methods(self, holder: Holder) -> None:
+    def _await_methods(self, holder: Holder, only: Callable[[Any], bool]) -> None:
         """Operators and libraries call methods without naming them, and most are not called at all."""
         for name, member in attributes_of(holder.value).items():
-            if not is_descriptor(member) or inspect.isdatadescriptor(member) or name == "__del__":
+            if name == "__getattribute__":  # the walk must see that it is there
+                self._own[holder.value].add(name)
+            if not only(member) or inspect.isdatadescriptor(member) or name in _NEVER_WIRED:
                 continue
             holder.waiting -= {name, f"{name}()"}
             place, label = holder.place(self._source, name), f"{holder.label}.{name}"
             if holder.owner is Owner.SYSTEM:
                 self._wiring.forbid(label, place)
             else:
-                self._wiring.await_use(place, lambda name=name: self._member(holder, name, named=True))  # type: ignore[misc]
+                self._wiring.await_use(place, functools.partial(self._called, holder, name), stays=True)
 
     def _hold(self, label: str, value: Any) -> None:
         kind = type(value)
@@ -313,19 +331,21 @@ class Reach:
                 if callable(place.read()) or not word.endswith("()"):
                     self._path(f"{holder.label}.", id(value), place, (word,), Owner.USER)
 
-    def _member(self, holder: Holder, word: str, named: bool = False) -> None:
+    def _called(self, holder: Holder, name: str) -> None:
+        self._own[holder.value].add(f"{name}()")  # an object or a subclass must not come to hide it
+        self._member(holder, f"{name}()")
+
+    def _member(self, holder: Holder, word: str) -> None:
         """An attribute of a class."""
         name, kind = name_of(word), holder.value
         label, place = f"{holder.label}.{name}", holder.place(self._source, name)
-        member = place.read()
-        if holder.owner is Owner.PURE or is_compiled(kind):
+        member = unwired(place.read())
+        if name in _CLOCKS and (holder.owner is Owner.PURE or is_compiled(kind)):
             return self._wiring.stop(label, OUTSIDE)
         if not is_descriptor(member):
             if callable(member) or not word.endswith("()"):
                 self._path(f"{holder.label}.", id(kind), place, (word,), Owner.USER)
             return
-        if named:
-            self._own[kind].add(name)  # an object or a subclass must not come to hide it
         if holder.owner is not Owner.OURS or name == "forward" or word in self.users_words:
             self._watch(label, id(kind), place)
         for part in (member.fget, member.fset, member.fdel) if type(member) is property else (member,):
@@ -339,7 +359,7 @@ class Reach:
 
     def _watch(self, label: str, home: int, place: Place) -> None:
         if self._first("place", home, place.name):
-            self.facts.append(facts.holding(self._source, label, place, place.read()))
+            self.facts.append(facts.holding(self._source, label, place, unwired(place.read())))
 
     def _path(self, prefix: str, home: int, place: Place, path: Path, owner: Owner) -> None:
         """Follow `path` from the place of its first word, for code that is `owner`'s."""
@@ -362,8 +382,9 @@ class Reach:
         elif owner is not Owner.OURS or issubclass(type(value), type):
             self.mention(value, path[1])
             self._note_words(path[2:])
-            if issubclass(type(value), type) and type(inherited(value, name_of(path[1]))) is FunctionType:
-                self.add(label, inherited(value, name_of(path[1])))  # `Base.forward(x)` takes any `self`
+            method = unwired(inherited(value, name_of(path[1]))) if issubclass(type(value), type) else None
+            if type(method) is FunctionType:
+                self.add(label, method)  # `Base.forward(x)` takes any `self`
             self._arrive(label, home, place, value, owner)
 
     def _step(self, value: Any, word: str) -> tuple[int, Place] | None:
@@ -442,7 +463,7 @@ class Reach:
             self.add(f"a default of {code.co_name}", function.__kwdefaults__)
 
     def _our_helper(self, function: FunctionType) -> None:
-        """Our plain functions look into no objects but ours. Their bare names will do, and are quick to get."""
+        """Our plain functions look into no objects but ours. Their bare names will do, and are quick."""
         codes = codes_in(function.__code__)
         self.codes.update(dict.fromkeys(codes, Owner.OURS))
         names = {name for code in codes for name in code.co_names}
@@ -513,14 +534,20 @@ class Reach:
 
 def _is_compiled_function(value: Any) -> bool:
     kind = type(value)
-    if not is_compiled(kind) or issubclass(kind, staticmethod | classmethod) or hasattr(kind, "cache_info"):
-        return False
-    return inspect.isroutine(value) and not inspect.ismethod(value)
+    return issubclass(kind, _COMPILED_FUNCTIONS) or (
+        kind.__name__ in _FOREIGN_FUNCTIONS and is_compiled(kind)
+    )
+
+
+def _is_users(member: Any) -> bool:
+    return type(member) is FunctionType and owner_of(member) is Owner.USER
 
 
 def _is_forbidden(thing: Any) -> bool:
     owner = owner_of(thing)
-    return owner is Owner.SYSTEM or (owner is Owner.PURE and is_impure(getattr(thing, "__name__", "")))
+    if owner is Owner.PURE:  # a pickle may name any class
+        return thing is pickle.loads or is_impure(getattr(thing, "__name__", ""))
+    return owner is Owner.SYSTEM
 
 
 def _is_worth_a_wire(value: Any) -> bool:

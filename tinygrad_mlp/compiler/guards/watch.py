@@ -9,12 +9,14 @@ from collections.abc import Callable, Container
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+
 from tinygrad_mlp.autograd.array.eager import EAGER
 from tinygrad_mlp.autograd.core.runner import mode, switched
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import TraceError, describe_line
 from tinygrad_mlp.compiler.guards import facts, shims
-from tinygrad_mlp.compiler.guards.bytecode import line_that_uses
+from tinygrad_mlp.compiler.guards.bytecode import IDENTITY, line_that_uses
 from tinygrad_mlp.compiler.guards.captured import Captured, is_worth_reading_in_place
 from tinygrad_mlp.compiler.guards.facts import Compile, Fact, holds
 from tinygrad_mlp.compiler.guards.owners import OUTSIDE, Owner, owner_of_scope
@@ -31,17 +33,17 @@ class Change(NamedTuple):
     fact: Fact  # what is no longer so
     value: Any  # what its place holds now
 
-    @property
-    def is_flag(self) -> bool:
-        return self.fact.place is not None and type(self.value) is bool
-
 
 class Watch:
+    running_in: int | None = None  # the thread in which there is one at work
+
     def __init__(self, source: Source, trace: Pinning, compile_: Compile) -> None:
         self.reach = Reach(source, self, compile_)
         self.changes: list[Change] = []
         self.source, self.trace = source, trace
         self._wires: list[Wire] = []
+        self._staying: list[Wire] = []  # on methods: there are many, and the walk sees through them
+        self._awaited: list[Callable[[], None]] = []
         self._is_closed = False
         self._captured: dict[int, Captured] = {}
         self._tapes: list[Fact] = []
@@ -54,6 +56,7 @@ class Watch:
         for label, value in (getattr(f, "__name__", "self"), f), *fixed:
             self.reach.add(label, value)
         try:
+            Watch.running_in = threading.get_ident()
             self.extend(lambda: None)
             returned = f(*args, **kwargs)
             self._shims.check_entropy()
@@ -71,13 +74,27 @@ class Watch:
         with switched(runner=EAGER):
             more()
             self.reach.finish()
+            while self.tells_apart and self._awaited:  # `is` would tell a wire from its function
+                self._awaited.pop()()
+                self.reach.finish()
             self._shims.lay_standing_wires()
         for label, x in self.reach.tensors[len(self._tapes) :]:
             self._tapes.append(facts.on_tape(self.source, label, x))
+        if self.tells_apart and not self.reach.seen.keys().isdisjoint(self._captured):
+            self.trace.make_constants()
         self.trace.pin_tensors(None if id(id) in self.reach.seen else self.reach.seen)
         for wire in self._wires:
             wire.lay()
         self._thread = threading.get_ident()
+
+    @property
+    def tells_apart(self) -> bool:
+        """Whether the code may ask if two objects are one."""
+        return IDENTITY in self.reach.users_words or id(id) in self.reach.seen
+
+    def arrays(self) -> list[Any]:
+        loose = [x for x in self.reach.seen.values() if issubclass(type(x), np.ndarray)]
+        return loose + [x._whole for x in self._captured.values()]
 
     def _follow_vjp(self, vjp: Any) -> None:
         if id(vjp) not in self.reach.seen:
@@ -91,10 +108,13 @@ class Watch:
     def close(self) -> None:
         """Lift the wires and list the changes. It may be called again, as after an interrupt."""
         self._lift()
+        for wire in reversed(self._staying):
+            wire.lift()
         if not self._is_closed:
+            Watch.running_in = None
             with switched(runner=EAGER):
                 self.changes = self._compare()
-            self._wires, self._is_closed = [], True
+            self._wires, self._staying, self._is_closed = [], [], True
 
     def _compare(self) -> list[Change]:
         found, namespace = self.reach.facts, self.source.namespace
@@ -121,6 +141,10 @@ class Watch:
         is_named = any(word in reach.stores or word in reach.users_words for word in words)
         return is_named or ANY in reach.words or threading.active_count() == 1
 
+    def side_effects(self) -> list[Change]:
+        """The changes, but for flags that the function sets, as `model.train()` does."""
+        return [x for x in self.changes if type(x.value) is not bool or not self.may_have_made(x)]
+
     def facts(self) -> list[Fact]:
         """What must hold for a later call to do as this one did."""
         reach, name = self.reach, self.source.name
@@ -144,13 +168,23 @@ class Watch:
 
         self.wire(place, Tripwire(place.read(), trip))
 
-    def await_use(self, place: Place, then: Callable[[], object]) -> None:
+    def await_use(self, place: Place, then: Callable[[], object], stays: bool = False) -> None:
+        def go_on() -> None:
+            wire.needed = False
+            wire.lift()
+            then()
+
         def trip() -> None:
             if wire.needed and self.is_traced():
-                wire.needed = False
-                self.extend(then)
+                self.extend(go_on)
 
-        wire = self.wire(place, Tripwire(place.read(), trip))
+        wire = Wire(place, place.read(), Tripwire(place.read(), trip))
+        if stays:
+            self._staying.append(wire)
+            wire.lay()
+        else:
+            self._wires.append(wire)
+            self._awaited.append(go_on)
 
     def replace(self, place: Place, value: Any) -> bool:
         if (
