@@ -82,7 +82,7 @@ class Call:
         """The call as a function from one vector to one vector, of Tensors or of arrays."""
         pieces = np.split(vector, np.cumsum([x.size for x in self.inputs])[:-1])
         inputs = [piece.reshape(x.shape).copy() for piece, x in zip(pieces, self.inputs, strict=True)]
-        return joined(self.on(inputs) if isinstance(vector, tm.Tensor) else self.expected(inputs)) * 1.0
+        return joined(self.on(inputs) if hasattr(vector, "detach") else self.expected(inputs)) * 1.0
 
 
 def call(function, *args, **kwargs):

@@ -13,9 +13,11 @@ import weakref
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 
 import tinygrad_mlp as tm
 
+pytestmark = pytest.mark.filterwarnings("error::tinygrad_mlp.EagerWarning")
 X = np.arange(3.0)
 jit = functools.partial(tm.jit, backend="numpy")
 
@@ -172,6 +174,52 @@ def test_tensor_arguments_are_told_apart():
         assert [f(p).data[1] for p in (b, a, c)] == [scale(p) for p in (b, a, c)]
 
 
+def test_identity_among_arguments_and_captured_arrays():
+    large = np.ones((100, 100))
+
+    def f(a, b, default=large):
+        return (large @ a)[0] * ((a is b) + 2 * (a is large) + 4 * (default is large))
+
+    compiled, other = jit(f), large.copy()
+    for pair in (other, other + 0), (other, other), (large, other), (other, other + 0):
+        np.testing.assert_array_equal(compiled(*pair), f(*pair))
+
+
+def test_the_methods_of_arguments():
+    config = Config()
+
+    class Pair(collections.namedtuple("Pair", "x")):
+        def scaled(self):
+            return self.x * config.scale
+
+    class Scaled(tm.Tensor):
+        def sum(self):
+            return config.scale
+
+    f, g = jit(lambda pair: pair.scaled()), jit(lambda x: x.sum())
+    for config.scale in 1.0, 2.0:
+        assert f(Pair(X))[1] == g(Scaled(X)) == config.scale
+
+
+def test_another_packages_function_is_followed_once_it_is_called():
+    package = types.ModuleType("package")
+    source = "K = 1.0\ndef g(x): return x * K\ndef plot(x): eval('x')"
+    exec(compile(source, "site-packages/package.py", "exec"), vars(package))
+    chosen = [package.g]
+    f = jit(lambda x, show=False: package.plot(x) if show else package.g(x))
+    g = jit(lambda x: x * (chosen[0] is package.g))
+    for package.K in 1.0, 2.0:
+        assert (f(X)[1], g(X)[1]) == (package.K, 1)
+
+
+def test_a_jitted_function_inside_a_custom_op():
+    config, inner = Config(), jit(lambda x: x * config[0])
+    op = tm.custom_op(lambda x: inner(x), None)
+    f = jit(lambda x: op(x) * config[0])
+    for config.scale in 1.0, 2.0:
+        assert f(X).data[1] == config.scale**2
+
+
 def test_an_argument_that_is_also_captured():
     w = np.ones(3)
 
@@ -230,6 +278,14 @@ def test_another_threads_work_is_neither_blamed_nor_undone():
 @jit
 def doubled(x):
     return 2 * x
+
+
+def test_a_sparse_matrix_times_an_argument():
+    S = scipy.sparse.csr_array(np.eye(3))
+    f = jit(lambda x: S @ x)
+    for S.data[1] in 1.0, 2.0:
+        result = f(X)
+        assert (type(result), result[1]) == (np.ndarray, S.data[1])
 
 
 def test_pickle():

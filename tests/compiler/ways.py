@@ -208,6 +208,7 @@ ARRAYS = [
     ("seed = 0", "np.random.default_rng(seed).normal()", "seed = 1"),
     ("seed = 0", "np.random.RandomState(seed).rand()", "seed = 1"),
     ("seed = 0", "random.Random(seed).random()", "seed = 1"),
+    ("patch.setattr(tm.Tensor, 'scaled', lambda self: self * k, False)", "tm.Tensor(1.0).scaled()", "k = 2"),
     ("w = tm.Tensor(1.0)", "w", "w.data = 2"),
     ("w = tm.Tensor(1.0, name='u')", "w.name == 'u'", "w.name = 'v'"),
     (MODEL, "out(m)", "m.layers[0].bias = tm.Tensor(np.ones(2))"),
@@ -258,6 +259,7 @@ WATCHED = VARIABLES + ATTRIBUTES + CONTAINERS + ARRAYS + LIBRARIES
 FILE = "p = folder / 'k'; p.write_text('1'); name = str(p)"
 UNWATCHED = [
     ("def g(): return 1\nname = 'g'", "globals()[name]()", "def g(): return 2", "globals"),
+    ("", "len(C.__subclasses__())", "class E(C): pass", "__subclasses__"),
     ("", "eval('k')", "k = 2", "eval"),
     ("", "same.__globals__['k']", "k = 2", "__globals__"),
     ("", "sys._getframe().f_globals['k']", "k = 2", "f_globals"),

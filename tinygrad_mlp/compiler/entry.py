@@ -79,7 +79,7 @@ class Entry:
         self._given: list[str] = []
         self._tensors = tuple(state.source for state in program.captured)
         reached = (*watch.reach.seen.values(), *self._tensors)
-        self._watched_arrays = tuple(x for x in reached if isinstance(x, np.ndarray))
+        self._watched_arrays = tuple(watch.arrays())
         self._captured = frozenset(id(x) for x in reached if isinstance(x, Tensor))
         for state, local in zip(program.arguments, traced.arguments.locals, strict=True):
             if state is not None:
@@ -214,9 +214,7 @@ class Entry:
         lines = [] if self.repeatable else [f"if repeats > 1: return {name(MISS)}"]
         if self._written:
             others = as_tuple(local for local in self._given if local not in self._written)
-            captured = name(
-                self._watched_arrays + tuple(x.array for x in self._watch.trace.in_place.values())
-            )
+            captured = name(self._watched_arrays)
             shared = f"{name(entangled)}({as_tuple(self._written)}, {others} + {tensors} + {captured})"
             lines.append(f"if {shared}: return {name(UNCOMPILED)}")
         if self._tensors:

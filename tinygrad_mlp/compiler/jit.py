@@ -1,7 +1,6 @@
 """`jit` itself: find the entry that fits a call, or trace a new one."""
 
 import functools
-import importlib.util
 import operator
 import os
 import sys
@@ -13,8 +12,8 @@ from typing import Any
 
 from tinygrad_mlp.autograd.array.eager import EAGER
 from tinygrad_mlp.autograd.core.runner import mode
-from tinygrad_mlp.autograd.errors import require
 from tinygrad_mlp.autograd.transforms.wrapping import own_name
+from tinygrad_mlp.compiler import installed
 from tinygrad_mlp.compiler.entry import MISS, UNCOMPILED
 from tinygrad_mlp.compiler.guards.watch import Watch
 from tinygrad_mlp.compiler.turns import Turn, take_turn
@@ -176,9 +175,9 @@ def jit(f: Callable[..., Any], backend: str | None = None) -> Jitted:
     if not callable(f):
         raise TypeError(f"jit takes a function, not {type(f).__name__}.")
     if backend is None:
-        backend = "native" if importlib.util.find_spec("llvmlite") else "numpy"
+        backend = "native" if installed.has_native() else "numpy"
     if backend not in ("native", "numpy"):
         raise ValueError(f'backend must be "native" or "numpy", not {backend!r}.')
     if backend == "native":
-        require("llvmlite", "fast")
+        installed.require_native()
     return Jitted(f, backend)

@@ -15,7 +15,7 @@ from tinygrad_mlp.compiler.guards.captured import Captured
 from tinygrad_mlp.compiler.guards.facts import Compile, Fact, on_tape
 from tinygrad_mlp.compiler.guards.pinning import Pinning
 from tinygrad_mlp.compiler.guards.watch import Watch
-from tinygrad_mlp.compiler.source import Source
+from tinygrad_mlp.compiler.source import Source, as_tuple
 from tinygrad_mlp.graph.program import Program
 from tinygrad_mlp.graph.trace import RunEagerly, trace
 
@@ -53,6 +53,8 @@ class Tracing:
     def _watched(self, *given: Any) -> Any:
         watch, (leaves, structure) = self.watch, tree.flatten(given)
         returned = watch.call(self._f, given[0], given[1], self.arguments.fixed)
+        if not self._are_distinct():
+            raise RunEagerly("it may find that an argument is another, or is captured")
         after = tree.flatten(given)
         if after[1] != structure or any(a is not b for a, b in zip(after[0], leaves, strict=True)):
             raise TraceError(
@@ -66,6 +68,11 @@ class Tracing:
         self.cuts = aliasing.uncut(results, lambda x: id(x) in arguments or id(x) in watch.trace.borrowed)
         return tree.unflatten(structure, results)
 
+    def _are_distinct(self) -> bool:
+        """Whether the arguments are different objects, as their stand-ins are, where the code could tell."""
+        leaves = tree.flatten(self._given)[0]
+        return not self.watch.tells_apart or aliasing.are_distinct(leaves, self.watch.arrays())
+
     def call_checks(self) -> list[Fact]:
         """That a call is of the same kind, whatever the state of the objects that it reaches."""
         return [
@@ -76,10 +83,12 @@ class Tracing:
 
     def state_checks(self) -> list[Fact]:
         borrowed, seen = self.watch.trace.borrowed, self.watch.reach.seen
-        unnamed = [
-            on_tape(self.source, "a Tensor", x.tensor) for key, x in borrowed.items() if key not in seen
-        ]
-        return self.watch.facts() + unnamed
+        more = [on_tape(self.source, "a Tensor", x.tensor) for key, x in borrowed.items() if key not in seen]
+        if self.watch.tells_apart:
+            name, leaves = self.source.name, as_tuple(self.arguments.locals)
+            asking = f"{name(aliasing.are_distinct)}({leaves}, {name(self.watch.arrays())})"
+            more.append(Fact("which arguments are one", f"{asking} is {self._are_distinct()}"))
+        return self.watch.facts() + more
 
     def layout_checks(self) -> list[Fact]:
         if not aliasing.layout_matters(self.program, self.watch.trace, self.cuts.values()):

@@ -45,7 +45,8 @@ class StandIn(Tensor):
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """`isinstance` in the user's code sees the type that eager code would have."""
-        return StandIn if _is_ours(sys._getframe(1)) else real_type(self)
+        # SciPy's sparse matrices would hand what they take for an array straight to compiled code.
+        return StandIn if _runs_in(sys._getframe(1), "tinygrad_mlp.", "scipy.sparse.") else real_type(self)
 
     def __hash__(self) -> int:
         return hash(self._value if real_type(self) is np.ndarray else self.item())
@@ -78,8 +79,8 @@ def real_type(x: Tensor) -> type:
     return np.bool if type(x._value) is np.ndarray and not is_array(x._value) else type(x._value)
 
 
-def _is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("tinygrad_mlp.")
+def _runs_in(frame: FrameType, *packages: str) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(packages)
 
 
 def _is_float(x: Any) -> bool:
@@ -146,7 +147,7 @@ def _staying_plain(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         if name == f"__i{_OPERATORS.get(name)}__" and real_type(args[0]) is not np.ndarray:
             return NotImplemented  # a scalar cannot change, so Python goes on to `x = x + y`
         if name in _OPERATORS and all(map(_is_number, args)):
-            return _as_python(name, method, args, careful=not _is_ours(sys._getframe(1)))
+            return _as_python(name, method, args, careful=not _runs_in(sys._getframe(1), "tinygrad_mlp."))
         if name == "__array_function__" and args[1] not in (np.where, np.clip):
             args = tree.map_leaves(lambda x: stand_in(x.detach()._value) if _is_weak(x) else x, args)
         result = method(*args, **kwargs)

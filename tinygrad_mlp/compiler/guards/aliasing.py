@@ -1,9 +1,11 @@
 """Where it matters which arrays share memory, and not only what they hold."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.core.op import Op
@@ -48,6 +50,11 @@ def uncut(results: list[Any], is_outside: Callable[[Tensor], bool]) -> dict[int,
                 raise RunEagerly("its result is a view at a computed index")
             results[position], cuts[position] = root, Cut([(step.op, step.params) for step in steps])
     return cuts
+
+
+def are_distinct(arguments: Sequence[Any], captured: Sequence[Any]) -> bool:
+    arrays = [id(x) for x in arguments if isinstance(x, np.ndarray | Tensor)]
+    return len(set(arrays).difference(map(id, captured))) == len(arrays)
 
 
 def layout_matters(program: Program, trace: Pinning, cuts: Iterable[Cut]) -> bool:

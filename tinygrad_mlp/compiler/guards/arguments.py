@@ -10,6 +10,7 @@ from tinygrad_mlp.autograd.array import writes
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.ops.links import logs_of, root_of
 from tinygrad_mlp.compiler.guards.facts import Fact, identical
+from tinygrad_mlp.compiler.guards.owners import Owner, owner_of
 from tinygrad_mlp.compiler.source import Source
 from tinygrad_mlp.graph.trace import is_input
 
@@ -48,12 +49,17 @@ class Arguments:
             self.checks.append(Fact(f"the keys of {label}", f"tuple({local}) == {name(tuple(value))}"))
         else:
             self.checks.append(Fact(f"the length of {label}", f"len({local}) == {len(value)}"))
+        if hasattr(value, "_fields"):  # a named tuple may have methods
+            self.fixed.append((label, type(value)))
         for key, item in tree.entries(value):
+            self.fixed.append((f"a key of {label}", key))
             self._describe(f"{label}[{key!r}]", f"{local}[{name(key)}]", item)
 
     def _leaf(self, label: str, local: str, value: Any) -> None:
         if is_input(value) and len(self.locals) not in self._pinned:
-            if isinstance(value, Tensor):
+            if owner_of(type(value)) is Owner.USER:  # a stand-in would lack the methods of a subclass
+                self.traceable = False
+            elif isinstance(value, Tensor):
                 self._tensor(label, local, value)
             elif isinstance(value, np.ndarray):
                 self._like(label, local, value, _is_traceable(value.dtype))

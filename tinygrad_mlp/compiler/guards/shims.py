@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tinygrad_mlp.compiler.guards import facts, places
 from tinygrad_mlp.compiler.guards.bytecode import IMPORT
 from tinygrad_mlp.compiler.guards.owners import OUTSIDE
-from tinygrad_mlp.compiler.guards.wires import Tripwire
+from tinygrad_mlp.compiler.guards.wires import unwired
 from tinygrad_mlp.graph.standin import StandIn, real_type
 
 if TYPE_CHECKING:
@@ -23,8 +23,10 @@ _UNSEEDED = "an unseeded random generator", "whose numbers differ at each call"
 
 class _TypeOfType(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        stands_in = len(args) == 1 and issubclass(type(args[0]), StandIn | Tripwire)
-        return _seen_type(args[0]) if stands_in else type(*args, **kwargs)
+        if len(args) != 1:
+            return type(*args, **kwargs)
+        kind = type(_real(args[0]))
+        return cls if kind is type else kind
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, type)
@@ -34,12 +36,15 @@ class _Type(type, metaclass=_TypeOfType):
     """`type`, for code that must not tell a stand-in from what it stands for."""
 
 
-def _seen_type(x: Any) -> Any:
-    return real_type(x) if issubclass(type(x), StandIn) else x.__class__
+def _real(x: Any) -> Any:
+    """An object of the type that eager code would have."""
+    if type(x) is not StandIn:
+        return unwired(x)
+    return x._value if (kind := real_type(x)) is type(x._value) else kind()
 
 
 def _isinstance(x: Any, kinds: Any) -> bool:
-    return issubclass(real_type(x), kinds) if issubclass(type(x), StandIn) else isinstance(x, kinds)
+    return isinstance(_real(x), kinds)
 
 
 class Shims:
