@@ -18,10 +18,11 @@ Path = tuple[str, ...]  # a variable, and the words for the attributes taken fro
 
 # Words for what has no name.
 LENGTH, ITEM_STORE, COMPARISON, IDENTITY, IMPORT = "<len>", "<item>=", "<compare>", "<is>", "<import>"
+ANY = "__dict__"  # of code that reads attributes without naming them
 _SIGNS = {
     "STORE_SUBSCR": ITEM_STORE,
     "IMPORT_NAME": IMPORT,
-    "MATCH_CLASS": "__dict__",
+    "MATCH_CLASS": ANY,
     "COMPARE_OP": COMPARISON,
     "CONTAINS_OP": COMPARISON,
 }
@@ -57,11 +58,9 @@ def mentions(code: CodeType, lambdas: bool = True) -> Mentions:
             found.words.update(path)
         else:
             (found.globals if kind == "global" else found.locals).add(path)
-    by_string = not {"getattr", "hasattr"}.isdisjoint(code.co_names)
+    _read_texts(code, found)
     for constant in code.co_consts:
-        if isinstance(constant, str):
-            found.words.update([constant] if by_string else re.findall(r"\{\w*\.(\w+)", constant))
-        elif isinstance(constant, CodeType) and (lambdas or constant.co_name != "<lambda>"):
+        if isinstance(constant, CodeType) and (lambdas or constant.co_name != "<lambda>"):
             inner = mentions(constant)
             found.globals |= inner.globals
             found.words |= inner.words
@@ -71,6 +70,18 @@ def mentions(code: CodeType, lambdas: bool = True) -> Mentions:
                 else:
                     found.words.update(path[1:])
     return found
+
+
+def _read_texts(code: CodeType, found: Mentions) -> None:
+    """Names may also stand in strings: for `getattr`, as in "{0.scale}", and as in pandas' "@limit"."""
+    texts = [constant for constant in code.co_consts if isinstance(constant, str)]
+    joined = " ".join(texts)
+    if not {"getattr", "hasattr"}.isdisjoint(code.co_names):
+        found.words.update(texts)
+    if not {"format", "format_map"}.isdisjoint(code.co_names):
+        found.words.update(re.findall(r"\.(\w+)", joined) if "{" in joined else [ANY])
+    if not {"query", "eval"}.isdisjoint(code.co_names):
+        found.globals.update((name,) for name in re.findall(r"@(\w+)", joined))
 
 
 def _paths(code: CodeType) -> Iterator[tuple[str, Path]]:

@@ -66,6 +66,8 @@ class Holder:
             checks = [f"len({scope}) == {len(self.names)}"]  # ours lose none, and the others' are all watched
         else:
             checks = [f"{source.name(set(map(name_of, words)) - self.names)}.isdisjoint({scope})"]
+        if self.is_class:
+            checks.append(f"{name}.__mro__ is {source.name(self.value.__mro__)}")
         if self.owner is Owner.USER and not self.is_scope:
             checks.append(f"type({name}) is {source.name(type(self.value))}")
             for log in self.logs:

@@ -16,7 +16,7 @@ import re
 import threading
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.compiler.guards import facts
 from tinygrad_mlp.compiler.guards.facts import ATOMS, Compile, Fact
 from tinygrad_mlp.compiler.guards.owners import Owner, is_compiled, module_of, owner_of
+from tinygrad_mlp.compiler.guards.places import inherited
 from tinygrad_mlp.compiler.source import Source
 
 MAX_CAPTURED_BYTES = 1 << 28
@@ -43,6 +44,9 @@ _WRAPPERS: tuple[Any, ...] = (
     operator.methodcaller, type({}.keys()), type({}.values()), type({}.items()),
 )  # fmt: skip
 _CONTAINERS: tuple[Any, ...] = (collections.OrderedDict, dict, list, set, collections.deque)
+_DESCRIPTIONS = ("__name__", "__qualname__", "__doc__", "args", "attrs", "flags", "names")
+_LABELS = ("name", "index", "index.name", "columns", "columns.name")  # of pandas' arrays
+_GETTERS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
 
 class Unwatchable(Exception):
@@ -90,6 +94,14 @@ def inside(source: Source, label: str, value: Any, compile_: Compile) -> Inside:
     return _generator(source, label, value) or _pickled(source, label, value, base)
 
 
+def descriptions(source: Source, objects: Collection[Any], words: set[str]) -> Iterator[Fact]:
+    """What compiled classes tell about their objects, such as a function's name, where the code asks."""
+    for name in words.intersection(_DESCRIPTIONS):
+        for x in objects:
+            if type(inherited(type(x), name)) in _GETTERS or (is_frame(x) and hasattr(type(x), name)):
+                yield facts.answer(source, name, lambda x=x, name=name: repr(getattr(x, name, None)))  # type: ignore[misc]
+
+
 def _labelled(label: str, pairs: Any) -> list[tuple[str, Any]]:
     return [
         (f"{label}[{key!r:.30}]" if type(key) in ATOMS else label, x)
@@ -105,9 +117,9 @@ def _array(source: Source, label: str, value: Any, compile_: Compile) -> Inside:
         raise Unwatchable(f"an array of {values.nbytes >> 20} MiB, too large to compare at every call")
     found = [facts.contents(source, label, value, compile_)]
     if is_frame(value):
-        name = source.name(value)
-        axes = [axis for axis in ("index", "columns", "name") if hasattr(type(value), axis)]
-        found += [Fact(label, facts.identical(source, f"{name}.{x}", getattr(value, x))) for x in axes]
+        paths = [path for path in _LABELS if hasattr(type(value), path.partition(".")[0])]
+        for path, held in ((path, operator.attrgetter(path)(value)) for path in paths):
+            found.append(Fact(label, facts.identical(source, f"{source.name(value)}.{path}", held)))
     return Inside(found, _labelled(label, enumerate(values.flat)) if values.dtype.kind == "O" else [])
 
 

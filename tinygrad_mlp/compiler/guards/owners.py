@@ -56,7 +56,8 @@ def owner_of(thing: Any) -> Owner:
         return Owner.PURE if thing is os.getenv else owner_of_scope(thing.__globals__)
     if isinstance(thing, ModuleType):
         return owner_of_scope(vars(thing))
-    if thing is type(os.environ):  # it keeps the variables in a dict
+    # The environment keeps its variables in a dict, and SciPy's BLAS and LAPACK functions name no module.
+    if thing is type(os.environ) or type(thing).__name__ == "fortran":
         return Owner.PURE
     home = sys.modules.get(module_of(thing))
     owner = Owner.USER if home is None else owner_of(home)

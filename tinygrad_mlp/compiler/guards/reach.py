@@ -5,6 +5,7 @@ The object at its end is then *loose*, since the code may hand it anywhere: its 
 attribute for which any code that has been reached has a word.
 """
 
+import abc
 import builtins
 import functools
 import inspect
@@ -25,7 +26,7 @@ from tinygrad_mlp.autograd.core.op import Op
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.transforms.wrapping import Transformed
 from tinygrad_mlp.compiler.guards import facts, kinds, places
-from tinygrad_mlp.compiler.guards.bytecode import COMPARISON, LENGTH, Path, codes_in, mentions, name_of
+from tinygrad_mlp.compiler.guards.bytecode import ANY, COMPARISON, LENGTH, Path, codes_in, mentions, name_of
 from tinygrad_mlp.compiler.guards.captured import MEASURES
 from tinygrad_mlp.compiler.guards.facts import ATOMS, Fact
 from tinygrad_mlp.compiler.guards.holders import Holder, holds_tensors, slots_of
@@ -45,12 +46,12 @@ from tinygrad_mlp.compiler.source import Source
 MOST_OBJECTS = 100_000
 MOST_FUNCTIONS = 2000
 
-ANY = "__dict__"  # the word of code that reads attributes without naming them
 _REFLECTIVE_WORDS = ("__getattribute__", "__getstate__", "__reduce_ex__", "__reduce__")
 _REFLECTIVE_PACKAGES = ("copy", "dataclasses", "inspect", "pickle", "string", "sklearn")
 _REFLECTIVE = (vars, dir, locals, getattr, hasattr, setattr, delattr, operator.attrgetter)
 _BACK_DOORS = ("__globals__", "__closure__", "f_globals", "f_locals", "__subclasses__")
 _FRAME_READERS = (globals, eval, exec, sys._getframe, inspect.currentframe)  # a wire would change their frame
+_ANY_VARIABLE = "a way to any variable"
 _CLOCKS = ("now", "today", "utcnow")
 _DATE_PARSERS = ("datetime64", "Timestamp", "to_datetime")
 _NEVER_WIRED = ("__del__", "__getattribute__", "__annotate_func__")
@@ -155,7 +156,8 @@ class Reach:
             found = self._words_for(kind)
             for holder in holders:
                 words[id(holder.value)] |= found
-        return [
+        known = {**self.seen, **{key: holder.value for key, holder in self._held.items()}}
+        return [*kinds.descriptions(self._source, known.values(), self.users_words)] + [
             holder.no_new_attributes(self._source, words[key])
             for key, holder in self._held.items()
             if not (holder.is_scope and holder.owner is not Owner.USER)
@@ -224,7 +226,7 @@ class Reach:
             self.mention(bound, f"{name}()")
             self.add(label, bound)
         elif _is_forbidden(function):
-            self._wiring.stop(label, OUTSIDE)
+            self._wiring.stop(label, _ANY_VARIABLE if function in _FRAME_READERS else OUTSIDE)
         else:
             self._use(function)
 
@@ -250,6 +252,8 @@ class Reach:
         self._use(kind)
         if is_compiled(kind) and not issubclass(kind, BaseException) and _is_forbidden(kind):
             self._wiring.stop(label, "a compiled class")
+        if isinstance(kind, abc.ABCMeta) and self._first("abc"):
+            self.facts.append(facts.answer(self._source, "a class's registry", abc.get_cache_token))
         self._classes(kind)
 
     def _classes(self, kind: type) -> None:
@@ -496,7 +500,7 @@ class Reach:
             self._note_words([*found.words, *[ANY] * (not names.isdisjoint((ANY, *_REFLECTIVE_WORDS)))])
             self.users_words.update(found.words, *(path[1:] for path in found.globals | found.locals))
             for name in names.intersection(_BACK_DOORS):
-                self._wiring.stop(name, "a way to any variable")
+                self._wiring.stop(name, _ANY_VARIABLE)
             for name in names.intersection(_DATE_PARSERS):
                 if any(text in ("now", "today") for inner in codes for text in inner.co_consts):
                     self._wiring.stop(name, "to read the clock")

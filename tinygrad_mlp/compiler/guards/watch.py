@@ -16,13 +16,13 @@ from tinygrad_mlp.autograd.core.runner import mode, switched
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import TraceError, describe_line
 from tinygrad_mlp.compiler.guards import facts, shims
-from tinygrad_mlp.compiler.guards.bytecode import IDENTITY, line_that_uses
+from tinygrad_mlp.compiler.guards.bytecode import ANY, IDENTITY, line_that_uses
 from tinygrad_mlp.compiler.guards.captured import Captured, is_worth_reading_in_place
 from tinygrad_mlp.compiler.guards.facts import Compile, Fact, holds
 from tinygrad_mlp.compiler.guards.owners import OUTSIDE, Owner, owner_of_scope
 from tinygrad_mlp.compiler.guards.pinning import Pinning
 from tinygrad_mlp.compiler.guards.places import Place
-from tinygrad_mlp.compiler.guards.reach import ANY, Reach
+from tinygrad_mlp.compiler.guards.reach import Reach
 from tinygrad_mlp.compiler.guards.wires import Tripwire, Wire
 from tinygrad_mlp.compiler.source import Source
 
