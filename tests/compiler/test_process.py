@@ -99,7 +99,16 @@ def test_a_fork_while_another_thread_traces():
         assert os.waitpid(child, 0)[1] == 0
 
 
-def test_an_interrupt_at_any_moment_is_raised_and_leaves_nothing():
+@pytest.fixture
+def interruptible(monkeypatch):
+    """A process that is started in the background ignores Ctrl-C."""
+    monkeypatch.setattr(sys, "unraisablehook", lambda dropped: None)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_an_interrupt_at_any_moment_is_raised_and_leaves_nothing(interruptible):
     def first_call(moment):
         """Interrupts at the given call or return of any function, and says how many it saw."""
         scaler, w, events, method = Scaler(), tm.Tensor(np.ones(100)), [0], vars(Scaler)["__call__"]
@@ -132,18 +141,15 @@ def test_an_interrupt_at_any_moment_is_raised_and_leaves_nothing():
 
     first_call(-1)
     total = first_call(-1)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "unraisablehook", lambda dropped: None)
-        for moment in range(1, total, total // 120):
-            first_call(moment)
+    for moment in range(1, total, total // 120):
+        first_call(moment)
 
 
-def test_an_interrupt_that_python_drops_is_raised(monkeypatch):
+def test_an_interrupt_that_python_drops_is_raised(interruptible):
     def drop(x):
         weakref.finalize(Scaler(), signal.raise_signal, signal.SIGINT)
         return x
 
-    monkeypatch.setattr(sys, "unraisablehook", lambda dropped: None)
     op = tm.custom_op(drop, None)
     f = tm.jit(lambda x: op(x), "numpy")
     with pytest.raises(KeyboardInterrupt):

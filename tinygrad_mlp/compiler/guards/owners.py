@@ -1,9 +1,13 @@
 """Whose a piece of code is, which decides how far it is trusted."""
 
 import enum
+import inspect
+import io
 import os
+import pickle
 import re
 import sys
+import types
 from collections.abc import Mapping
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -31,6 +35,21 @@ _IMPURE = re.compile(
     r"|now|today|utcnow|load(txt)?|genfromtxt|fromfile|fromregex|tofile|(open_)?memmap|read_\w+"
     r"|[gs]et(err|_printoptions|_option|_config|context)"
 )
+FRAME_READERS = (globals, eval, exec, sys._getframe, inspect.currentframe)  # a wire would change their frame
+_COMPILED_FUNCTIONS = (
+    types.BuiltinFunctionType,
+    types.MethodWrapperType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+)
+_FOREIGN_FUNCTIONS = (
+    "cython_function_or_method",
+    "fused_cython_function",
+    "_ArrayFunctionDispatcher",
+    "fortran",
+)
+ANY_VARIABLE = "a way to any variable"
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _HEAP_TYPE, _SEALED_TYPE = 1 << 9, 1 << 7 | 1 << 8  # bits of `type.__flags__`
 
@@ -92,3 +111,31 @@ def is_published(thing: Any) -> bool:
 
 def is_impure(name: str) -> bool:
     return _IMPURE.fullmatch(name) is not None
+
+
+def is_compiled_function(value: Any) -> bool:
+    kind = type(value)
+    return issubclass(kind, _COMPILED_FUNCTIONS) or (
+        kind.__name__ in _FOREIGN_FUNCTIONS and is_compiled(kind)
+    )
+
+
+def is_users(member: Any) -> bool:
+    return type(member) is FunctionType and owner_of(member) is Owner.USER
+
+
+def is_forbidden(thing: Any) -> bool:
+    owner = owner_of(thing)
+    if owner is Owner.PURE:  # a pickle may name any class
+        return thing is pickle.loads or is_impure(getattr(thing, "__name__", ""))
+    return owner is Owner.SYSTEM
+
+
+def is_worth_a_wire(value: Any) -> bool:
+    """Whether it cannot be watched, but the code may well not use it, as in `if verbose: print(...)`."""
+    if issubclass(type(value), io.IOBase):
+        return True
+    if type(value) is not FunctionType and not is_compiled_function(value):
+        return False
+    is_bound = not isinstance(getattr(value, "__self__", None), ModuleType | None)
+    return not is_bound and is_forbidden(value) and not any(value is x for x in FRAME_READERS)

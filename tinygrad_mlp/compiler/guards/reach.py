@@ -6,18 +6,14 @@ attribute for which any code that has been reached has a word.
 """
 
 import abc
-import builtins
-import functools
-import inspect
-import io
 import operator
 import os
-import pickle
+import random
 import sys
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Protocol
 
 import numpy as np
@@ -26,16 +22,22 @@ from tinygrad_mlp.autograd.core.op import Op
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.transforms.wrapping import Transformed
 from tinygrad_mlp.compiler.guards import facts, kinds, places
-from tinygrad_mlp.compiler.guards.bytecode import ANY, COMPARISON, LENGTH, Path, codes_in, mentions, name_of
+from tinygrad_mlp.compiler.guards.attributes import Attributes
+from tinygrad_mlp.compiler.guards.bytecode import ANY, LENGTH, Path, name_of
 from tinygrad_mlp.compiler.guards.captured import MEASURES
 from tinygrad_mlp.compiler.guards.facts import ATOMS, Fact
-from tinygrad_mlp.compiler.guards.holders import Holder, holds_tensors, slots_of
+from tinygrad_mlp.compiler.guards.functions import Functions
+from tinygrad_mlp.compiler.guards.holders import slots_of
 from tinygrad_mlp.compiler.guards.owners import (
+    ANY_VARIABLE,
+    FRAME_READERS,
     OUTSIDE,
     Owner,
     is_compiled,
-    is_impure,
-    is_published,
+    is_compiled_function,
+    is_forbidden,
+    is_users,
+    is_worth_a_wire,
     module_of,
     owner_of,
 )
@@ -45,31 +47,11 @@ from tinygrad_mlp.compiler.source import Source
 
 MOST_OBJECTS = 100_000
 MOST_FUNCTIONS = 2000
-
-_REFLECTIVE_WORDS = ("__getattribute__", "__getstate__", "__reduce_ex__", "__reduce__")
 _REFLECTIVE_PACKAGES = ("copy", "dataclasses", "inspect", "pickle", "string", "sklearn")
 _REFLECTIVE = (vars, dir, locals, getattr, hasattr, setattr, delattr, operator.attrgetter)
-_BACK_DOORS = ("__globals__", "__closure__", "f_globals", "f_locals", "__subclasses__")
-_FRAME_READERS = (globals, eval, exec, sys._getframe, inspect.currentframe)  # a wire would change their frame
-_ANY_VARIABLE = "a way to any variable"
-_CLOCKS = ("now", "today", "utcnow")
-_DATE_PARSERS = ("datetime64", "Timestamp", "to_datetime")
-_NEVER_WIRED = ("__del__", "__getattribute__", "__annotate_func__")
 _DRAWING = ("scipy", "pandas", "sklearn")  # they may use NumPy's global generator
-_MIXINS = ("abc", "typing", "enum", "contextlib", "collections.abc")  # their classes read no attributes
-_COMPILED_FUNCTIONS = (
-    types.BuiltinFunctionType,
-    types.MethodWrapperType,
-    types.MethodDescriptorType,
-    types.WrapperDescriptorType,
-    types.ClassMethodDescriptorType,
-)
-_FOREIGN_FUNCTIONS = (
-    "cython_function_or_method",
-    "fused_cython_function",
-    "_ArrayFunctionDispatcher",
-    "fortran",
-)
+# These use it without being its methods.
+_GLOBAL_DRAWS = ("numpy.matlib", "seed", "sample", "ranf", "get_state", "set_state", "get_bit_generator")
 _LAZY_IMPORT = getattr(types, "LazyImportType", None)
 
 
@@ -99,13 +81,12 @@ class Reach:
         self.words = {"_value_"}  # an enum's `value`
         self.users_words: set[str] = set()  # all that the user's code has, for whatever object
         self.stores: set[str] = set()  # the words for assignments, to whatever object
-        self._source, self._wiring, self._compile = source, wiring, compile_
-        self._own: dict[type, set[str]] = defaultdict(set)  # words for the objects of one class only
-        self._our_words: set[str] = set()  # for objects of our classes
+        self.source, self.wiring, self._compile = source, wiring, compile_
+        self.own_words: dict[type, set[str]] = defaultdict(set)  # words for the objects of one class only
+        self.our_words: set[str] = set()  # for objects of our classes
         self._tails: dict[str, set[str]] = defaultdict(set)  # what paths take from each name
-        self._holders: dict[type, list[Holder]] = defaultdict(list)  # by the class whose words apply
-        self._held: dict[int, Holder] = {}
-        self._searching = False  # whether our own code looks through models for their Tensors
+        self.attributes, self.functions = Attributes(self), Functions(self)
+        self.searching = False  # whether our own code looks through models for their Tensors
         self._done: set[tuple[Any, ...]] = set()
         self._queue: deque[tuple[str, Any]] = deque([("Tensor", Tensor)])
 
@@ -116,20 +97,19 @@ class Reach:
 
     def mention(self, value: Any, word: str) -> bool:
         """Note a word for this object and its like. Returns whether it is news."""
-        known = self._own[value if issubclass(type(value), type) else type(value)]
+        known = self.own_words[value if issubclass(type(value), type) else type(value)]
         if word in known:
             return False
         known.add(word)
-        self._note_words([word], anywhere=False)
+        self.note_words([word], anywhere=False)
         return True
 
     def imported(self, module: ModuleType) -> None:
         """An `import` in the code has given this module, and may have loaded parts of it."""
         self.add(module.__name__, module)
-        for holder in self._holders[ModuleType]:
-            holder.adopt_submodules()
-        place = places.entry(self._source, sys.modules, module.__name__)
-        self._watch(f"the module {module.__name__}", id(sys.modules), place)
+        self.attributes.adopt_submodules()
+        place = places.entry(self.source, sys.modules, module.__name__)
+        self.watch_place(f"the module {module.__name__}", id(sys.modules), place)
 
     def finish(self) -> None:
         """Walk on until nothing new is found."""
@@ -138,67 +118,43 @@ class Reach:
             while self._queue:
                 label, value = self._queue.popleft()
                 if len(self.seen) > MOST_OBJECTS or len(self.codes) > MOST_FUNCTIONS:
-                    self._wiring.stop(label, "one of too many objects to check at every call")
+                    self.wiring.stop(label, "one of too many objects to check at every call")
                 if id(value) not in self.seen:
                     self.seen[id(value)] = value
                     self._visit(label, value)
             for store in self.stores & self._tails.keys():  # a path may then lead to another object
                 self.words |= self._tails.pop(store)
-            for kind, holders in list(self._holders.items()):
-                words = self._words_for(kind)
-                for holder in list(holders):
-                    self._look(holder, words)
+            self.attributes.look_at_all()
 
-    def closing_facts(self) -> list[Fact]:
-        """Those that depend on all the words: an attribute that is absent must stay so."""
-        words: dict[int, set[str]] = defaultdict(set)
-        for kind, holders in self._holders.items():
-            found = self._words_for(kind)
-            for holder in holders:
-                words[id(holder.value)] |= found
-        known = {**self.seen, **{key: holder.value for key, holder in self._held.items()}}
-        return [*kinds.descriptions(self._source, known.values(), self.users_words)] + [
-            holder.no_new_attributes(self._source, words[key])
-            for key, holder in self._held.items()
-            if not (holder.is_scope and holder.owner is not Owner.USER)
-            and (type(holder.value) is not FunctionType or holder.names or self._own[FunctionType])
-        ]
-
-    def gains(self) -> list[Fact]:
-        holders = [x for x in self._held.values() if x.owner is Owner.USER or not x.is_scope]
-        return [fact for holder in holders for fact in holder.gains(self._source)]
-
-    def _first(self, *key: Any) -> bool:
+    def first(self, *key: Any) -> bool:
         known = key in self._done
         self._done.add(key)
         return not known
-
-    # Objects
 
     def _visit(self, label: str, value: Any) -> None:
         kind = type(value)
         if issubclass(kind, Tensor):
             self.tensors.append((label, value))
             if owner_of(kind) is Owner.USER:
-                self._hold(label, value)
+                self.attributes.hold(label, value)
         elif kind is FunctionType:
-            self._function(label, value)
+            self.functions.follow(label, value)
         elif kind is MethodType:
             self.add(label, value.__self__)
-            self._method(label, value.__func__, value.__self__)
+            self.functions.follow_method(label, value.__func__, value.__self__)
         elif issubclass(kind, type):
             self._loose_class(label, value)
         elif kind is ModuleType:
-            self._use(value)
-            self._hold(label, value)
+            self.use(value)
+            self.attributes.hold(label, value)
         elif kind is Op:
             pass  # a custom op runs again at every call, so nothing in it is frozen
         elif hasattr(kind, "__jitted__"):
             self.add(label, value.__wrapped__)
         elif kind is Transformed:
-            self._searching = True  # a model may be its variable
+            self.searching = True  # a model may be its variable
             self.add(label, value._recipe[1:])
-        elif _is_compiled_function(value):
+        elif is_compiled_function(value):
             self._compiled_function(label, value)
         else:
             self._object(label, value)
@@ -206,37 +162,39 @@ class Reach:
     def _object(self, label: str, value: Any) -> None:
         kind = type(value)
         if kind not in (list, dict, tuple, np.ndarray):
-            self._use(kind)
+            self.use(kind)
         if module_of(kind) == "logging":  # the watch asks loggers what they let through
             return
         try:
-            inside = kinds.inside(self._source, label, value, self._compile)
+            inside = kinds.inside(self.source, label, value, self._compile)
         except kinds.Unwatchable as what:
-            return self._wiring.stop(label, str(what))
+            return self.wiring.stop(label, str(what))
         self.facts += inside.facts
         self._queue += inside.parts
         if (attributes_of(value) or kind.__dictoffset__ or not is_compiled(kind) or slots_of(kind)) and not (
             kinds.is_frame(value) or issubclass(kind, np.ufunc | np.memmap)
         ):
-            self._hold(label, value)
+            self.attributes.hold(label, value)
 
     def _compiled_function(self, label: str, function: Any) -> None:
         bound, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
         if bound is not None and not isinstance(bound, ModuleType):  # `draw = rng.normal`
             self.mention(bound, f"{name}()")
             self.add(label, bound)
-        elif _is_forbidden(function):
-            self._wiring.stop(label, _ANY_VARIABLE if function in _FRAME_READERS else OUTSIDE)
+        elif is_forbidden(function):
+            self.wiring.stop(label, ANY_VARIABLE if function in FRAME_READERS else OUTSIDE)
         else:
-            self._use(function)
+            self.use(function)
 
-    def _use(self, thing: Any) -> None:
+    def use(self, thing: Any) -> None:
         """Take on what comes with a library's function, class or module."""
         module = module_of(thing)
         package = module.partition(".")[0].lstrip("_")
-        self._searching |= module.startswith("tinygrad_mlp.autograd.transforms")
+        self.searching |= module.startswith("tinygrad_mlp.autograd.transforms")
         if any(thing is x for x in _REFLECTIVE):
             self.words.add(ANY)
+        if module in _GLOBAL_DRAWS or getattr(thing, "__name__", "") in _GLOBAL_DRAWS:
+            self.add("np.random", np.random.rand)
         if thing is os.getenv:
             self.add("os.environ", os.environ)
         if package not in self.packages and owner_of(thing) is Owner.PURE:
@@ -245,147 +203,50 @@ class Reach:
                 self.words.add(ANY)
             if package in _DRAWING:
                 self.add("np.random", np.random.rand)
+            if package == "statistics":
+                self.add("random", random.random)
             if package == "decimal":
-                self.facts.append(facts.answer(self._source, "the decimal context", kinds.decimal_settings))
+                self.facts.append(facts.answer(self.source, "the decimal context", kinds.decimal_settings))
 
     def _loose_class(self, label: str, kind: type) -> None:
-        self._use(kind)
-        if is_compiled(kind) and not issubclass(kind, BaseException) and _is_forbidden(kind):
-            self._wiring.stop(label, "a compiled class")
-        if isinstance(kind, abc.ABCMeta) and self._first("abc"):
-            self.facts.append(facts.answer(self._source, "a class's registry", abc.get_cache_token))
-        self._classes(kind)
+        self.use(kind)
+        if is_compiled(kind) and not issubclass(kind, BaseException) and is_forbidden(kind):
+            self.wiring.stop(label, "a compiled class")
+        if isinstance(kind, abc.ABCMeta) and self.first("abc"):
+            self.facts.append(facts.answer(self.source, "a class's registry", abc.get_cache_token))
+        self.attributes.hold_class(kind)
 
-    def _classes(self, kind: type) -> None:
-        """Watch the class and its bases by the words for its objects."""
-        if not self._first("class", id(kind)):
-            return
-        metaclasses = type(kind).__mro__[:-2] if owner_of(type(kind)) is Owner.USER else ()
-        for base in (*kind.__mro__[:-1], *metaclasses):
-            if id(base) not in self._held:
-                holder = self._held[id(base)] = Holder(base.__name__, base, owner_of(base))
-                if holder.owner is Owner.PURE or is_compiled(base):
-                    holder.waiting = {word for word in holder.waiting if name_of(word) in _CLOCKS}
-                    self._await_methods(holder, only=_is_users)  # such as `Tensor.mish = ...`
-                else:
-                    self._await_methods(holder, only=is_descriptor)
-            self._holders[kind].append(self._held[id(base)])
-
-    def _await_methods(self, holder: Holder, only: Callable[[Any], bool]) -> None:
-        """Operators and libraries call methods without naming them, and most are not called at all."""
-        for name, member in attributes_of(holder.value).items():
-            if name == "__getattribute__":  # the walk must see that it is there
-                self._own[holder.value].add(name)
-            if not only(member) or inspect.isdatadescriptor(member) or name in _NEVER_WIRED:
-                continue
-            holder.waiting -= {name, f"{name}()"}
-            place, label = holder.place(self._source, name), f"{holder.label}.{name}"
-            if holder.owner is Owner.SYSTEM:
-                self._wiring.forbid(label, place)
-            else:
-                self._wiring.await_use(place, functools.partial(self._called, holder, name), stays=True)
-
-    def _hold(self, label: str, value: Any) -> None:
-        kind = type(value)
-        is_scope = kind in (ModuleType, FunctionType)
-        holder = self._held[id(value)] = Holder(label, value, owner_of(value if is_scope else kind))
-        self._holders[kind].append(holder)
-        if not is_scope:
-            self._classes(kind)
-            holder.is_whole = issubclass(kind, defaultdict) or any(map(_reads_unseen, kind.__mro__))
-        elif kind is ModuleType and "__getattr__" in holder.names:
-            if holder.owner is Owner.USER:
-                self.add(label, value.__getattr__)
-            elif holder.owner is Owner.PURE:
-                holder.waiting.add("random")  # NumPy imports it on first use
-
-    # Attributes
-
-    def _words_for(self, kind: type) -> set[str]:
-        bases = (*kind.__mro__, *type(kind).__mro__[:-2])
-        is_ours = any(self._held[id(b)].owner is Owner.OURS for b in kind.__mro__ if id(b) in self._held)
-        return self.words.union(
-            self._our_words if is_ours else (), *(self._own[b] for b in bases if b in self._own)
-        )
-
-    def _look(self, holder: Holder, words: set[str]) -> None:
-        value = holder.value
-        is_reflected = ANY in words
-        if type(value) is SimpleNamespace and COMPARISON in words:  # `==` reads all of both
-            is_reflected |= (
-                sum(not x.is_class for x in self._holders[SimpleNamespace]) > 1
-                or id(SimpleNamespace) in self.seen
-            )
-        if is_reflected and (holder.owner is Owner.USER or not holder.is_scope):
-            holder.is_whole = True
-        due = holder.waiting & (words | holder.everything() if holder.is_whole else words)
-        if self._searching and not (holder.is_scope or holder.is_searched):
-            holder.is_searched = True
-            for name in holder.everything() & holder.waiting - due:
-                found = holds_tensors(holder.place(self._source, name).read())
-                due.add(name) if found else holder.logs.append(name)
-        holder.waiting -= due
-        for word in sorted(due):
-            if holder.is_class:
-                self._member(holder, word)
-            elif type(value) is ModuleType:
-                self._path(f"{holder.label}.", *self._module_entry(value, word), (word,), holder.owner)
-            else:
-                place = holder.place(self._source, name_of(word))
-                if callable(place.read()) or not word.endswith("()"):
-                    self._path(f"{holder.label}.", id(value), place, (word,), Owner.USER)
-
-    def _called(self, holder: Holder, name: str) -> None:
-        self._own[holder.value].add(f"{name}()")  # an object or a subclass must not come to hide it
-        self._member(holder, f"{name}()")
-
-    def _member(self, holder: Holder, word: str) -> None:
-        """An attribute of a class."""
-        name, kind = name_of(word), holder.value
-        label, place = f"{holder.label}.{name}", holder.place(self._source, name)
-        member = unwired(place.read())
-        if name in _CLOCKS and (holder.owner is Owner.PURE or is_compiled(kind)):
-            return self._wiring.stop(label, OUTSIDE)
-        if not is_descriptor(member):
-            if callable(member) or not word.endswith("()"):
-                self._path(f"{holder.label}.", id(kind), place, (word,), Owner.USER)
-            return
-        if holder.owner is not Owner.OURS or name == "forward" or word in self.users_words:
-            self._watch(label, id(kind), place)
-        for part in (member.fget, member.fset, member.fdel) if type(member) is property else (member,):
-            self._method(label, part, kind)
-
-    def _module_entry(self, module: ModuleType, word: str) -> tuple[int, Place]:
+    def module_entry(self, module: ModuleType, word: str) -> tuple[int, Place]:
         scope, name = vars(module), name_of(word)
         if name not in scope and owner_of(module) in (Owner.PURE, Owner.OURS):
             getattr(module, name, None)  # it may load on first use
-        return id(scope), places.entry(self._source, scope, name)
+        return id(scope), places.entry(self.source, scope, name)
 
-    def _watch(self, label: str, home: int, place: Place) -> None:
-        if self._first("place", home, place.name):
-            self.facts.append(facts.holding(self._source, label, place, unwired(place.read())))
+    def watch_place(self, label: str, home: int, place: Place) -> None:
+        if self.first("place", home, place.name):
+            self.facts.append(facts.holding(self.source, label, place, unwired(place.read())))
 
-    def _path(self, prefix: str, home: int, place: Place, path: Path, owner: Owner) -> None:
+    def follow_path(self, prefix: str, home: int, place: Place, path: Path, owner: Owner) -> None:
         """Follow `path` from the place of its first word, for code that is `owner`'s."""
         word, label, value = path[0], prefix + place.name, place.read()
         if _LAZY_IMPORT and type(value) is _LAZY_IMPORT:
             place.assign(value := value.resolve())
         if owner is not Owner.OURS:
-            self._watch(label, home, place)
-        self._note_words([word], anywhere=False)
+            self.watch_place(label, home, place)
+        self.note_words([word], anywhere=False)
         self._tails[f"{place.name}="].update(path[1:])
         if word.endswith("=") or type(value) in ATOMS:
             return
         if len(path) == 1:
             return self._arrive(label, home, place, value, owner)
         if type(value) is np.ndarray and path[1] in (LENGTH, *MEASURES):
-            if self._first("layout", id(value)):
-                self.facts.append(facts.layout(self._source, value))
+            if self.first("layout", id(value)):
+                self.facts.append(facts.layout(self.source, value))
         elif (step := self._step(value, path[1])) is not None:
-            self._path(f"{label}.", *step, path[1:], owner)
+            self.follow_path(f"{label}.", *step, path[1:], owner)
         elif owner is not Owner.OURS or issubclass(type(value), type):
             self.mention(value, path[1])
-            self._note_words(path[2:])
+            self.note_words(path[2:])
             method = unwired(inherited(value, name_of(path[1]))) if issubclass(type(value), type) else None
             if type(method) is FunctionType:
                 self.add(label, method)  # `Base.forward(x)` takes any `self`
@@ -395,175 +256,33 @@ class Reach:
         """The place of an attribute, if it is one that Python just looks up."""
         kind, name = type(value), name_of(word)
         if kind is ModuleType:
-            home, place = self._module_entry(value, word)
+            home, place = self.module_entry(value, word)
             if place.read() is ABSENT and owner_of(value) is Owner.USER:
-                self._watch(f"{value.__name__}.{name}", home, place)
+                self.watch_place(f"{value.__name__}.{name}", home, place)
             return None if place.read() is ABSENT else (home, place)
         found = attributes_of(value).get(name, ABSENT)
         if found is ABSENT or (issubclass(kind, type) and is_descriptor(found)) or word.endswith("="):
             return None
-        return (
-            None
-            if places.is_hidden(value, name)
-            else (id(value), places.attribute(self._source, value, name))
-        )
+        if places.is_hidden(value, name):
+            return None
+        return id(value), places.attribute(self.source, value, name)
 
     def _arrive(self, label: str, home: int, place: Place, value: Any, owner: Owner) -> None:
         """The code has this value in hand."""
         if owner is Owner.OURS:
-            self._ours_among(label, value)
-        elif self._first("value", home, place.name) and not self._wiring.replace(place, value):
-            if _is_worth_a_wire(value):
-                self._wiring.forbid(label, place)
-            elif type(value) is FunctionType and "site-packages" in value.__code__.co_filename:
-                self._await_function(label, place, value)
+            self.functions.ours_among(label, value)
+        elif self.first("value", home, place.name) and not self.wiring.replace(place, value):
+            if is_worth_a_wire(value):
+                self.wiring.forbid(label, place)
+            elif is_users(value) and "site-packages" in value.__code__.co_filename:
+                # Another package's function may lead far, so it is followed only if it is called.
+                self.wiring.await_use(place, lambda: self.add(label, value))
             else:
                 self.add(label, value)
 
-    def _await_function(self, label: str, place: Place, function: FunctionType) -> None:
-        """Another package's function may lead far, so it is followed only if it is called."""
-        if owner_of(function) is Owner.USER:
-            self._wiring.await_use(place, lambda: self.add(label, function))
-        else:
-            self.add(label, function)
-
-    def _note_words(self, words: Iterable[str], anywhere: bool = True) -> None:
+    def note_words(self, words: Iterable[str], anywhere: bool = True) -> None:
         for word in words:
             if word.endswith("="):
                 self.stores.add(word)
             if anywhere:
                 self.words.add(word)
-
-    # Functions
-
-    def _method(self, label: str, function: Any, bound: Any) -> None:
-        """A function whose first argument is `bound`, or an object of that class."""
-        if type(function) is not FunctionType:
-            return self.add(label, function)
-        kind = bound if issubclass(type(bound), type) else type(bound)
-        if self._first("method", id(function), id(kind)):
-            self._function(label, function, kind)
-
-    def _function(self, label: str, function: FunctionType, kind: type | None = None) -> None:
-        owner, code, source = owner_of(function), function.__code__, self._source
-        if _is_forbidden(function):
-            return self._wiring.stop(label, OUTSIDE)
-        if owner is Owner.PURE:
-            self._use(function)
-            if not (is_published(function) and owner_of(sys.modules[function.__module__]) is not Owner.USER):
-                for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-                    self.add(label, places.cell(source, cell, name).read())  # it wraps the user's function
-            return
-        if owner is Owner.OURS and not (kind or code.co_freevars):
-            return self._our_helper(function)
-        self._code(function, owner, kind)
-        if owner is Owner.USER and id(function) not in self._held:
-            self._hold(label, function)
-            for part in "__code__", "__defaults__", "__kwdefaults__":
-                if getattr(function, part):  # reloading a module may swap them
-                    place = places.slot(source, function, vars(FunctionType)[part])
-                    self._watch(f"{code.co_name}.{part}", id(function), place)
-            self.add(f"a default of {code.co_name}", function.__defaults__)
-            self.add(f"a default of {code.co_name}", function.__kwdefaults__)
-
-    def _our_helper(self, function: FunctionType) -> None:
-        """Our plain functions look into no objects but ours. Their bare names will do, and are quick."""
-        codes = codes_in(function.__code__)
-        self.codes.update(dict.fromkeys(codes, Owner.OURS))
-        names = {name for code in codes for name in code.co_names}
-        self._searching |= "__getstate__" in names
-        self._our_words |= names - {ANY}
-        scopes = [function.__globals__]
-        for scope in scopes:
-            for name in names & scope.keys():
-                if type(found := scope[name]) is not ModuleType:
-                    self._ours_among(name, found)
-                elif owner_of(found) is Owner.OURS and scope is function.__globals__:
-                    scopes.append(vars(found))
-
-    def _ours_among(self, label: str, value: Any) -> None:
-        for part in value.values() if type(value) is dict else value if type(value) is tuple else [value]:
-            if isinstance(part, FunctionType | type) and owner_of(part) is Owner.OURS:
-                self.add(label, part)
-
-    def _code(self, function: FunctionType, owner: Owner, kind: type | None) -> None:
-        code, source = function.__code__, self._source
-        # What our own code has the runner do aside is no part of the trace.
-        found = mentions(code, lambdas=not (owner is Owner.OURS and "aside" in code.co_names))
-        codes = codes_in(code)
-        self.codes.update(dict.fromkeys(codes, owner))
-        names = {name for inner in codes for name in inner.co_names}
-        if owner is Owner.OURS:
-            self._searching |= not names.isdisjoint(("vars", ANY))
-            self._note_words(found.words - {ANY, COMPARISON})
-        else:
-            self._note_words([*found.words, *[ANY] * (not names.isdisjoint((ANY, *_REFLECTIVE_WORDS)))])
-            self.users_words.update(found.words, *(path[1:] for path in found.globals | found.locals))
-            for name in names.intersection(_BACK_DOORS):
-                self._wiring.stop(name, _ANY_VARIABLE)
-            for name in names.intersection(_DATE_PARSERS):
-                if any(text in ("now", "today") for inner in codes for text in inner.co_consts):
-                    self._wiring.stop(name, "to read the clock")
-        for path in sorted(found.globals):
-            self._global(function, path, owner)
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        first = code.co_varnames[0] if kind and code.co_argcount else None
-        for path in sorted(found.locals):
-            name = name_of(path[0])
-            if name in cells:  # what our own closures hold is the user's
-                self._path("", id(cells[name]), places.cell(source, cells[name], name), path, Owner.USER)
-            elif kind and name == first and (f"{name}=",) not in found.locals and len(path) > 1:
-                self.mention(kind, path[1])
-                self._note_words(path[2:])
-            else:
-                self._note_words(path[1:])
-        for name, cell in cells.items() if "locals" in names else ():
-            self.add(name, places.cell(source, cell, name).read())
-
-    def _global(self, function: FunctionType, path: Path, owner: Owner) -> None:
-        scope, name = function.__globals__, name_of(path[0])
-        place = places.entry(self._source, scope, name)
-        if name in scope or path[0] != name or name not in vars(builtins):
-            return self._path("", id(scope), place, path, owner)
-        if owner is Owner.OURS or not self._first("built in", id(scope), path):
-            return
-        value, built_in = vars(builtins)[name], places.entry(self._source, vars(builtins), name)
-        self._watch(name, id(scope), place)
-        if module_of(value) not in ("builtins", "io", "_io"):  # somebody has put it there
-            self._path("", id(vars(builtins)), built_in, path, owner)
-        elif not self._wiring.replace(place, value):
-            self._note_words(path[1:])
-            self._wiring.forbid(name, built_in) if _is_worth_a_wire(value) else self.add(name, value)
-
-
-def _is_compiled_function(value: Any) -> bool:
-    kind = type(value)
-    return issubclass(kind, _COMPILED_FUNCTIONS) or (
-        kind.__name__ in _FOREIGN_FUNCTIONS and is_compiled(kind)
-    )
-
-
-def _is_users(member: Any) -> bool:
-    return type(member) is FunctionType and owner_of(member) is Owner.USER
-
-
-def _is_forbidden(thing: Any) -> bool:
-    owner = owner_of(thing)
-    if owner is Owner.PURE:  # a pickle may name any class
-        return thing is pickle.loads or is_impure(getattr(thing, "__name__", ""))
-    return owner is Owner.SYSTEM
-
-
-def _is_worth_a_wire(value: Any) -> bool:
-    """Whether it cannot be watched, but the code may well not use it, as in `if verbose: print(...)`."""
-    if issubclass(type(value), io.IOBase):
-        return True
-    if type(value) is not FunctionType and not _is_compiled_function(value):
-        return False
-    is_bound = not isinstance(getattr(value, "__self__", None), ModuleType | None)
-    return not is_bound and _is_forbidden(value) and not any(value is x for x in _FRAME_READERS)
-
-
-def _reads_unseen(kind: type) -> bool:
-    """Whether the class has methods that are not followed, and may read any attribute."""
-    return not is_compiled(kind) and owner_of(kind) is Owner.PURE and module_of(kind) not in _MIXINS

@@ -26,7 +26,8 @@ from tinygrad_mlp.compiler.guards.reach import Reach
 from tinygrad_mlp.compiler.guards.wires import Tripwire, Wire
 from tinygrad_mlp.compiler.source import Source
 
-_READS_RANDOM_STATE = ("state", "get_state", "get_state()", "getstate", "getstate()")
+# A draw always shows as a change. With these, it also matters what a generator's state is.
+_ON_RANDOM_STATE = ("seed()", "state", "get_state", "get_state()", "getstate", "getstate()")
 
 
 class Change(NamedTuple):
@@ -120,7 +121,7 @@ class Watch:
         found, namespace = self.reach.facts, self.source.namespace
         if holds(" and ".join(fact.check for fact in found) or "True", namespace):
             found = []
-        broken = [fact for fact in found if not holds(fact.check, namespace)] + self.reach.gains()
+        broken = [fact for fact in found if not holds(fact.check, namespace)] + self.reach.attributes.gains()
         return [Change(fact, fact.place and fact.place.read()) for fact in broken]
 
     def undo(self, own: Container[str] = ()) -> None:
@@ -148,13 +149,13 @@ class Watch:
     def facts(self) -> list[Fact]:
         """What must hold for a later call to do as this one did."""
         reach, name = self.reach, self.source.name
-        is_read = any(word in reach.users_words for word in _READS_RANDOM_STATE) or "copy" in reach.packages
+        is_read = any(word in reach.users_words for word in _ON_RANDOM_STATE) or "copy" in reach.packages
         found = [x for x in reach.facts if x.each_call or (is_read and "seed" in x.changed_by)]
         if "name" in reach.users_words:
             found += [
                 Fact(f"{label}.name", f"{name(x)}._name == {name(x._name)}") for label, x in reach.tensors
             ]
-        return found + self._tapes + reach.closing_facts()
+        return found + self._tapes + reach.attributes.closing_facts()
 
     # What the walk asks for.
 
