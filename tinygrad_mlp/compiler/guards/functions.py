@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tinygrad_mlp.compiler.guards import places
 from tinygrad_mlp.compiler.guards.bytecode import ANY, COMPARISON, Path, codes_in, mentions, name_of
+from tinygrad_mlp.compiler.guards.holders import is_special
 from tinygrad_mlp.compiler.guards.owners import (
     ANY_VARIABLE,
     OUTSIDE,
@@ -68,7 +69,7 @@ class Functions:
         self._reach.codes.update(dict.fromkeys(codes, Owner.OURS))
         names = {name for code in codes for name in code.co_names}
         self._reach.searching |= "__getstate__" in names
-        self._reach.our_words |= names - {ANY}
+        self._reach.our_words.update(name for name in names if not is_special(name))
         scopes = [function.__globals__]
         for scope in scopes:
             for name in names & scope.keys():

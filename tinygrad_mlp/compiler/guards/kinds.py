@@ -35,6 +35,7 @@ _BARE: tuple[Any, ...] = (
     *ATOMS, type, types.ModuleType, types.SimpleNamespace, threading.local, BaseException, np.dtype,
     types.CodeType, types.GenericAlias, types.UnionType, types.MemberDescriptorType,
     types.GetSetDescriptorType, type(NotImplemented), type(threading.Lock()), type(threading.RLock()),
+    type(vars(collections.namedtuple("_", "field"))["field"]),
     re.Pattern, decimal.Decimal, datetime.date, datetime.time, datetime.timedelta, datetime.timezone,
 )  # fmt: skip
 # They hold other objects, and always the same ones.
