@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.compiler.guards import facts, places
 from tinygrad_mlp.compiler.guards.bytecode import name_of, words_for
@@ -70,10 +72,7 @@ class Holder:
             checks.append(f"{name}.__mro__ is {source.name(self.value.__mro__)}")
         if self.owner is Owner.USER and not self.is_scope:
             checks.append(f"type({name}) is {source.name(type(self.value))}")
-            for log in self.logs:
-                checks.append(
-                    f"{source.name(_is_still_a_log)}({source.name(self.place(source, log).read)}())"
-                )
+            checks += [_no_tensors(source, self.place(source, log)) for log in self.logs]
         return Fact(label, " and ".join(checks))
 
     def gains(self, source: Source) -> Iterator[Fact]:
@@ -101,7 +100,15 @@ def holds_tensors(value: Any) -> bool:
     return False
 
 
+def _no_tensors(source: Source, place: Place) -> str:
+    held, found = place.read(), place.quick or f"{source.name(place.read)}()"
+    check = f"{source.name(_is_still_a_log)}({found})"
+    can_grow = type(held) not in ATOMS and not isinstance(held, tuple | frozenset | np.ndarray)
+    return check if can_grow else f"({found} is {source.name(held)} or {check})"
+
+
 def _is_still_a_log(value: Any) -> bool:
     """A list of losses grows at every step, so only its newest entry is looked at."""
-    newest = value[-1] if type(value) is list and value else value
-    return type(newest) in ATOMS or not holds_tensors(newest)
+    while type(value) is list or type(value) is dict:
+        value = next(reversed(value.values() if type(value) is dict else value), None)
+    return type(value) in ATOMS or not holds_tensors(value)
