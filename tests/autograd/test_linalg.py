@@ -1,5 +1,6 @@
 """Factorisations where values repeat or vanish, and solvers at sizes that the op harness does not reach."""
 
+import mpmath
 import numpy as np
 import pytest
 import scipy.linalg
@@ -50,6 +51,11 @@ REFUSED = {
     "its vector": (lambda a: eigh(a)[1][:, 0] @ G[0], TWICE),
     "a function of a matrix": (lambda a: (of_matrix(np.exp, a) * G).sum(), TWICE),
     "one that is 0 there": (lambda a: of_matrix(np.log, a).sum(), EYE),
+    "one that is 0 at the repeated values": (lambda a: of_matrix(np.log, a)[0, 1], np.diag([1.0, 1, 2])),
+    "a product of singular factors": (
+        lambda a: (svd(a).U * svdvals(a) @ svd(a).Vh).sum(),
+        np.diag([1.0, 0, 0]),
+    ),
     "the 2 norm": (lambda a: norm(a, 2), Q),
     "the nuclear norm at rank 1": (lambda a: norm(a, "nuc"), LOW_RANK),
     "a left vector of 0": (lambda a: svd(a, False).U[0, 2], np.c_[TALL, TALL.sum(1)]),
@@ -122,3 +128,20 @@ def test_a_large_triangular_system_ignores_the_other_triangle(lower):
 def test_the_gradient_of_expm_at_any_scale(scale):
     found = tm.grad(lambda a: (tm.expm(a) * G * scale).sum())(3 * Q)
     assert_close(found / scale, scipy.linalg.expm_frechet(3 * Q.T, G)[1])
+
+
+@pytest.mark.parametrize(
+    "a",
+    [G * 1e-9, G, G * 30, (G - G.T) * 100, np.array([[1, 1e8], [0, -1]]), np.array([[-49.0, 24], [-64, 31]])],
+)
+def test_expm_of_matrices_large_small_and_lopsided(a):
+    with mpmath.workdps(50):
+        exact = np.array(mpmath.expm(a.tolist()).tolist(), float)
+    found = tm.expm(np.stack([a, 0 * a, np.nan * a])).numpy()
+    np.testing.assert_allclose(found[:2], [exact, np.eye(len(a))], 1e-11)
+    assert np.isnan(found[2]).all()
+
+
+def test_a_second_derivative_is_refused_even_where_the_first_is_zero():
+    with pytest.raises(np.linalg.LinAlgError, match="repeated"):
+        tm.hvp(lambda a: (eigvalsh(a) ** 2).sum(), np.diag([0.0, 0, 1]), np.eye(3, k=-1) * [1, 0, 0])
