@@ -82,6 +82,18 @@ def test_ravel_is_a_view_or_a_copy_by_each_calls_layout(jit):
     assert [np.trace(shift(A)) for A in (np.eye(2).T, np.eye(2), np.eye(2).T)] == [4, 204, 4]
 
 
+@pytest.mark.parametrize("new", [np.zeros_like, np.copy, lambda x: x.astype(float)])
+def test_a_new_array_lies_in_memory_as_numpys_does(jit, new):
+    def f(x):
+        y = new(x)
+        y.ravel()[0] = 7
+        return [y]
+
+    jitted = jit(f)
+    for x in (lay(np.ones(shape)) for lay in LAYOUTS for shape in [(4,), (2, 3, 2)]):
+        assert_same(jitted(x), f(x))
+
+
 def test_a_layout_counts_only_where_it_could_show(jit):
     f = jit(lambda A: np.tanh(A.reshape(-1)))
     for lay in LAYOUTS:

@@ -127,9 +127,9 @@ def _in_numpys_order(result: Any, name: str, args: Any, kwargs: Any) -> Any:
     if name == "__array_function__":
         function, _, args, kwargs = args[1:]
     else:
-        function = getattr(np.ndarray, name, None)
+        function = getattr(real_type(args[0]), name, None)
     given = [x for x in tree.flatten((args, kwargs))[0] if isinstance(x, Tensor)]
-    is_new = type(result) is Tensor and result.ndim > 1 and not isinstance(result._link, View)
+    is_new = type(result) is Tensor and result.ndim and not isinstance(result._link, View)
     if not (is_new and callable(function)) or all(np.asarray(x._value).flags.c_contiguous for x in given):
         return result
     args, kwargs = tree.map_leaves(lambda x: x._read() if isinstance(x, Tensor) else x, (args, kwargs))
