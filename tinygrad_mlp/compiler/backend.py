@@ -13,6 +13,8 @@ from tinygrad_mlp.compiler.emitter.blocks import count_uses, in_blocks
 from tinygrad_mlp.compiler.emitter.calls import Calls
 from tinygrad_mlp.compiler.emitter.neighbours import scale_together
 from tinygrad_mlp.compiler.passes.general import optimise
+from tinygrad_mlp.compiler.passes.liveness import drop_dead_values
+from tinygrad_mlp.compiler.passes.shards import split_into_shards
 from tinygrad_mlp.compiler.planning import memory
 from tinygrad_mlp.compiler.planning.lower import lower
 from tinygrad_mlp.compiler.planning.places import Task
@@ -25,19 +27,23 @@ Run = Callable[[tuple[Any, ...], int], Any]
 
 
 def compile_routine(routine: Routine, native: bool) -> Run:
-    _prepare(routine, native)
+    optimise(routine, fusing=native)
+    if native:
+        split_into_shards(routine)
+        drop_dead_values(routine)
+    _prepare_loops(routine, native)
     return _built(routine, native)
 
 
-def _prepare(routine: Routine, native: bool) -> None:
-    optimise(routine, fusing=native)
+def _prepare_loops(routine: Routine, native: bool) -> None:
     for repeat in (value.params["repeat"] for value in routine.values if value.op is loop_op):
-        _prepare(repeat.step, native)
+        optimise(repeat.step, fusing=native)
+        _prepare_loops(repeat.step, native)
         repeat.run = functools.partial(_in_python, repeat, native)
         if native:
             from tinygrad_mlp.compiler.native import kernels
 
-            repeat.kernels = kernels.of_step(_planned(repeat.step, kernels.kind_of))
+            repeat.kernels = kernels.of_step(_planned(repeat.step, kernels.kind_of), repeat.parallel)
 
 
 def _planned(routine: Routine, kind_of: Callable[[Task], Kind] | None) -> list[Step]:

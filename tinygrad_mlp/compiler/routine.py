@@ -36,6 +36,7 @@ class Repeat:
     carried: list[int]
     stacked: list[int]
     first_moving: int  # from this position on, each step gets another row of the array
+    parallel: bool = False  # the steps are independent, and large enough for threads to share
     # The back end fills in the kernels of a step that is all native, and a maker of the loop in Python.
     kernels: Any = None
     run: Any = None

@@ -12,13 +12,13 @@ from tinygrad_mlp.compiler.native.body import Kernel
 from tinygrad_mlp.compiler.native.elementwise import form_of, has_dtype
 from tinygrad_mlp.compiler.native.loops import write_loop
 from tinygrad_mlp.compiler.native.repeats import write_repeat
+from tinygrad_mlp.compiler.passes.axes import PRODUCTS
 from tinygrad_mlp.compiler.planning.places import Task
 from tinygrad_mlp.compiler.planning.schedule import Kind, Step
 
 # Lines of distinct IR, about two seconds of compiling. A larger program runs on the NumPy back end.
 MOST_LINES = 60_000
 _SLIGHT, _MOST_JOINED = 512, 16
-_PRODUCTS = (ops.matmul_op, ops.sparing_matmul)
 _INDEXING = (ops.getitem_op, ops.scatter, ops.setitem_op)
 
 
@@ -30,7 +30,7 @@ def kind_of(task: Task) -> Kind:
         has_dtype(place.dtype) and place.size for place in (task.out, *task.args)
     ):
         return "numpy"
-    if op in _PRODUCTS:
+    if op in PRODUCTS:
         if task.out.dtype.kind != "f" or tiling.suits_blas(task):
             return "numpy"
         return "kernel" if tiling.prefers_dot(task, machine.host()) else "product"
@@ -42,9 +42,11 @@ def kind_of(task: Task) -> Kind:
 
 
 def _is_slight(step: Step) -> bool:
+    if step.head and step.head.op is loop_op:
+        return not step.head.params["repeat"].parallel
     if step.head and step.head.op.kind == "matrices":
         return False
-    depth = step.head.args[0].shape[-1] if step.head and step.head.op in _PRODUCTS else 1
+    depth = step.head.args[0].shape[-1] if step.head and step.head.op in PRODUCTS else 1
     return math.prod(step.shape) * depth <= _SLIGHT and len(step.tasks) <= 24
 
 
@@ -55,8 +57,8 @@ def _grouped(steps: list[Step]) -> Iterator[list[Step]]:
         yield from (members[i : i + size] for i in range(0, len(members), size))
 
 
-def _kernel(steps: list[Step]) -> Kernel:
-    kernel, target = Kernel(splits=len(steps) == 1), machine.host()
+def _kernel(steps: list[Step], splits: bool = True) -> Kernel:
+    kernel, target = Kernel(splits=splits and len(steps) == 1), machine.host()
     for step in steps:
         if step.head is None:
             write_loop(kernel, step, target)
@@ -64,7 +66,7 @@ def _kernel(steps: list[Step]) -> Kernel:
             products.write_outer(kernel, step, target)
         elif step.head.op is loop_op:
             write_repeat(kernel, step.head)
-        elif step.head.op in _PRODUCTS:
+        elif step.head.op in PRODUCTS:
             products.write_dot(kernel, step.head, target)
         elif step.head.op in _INDEXING:
             indexed.write_indexed(kernel, step.head, target)
@@ -76,11 +78,11 @@ def _kernel(steps: list[Step]) -> Kernel:
     return kernel
 
 
-def of_step(steps: list[Step]) -> list[Kernel] | None:
+def of_step(steps: list[Step], parallel: bool) -> list[Kernel] | None:
     """The kernels for a loop to call; None if its step leaves native code, or is worth threads."""
     if any(step.kind == "numpy" for step in steps):
         return None
-    kernels = list(map(_kernel, _grouped(steps)))
+    kernels = [_kernel(group, splits=not parallel) for group in _grouped(steps)]
     return None if any(kernel.chunks > 1 for kernel in kernels) else kernels
 
 
@@ -97,5 +99,5 @@ def build(steps: list[Step], runs: list[list[Step]]) -> list[Callable[..., Any]]
                 return None
     code = machine.load(functions.values())
     # BLAS's threads spin after a large product, and ours would only compete with them.
-    threaded = not any(step.kind == "numpy" and step.tasks[0].op in _PRODUCTS for step in steps)
+    threaded = not any(step.kind == "numpy" and step.tasks[0].op in PRODUCTS for step in steps)
     return [runtime.segment(kernels, code, threaded) for kernels in segments]

@@ -1,23 +1,25 @@
-"""The kernel of a `scan`: a loop that calls the kernels of its step."""
+"""The kernel of a `Repeat`: a loop that calls the kernels of its step."""
+
+import numpy as np
 
 from tinygrad_mlp.compiler.native.body import Kernel
 from tinygrad_mlp.compiler.native.ir import I64, Index, Pointer
-from tinygrad_mlp.compiler.planning.places import Place, Task
+from tinygrad_mlp.compiler.planning.memory import in_lines
+from tinygrad_mlp.compiler.planning.places import Buffer, Place, Task, address
 from tinygrad_mlp.compiler.routine import Repeat
 
 
 def write_repeat(kernel: Kernel, task: Task) -> None:
     repeat: Repeat = task.params["repeat"]
-    function = kernel.function
+    function, own = kernel.function, _in_scratch(kernel, repeat)
     calls: list[tuple[Kernel, Pointer]] = []
     moving: list[tuple[Pointer, Pointer, int]] = []  # a cell of a table, its first row, and the rows' stride
     for inner in repeat.kernels:
         table = function.local(len(inner.operands), I64)
         calls.append((inner, table))
-        kernel.scratch_bytes = max(kernel.scratch_bytes, inner.scratch_bytes)
         for cell, (buffer, offset) in enumerate(inner.operands):
             place = Place(buffer, 0, (), ()) if buffer.position is None else task.args[buffer.position]
-            start = kernel.pointer(place).at(offset)
+            start = (own.get(buffer) or kernel.pointer(place)).at(offset)
             if buffer.position is not None and buffer.position >= repeat.first_moving:
                 moving.append((table.at(cell), start, place.strides[0]))
             else:
@@ -31,4 +33,17 @@ def write_repeat(kernel: Kernel, task: Task) -> None:
             with function.when(function.call(inner.function, [table, 0, function.args[2]]) > 0):
                 function.finish(1)
 
-    function.loop(0, repeat.length, step)
+    function.loop(
+        *(kernel.share(repeat.length, repeat.length) if repeat.parallel else (0, repeat.length)), step
+    )
+
+
+def _in_scratch(kernel: Kernel, repeat: Repeat) -> dict[Buffer, Pointer]:
+    """Steps that run side by side keep their temporaries in the thread's scratch, after their kernels' own."""
+    used = in_lines(max((inner.scratch_bytes for inner in repeat.kernels), default=0))
+    buffers = (buffer for inner in repeat.kernels for buffer, _ in inner.operands if repeat.parallel)
+    starts = {x: address(x.array) for x in buffers if x.temporary and x.array is not None}
+    first = min(starts.values(), default=0)
+    size = max((start - first + x.size * x.dtype.itemsize for x, start in starts.items()), default=0)
+    scratch = kernel.scratch(used + size, np.dtype(np.uint8))
+    return {x: scratch.at(used + start - first).to(x.dtype) for x, start in starts.items()}

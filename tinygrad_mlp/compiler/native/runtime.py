@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.compiler.native import cpython, machine, threads
-from tinygrad_mlp.compiler.native.body import Kernel, ceil_div
+from tinygrad_mlp.compiler.native.body import Kernel
 from tinygrad_mlp.compiler.native.ir import I64, Function, Index, Value
 from tinygrad_mlp.compiler.native.pacing import Paced
-from tinygrad_mlp.compiler.planning.memory import CACHE_LINE, aligned
+from tinygrad_mlp.compiler.planning.memory import aligned, in_lines
 from tinygrad_mlp.compiler.planning.places import address
 
 # The table's header. A patch is (operand's address, array's position, byte offset).
@@ -83,7 +83,7 @@ def segment(kernels: Sequence[Kernel], code: dict[str, machine.Code], threaded: 
             cell += 1
 
     pool = threads.pool() if threaded and any(kernel.chunks > 1 for kernel in kernels) else None
-    scratch_bytes = ceil_div(max(kernel.scratch_bytes for kernel in kernels), CACHE_LINE) * CACHE_LINE
+    scratch_bytes = in_lines(max(kernel.scratch_bytes for kernel in kernels))
     scratch = aligned((scratch_bytes * (pool.most if pool else 1),), np.dtype(np.uint8))
     patch_rows, step_rows = np.array(patches, I64), np.array(steps, I64)
     header = [

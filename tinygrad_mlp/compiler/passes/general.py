@@ -6,6 +6,7 @@ import numpy as np
 
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.core.op import named
+from tinygrad_mlp.compiler.passes.axes import PRODUCTS
 from tinygrad_mlp.compiler.passes.liveness import drop_dead_values
 from tinygrad_mlp.compiler.passes.padding import split_at_padding
 from tinygrad_mlp.compiler.routine import Routine
@@ -34,7 +35,7 @@ def transpose_products(routine: Routine) -> None:
         for value in routine.values
         if value.op is ops.transpose_op
         and len(value.shape) == 2
-        and value.args[0].op in (ops.matmul_op, ops.sparing_matmul)
+        and value.args[0].op in PRODUCTS
         and uses[value.args[0]] == 1
     }
     moved = set(flips.values())
@@ -56,7 +57,7 @@ def multiply_out(routine: Routine) -> None:
     """A column times a row, as in a batch of one, becomes elementwise: one loop is quicker than tiles."""
     values: list[Var] = []
     for value in routine.values:
-        is_product = value.op in (ops.matmul_op, ops.sparing_matmul) and value.dtype.kind == "f"
+        is_product = value.op in PRODUCTS and value.dtype.kind == "f"
         if is_product and value.args[0].shape[-1] == 1:
             values += _elementwise_product(value)
         values.append(value)

@@ -23,6 +23,11 @@ def aligned(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.ndarray(shape, dtype, memory, -address(memory) % CACHE_LINE)
 
 
+def in_lines(size: int) -> int:
+    """So many bytes, rounded up to whole cache lines."""
+    return -(-size // CACHE_LINE) * CACHE_LINE
+
+
 def is_aligned(array: Any) -> bool:
     """Whether `aligned` made this very array."""
     return type(array.base) is _Raw
@@ -145,7 +150,7 @@ def _allocate(steps: list[Step]) -> None:
     offsets: dict[Buffer, int] = {}
     total = 0
     for _, ends, _, buffer in events:
-        size = -(-buffer.size * buffer.dtype.itemsize // CACHE_LINE) * CACHE_LINE
+        size = in_lines(buffer.size * buffer.dtype.itemsize)
         if ends:
             free[size].append(offsets[buffer])
         elif free[size]:
