@@ -18,6 +18,7 @@ _PUBLIC = {
         power prod ravel reciprocal relu repeat reshape roll sigmoid silu sin sinh slogdet softmax softplus
         solve sort split sqrt square squeeze stack std subtract sum swapaxes take take_along_axis tan tanh
         tensordot tile trace transpose var where xlogy zeros_like
+        cho_solve expm polygamma solve_triangular
     """,
     "autograd.array.anomaly": "detect_anomaly",
     "autograd.array.listing": "tape",
@@ -27,9 +28,10 @@ _PUBLIC = {
     "autograd.transforms.scan": "scan",
     "autograd.transforms.custom": "custom_op",
     "autograd.transforms.derivatives": "grad hessian hvp jacobian jvp value_and_grad vjp",
-    "compiler": "jit RetraceWarning",
+    "compiler": "jit EagerWarning RetraceWarning",
     "nn": "MLP",
     "training": "export fit load save",
+    "training.minimizing": "minimize",
     "explain": "derive draw",
     "check": "compare compare_mlp",
 }
@@ -59,6 +61,7 @@ if TYPE_CHECKING:
     from tinygrad_mlp.explain import *
     from tinygrad_mlp.nn import MLP as MLP
     from tinygrad_mlp.training import *
+    from tinygrad_mlp.training.minimizing import minimize as minimize
 else:
     __all__ = sorted([*_HOMES, "hand", "nn", "optim"])
 
