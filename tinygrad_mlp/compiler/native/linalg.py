@@ -48,7 +48,7 @@ class _Matrices:
         task, n = self.task, self.n
         batch = task.out.shape[: len(task.out.shape) - self.out_axes]
         # With nothing to factorise, the panels are independent, and threads may share them.
-        shape = (*batch, self.right.panels if task.op.name == "solve_triangular" else 1)
+        shape = (*batch, self.right.panels if task.op.name == "substitute" else 1)
 
         def unit(number: Index) -> None:
             *index, self.part = unravelled(number, shape)
@@ -67,6 +67,15 @@ class _Matrices:
 
     def write_solve(self) -> None:
         self._solve(lambda i, j: self._read(1, i, j))
+
+    def write_substitute(self) -> None:
+        a, padded = self.task.args[0], self.width.padded
+        triangle, strides = self.given[0], a.strides[-2:]
+        if a.dtype != F64:
+            self._fill(self.first, padded, self.n, lambda i, j: self._read(0, i, j))
+            triangle, strides = self.first, (padded, 1)
+        triangles = [(triangle, strides, self.task.params["lower"])]
+        self._substitute(self.part, lambda i, j: self._read(1, i, j), triangles)
 
     def write_inv(self) -> None:
         self._solve(lambda i, j: i.test("==", j).cast(F64))

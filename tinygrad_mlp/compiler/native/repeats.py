@@ -33,9 +33,7 @@ def write_repeat(kernel: Kernel, task: Task) -> None:
             with function.when(function.call(inner.function, [table, 0, function.args[2]]) > 0):
                 function.finish(1)
 
-    function.loop(
-        *(kernel.share(repeat.length, repeat.length) if repeat.parallel else (0, repeat.length)), step
-    )
+    function.loop(*kernel.share(repeat.length, repeat.length if repeat.parallel else 1), step)
 
 
 def _in_scratch(kernel: Kernel, repeat: Repeat) -> dict[Buffer, Pointer]:

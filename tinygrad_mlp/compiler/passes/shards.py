@@ -123,7 +123,10 @@ class _Sharding:
             del inside[value]
         for value, cut in inside.items():
             self.pieces[value, cut.result] = self._computed(value, cut)
-        needed = [*(x for value in routine.values if value in after for x in value.args), *(x for _, x in routine.stores)]
+        needed = [
+            *(x for value in routine.values if value in after for x in value.args),
+            *(x for _, x in routine.stores),
+        ]
         wanted = [x for x in dict.fromkeys(needed) if x in inside]
         pieces = [self.pieces[x, inside[x].result] for x in wanted]
         rows = [Var(x.shape, x.dtype) for x in pieces]
