@@ -27,18 +27,17 @@ Run = Callable[[tuple[Any, ...], int], Any]
 
 
 def compile_routine(routine: Routine, native: bool) -> Run:
-    optimise(routine, fusing=native)
-    if native:
-        split_into_shards(routine)
-        drop_dead_values(routine)
-    _prepare_loops(routine, native)
+    _prepare(routine, native, may_shard=native)
     return _built(routine, native)
 
 
-def _prepare_loops(routine: Routine, native: bool) -> None:
+def _prepare(routine: Routine, native: bool, may_shard: bool) -> None:
+    optimise(routine, fusing=native)
+    if may_shard:
+        split_into_shards(routine)
+        drop_dead_values(routine)
     for repeat in (value.params["repeat"] for value in routine.values if value.op is loop_op):
-        optimise(repeat.step, fusing=native)
-        _prepare_loops(repeat.step, native)
+        _prepare(repeat.step, native, may_shard and not repeat.parallel)
         repeat.run = functools.partial(_in_python, repeat, native)
         if native:
             from tinygrad_mlp.compiler.native import kernels

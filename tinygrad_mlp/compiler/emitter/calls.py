@@ -1,6 +1,7 @@
 """The NumPy back end: one line of Python for each task, writing into planned memory."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from tinygrad_mlp.autograd.ops.keys import full_key
 from tinygrad_mlp.autograd.ops.zeros import has_nan
 from tinygrad_mlp.autograd.transforms.loops import loop_op
 from tinygrad_mlp.compiler.emitter.views import Views
+from tinygrad_mlp.compiler.passes.axes import SHORT_ROW
 from tinygrad_mlp.compiler.passes.liveness import can_fail
 from tinygrad_mlp.compiler.planning.places import Buffer, Place, Task, whole
 from tinygrad_mlp.compiler.source import Source, as_tuple, indented
@@ -115,7 +117,7 @@ class Calls(Views):
         if x.dtype.kind != "f" or x.dtype.itemsize > 8:
             return None
         bits = np.dtype(f"i{x.dtype.itemsize}")
-        x_bits, out_bits = (f"{self.array(place)}.view({self._source.name(bits)})" for place in (x, task.out))
+        x_bits, out_bits = (self.bits(place, bits) for place in (x, task.out))
         lines = []
         if task.out.size <= _SPREAD and task.out.dense:  # quicker than a cast inside the ufunc
             wide = self._spare(task.out, bits, 0)
@@ -155,12 +157,32 @@ class Calls(Views):
 
     def _reduce(self, ufunc: Any, task: Task) -> list[str]:
         x, axis, keepdims = task.args[0], task.params["axis"], task.params["keepdims"]
-        if len(axis) == 1 and x.shape[axis[0]] == 2 and x.dtype == task.out.dtype:
-            rest = x.picked([i for i in range(len(x.shape)) if i != axis[0]])
-            halves = [rest.core(), rest._replace(offset=x.offset + x.strides[axis[0]]).core()]
-            return self._ufunc(ufunc, halves, task.out.core())
+        if len(axis) == 1 and x.dtype == task.out.dtype:
+            lines = x.picked([axis[0], *(i for i, n in enumerate(x.shape) if i != axis[0] and n != 1)])
+            overlaps = ufunc is not np.add and lines == whole(x.buffer, lines.shape)
+            if 2 <= lines.shape[0] <= (SHORT_ROW if overlaps else 2):
+                return self._by_halves(ufunc, lines, task.out.core())
         reduce, out = self._source.name(ufunc.reduce), self.array(task.out)
         return [f"{reduce}({self.array(x)}, {axis}, None, {out}, {keepdims})"]
+
+    def _by_halves(self, ufunc: Any, x: Place, out: Place) -> list[str]:
+        """For a short first axis, this is done before NumPy's `reduce` has started. Halves may overlap."""
+        lines = []
+        while True:
+            count = (x.shape[0] + 1) // 2
+            first = x._replace(shape=(count, *x.shape[1:]))
+            halves = [first.core(), first._replace(offset=x.offset + x.shape[0] // 2 * x.strides[0]).core()]
+            if count == 1:
+                return lines + self._ufunc(ufunc, halves, out)
+            x = self._spare(first, x.dtype, "half")
+            lines += self._ufunc(ufunc, halves, x.core())
+
+    def _nll(self, task: Task) -> list[str] | None:
+        """It pairs entries and adds them all up, so it may take them as they lie in memory."""
+        a, b = task.args
+        if not a.dense or a.core().strides != b.core().strides:
+            return None
+        return [self._forward(replace(task, args=[a.flat(), b.flat()]))]
 
     def _max(self, task: Task) -> list[str]:
         return self._reduce(np.maximum, task)

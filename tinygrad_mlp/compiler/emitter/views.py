@@ -28,6 +28,12 @@ class Views:
             )
         return self._names[place]
 
+    def bits(self, place: Place, dtype: np.dtype[Any]) -> str:
+        """The same memory as another dtype of its size."""
+        if (memory := place.buffer.home.array) is not None:
+            return self._source.name(place.over(memory.view(dtype)))
+        return f"{self.array(place)}.view({self._source.name(dtype)})"
+
     def _view(self, place: Place) -> str:
         assert place.buffer.position is not None
         given, full = f"x{place.buffer.position}", whole(place.buffer, self._shapes[place.buffer.position])

@@ -18,6 +18,7 @@ from tinygrad_mlp.compiler.planning.schedule import Kind, Step
 
 # Lines of distinct IR, about two seconds of compiling. A larger program runs on the NumPy back end.
 MOST_LINES = 60_000
+_WORTH_PYTHON = 8  # chunks of a kernel, from which threads gain more than a loop in Python loses
 _SLIGHT, _MOST_JOINED = 512, 16
 _INDEXING = (ops.getitem_op, ops.scatter, ops.setitem_op)
 
@@ -83,7 +84,8 @@ def of_step(steps: list[Step], parallel: bool) -> list[Kernel] | None:
     if any(step.kind == "numpy" for step in steps):
         return None
     kernels = [_kernel(group, splits=not parallel) for group in _grouped(steps)]
-    return None if any(kernel.chunks > 1 for kernel in kernels) else kernels
+    sharded = any(step.head and step.head.op is loop_op and not _is_slight(step) for step in steps)
+    return None if sharded or any(kernel.chunks >= _WORTH_PYTHON for kernel in kernels) else kernels
 
 
 def build(steps: list[Step], runs: list[list[Step]]) -> list[Callable[..., Any]] | None:

@@ -12,7 +12,7 @@ from tinygrad_mlp.compiler.native.elementwise import COSTLY, form_of, identity_o
 from tinygrad_mlp.compiler.native.ir import F32, F64, Index, Pointer, Value
 from tinygrad_mlp.compiler.native.machine import Target
 from tinygrad_mlp.compiler.native.tiling import chunks_for
-from tinygrad_mlp.compiler.planning.lower import SHORT_ROW
+from tinygrad_mlp.compiler.passes.axes import SHORT_ROW
 from tinygrad_mlp.compiler.planning.places import Place, Task
 from tinygrad_mlp.compiler.planning.schedule import Step
 

@@ -1,5 +1,7 @@
 """The kernel of a `Repeat`: a loop that calls the kernels of its step."""
 
+import functools
+
 import numpy as np
 
 from tinygrad_mlp.compiler.native.body import Kernel
@@ -25,13 +27,16 @@ def write_repeat(kernel: Kernel, task: Task) -> None:
             else:
                 table.at(cell).point_to(start)
 
+    def call(inner: Kernel, table: Pointer, chunk: Index) -> None:
+        with function.when(function.call(inner.function, [table, chunk, function.args[2]]) > 0):
+            function.finish(1)
+
     def step(i: Index) -> None:
         row = repeat.length - 1 - i if repeat.reverse else i
         for cell, start, stride in moving:
             cell.point_to(start.at(row, stride))
         for inner, table in calls:
-            with function.when(function.call(inner.function, [table, 0, function.args[2]]) > 0):
-                function.finish(1)
+            function.loop(0, inner.chunks, functools.partial(call, inner, table))
 
     function.loop(*kernel.share(repeat.length, repeat.length if repeat.parallel else 1), step)
 

@@ -1,4 +1,4 @@
-"""Along which axes an op can be done in independent pieces."""
+"""Which axis of a matrix its loops should run along, and along which an op can be done in pieces."""
 
 import math
 from collections.abc import Iterator
@@ -9,6 +9,12 @@ from tinygrad_mlp.autograd.core.op import Shape
 from tinygrad_mlp.graph.program import Var
 
 PRODUCTS = (ops.matmul_op, ops.sparing_matmul)
+SHORT_ROW = 16
+
+
+def is_narrow(shape: Shape) -> bool:
+    """Whether it is a tall matrix with short rows. It is kept by columns, so loops run along the batch."""
+    return len(shape) == 2 and shape[0] >= 8 and 1 < shape[1] < min(SHORT_ROW, shape[0])
 
 
 class Cut(NamedTuple):

@@ -8,9 +8,10 @@ import numpy as np
 
 from tinygrad_mlp.autograd import ops, quick
 from tinygrad_mlp.autograd.core.op import Op, named
+from tinygrad_mlp.compiler.passes.axes import is_narrow
 from tinygrad_mlp.graph.canonical import Canonical
 from tinygrad_mlp.graph.program import Var
-from tinygrad_mlp.graph.simplify import can_stand_for
+from tinygrad_mlp.graph.simplify import can_stand_for, like
 
 _SCALINGS = (ops.multiply, ops.divide, ops.negative)
 _EXTREMES = {named("argmax"): np.max, named("argmin"): np.min}
@@ -32,8 +33,13 @@ class Rewrites(Canonical):
         if op in _EXTREMES and self._native and e.args[0].size:
             return functools.partial(_position, _EXTREMES[op])
         is_softmax = op in (ops.softmax_op, ops.log_softmax_op) and e.params["axis"] == (1,)
-        if is_softmax and not self._native and quick.adder(e.shape, e.dtype, (1,)) is not None:
-            return None  # its forward is quicker than NumPy's calls for its parts
+        if (
+            is_softmax
+            and not self._native
+            and not is_narrow(e.shape)
+            and quick.adder(e.shape, e.dtype, (1,)) is not None
+        ):
+            return None  # NumPy is slow to find the largest of each row, which the forward can mostly skip
         return op.expand if op.expand and self._native else op.forward if op.composite else None
 
     def rewritten(self, old: Var) -> Var:
@@ -52,6 +58,22 @@ class Rewrites(Canonical):
             if factor.is_number and np.isfinite(factor.constant) and factor.constant != 0:
                 return self.constant(np.broadcast_to(factor.constant, e.shape))
         return super()._sum(e, x)
+
+    def _subtract(self, e: Var, a: Var, b: Var) -> Var | None:
+        """`x c - y c` is `(x - y) c`. With only 0 and 1 in `x`, that difference cannot overflow."""
+        if a.op is b.op is ops.multiply and a.args[0] in self._one_hots and can_stand_for(a.args[0], e):
+            c = a.args[1]
+            if c.is_number and 0 < abs(c.constant) <= 1 and b.args[1].equals(c.constant):
+                return self._again(e, ops.multiply, self._again(e, ops.subtract, a.args[0], b.args[0]), c)
+        return super()._subtract(e, a, b)
+
+    def _solve(self, e: Var, a: Var, b: Var) -> Var | None:
+        """A Cholesky factor needs no factorising."""
+        last = len(a.shape) - 1
+        turned = a.op is ops.transpose_op and a.params["axes"][-2:] == (last, last - 1)
+        if (a.args[0] if turned else a).kind != "cholesky":
+            return None
+        return like(e, "substitute", a, b, lower=not turned)
 
     def _square(self, e: Var, x: Var) -> Var:
         return self._again(e, ops.multiply, x, x)

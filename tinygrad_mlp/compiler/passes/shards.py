@@ -81,7 +81,8 @@ class _Region:
                 shared.update(x for x, axis in zip(value.args, cut.operands, strict=True) if axis is None)
         repeated = sum(x.size * x.dtype.itemsize for x in shared)
         most = self.cycles / max(_LEAST_CYCLES, repeated * _CYCLES_PER_SHARED_BYTE)
-        counts = [n for n in _COUNTS if n <= most and -self.rows % n <= self.rows * _MOST_PADDING]
+        # Two shards gain the most, so each one beyond them must bring twice the work.
+        counts = [n for n in _COUNTS if 2 * n - 2 <= most and -self.rows % n <= self.rows * _MOST_PADDING]
         return max(counts, key=lambda n: n * (1 if self.rows % n else 5), default=0)
 
 

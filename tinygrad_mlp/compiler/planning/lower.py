@@ -5,14 +5,11 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.core.op import Shape
 from tinygrad_mlp.autograd.transforms.loops import loop_op, result_op
+from tinygrad_mlp.compiler.passes.axes import is_narrow
 from tinygrad_mlp.compiler.planning.places import Buffer, Place, Task, whole
 from tinygrad_mlp.compiler.routine import Repeat, Routine
 from tinygrad_mlp.graph.program import Var
-
-# A tall matrix with rows shorter than this is kept by columns, so that loops over it run along the batch.
-SHORT_ROW = 16
 
 
 def lower(routine: Routine, native: bool) -> tuple[list[Task], list[Task]]:
@@ -39,13 +36,9 @@ def _constant(array: Any) -> Place:
     if array.size and not any(array.strides):
         memory = np.array(array.flat[:1])
         return whole(Buffer(1, array.dtype, constant=True, array=memory), ()).stretched(array.shape)
-    by_columns = _is_narrow(array.shape) or (array.flags.f_contiguous and not array.flags.c_contiguous)
+    by_columns = is_narrow(array.shape) or (array.flags.f_contiguous and not array.flags.c_contiguous)
     memory = array.ravel("F" if by_columns else "C")
     return whole(Buffer(array.size, array.dtype, constant=True, array=memory), array.shape, by_columns)
-
-
-def _is_narrow(shape: Shape) -> bool:
-    return len(shape) == 2 and shape[0] >= 8 and 1 < shape[1] < min(SHORT_ROW, shape[0])
 
 
 class _Lowering:
@@ -115,7 +108,7 @@ class _Lowering:
                 return args[0]
             self.tasks.append(Task(op, [ok, ok], whole(Buffer(ok.size, ok.dtype), ok.shape), params))
             return args[0]
-        by_columns = _is_narrow(value.shape) and value not in self.by_rows
+        by_columns = is_narrow(value.shape) and value not in self.by_rows
         out = whole(Buffer(value.size, value.dtype), value.shape, by_columns)
 
         self.made[out.buffer] = out
