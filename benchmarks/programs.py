@@ -34,8 +34,8 @@ def run(report: Report, options: Namespace) -> None:
     ratios = []
     for name, sizes, job in _rows(options):
         field = [Contender("jit", "ours.program", job)]
-        if name in models.LOOPED:
-            field.append(Contender("jax.jit, unroll 4", "with_jax.program", (*job, 4)))
+        for setting in ("one core", "unroll 4", "whole loops")[: 3 if name in models.LOOPED else 1]:
+            field.append(Contender(f"jax.jit, {setting}", "with_jax.program", (*job, setting)))
         field.append(Contender("jax.jit", "with_jax.program", job))
         race(field, options.rounds, TOLERANCE)
         report.row(name, sizes, *report.versus(field, LEAST))

@@ -1,5 +1,6 @@
 """JAX, with donated buffers and the data already on the device."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -151,9 +152,17 @@ def derivative(transform: str, function: str, n: int) -> Trial:
     return Trial(lambda: compiled(*args).block_until_ready())
 
 
-def program(name: str, seed: int, large: bool, unroll: int = 1) -> Trial:
+def program(name: str, seed: int, large: bool, setting: str = "") -> Trial:
+    """A `setting` holds for the life of the process, and each contender has its own."""
+    if setting == "one core" and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    if setting == "whole loops":  # XLA makes one kernel of a loop only if it is tiny, unless told otherwise
+        os.environ["XLA_FLAGS"] = (
+            "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=100000000"
+        )
     _configure("float64")  # which leaves float32 arrays as they are
-    scan, lower = partial(jax.lax.scan, unroll=unroll), partial(solve_triangular, lower=True)
+    scan = partial(jax.lax.scan, unroll=4 if setting == "unroll 4" else 1)
+    lower = partial(solve_triangular, lower=True)
     library = models.Library(jnp, jax.grad, jax.vmap, scan, jax.nn.softmax, lower)
     (f, args), _ = models.problem(library, name, seed, large)
     compiled, args = _jit(f), jax.device_put(args)

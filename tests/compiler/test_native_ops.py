@@ -146,3 +146,20 @@ def test_steps_that_numpy_finishes_are_each_taken_once():
     compiled(np.stack([np.eye(2)] * 3))
     compiled.repeat(5, np.array([np.eye(2), np.ones((2, 2)), np.eye(2)]))
     assert total.numpy().tolist() == [13, 13]
+
+
+def test_a_handful_of_numbers_in_registers(same):
+    a, y = RNG.integers(-3, 4, (2, 3, 3)).astype(float), np.array([1.0, -2.0, 3.0])
+
+    def f(a, y):
+        def energy(y):
+            z = np.stack([y[2] * y[0], -y[0], y[1]])[::-1]
+            return z @ a[0] @ y + (a[:, :1] @ a[1].T).sum(0).max()
+
+        ys = [y]
+        for _ in range(30):  # too long for one kernel
+            ys.append(tm.grad(energy)(ys[-1]) % 5 - 2)
+        return np.stack(ys), (ys[7] > 0).sum(), np.concatenate([-0.0 * abs(y), y]) + np.zeros(6)
+
+    same(f, a, y)
+    assert not np.signbit(tm.jit(f, "native")(a, y)[2][:3]).any()  # a user's zero is added

@@ -62,6 +62,7 @@ def test_shards_give_the_whole_result(counts, f, rows):
     assert counts or f is rows_that_meet
 
 
+@np.errstate(all="ignore")
 def test_padding_adds_nothing_even_to_an_infinity(counts):
     x = np.ones((61, 3))
     x[0, 0] = np.inf

@@ -26,6 +26,7 @@ class Canonical(Simplifier):
         super().__init__()
         self.values: list[Var] = []
         self._seen: dict[Any, Var] = {}
+        self._traces: dict[Any, tuple[list[Var], list[Var], Var]] = {}
 
     def program(self, program: Program) -> Program:
         with np.errstate(all="ignore"):
@@ -47,7 +48,7 @@ class Canonical(Simplifier):
         if op is loop_op:
             return self.emit(op, args, {"loop": self._body(old.params["loop"], args)}, (), old.dtype)
         if (parts := self.parts(Var(old.shape, old.dtype, op, tuple(args), old.params))) is not None:
-            return self.cast(self._expanded(parts, old), old.dtype)
+            return self.cast(self._expanded(parts, old, args), old.dtype)
         if op.kind == "elementwise":
             args = [self.cast(a, t) for a, t in zip(args, _loop_dtypes(op, old), strict=True)]
         if op in (ops.matmul_op, ops.sparing_matmul):
@@ -58,17 +59,26 @@ class Canonical(Simplifier):
     def _body(self, body: Body, operands: list[Var]) -> Body:
         inside = copy.copy(self)
         Canonical.__init__(inside)
+        first: dict[Var, Var] = {}  # of the inputs that stand for each shared operand
         for var, given in zip(body.parts(body.inputs)[2], body.parts(operands)[2], strict=True):
-            if given.constant is not None:
-                inside.new[var] = inside.constant(given.constant)
+            is_known = given.constant is not None
+            inside.new[var] = inside.constant(given.constant) if is_known else first.setdefault(given, var)
         inside.run(body.values)
         return replace(body, values=inside.values, results=list(map(inside.of, body.results)), stops=set())
 
-    def _expanded(self, parts: Callable[..., Any], old: Var) -> Var:
-        with switched(runner=EAGER, recording=False), Tracer() as tracer:
-            result = parts(*(_example(tracer, arg) for arg in old.args), **old.params)
-            var = tracer.var(result._read())
-        self.run(tracer.values)
+    def _expanded(self, parts: Callable[..., Any], old: Var, args: list[Var]) -> Var:
+        """The ops that `parts` runs. Operands of like kind share one trace of it."""
+        pairs = list(zip(old.args, args, strict=True))
+        kinds = [(x.shape, x.dtype, x.weak, x.constant is not None and new) for x, new in pairs]
+        key = (old.op, parts, repr(old.params), *kinds)
+        if key not in self._traces:
+            inputs = [Var(x.shape, x.dtype, constant=x.constant, weak=x.weak) for x in old.args]
+            with switched(runner=EAGER, recording=False), Tracer() as tracer:
+                result = parts(*(_example(tracer, x) for x in inputs), **old.params)
+                self._traces[key] = inputs, tracer.values, tracer.var(result._read())
+        inputs, values, var = self._traces[key]
+        self.new.update(zip(inputs, args, strict=True))
+        self.run(values)
         return self.of(var)
 
     def constant(self, value: Any) -> Var:

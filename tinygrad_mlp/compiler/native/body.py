@@ -87,7 +87,7 @@ class Body:
         self.stores = [place for place in made if place.buffer in kept]
         self._function = kernel.function
         # Other constants are read from memory, so that a changed setting finds its kernels compiled already.
-        self._fixed = {place: place.number for place in read if _is_whole(place.number)}
+        self._fixed = {place: place.number for place in read if is_whole(place.number)}
         self._scalars = {
             place: kernel.pointer(place).load()
             for place in read
@@ -120,7 +120,7 @@ class Body:
         return reduced
 
 
-def _is_whole(number: Any) -> bool:
+def is_whole(number: Any) -> bool:
     return number is not None and float(number).is_integer()
 
 

@@ -113,13 +113,19 @@ class Value:
     def fma(self, factor: Any, addend: Any) -> "Value":
         return self.intrinsic("fmuladd", factor, addend)
 
+    def fma_sparing(self, factor: "Value", addend: "Value") -> "Value":
+        """The same, with 0 · inf and 0 · NaN as 0."""
+        return (self.test("==", 0) | factor.test("==", 0)).select(addend, self.fma(factor, addend))
+
     def bits_as(self, dtype: np.dtype[Any]) -> "Value":
         return self.derive(f"bitcast {self} to {type_name(dtype, self.lanes)}", dtype)
 
     def cast(self, dtype: np.dtype[Any]) -> "Value":
         old, signed = self.dtype, self.dtype.kind == "i"
+        if dtype == old:
+            return self
         if dtype == BOOL:
-            return self if old == BOOL else self.test("!=", 0)
+            return self.test("!=", 0)
         if type_name(dtype) == type_name(old):
             return Value(self.function, self.text, dtype, self.lanes)
         wider = dtype.itemsize > old.itemsize or old == BOOL

@@ -1,8 +1,7 @@
 """Which tasks have a native form, and the building of their kernels."""
 
 import itertools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from tinygrad_mlp.autograd import ops
@@ -10,8 +9,10 @@ from tinygrad_mlp.autograd.transforms.loops import loop_op
 from tinygrad_mlp.compiler.native import indexed, linalg, machine, products, running, runtime, tiling
 from tinygrad_mlp.compiler.native.body import Kernel
 from tinygrad_mlp.compiler.native.elementwise import form_of, has_dtype
+from tinygrad_mlp.compiler.native.grouping import grouped, is_sharded
 from tinygrad_mlp.compiler.native.loops import write_loop
 from tinygrad_mlp.compiler.native.repeats import write_repeat
+from tinygrad_mlp.compiler.native.scalars import is_scalar, write_scalars
 from tinygrad_mlp.compiler.passes.axes import PRODUCTS
 from tinygrad_mlp.compiler.planning.places import Task
 from tinygrad_mlp.compiler.planning.schedule import Kind, Step
@@ -19,7 +20,6 @@ from tinygrad_mlp.compiler.planning.schedule import Kind, Step
 # Lines of distinct IR, about two seconds of compiling. A larger program runs on the NumPy back end.
 MOST_LINES = 60_000
 _WORTH_PYTHON = 8  # chunks of a kernel, from which threads gain more than a loop in Python loses
-_SLIGHT, _MOST_JOINED = 512, 16
 _INDEXING = (ops.getitem_op, ops.scatter, ops.setitem_op)
 
 
@@ -42,50 +42,42 @@ def kind_of(task: Task) -> Kind:
     return "loop" if op.kind in ("elementwise", "reduce") and form_of(task) else "numpy"
 
 
-def _is_slight(step: Step) -> bool:
-    if step.head and step.head.op is loop_op:
-        return not step.head.params["repeat"].parallel
-    if step.head and step.head.op.kind == "matrices":
-        return False
-    depth = step.head.args[0].shape[-1] if step.head and step.head.op in PRODUCTS else 1
-    return math.prod(step.shape) * depth <= _SLIGHT and len(step.tasks) <= 24
-
-
-def _grouped(steps: list[Step]) -> Iterator[list[Step]]:
-    """Slight steps share a kernel: a function of their own would cost more, to compile and to call."""
-    for slight, run in itertools.groupby(steps, _is_slight):
-        members, size = list(run), _MOST_JOINED if slight else 1
-        yield from (members[i : i + size] for i in range(0, len(members), size))
-
-
 def _kernel(steps: list[Step], splits: bool = True) -> Kernel:
-    kernel, target = Kernel(splits=splits and len(steps) == 1), machine.host()
-    for step in steps:
-        if step.head is None:
-            write_loop(kernel, step, target)
-        elif step.kind == "product":
-            products.write_outer(kernel, step, target)
-        elif step.head.op is loop_op:
-            write_repeat(kernel, step.head)
-        elif step.head.op in PRODUCTS:
-            products.write_dot(kernel, step.head, target)
-        elif step.head.op in _INDEXING:
-            indexed.write_indexed(kernel, step.head, target)
-        elif step.head.op is ops.cumsum_op:
-            running.write_cumsum(kernel, step.head, target)
+    kernel = Kernel(splits and len(steps) == 1)
+    for scalar, run in itertools.groupby(steps, is_scalar):
+        if scalar:
+            write_scalars(kernel, list(run))
         else:
-            linalg.write_matrices(kernel, step.head, target)
+            for step in run:
+                _write(kernel, step, machine.host())
     kernel.function.finish()
     return kernel
+
+
+def _write(kernel: Kernel, step: Step, target: machine.Target) -> None:
+    if step.head is None:
+        write_loop(kernel, step, target)
+    elif step.kind == "product":
+        products.write_outer(kernel, step, target)
+    elif step.head.op is loop_op:
+        write_repeat(kernel, step.head)
+    elif step.head.op in PRODUCTS:
+        products.write_dot(kernel, step.head, target)
+    elif step.head.op in _INDEXING:
+        indexed.write_indexed(kernel, step.head, target)
+    elif step.head.op is ops.cumsum_op:
+        running.write_cumsum(kernel, step.head, target)
+    else:
+        linalg.write_matrices(kernel, step.head, target)
 
 
 def of_step(steps: list[Step], parallel: bool) -> list[Kernel] | None:
     """The kernels for a loop to call; None if its step leaves native code, or is worth threads."""
     if any(step.kind == "numpy" for step in steps):
         return None
-    kernels = [_kernel(group, splits=not parallel) for group in _grouped(steps)]
-    sharded = any(step.head and step.head.op is loop_op and not _is_slight(step) for step in steps)
-    return None if sharded or any(kernel.chunks >= _WORTH_PYTHON for kernel in kernels) else kernels
+    kernels = [_kernel(group, splits=not parallel) for group in grouped(steps)]
+    threaded = any(map(is_sharded, steps)) or any(kernel.chunks >= _WORTH_PYTHON for kernel in kernels)
+    return None if threaded else kernels
 
 
 def build(steps: list[Step], runs: list[list[Step]]) -> list[Callable[..., Any]] | None:
@@ -93,7 +85,7 @@ def build(steps: list[Step], runs: list[list[Step]]) -> list[Callable[..., Any]]
     segments: list[list[Kernel]] = [[] for _ in runs]
     functions, lines = {runtime.interpreter().name: runtime.interpreter()}, 0
     for kernels, run in zip(segments, runs, strict=True):
-        for kernel in map(_kernel, _grouped(run)):
+        for kernel in map(_kernel, grouped(run)):
             kernels.append(kernel)
             if functions.setdefault(kernel.function.name, kernel.function) is kernel.function:
                 lines += sum(text.count("\n") for text in kernel.function.definitions())

@@ -42,7 +42,7 @@ def write_repeat(kernel: Kernel, task: Task) -> None:
 
 
 def _in_scratch(kernel: Kernel, repeat: Repeat) -> dict[Buffer, Pointer]:
-    """Steps that run side by side keep their temporaries in the thread's scratch, after their kernels' own."""
+    """Steps that run side by side keep their temporaries in the thread's scratch, after their kernels'."""
     used = in_lines(max((inner.scratch_bytes for inner in repeat.kernels), default=0))
     buffers = (buffer for inner in repeat.kernels for buffer, _ in inner.operands if repeat.parallel)
     starts = {x: address(x.array) for x in buffers if x.temporary and x.array is not None}

@@ -122,7 +122,7 @@ def _sparing_tile(dtype: np.dtype[Any]) -> Function:
 
         def term(k: Value, total: Value) -> list[Value]:
             x, y = a.at(i * a_row + k * a_column).load(), b.at(k * b_row + j * b_column).load()
-            return [(x.test("==", 0) | y.test("==", 0)).select(total, x.fma(y, total))]
+            return [x.fma_sparing(y, total)]
 
         out.at(i * out_row + j * out_column).store(
             function.loop(0, depth, term, [function.constant(0, dtype)])[0]

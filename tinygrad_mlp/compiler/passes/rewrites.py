@@ -14,7 +14,6 @@ from tinygrad_mlp.graph.program import Var
 from tinygrad_mlp.graph.simplify import can_stand_for, like
 
 _SCALINGS = (ops.multiply, ops.divide, ops.negative)
-_EXTREMES = {named("argmax"): np.max, named("argmin"): np.min}
 _LONGEST_RULE = 8  # in ops; looking further back would take time with the length of the program
 
 
@@ -27,11 +26,11 @@ class Rewrites(Canonical):
     def parts(self, e: Var) -> Callable[..., Any] | None:
         op: Any = e.op
         if op is ops.keep_zero and e.args[1].shape == e.shape and _stays_zero(*e.args):
-            return lambda g, share: share
+            return _as_it_is
         if op is ops.keep_zero and self._native and _is_multiple(e.args[1], e.args[0]):
-            return lambda g, share: np.where(g == 0, 0, share)
-        if op in _EXTREMES and self._native and e.args[0].size:
-            return functools.partial(_position, _EXTREMES[op])
+            return _zero_with_g
+        if op in _POSITIONS and self._native and e.args[0].size:
+            return _POSITIONS[op]
         is_softmax = op in (ops.softmax_op, ops.log_softmax_op) and e.params["axis"] == (1,)
         if (
             is_softmax
@@ -100,6 +99,20 @@ def _position(extreme: Callable[..., Any], x: Any, axis: int | None, keepdims: b
     numbers = np.arange(np.prod(shape, dtype=int), dtype=np.min_scalar_type(-x.size - 1)).reshape(shape)
     found = (x == extreme(x, tuple(axes), keepdims=True)) | (x != x)
     return np.min(np.where(found, numbers, numbers.size), tuple(axes), keepdims=keepdims)
+
+
+_POSITIONS = {
+    named("argmax"): functools.partial(_position, np.max),
+    named("argmin"): functools.partial(_position, np.min),
+}
+
+
+def _as_it_is(g: Any, share: Any) -> Any:
+    return share
+
+
+def _zero_with_g(g: Any, share: Any) -> Any:
+    return np.where(g == 0, 0, share)
 
 
 def _stays_zero(g: Var, share: Var) -> bool:

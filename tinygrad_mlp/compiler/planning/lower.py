@@ -7,7 +7,7 @@ import numpy as np
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.transforms.loops import loop_op, result_op
 from tinygrad_mlp.compiler.passes.axes import is_narrow
-from tinygrad_mlp.compiler.planning.places import Buffer, Place, Task, whole
+from tinygrad_mlp.compiler.planning.places import Buffer, Place, Task, padding, whole
 from tinygrad_mlp.compiler.routine import Repeat, Routine
 from tinygrad_mlp.graph.program import Var
 
@@ -127,10 +127,9 @@ class _Lowering:
             else:
                 self.tasks.append(Task(op, args[1:], out, params))  # writes over what is there
         elif op is ops.scatter:
-            zero = _constant(np.zeros((), value.dtype))
             filled = part(params["key"]) if _is_basic(params["key"]) else None
             for gap in _gaps(out, filled):
-                self.copy(zero, gap)
+                self.copy(padding(value.dtype), gap)
             if filled is None:
                 self.tasks.append(Task(op, args, out, params))  # adds to what is there
             else:

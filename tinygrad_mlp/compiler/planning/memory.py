@@ -149,10 +149,11 @@ def _allocate(steps: list[Step]) -> None:
     free: dict[int, list[int]] = defaultdict(list)  # by size; the last one freed is the warmest
     offsets: dict[Buffer, int] = {}
     total = 0
-    for _, ends, _, buffer in events:
+    for index, ends, _, buffer in events:
         size = in_lines(buffer.size * buffer.dtype.itemsize)
         if ends:
             free[size].append(offsets[buffer])
+            steps[index].freed.append(buffer)
         elif free[size]:
             offsets[buffer] = free[size].pop()
         else:

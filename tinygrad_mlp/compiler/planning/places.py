@@ -144,6 +144,12 @@ def _row_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
 
 
+@functools.cache
+def padding(dtype: np.dtype[Any]) -> Place:
+    """The zero around the gradient of a slice. Eager code does not add it, so compiled code need not."""
+    return whole(Buffer(1, dtype, constant=True, array=np.zeros(1, dtype)), ())
+
+
 @dataclass(eq=False, slots=True)
 class Task:
     """One op, reading places and writing one."""

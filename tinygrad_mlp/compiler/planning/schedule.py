@@ -26,6 +26,7 @@ class Step:
     axes: Shape | None = None  # those that the reductions in `body` run over
     after: list[Task] = field(default_factory=list)  # run for every result of the reductions
     kept: set[Buffer] = field(default_factory=set)  # results that must reach memory
+    freed: list[Buffer] = field(default_factory=list)  # temporaries that no later step uses
 
     @property
     def tasks(self) -> list[Task]:
