@@ -39,9 +39,9 @@ def _half_pi(dtype: np.dtype[Any]) -> list[float]:
 
 
 def _even_series(square: Value, term: Callable[[int], float], terms: int, reach: float) -> Value:
-    """1 + Σ term(k) x²ᵏ for |x| ≤ `reach`, from the square of x."""
+    """Σ term(k) x²ᵏ from k = 1, for |x| ≤ `reach`, from the square of x."""
     coefficients = [0.0 if n % 2 else term(n // 2 + 1) for n in range(4 * terms)]
-    return polynomial(square, economised(tuple(coefficients), 2 * terms, reach)[::2]).fma(square, 1)
+    return polynomial(square, economised(tuple(coefficients), 2 * terms, reach)[::2]) * square
 
 
 def _circular(name: str, x: Value, pick: Callable[[Value, Value, Value], Value]) -> Value:
@@ -51,8 +51,9 @@ def _circular(name: str, x: Value, pick: Callable[[Value, Value, Value], Value])
     for part in _half_pi(x.dtype):
         r = turns.fma(-part, r)
     square, reach = r * r, math.pi / 4
-    sin = r * _even_series(square, lambda k: (-1) ** k / math.factorial(2 * k + 1), form.sin_terms, reach)
-    cos = _even_series(square, lambda k: (-1) ** k / math.factorial(2 * k), form.cos_terms, reach)
+    tail = _even_series(square, lambda k: (-1) ** k / math.factorial(2 * k + 1), form.sin_terms, reach)
+    sin = r.fma(tail, r).intrinsic("copysign", r)  # the sum would lose the sign of a zero
+    cos = 1 + _even_series(square, lambda k: (-1) ** k / math.factorial(2 * k), form.cos_terms, reach)
     near, far = pick(bits, sin, cos), x.intrinsic("fabs") > 2.0**form.turn_bits
     return x.function.rarely(far.any(), lambda: far.select(libm.call(name, x), near), near)
 
@@ -91,7 +92,7 @@ def arctan2(y: Value, x: Value) -> Value:
     series = _even_series(
         t * t, lambda k: (-1) ** k / (2 * k + 1), _FORMATS[x.dtype].arctan_terms, _TAN_EIGHTH
     )
-    angle = t.fma(series, high.select(t.like(math.pi / 4), 0))
+    angle = t.fma(series, t) + high.select(t.like(math.pi / 4), 0)
     angle = steep.select(math.pi / 2 - angle, angle)
     leftward = x.like(1).intrinsic("copysign", x) < 0
     return leftward.select(math.pi - angle, angle).intrinsic("copysign", y)
