@@ -15,6 +15,7 @@ def counts(monkeypatch):
     """Even small programs are split. Gives the numbers of shards that were made."""
     made, rewrite = [], shards._Sharding.rewrite
     monkeypatch.setattr(shards, "_LEAST_CYCLES", 1)
+    monkeypatch.setattr(shards, "_LEAST_SHARE", 0)
     monkeypatch.setattr(shards, "_CYCLES_PER_SHARED_BYTE", 0)
     monkeypatch.setattr(
         shards._Sharding, "rewrite", lambda self, r: made.append(self.count) or rewrite(self, r)
@@ -59,7 +60,7 @@ def test_shards_give_the_whole_result(counts, f, rows):
     args = RNG.normal(size=(6, 4)), RNG.normal(size=(rows, 6)), RNG.integers(rows, size=rows)
     for found, expected in zip(tm.jit(f, "native")(*args), f(*args), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-10, atol=1e-12)
-    assert counts or f is rows_that_meet
+    assert counts
 
 
 @np.errstate(all="ignore")

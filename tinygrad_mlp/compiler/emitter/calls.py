@@ -167,7 +167,7 @@ class Calls(Views):
 
     def _by_halves(self, ufunc: Any, x: Place, out: Place) -> list[str]:
         """For a short first axis, this is done before NumPy's `reduce` has started. Halves may overlap."""
-        lines = []
+        lines: list[str] = []
         while True:
             count = (x.shape[0] + 1) // 2
             first = x._replace(shape=(count, *x.shape[1:]))

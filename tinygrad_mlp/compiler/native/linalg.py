@@ -4,7 +4,7 @@ Where rounding would decide whether a matrix is singular, a kernel fails, and Nu
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tinygrad_mlp.autograd.core.op import Shape
@@ -114,7 +114,9 @@ class _Matrices:
             lambda part: self._substitute(part, lambda i, j: right(self.order.at(i).load(), j), triangles),
         )
 
-    def _substitute(self, part: Index, right: Entries, triangles: list[tuple[Pointer, Shape, bool]]) -> None:
+    def _substitute(
+        self, part: Index, right: Entries, triangles: Sequence[tuple[Pointer, Shape, bool]]
+    ) -> None:
         """One panel of the result. A triangle comes with its strides, and whether it is a lower one."""
         size, last = self.right.panel, self.n - 1
         start = part * size

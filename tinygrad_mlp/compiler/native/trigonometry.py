@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,10 @@ from tinygrad_mlp.compiler.native import libm
 from tinygrad_mlp.compiler.native.elementary import economised, nearest_integer, polynomial
 from tinygrad_mlp.compiler.native.ir import F32, F64, Value
 
-_HALF_PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459") / 2
+_HALF_PI, _POINT = (
+    0x1_921FB544_42D18469_898CC517_01B839A2_52049C11_14CF98E8,
+    192,
+)  # and the bits after its point
 _TAN_EIGHTH = math.tan(math.pi / 8)
 
 
@@ -32,10 +34,10 @@ def _half_pi(dtype: np.dtype[Any]) -> list[float]:
     """π/2 in parts. All but the last are short enough that their product with a count of turns is exact."""
     form, rest, parts = _FORMATS[dtype], _HALF_PI, []
     for _ in range(form.parts - 1):
-        unit = Fraction(2) ** (math.frexp(rest)[1] - (np.finfo(dtype).nmant + 1 - form.turn_bits))
-        parts.append(float(rest // unit * unit))
+        unit = 1 << (rest.bit_length() - (np.finfo(dtype).nmant + 1 - form.turn_bits))
+        parts.append(rest // unit * unit)
         rest %= unit
-    return [*parts, float(rest)]
+    return [math.ldexp(part, -_POINT) for part in (*parts, rest)]
 
 
 def _even_series(square: Value, term: Callable[[int], float], terms: int, reach: float) -> Value:

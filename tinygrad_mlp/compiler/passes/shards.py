@@ -8,6 +8,7 @@ results do not depend on the number of threads.
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from tinygrad_mlp.graph.program import Var
 _COUNTS = range(16, 1, -2)
 _LEAST_CYCLES = 20_000  # of a shard
 _CYCLES_PER_SHARED_BYTE = 0.75  # of work that a shard must have, so that what all shards repeat stays small
+_LEAST_SHARE = 0.7  # of the work; what is left outside must fetch its rows from every core
 _MOST_PADDING = 0.08
 # Arrays enter and leave a shard in C order, so these views are made on the side that uses them.
 _MADE_IN_PLACE = (ops.transpose_op, ops.broadcast_op)
@@ -100,7 +102,7 @@ def split_into_shards(routine: Routine) -> None:
         for value in values:
             region.add(value)
     best = max((region for region in regions if region.shards()), key=lambda r: r.cycles, default=None)
-    if best is not None and 2 * best.cycles > work.total():
+    if best is not None and best.cycles > _LEAST_SHARE * work.total():
         _Sharding(best).rewrite(routine)
 
 
@@ -170,7 +172,8 @@ class _Sharding:
     def _brought_in(self, x: Var, axis: int | None) -> Var:
         shape = self._shape(x, axis)
         if x.constant is not None and (axis is None or not any(np.asarray(x.constant).strides)):
-            return self.inner.constant(np.asarray(x.constant)[(*map(slice, shape), ...)])
+            corner: Any = (*map(slice, shape), ...)
+            return self.inner.constant(np.asarray(x.constant)[corner])
         if x.op in _MADE_IN_PLACE and x.args[0].op is not x.op:
             cut = next((cut for cut in cuts(x) if cut.result == axis), None)
             params = {"shape": shape} if x.op is ops.broadcast_op else x.params
