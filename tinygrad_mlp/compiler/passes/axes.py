@@ -37,7 +37,7 @@ def cuts(value: Var) -> Iterator[Cut]:
     elif op.kind == "reduce":
         kept = [i for i in range(len(args[0].shape)) if params["keepdims"] or i not in params["axis"]]
         yield from (Cut(axis, [i]) for axis, i in enumerate(kept) if i not in params["axis"])
-        yield from (Cut(None, [i]) for i in params["axis"])
+        yield from (Cut(None, [i]) for i in params["axis"] if op.name in ("sum", "max", "min"))
     elif op in PRODUCTS:
         a, b = (len(x.shape) for x in args)
         yield from (_broadcast(value, axis) for axis in axes[:-2])
