@@ -48,6 +48,33 @@ def test_integer_arithmetic(same, dtype):
     )
 
 
+@pytest.mark.parametrize("dtype", ["f", "d"])
+@np.errstate(all="ignore")
+def test_whole_and_half_powers(monkeypatch, dtype):
+    monkeypatch.delattr("tinygrad_mlp.compiler.backend._driver")
+    x = np.concatenate([RNG.normal(0, 3, 300), [0, -0.0, np.inf, -np.inf, np.nan, 1e-42]], dtype=dtype)
+    exponents = [-16, -7, -2, -1.5, -0.5, 1.5, 2.5, 5, 12]
+    for found, n in zip(tm.jit(lambda x: [x**k for k in exponents], "native")(x), exponents, strict=True):
+        np.testing.assert_allclose(
+            found, np.power(x, n), rtol=(abs(n) + 1) * np.finfo(dtype).eps, strict=True
+        )
+
+
+def test_a_negative_power_of_an_integer_raises_and_changes_nothing(jit):
+    calls = tm.Tensor(np.zeros(2))
+
+    @jit
+    def power(n):
+        result = 2**n
+        calls.data = calls.data + 1
+        return result
+
+    assert power(np.array([3, 0])).tolist() == [8, 1]
+    with pytest.raises(ValueError, match="negative"):
+        power(np.array([3, -1]))
+    assert calls.numpy().tolist() == [1, 1]
+
+
 def test_rounding(same):
     same(lambda x: (np.rint(x), np.trunc(x)), np.array([0.5, 1.5, -2.5, -0.2, 1e300, np.nan, -np.inf]))
 

@@ -8,9 +8,10 @@ import numpy as np
 from tinygrad_mlp.compiler.native.ir import F32, Function, Value
 
 NAMES = {
-    "power": "pow", "hypot": "hypot", "cbrt": "cbrt", "exp2": "exp2", "log2": "log2", "log10": "log10",
-    "sinh": "sinh", "cosh": "cosh", "arcsinh": "asinh", "arccosh": "acosh", "arctanh": "atanh", "erf": "erf",
-}  # fmt: skip
+    **{name: name for name in ("hypot", "cbrt", "exp2", "log2", "log10", "sinh", "cosh", "erf", "erfc")},
+    **{f"arc{name}": f"a{name}" for name in ("sinh", "cosh", "tanh")},
+    "power": "pow",
+}
 
 
 def call(name: str, *values: Value) -> Value:

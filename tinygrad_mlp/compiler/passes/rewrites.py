@@ -1,6 +1,7 @@
 """The simplifier for a back end: which ops it takes whole, and cheaper forms that are equal to rounding."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from tinygrad_mlp.graph.program import Var
 from tinygrad_mlp.graph.simplify import can_stand_for, like
 
 _SCALINGS = (ops.multiply, ops.divide, ops.negative)
+_HIGHEST_POWER = 16  # each factor may add a rounding error
 _LONGEST_RULE = 8  # in ops; looking further back would take time with the length of the program
 
 
@@ -31,6 +33,8 @@ class Rewrites(Canonical):
             return _zero_with_g
         if op in _POSITIONS and self._native and e.args[0].size:
             return _POSITIONS[op]
+        if op is ops.power and self._native and _is_plain_power(e, *e.args):
+            return _raising_to(float(e.args[1].constant))
         is_softmax = op in (ops.softmax_op, ops.log_softmax_op) and e.params["axis"] == (1,)
         if (
             is_softmax
@@ -78,6 +82,12 @@ class Rewrites(Canonical):
         return self._again(e, ops.multiply, x, x)
 
     def _power(self, e: Var, a: Var, b: Var) -> Var | None:
+        if e.dtype.kind == "i" and b.constant is None and b.op is not ops.checked:
+            # NumPy raises on a negative power of an integer, and that must come before any store.
+            ok = self.emit(named("greater_equal"), [b, self.constant(b.dtype.type(0))], {}, b.shape, bool)
+            return like(
+                e, "power", a, self.emit(ops.checked, [b, ok], {"error": ValueError}, b.shape, b.dtype)
+            )
         if not can_stand_for(a, e):
             return None
         for exponent in (2, 3, 4):
@@ -105,6 +115,32 @@ _POSITIONS = {
     named("argmax"): functools.partial(_position, np.max),
     named("argmin"): functools.partial(_position, np.min),
 }
+
+
+def _is_plain_power(e: Var, x: Var, exponent: Var) -> bool:
+    """Whether a few products and a root give it, and `Rewrites._power` has no shorter way."""
+    if e.dtype.kind != "f" or not can_stand_for(x, e) or x.weak or not exponent.is_number:
+        return False
+    n = float(exponent.constant)
+    return abs(n) <= _HIGHEST_POWER and (2 * n).is_integer() and n not in (-1, 0, 0.5, 1, 2, 3, 4)
+
+
+@functools.cache
+def _raising_to(exponent: float) -> Callable[..., Any]:
+    whole, half = divmod(abs(exponent), 1)
+
+    def power(x: Any, _: Any) -> Any:
+        factors = []
+        if half:  # unlike sqrt, power takes -0 and -inf for positive
+            x = np.where((x < 0) & (x > -np.inf), x, abs(x))
+            factors.append(np.sqrt(x) if exponent > 0 else 1 / np.sqrt(x))
+        x = x if exponent > 0 else 1 / x
+        for bit in reversed(f"{int(whole):b}"):
+            factors += [x] * int(bit)
+            x = x * x
+        return functools.reduce(operator.mul, factors)
+
+    return power
 
 
 def _as_it_is(g: Any, share: Any) -> Any:
