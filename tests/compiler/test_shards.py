@@ -16,6 +16,7 @@ def counts(monkeypatch):
     made, rewrite = [], shards._Sharding.rewrite
     monkeypatch.setattr(shards, "_LEAST_CYCLES", 1)
     monkeypatch.setattr(shards, "_LEAST_SHARE", 0)
+    monkeypatch.setattr(shards, "_MOST_WASTE", 100)
     monkeypatch.setattr(shards, "_CYCLES_PER_SHARED_BYTE", 0)
     monkeypatch.setattr(
         shards._Sharding, "rewrite", lambda self, r: made.append(self.count) or rewrite(self, r)

@@ -24,7 +24,7 @@ _COUNTS = range(16, 1, -2)
 _LEAST_CYCLES = 20_000  # of a shard
 _CYCLES_PER_SHARED_BYTE = 0.75  # of work that a shard must have, so that what all shards repeat stays small
 _LEAST_SHARE = 0.7  # of the work; what is left outside must fetch its rows from every core
-_MOST_PADDING = 0.08
+_MOST_WASTE = 0.1  # of the work, for padding and copying
 # Arrays enter and leave a shard in C order, so these views are made on the side that uses them.
 _MADE_IN_PLACE = (ops.transpose_op, ops.broadcast_op)
 _MOST_VALUES = 2000  # a longer program is an unrolled loop
@@ -37,6 +37,13 @@ def _cycles(value: Var) -> float:
     is_free = value.op.kind == "view" and len(value.args) == 1
     size = value.args[0].size if value.op.kind == "reduce" else value.size
     return 0 if is_free else size * value.dtype.itemsize / 32
+
+
+def _behind_view(x: Var, axis: int | None) -> tuple[Var, int | None]:
+    """The array that is passed for a piece of `x`, and the axis along which that is cut."""
+    if x.op not in _MADE_IN_PLACE:
+        return x, axis
+    return x.args[0], next((cut.operands[0] for cut in cuts(x) if cut.result == axis), None)
 
 
 @dataclass
@@ -75,6 +82,16 @@ class _Region:
     def cycles(self) -> float:
         return sum(map(_cycles, self.inside))
 
+    def _is_cheap_to_cut(self, padding: int) -> bool:
+        """An operand from outside is copied if it must be padded, or if its pieces are not runs of memory."""
+        pairs = (
+            pair for value, cut in self.inside.items() for pair in zip(value.args, cut.operands, strict=True)
+        )
+        sources = {_behind_view(x, axis) for x, axis in pairs if x not in self.inside and x.constant is None}
+        copied = [x for x, axis in sources if axis is not None and (padding or math.prod(x.shape[:axis]) > 1)]
+        cycles = sum(x.size * x.dtype.itemsize for x in copied) / 16 + self.cycles * padding / self.rows
+        return cycles <= _MOST_WASTE * self.cycles
+
     def shards(self) -> int:
         """How many are best; 0 if they would not pay."""
         shared = {value for value, cut in self.inside.items() if cut.result is None}
@@ -84,7 +101,7 @@ class _Region:
         repeated = sum(x.size * x.dtype.itemsize for x in shared)
         most = self.cycles / max(_LEAST_CYCLES, repeated * _CYCLES_PER_SHARED_BYTE)
         # Two shards gain the most, so each one beyond them must bring twice the work.
-        counts = [n for n in _COUNTS if 2 * n - 2 <= most and -self.rows % n <= self.rows * _MOST_PADDING]
+        counts = [n for n in _COUNTS if 2 * n - 2 <= most and self._is_cheap_to_cut(-self.rows % n)]
         return max(counts, key=lambda n: n * (1 if self.rows % n else 5), default=0)
 
 
@@ -175,11 +192,8 @@ class _Sharding:
             corner: Any = (*map(slice, shape), ...)
             return self.inner.constant(np.asarray(x.constant)[corner])
         if x.op in _MADE_IN_PLACE and x.args[0].op is not x.op:
-            cut = next((cut for cut in cuts(x) if cut.result == axis), None)
             params = {"shape": shape} if x.op is ops.broadcast_op else x.params
-            return self.inner.emit(
-                x.op, [self._piece(x.args[0], cut and cut.operands[0])], params, shape, x.dtype
-            )
+            return self.inner.emit(x.op, [self._piece(*_behind_view(x, axis))], params, shape, x.dtype)
         piece = Var(shape, x.dtype)
         if axis is None:
             self.shared[piece] = x
