@@ -4,7 +4,7 @@ Where rounding would decide whether a matrix is singular, a kernel fails, and Nu
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tinygrad_mlp.autograd.core.op import Shape
@@ -48,7 +48,7 @@ class _Matrices:
         task, n = self.task, self.n
         batch = task.out.shape[: len(task.out.shape) - self.out_axes]
         # With nothing to factorise, the panels are independent, and threads may share them.
-        shape = (*batch, self.right.panels if task.op.name == "solve_triangular" else 1)
+        shape = (*batch, self.right.panels if task.op.name == "substitute" else 1)
 
         def unit(number: Index) -> None:
             *index, self.part = unravelled(number, shape)
@@ -67,6 +67,15 @@ class _Matrices:
 
     def write_solve(self) -> None:
         self._solve(lambda i, j: self._read(1, i, j))
+
+    def write_substitute(self) -> None:
+        a, padded = self.task.args[0], self.width.padded
+        triangle, strides = self.given[0], a.strides[-2:]
+        if a.dtype != F64:
+            self._fill(self.first, padded, self.n, lambda i, j: self._read(0, i, j))
+            triangle, strides = self.first, (padded, 1)
+        triangles = [(triangle, strides, self.task.params["lower"])]
+        self._substitute(self.part, lambda i, j: self._read(1, i, j), triangles)
 
     def write_inv(self) -> None:
         self._solve(lambda i, j: i.test("==", j).cast(F64))
@@ -105,7 +114,9 @@ class _Matrices:
             lambda part: self._substitute(part, lambda i, j: right(self.order.at(i).load(), j), triangles),
         )
 
-    def _substitute(self, part: Index, right: Entries, triangles: list[tuple[Pointer, Shape, bool]]) -> None:
+    def _substitute(
+        self, part: Index, right: Entries, triangles: Sequence[tuple[Pointer, Shape, bool]]
+    ) -> None:
         """One panel of the result. A triangle comes with its strides, and whether it is a lower one."""
         size, last = self.right.panel, self.n - 1
         start = part * size

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,10 @@ from tinygrad_mlp.compiler.native import libm
 from tinygrad_mlp.compiler.native.elementary import economised, nearest_integer, polynomial
 from tinygrad_mlp.compiler.native.ir import F32, F64, Value
 
-_HALF_PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459") / 2
+_HALF_PI, _POINT = (
+    0x1_921FB544_42D18469_898CC517_01B839A2_52049C11_14CF98E8,
+    192,
+)  # and the bits after its point
 _TAN_EIGHTH = math.tan(math.pi / 8)
 
 
@@ -32,16 +34,16 @@ def _half_pi(dtype: np.dtype[Any]) -> list[float]:
     """π/2 in parts. All but the last are short enough that their product with a count of turns is exact."""
     form, rest, parts = _FORMATS[dtype], _HALF_PI, []
     for _ in range(form.parts - 1):
-        unit = Fraction(2) ** (math.frexp(rest)[1] - (np.finfo(dtype).nmant + 1 - form.turn_bits))
-        parts.append(float(rest // unit * unit))
+        unit = 1 << (rest.bit_length() - (np.finfo(dtype).nmant + 1 - form.turn_bits))
+        parts.append(rest // unit * unit)
         rest %= unit
-    return [*parts, float(rest)]
+    return [math.ldexp(part, -_POINT) for part in (*parts, rest)]
 
 
 def _even_series(square: Value, term: Callable[[int], float], terms: int, reach: float) -> Value:
-    """1 + Σ term(k) x²ᵏ for |x| ≤ `reach`, from the square of x."""
+    """Σ term(k) x²ᵏ from k = 1, for |x| ≤ `reach`, from the square of x."""
     coefficients = [0.0 if n % 2 else term(n // 2 + 1) for n in range(4 * terms)]
-    return polynomial(square, economised(tuple(coefficients), 2 * terms, reach)[::2]).fma(square, 1)
+    return polynomial(square, economised(tuple(coefficients), 2 * terms, reach)[::2]) * square
 
 
 def _circular(name: str, x: Value, pick: Callable[[Value, Value, Value], Value]) -> Value:
@@ -51,8 +53,9 @@ def _circular(name: str, x: Value, pick: Callable[[Value, Value, Value], Value])
     for part in _half_pi(x.dtype):
         r = turns.fma(-part, r)
     square, reach = r * r, math.pi / 4
-    sin = r * _even_series(square, lambda k: (-1) ** k / math.factorial(2 * k + 1), form.sin_terms, reach)
-    cos = _even_series(square, lambda k: (-1) ** k / math.factorial(2 * k), form.cos_terms, reach)
+    tail = _even_series(square, lambda k: (-1) ** k / math.factorial(2 * k + 1), form.sin_terms, reach)
+    sin = r.fma(tail, r).intrinsic("copysign", r)  # the sum would lose the sign of a zero
+    cos = 1 + _even_series(square, lambda k: (-1) ** k / math.factorial(2 * k), form.cos_terms, reach)
     near, far = pick(bits, sin, cos), x.intrinsic("fabs") > 2.0**form.turn_bits
     return x.function.rarely(far.any(), lambda: far.select(libm.call(name, x), near), near)
 
@@ -91,7 +94,7 @@ def arctan2(y: Value, x: Value) -> Value:
     series = _even_series(
         t * t, lambda k: (-1) ** k / (2 * k + 1), _FORMATS[x.dtype].arctan_terms, _TAN_EIGHTH
     )
-    angle = t.fma(series, high.select(t.like(math.pi / 4), 0))
+    angle = t.fma(series, t) + high.select(t.like(math.pi / 4), 0)
     angle = steep.select(math.pi / 2 - angle, angle)
     leftward = x.like(1).intrinsic("copysign", x) < 0
     return leftward.select(math.pi - angle, angle).intrinsic("copysign", y)
