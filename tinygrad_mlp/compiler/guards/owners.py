@@ -1,9 +1,13 @@
 """Whose a piece of code is, which decides how far it is trusted."""
 
 import enum
+import inspect
+import io
 import os
+import pickle
 import re
 import sys
+import types
 from collections.abc import Mapping
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -27,10 +31,25 @@ _PURE_STANDARD = frozenset(
 )
 # What pure packages have that reads a clock, a file, a frame or a setting of the process.
 _IMPURE = re.compile(
-    r"print|input|open|breakpoint|globals|eval|exec|__import__|currentframe|now|today|utcnow"
-    r"|load(txt)?|genfromtxt|fromfile|fromregex|tofile|(open_)?memmap|read_\w+"
+    r"print|input|open|breakpoint|globals|eval|exec|__import__|currentframe|copy_context"
+    r"|now|today|utcnow|load(txt)?|genfromtxt|fromfile|fromregex|tofile|(open_)?memmap|read_\w+"
     r"|[gs]et(err|_printoptions|_option|_config|context)"
 )
+FRAME_READERS = (globals, eval, exec, sys._getframe, inspect.currentframe)  # a wire would change their frame
+_COMPILED_FUNCTIONS = (
+    types.BuiltinFunctionType,
+    types.MethodWrapperType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+)
+_FOREIGN_FUNCTIONS = (
+    "cython_function_or_method",
+    "fused_cython_function",
+    "_ArrayFunctionDispatcher",
+    "fortran",
+)
+ANY_VARIABLE = "a way to any variable"
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _HEAP_TYPE, _SEALED_TYPE = 1 << 9, 1 << 7 | 1 << 8  # bits of `type.__flags__`
 
@@ -56,7 +75,8 @@ def owner_of(thing: Any) -> Owner:
         return Owner.PURE if thing is os.getenv else owner_of_scope(thing.__globals__)
     if isinstance(thing, ModuleType):
         return owner_of_scope(vars(thing))
-    if thing is type(os.environ):  # it keeps the variables in a dict
+    # The environment keeps its variables in a dict, and SciPy's BLAS and LAPACK functions name no module.
+    if thing is type(os.environ) or type(thing).__name__ == "fortran":
         return Owner.PURE
     home = sys.modules.get(module_of(thing))
     owner = Owner.USER if home is None else owner_of(home)
@@ -91,3 +111,31 @@ def is_published(thing: Any) -> bool:
 
 def is_impure(name: str) -> bool:
     return _IMPURE.fullmatch(name) is not None
+
+
+def is_compiled_function(value: Any) -> bool:
+    kind = type(value)
+    return issubclass(kind, _COMPILED_FUNCTIONS) or (
+        kind.__name__ in _FOREIGN_FUNCTIONS and is_compiled(kind)
+    )
+
+
+def is_users(member: Any) -> bool:
+    return type(member) is FunctionType and owner_of(member) is Owner.USER
+
+
+def is_forbidden(thing: Any) -> bool:
+    owner = owner_of(thing)
+    if owner is Owner.PURE:  # a pickle may name any class
+        return thing is pickle.loads or is_impure(getattr(thing, "__name__", ""))
+    return owner is Owner.SYSTEM
+
+
+def is_worth_a_wire(value: Any) -> bool:
+    """Whether it cannot be watched, but the code may well not use it, as in `if verbose: print(...)`."""
+    if issubclass(type(value), io.IOBase):
+        return True
+    if type(value) is not FunctionType and not is_compiled_function(value):
+        return False
+    is_bound = not isinstance(getattr(value, "__self__", None), ModuleType | None)
+    return not is_bound and is_forbidden(value) and not any(value is x for x in FRAME_READERS)

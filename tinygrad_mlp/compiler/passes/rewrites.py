@@ -1,6 +1,7 @@
 """The simplifier for a back end: which ops it takes whole, and cheaper forms that are equal to rounding."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +9,13 @@ import numpy as np
 
 from tinygrad_mlp.autograd import ops, quick
 from tinygrad_mlp.autograd.core.op import Op, named
+from tinygrad_mlp.compiler.passes.axes import is_narrow
 from tinygrad_mlp.graph.canonical import Canonical
 from tinygrad_mlp.graph.program import Var
-from tinygrad_mlp.graph.simplify import can_stand_for
+from tinygrad_mlp.graph.simplify import can_stand_for, like
 
 _SCALINGS = (ops.multiply, ops.divide, ops.negative)
-_EXTREMES = {named("argmax"): np.max, named("argmin"): np.min}
+_HIGHEST_POWER = 16  # each factor may add a rounding error
 _LONGEST_RULE = 8  # in ops; looking further back would take time with the length of the program
 
 
@@ -26,14 +28,21 @@ class Rewrites(Canonical):
     def parts(self, e: Var) -> Callable[..., Any] | None:
         op: Any = e.op
         if op is ops.keep_zero and e.args[1].shape == e.shape and _stays_zero(*e.args):
-            return lambda g, share: share
+            return _as_it_is
         if op is ops.keep_zero and self._native and _is_multiple(e.args[1], e.args[0]):
-            return lambda g, share: np.where(g == 0, 0, share)
-        if op in _EXTREMES and self._native and e.args[0].size:
-            return functools.partial(_position, _EXTREMES[op])
+            return _zero_with_g
+        if op in _POSITIONS and self._native and e.args[0].size:
+            return _POSITIONS[op]
+        if op is ops.power and self._native and _is_plain_power(e, *e.args):
+            return _raising_to(float(e.args[1].constant))
         is_softmax = op in (ops.softmax_op, ops.log_softmax_op) and e.params["axis"] == (1,)
-        if is_softmax and not self._native and quick.adder(e.shape, e.dtype, (1,)) is not None:
-            return None  # its forward is quicker than NumPy's calls for its parts
+        if (
+            is_softmax
+            and not self._native
+            and not is_narrow(e.shape)
+            and quick.adder(e.shape, e.dtype, (1,)) is not None
+        ):
+            return None  # NumPy is slow to find the largest of each row, which the forward can mostly skip
         return op.expand if op.expand and self._native else op.forward if op.composite else None
 
     def rewritten(self, old: Var) -> Var:
@@ -53,10 +62,32 @@ class Rewrites(Canonical):
                 return self.constant(np.broadcast_to(factor.constant, e.shape))
         return super()._sum(e, x)
 
+    def _subtract(self, e: Var, a: Var, b: Var) -> Var | None:
+        """`x c - y c` is `(x - y) c`. With only 0 and 1 in `x`, that difference cannot overflow."""
+        if a.op is b.op is ops.multiply and a.args[0] in self._one_hots and can_stand_for(a.args[0], e):
+            c = a.args[1]
+            if c.is_number and 0 < abs(c.constant) <= 1 and b.args[1].equals(c.constant):
+                return self._again(e, ops.multiply, self._again(e, ops.subtract, a.args[0], b.args[0]), c)
+        return super()._subtract(e, a, b)
+
+    def _solve(self, e: Var, a: Var, b: Var) -> Var | None:
+        """A Cholesky factor needs no factorising."""
+        last = len(a.shape) - 1
+        turned = a.op is ops.transpose_op and a.params["axes"][-2:] == (last, last - 1)
+        if (a.args[0] if turned else a).kind != "cholesky":
+            return None
+        return like(e, "substitute", a, b, lower=not turned)
+
     def _square(self, e: Var, x: Var) -> Var:
         return self._again(e, ops.multiply, x, x)
 
     def _power(self, e: Var, a: Var, b: Var) -> Var | None:
+        if e.dtype.kind == "i" and b.constant is None and b.op is not ops.checked:
+            # NumPy raises on a negative power of an integer, and that must come before any store.
+            ok = self.emit(named("greater_equal"), [b, self.constant(b.dtype.type(0))], {}, b.shape, bool)
+            return like(
+                e, "power", a, self.emit(ops.checked, [b, ok], {"error": ValueError}, b.shape, b.dtype)
+            )
         if not can_stand_for(a, e):
             return None
         for exponent in (2, 3, 4):
@@ -78,6 +109,46 @@ def _position(extreme: Callable[..., Any], x: Any, axis: int | None, keepdims: b
     numbers = np.arange(np.prod(shape, dtype=int), dtype=np.min_scalar_type(-x.size - 1)).reshape(shape)
     found = (x == extreme(x, tuple(axes), keepdims=True)) | (x != x)
     return np.min(np.where(found, numbers, numbers.size), tuple(axes), keepdims=keepdims)
+
+
+_POSITIONS = {
+    named("argmax"): functools.partial(_position, np.max),
+    named("argmin"): functools.partial(_position, np.min),
+}
+
+
+def _is_plain_power(e: Var, x: Var, exponent: Var) -> bool:
+    """Whether a few products and a root give it, and `Rewrites._power` has no shorter way."""
+    if e.dtype.kind != "f" or not can_stand_for(x, e) or x.weak or not exponent.is_number:
+        return False
+    n = float(exponent.constant)
+    return abs(n) <= _HIGHEST_POWER and (2 * n).is_integer() and n not in (-1, 0, 0.5, 1, 2, 3, 4)
+
+
+@functools.cache
+def _raising_to(exponent: float) -> Callable[..., Any]:
+    whole, half = divmod(abs(exponent), 1)
+
+    def power(x: Any, _: Any) -> Any:
+        factors = []
+        if half:  # unlike sqrt, power takes -0 and -inf for positive
+            x = np.where((x < 0) & (x > -np.inf), x, abs(x))
+            factors.append(np.sqrt(x) if exponent > 0 else 1 / np.sqrt(x))
+        x = x if exponent > 0 else 1 / x
+        for bit in reversed(f"{int(whole):b}"):
+            factors += [x] * int(bit)
+            x = x * x
+        return functools.reduce(operator.mul, factors)
+
+    return power
+
+
+def _as_it_is(g: Any, share: Any) -> Any:
+    return share
+
+
+def _zero_with_g(g: Any, share: Any) -> Any:
+    return np.where(g == 0, 0, share)
 
 
 def _stays_zero(g: Var, share: Var) -> bool:
