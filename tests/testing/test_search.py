@@ -1,5 +1,4 @@
 import queue
-import re
 
 import numpy as np
 import pytest
@@ -119,5 +118,3 @@ def test_a_sort_may_break_ties_its_own_way():
         return g[np.argsort(last_first)]
 
     testing.check_vjp(np.sort, vjp, "(n)->(n)", examples=60)
-
-

@@ -104,8 +104,11 @@ class Quantities:
             except ValueError as refusal:
                 literal, refusals = [], [*refusals, refusal]
             guessed = []
-            if len(self.parameters) > len(self.arguments) or not literal or literal[0].misfit:
+            is_of_data = bool(literal) and any(DATA.fullmatch(source.name) for source in literal[0].sources)
+            if len(self.parameters) > len(self.arguments) or not literal or literal[0].misfit or is_of_data:
                 guessed = self.by_name_or_shape(part.leaves(variables))
+            if guessed and is_of_data and len(self.parameters) == len(self.arguments):
+                literal = []  # their names say otherwise
             for placement in [*guessed, *literal]:
                 placement.loss = loss
                 found.append(placement)

@@ -13,9 +13,8 @@ from hypothesis import HealthCheck, find, settings
 from hypothesis import strategies as st
 from hypothesis.errors import NoSuchExample
 
-from tinygrad_mlp.check.comparison import SEARCH_SECONDS, examine
+from tinygrad_mlp.check.comparison import examine
 from tinygrad_mlp.check.pair import Pair
-from tinygrad_mlp.check.report import Report
 from tinygrad_mlp.check.rounding import HARMLESS_ERROR, largest
 
 _FEWEST_TELLING = 5

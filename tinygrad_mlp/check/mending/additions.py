@@ -50,6 +50,8 @@ def _is_the_rate(h: Hole, name: str) -> bool:
 
 def missing_scales(h: Hole) -> Changes:
     if h.is_product and not isinstance(h.node, ast.Constant) and (h.above is None or h.above.above is None):
+        for name in h.scope.scalars:
+            yield Change(f"-{name} * {h.as_factor}", 2, "scale", f"`{{old}}` lacks the factor `-{name}`")
         numbers = dict.fromkeys(["2", *h.scope.scalars, *h.scope.counts])
         for (a, b), sign in itertools.product(itertools.permutations(list(numbers)[:10], 2), "*/"):
             yield Change(

@@ -58,7 +58,11 @@ def candidates(suspect: Suspect, round_: int, judge: Judge, seconds: float) -> l
         raise Stop
 
     # Calling the person's functions on trial can raise anything, and other sites are still worth a look.
-    with suppress(Stop, Exception), Clock.limited(seconds), judge.pair.program.changed(watched({site: visit})):
+    with (
+        suppress(Stop, Exception),
+        Clock.limited(seconds),
+        judge.pair.program.changed(watched({site: visit})),
+    ):
         judge.claims()
     return found
 
@@ -133,7 +137,7 @@ class _Screen:
             return None
         if is_multiple and (t < 0 or edit.kind == "derivative"):
             edit = replace(edit, kind="sign" if t < 0 else "scale")
-        if value.shape != old.shape and not match:
+        if value.shape != old.shape and not match and not isinstance(self.site.tree, ast.AugAssign):
             cost += 0.3 if self.judge.has_a_wrong_shape else 1
         if not match:
             return replace(edit, cost=cost + 1.5 * self.suspect.is_cleared)

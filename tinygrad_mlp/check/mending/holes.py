@@ -114,6 +114,8 @@ class Hole:
     def fitting(self) -> dict[str, Array]:
         """The values in scope that broadcast to its room; and for a single number, the other single ones."""
         found = {text: x for text, x in self.scope.arrays.items() if _stretches(x.shape, self.room)}
+        if self.above is None and self.room:  # a whole expression may have lost what gave it its shape
+            found |= {text: x for text, x in self.scope.arrays.items() if _stretches(self.room, x.shape)}
         if self.value is not None and not self.value.ndim:
             found |= {text: x for text, x in self.scope.values.items() if not x.ndim and x.dtype.kind == "f"}
         return found
