@@ -226,7 +226,7 @@ def _located(new: Any, old: Any) -> Any:
     """So that a traceback through a copy shows the person's line."""
     place = {"lineno": old.lineno, "end_lineno": old.lineno, "col_offset": 0, "end_col_offset": 0}
     for node in ast.walk(new):
-        vars(node).update(place)
+        vars(node).update(place if node._attributes else {})  # operators are shared by all trees
     return new
 
 
@@ -243,7 +243,8 @@ def _module_around(function: Any, body: list[Any], free: list[str], owner: str) 
     inner.args, inner.body[1].body = function.args, body
     inner.args.defaults, inner.args.kw_defaults = [], [None] * len(inner.args.kwonlyargs)
     for node in ast.walk(inner.args):
-        vars(node)["annotation"] = None
+        if isinstance(node, ast.arg):
+            node.annotation = None
     if isinstance(function, ast.Lambda):
         ast.copy_location(body[0], function.body)
     return module

@@ -110,15 +110,12 @@ class _Screen:
         kind = _kind(hole, change)
         words = change.words.replace("{old}", hole.text).replace("{new}", "\x01" + change.new + "\x01")
         # Where a value is only handed on, as in `return dW`, people mend it at the line that made it.
-        is_handed_on = isinstance(self.site.node, ast.Name) and change.kind != "wrong-operand"
-        is_handed_on |= is_a_step(self.site.tree) and change.kind == "shape"
-        return Edit(
-            self.site.statement,
-            text,
-            change.cost + 0.3 * is_handed_on + 0.5 * self.site.is_written_into,
-            kind,
-            words,
-        )
+        # But `dz = da`, which gives it a new name, is just where a factor would have been.
+        is_bare = isinstance(self.site.node, ast.Name) and change.kind != "wrong-operand"
+        is_renamed = is_bare and isinstance(self.site.target, ast.Name) and change.kind != "shape"
+        is_handed_on = (is_bare and not is_renamed) or (is_a_step(self.site.tree) and change.kind == "shape")
+        cost = change.cost + 0.3 * is_handed_on - 0.1 * is_renamed + 0.5 * self.site.is_written_into
+        return Edit(self.site.statement, text, cost, kind, words)
 
     def _weighed(self, edit: Edit, value: Array | None) -> Edit | None:
         old, cost = self.old, edit.cost
