@@ -48,7 +48,7 @@ def test_find_the_mistake(run):
 
 def test_custom_op(run):
     names, printed = run("custom_op")
-    assert re.search("first wrong one is d(x|scale)", printed)
+    assert "first wrong step is in custom_op.py, line 14" in printed
     assert names["slope"] == pytest.approx(np.tanh(0.5) + np.tanh(1))
 
 

@@ -141,3 +141,8 @@ def test_an_epsilon_before_a_log_is_no_mistake_and_hides_none(epsilon):
     assert "without the small epsilon" in str(
         tm.compare(guarded, lambda z, y: softmax(z) - y, -9.0 * args[1], args[1])
     )
+
+
+def test_the_gradient_of_a_single_number_is_not_taken_for_a_loss():
+    report = by_numbers(lambda a, w: a * np.sum(w), lambda a, w: (w.mean(), a + 0 * w), 2.0, np.arange(3.0))
+    assert report.first_wrong == "da"

@@ -137,9 +137,12 @@ class Quantities:
         ]
         named = [part for part in single if part.label and LOSS.fullmatch(str(part.label[0]))]
         equal = [part for part in single if self.value.any() and np.allclose(part.value, self.value, 1e-6, 0)]
-        unnamed = [
-            part for part in single[:1] if part is items[0] and not part.label and len(single) < len(items)
-        ]
+        # A first number that nothing marks is a loss, unless it could be the gradient of a single number.
+        could_be_one = any(
+            np.size(e.value) == 1 and holds_floats(e.value) for e in list(self.arguments.values())[:1]
+        )
+        is_apart = len(single) < len(items) and not could_be_one
+        unnamed = [part for part in single[:1] if part is items[0] and not part.label and is_apart]
         if len(items) < 2 or not (losses := named or equal or unnamed):
             return [(whole, None)]
         rest = [part for part in items if part is not losses[0]]

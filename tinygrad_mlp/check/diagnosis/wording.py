@@ -38,7 +38,7 @@ def _at_a_site(change: Change, site: Site, names: Names) -> str:
     )
     dx = f"d{known}" if known else f"the gradient on its way to {first}"
     text = change.text.format(step=step, dx=dx, prime="σ'" if step == "sigmoid" else f"{step}'", **words)
-    if not (words or known or site.is_penalty or "{dx}" in change.text):
+    if not (words or known or names.line_of(site.node) or site.is_penalty or "{dx}" in change.text):
         text += f", on the way to {first}"
     if len(change.sites) > 1:
         text += f", in {len(change.sites)} places"
