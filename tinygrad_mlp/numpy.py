@@ -138,6 +138,7 @@ class _TakingLists:
         return repr(self.__wrapped__)
 
 
+@functools.cache
 def __getattr__(name: str) -> Any:
     if name == "__path__":  # this is no package: write np.linalg, or import numpy.linalg
         raise AttributeError(name)
@@ -145,9 +146,7 @@ def __getattr__(name: str) -> Any:
     recorded = callable(found) and (
         found in FUNCTIONS or (isinstance(found, numpy.ufunc) and found.__name__ in UFUNCS)
     )
-    if recorded and name not in ("shape", "ndim", "size"):
-        found = globals()[name] = _TakingLists(found)
-    return found
+    return _TakingLists(found) if recorded and name not in ("shape", "ndim", "size") else found
 
 
 def __dir__() -> list[str]:
