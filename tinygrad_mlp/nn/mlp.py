@@ -19,6 +19,7 @@ from tinygrad_mlp.nn.inputs import Array, numeric
 from tinygrad_mlp.nn.labels import are_numbers, encode, text_labels
 from tinygrad_mlp.nn.layers import Dropout, Linear
 from tinygrad_mlp.nn.module import Module, target_columns_of, whole_number
+from tinygrad_mlp.nn.serving import Predictor
 from tinygrad_mlp.nn.slots import slots_of
 
 _LOSSES = {
@@ -28,6 +29,17 @@ _LOSSES = {
     "poisson": losses.poisson,
 }
 REGRESSION = ("linear", "poisson")
+
+
+def best_class(scores: Tensor) -> Any:
+    return ops.argmax(scores, -1)
+
+
+def yes_or_no(scores: Tensor) -> Any:
+    return ops.astype(scores > 0, np.intp)
+
+
+_DECISIONS = {"softmax": best_class, "sigmoid": yes_or_no, "linear": identity, "poisson": ops.exp}
 
 
 def usual_head(outputs: int) -> str:
@@ -83,6 +95,7 @@ class MLP(Module):
             self.layers.append(layer)
         self.dropout = Dropout(dropout, seed=rng) if dropout else None
         self._loaded = False
+        self._predictor = Predictor()
         self._start: int | None = self._fingerprint()
 
     @property
@@ -194,26 +207,24 @@ class MLP(Module):
 
     def predict_proba(self, X: Any) -> Array:
         """The softmax or sigmoid of the scores, (rows, outputs), without dropout."""
-        if self._known_head() in REGRESSION:
-            raise ValueError(f"A {self.head} head gives no probabilities. Use predict.")
-        return self._infer(X, ops.softmax if self.head == "softmax" else ops.sigmoid)
+        head = self._head if self._head_settled else self._known_head()
+        if head in REGRESSION:
+            raise ValueError(f"A {head} head gives no probabilities. Use predict.")
+        X = X if self.columns is None else self._features(X)
+        return infer(self, X, ops.softmax if head == "softmax" else ops.sigmoid)
 
     def predict(self, X: Any) -> Array:
         """Labels, 0 or 1 for each sigmoid output, or values, without dropout. One output gives (rows,)."""
-        result = self._infer(X, ops.exp if self._known_head() == "poisson" else identity)
-        if self.head not in REGRESSION:
-            result = result.argmax(axis=-1) if self.head == "softmax" else (result > 0).astype(np.intp)
-        if self.head != "softmax" and result.shape[-1] == 1:
+        head = self._head if self._head_settled else self._known_head()
+        result = infer(self, X if self.columns is None else self._features(X), _DECISIONS[head])
+        if head != "softmax" and result.shape[-1] == 1:
             result = result[..., 0]
-        classes = None if self.head in REGRESSION else self._labels()
-        if classes is None:
-            return result
+        if self.classes is None or head in REGRESSION:
+            return result[()] if head == "softmax" else result
+        classes = np.asarray(self.classes)
         if isinstance(result, Tensor) and classes.dtype.kind in "fiub":  # as it is inside `jit`
             return Tensor(classes)[result].numpy()
         return classes[result]
-
-    def _infer(self, X: Any, head: Activation = identity) -> Array:
-        return infer(self, self._features(X), self.dtype, head, self._takes_sparse)
 
     def _members(self) -> Iterable[tuple[Any, Any]]:
         # Numbered as in the Sequential that does the same, so that PyTorch's takes the state as it is.

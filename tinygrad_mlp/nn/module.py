@@ -16,12 +16,22 @@ from tinygrad_mlp.nn.state import read_state, write_state
 
 T = TypeVar("T")
 
+# What a model keeps about its data and its past. No built-in layer or loss reads it while computing.
+NO_PART_OF_A_PROGRAM = frozenset(
+    {"columns", "target_columns", "classes", "_numbered", "_start", "_loaded", "_cached", "_predictor"}
+)
+
 
 class Cache:
     """Holds, as attributes, what can be made again. A copy or a pickle of it starts empty."""
 
+    __jitted__, __wrapped__ = (
+        True,
+        None,
+    )  # as in a compiled function, there is nothing in it for `jit` to watch
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Cache, ()
+        return type(self), ()
 
 
 class Module(Owner):

@@ -41,17 +41,18 @@ class Optimizer:
         clip_norm: float | None,
         state: Sequence[str],
     ) -> None:
-        require_range(weight_decay=weight_decay, clip_norm=clip_norm or 0)
+        require_range(clip_norm=clip_norm or 0)
         groups = _groups(params, lr)
         self.params, self._groups = tuple(groups), tuple(groups.values())
-        self.weight_decay = float(weight_decay)
+        self._groups_decay = any(own for _, own in self._groups)
         self.clip_norm = None if clip_norm is None else float(clip_norm)
-        self._lr = Tensor(0.0)  # a Tensor, so that compiled steps read it afresh
-        self.lr = lr
+        self._lr, self._decay = Tensor(0.0), Tensor(0.0)  # Tensors, so that compiled steps read them afresh
+        self.lr, self.weight_decay = lr, weight_decay
         self.epoch = 0
         self.seed: int | None = None
         self._names = tuple(state)
-        self._packs = make_packs(self.params, state, [None] * len(self.params)) if state else []
+        frozen = [not p.requires_grad for p in self.params]
+        self._packs = make_packs(self.params, state, frozen) if state else []
 
     @property
     def lr(self) -> float:
@@ -64,31 +65,51 @@ class Optimizer:
             require_range(lr=lr)
         self._lr.data = lr
 
+    @property
+    def weight_decay(self) -> float:
+        return mode.runner.as_float(self._decay)  # type: ignore[no-any-return]
+
+    @weight_decay.setter
+    def weight_decay(self, weight_decay: float) -> None:
+        require_range(weight_decay=weight_decay)
+        self._decay.data = weight_decay
+        self._decays = bool(weight_decay)
+
     def zero_grad(self) -> None:
         """Forget the gradients."""
+        set_grad = mode.runner.set_grad
         for p in self.params:
-            p.grad = None
+            set_grad(p, None)
 
     def step(self) -> None:
         """Update every parameter once."""
         runner, lr = mode.runner, self.lr
         grads = [None if p._node is None else runner.grad(p) for p in self.params]
-        decays = [self.weight_decay if own is None else own for _, own in self._groups]
         if self.clip_norm is not None:
             grads = _clipped(grads, self.clip_norm)
-        if any(decays) and not self._decoupled:
-            each = zip(self.params, grads, decays, strict=True)
-            grads = [g + decay * runner.expose(p) if decay and g is not None else g for p, g, decay in each]
+        if self._decays or self._groups_decay:
+            self._apply_decay(grads, lr)
         for i, move in self._moves(grads, lr):
             w, ratio = runner.expose(self.params[i]), self._groups[i][0]
-            if decays[i] and self._decoupled:
-                w *= 1 - lr * (ratio * decays[i])
             w -= move if ratio == 1 else ratio * move
+
+    def _apply_decay(self, grads: list[Value], lr: Value) -> None:
+        usual = self.weight_decay
+        for i, (ratio, own) in enumerate(self._groups):
+            if grads[i] is not None and (self._decays if own is None else own):
+                w, decay = mode.runner.expose(self.params[i]), usual if own is None else own
+                if self._decoupled:
+                    w *= 1 - lr * (ratio * decay)
+                else:
+                    grads[i] = grads[i] + decay * w
 
     def _moves(self, grads: Sequence[Value], lr: Value) -> Iterator[tuple[int, Value]]:
         """By position, and one pack at a time, so that each move is used while it is in the cache."""
         if not self._packs:
-            yield from ((i, lr * g) for i, g in enumerate(grads) if g is not None)
+            for i, g in enumerate(grads):
+                if g is not None:
+                    yield i, lr * g
+            return
         absent = [g is None for g in grads]
         if True in absent and any(len({absent[i] for i in pack.positions}) > 1 for pack in self._packs):
             # Some of a pack are sitting this step out, so their counts of steps part ways.

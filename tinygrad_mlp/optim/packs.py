@@ -25,12 +25,9 @@ class Pack:
         ends = itertools.pairwise(itertools.accumulate((p.size for p in members), initial=0))
         self.places = tuple((i, a, b, p.shape) for i, p, (a, b) in zip(positions, members, ends, strict=True))
         shape = members[0].shape if len(members) == 1 else sum(p.size for p in members)
+        self.positions = tuple(positions)
         self.steps = Tensor(np.int64(0))
         self.state = {name: Tensor(np.zeros(shape, members[0].dtype)) for name in names}
-
-    @property
-    def positions(self) -> list[int]:
-        return [place[0] for place in self.places]
 
     def moves(self, method: Callable[..., Value], grads: Sequence[Value], lr: Value) -> list[Value]:
         """Take a step of `method(g, lr, t, **averages)`, and give each member's part of its result."""

@@ -2,7 +2,6 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any, ClassVar, Self, cast
@@ -15,9 +14,8 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from tinygrad_mlp import nn
-from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.core.runner import Runner
-from tinygrad_mlp.nn.activations import Activation, resolve
+from tinygrad_mlp.nn.activations import Activation, identity, resolve
 from tinygrad_mlp.nn.columns import Names, names_of
 from tinygrad_mlp.nn.inference import infer
 from tinygrad_mlp.nn.inputs import Array, finite, is_sparse, numeric, weights_of
@@ -30,11 +28,6 @@ from tinygrad_mlp.sklearn.solvers import Stochastic, lbfgs
 _FEATURES = {"accept_sparse": "csr", "ensure_all_finite": False}
 _OUT_ACTIVATIONS = {"softmax": "softmax", "sigmoid": "logistic", "linear": "identity", "poisson": "exp"}
 _HEADS = {name: head for head, name in _OUT_ACTIVATIONS.items()}
-_LINKS: dict[str, Activation] = nn.ACTIVATIONS | {
-    "logistic": ops.sigmoid,
-    "softmax": ops.softmax,
-    "exp": ops.exp,
-}
 CONSTRAINTS = neural_network.MLPClassifier._parameter_constraints | {
     "activation": [StrOptions({"logistic", *nn.ACTIVATIONS}), callable],
     "dropout": [Interval(Real, 0, 1, closed="left")],
@@ -89,8 +82,8 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
     def _validation_score(self, scores: Array, target: Array, weights: Array | None) -> float: ...
 
     @abstractmethod
-    def _from_scores(self, scores: Any) -> Any:
-        """What `predict_proba` gives, or a regressor's `predict`, in ops."""
+    def _from_scores(self) -> Activation:
+        """What turns scores into `predict_proba`, or a regressor's `predict`, in ops."""
 
     def _check_same_outputs(self, y: Array, partial: bool) -> None:
         """Refuse targets with which a fitted estimator cannot carry on."""
@@ -202,11 +195,6 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
     def _activation(self) -> Activation:
         return resolve("sigmoid" if self.activation == "logistic" else self.activation)
 
-    def _link(self, scores: Any) -> Any:
-        if self.out_activation_ not in _LINKS:
-            raise ValueError(f"out_activation_ must be one of {list(_LINKS)}, not {self.out_activation_!r}.")
-        return _LINKS[self.out_activation_](scores)
-
     def _objective(self) -> Penalised:
         loss = self.loss if callable(self.loss) else LOSSES[self.loss]
         reports_mean = loss is squared_error and self.solver != "lbfgs"
@@ -217,15 +205,22 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
         self.coefs_ = [layer.weight.data.T for layer in self.model_.layers]
         self.intercepts_ = [layer.bias.data.view() for layer in self.model_.layers]  # type: ignore[union-attr]
 
+    def _shows_own_weights(self) -> bool:
+        try:
+            for layer, coef, intercept in zip(self.model_.layers, self.coefs_, self.intercepts_, strict=True):
+                if coef.base is not layer.weight._value or intercept.base is not layer.bias._value:  # type: ignore[union-attr]
+                    return False
+        except (AttributeError, ValueError):  # no model yet, lists for arrays, or another number of layers
+            return False
+        return True
+
     def _adopt_weights(self) -> None:
         """Take over the arrays that the user has put into `coefs_` and `intercepts_`."""
+        if self._shows_own_weights():
+            return
         shown = [x for pair in zip(self.coefs_, self.intercepts_, strict=True) for x in pair]
         layers: Any = self.model_.layers if hasattr(self, "model_") else ()
         own = [x.data for layer in layers for x in (layer.weight, layer.bias)]
-        if len(own) == len(shown) and all(
-            getattr(a, "base", None) is b for a, b in zip(shown, own, strict=True)
-        ):
-            return
         if [np.shape(x) for x in shown] == [x.T.shape for x in own]:
             for theirs, ours in zip(shown, own, strict=True):
                 ours.T[...] = theirs
@@ -247,22 +242,23 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
 
     def _fitted_model(self) -> nn.MLP:
         """`model_`, as the fitted attributes now have it."""
-        if not self.__sklearn_is_fitted__():
+        if not self._shows_own_weights():
             check_is_fitted(self)
-        self._adopt_weights()
+            self._adopt_weights()
         self.model_.activation = self._activation()
         return self.model_
 
-    def _outputs(self, X: Any, head: Callable[[Any], Any]) -> Array:
+    def _outputs(self, X: Any, scores_only: bool = False) -> Array:
         model = self._fitted_model()
+        weight = model.layers[0].weight._value
         # scikit-learn's checks take longer than a small prediction, and have nothing to say about these.
-        plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.shape[1:] == np.shape(self.coefs_[0])[:1]
-        if not (plain and len(X)) or hasattr(self, "feature_names_in_"):
+        plain = type(X) is np.ndarray and X.ndim == 2 and X.shape[1] == weight.shape[1] and X.size
+        if not (plain and X.dtype.kind == "f") or hasattr(self, "feature_names_in_"):
             _name_bad_cell(X)
             X = validate_data(self, X, reset=False, **_FEATURES)
-        if X.dtype != model.dtype and np.result_type(X.dtype, model.dtype) == np.float64 != model.dtype:
+        if X.dtype is not weight.dtype and np.result_type(X.dtype, weight) == np.float64 != weight.dtype:
             model = self._model_of_coefs(np.float64)  # as NumPy's products would promote the weights
-        return infer(model, X, model.dtype, head, takes_sparse=True)
+        return infer(model, X, identity if scores_only else self._from_scores())
 
     def _saved(self) -> tuple[Any, ...]:
         """What `tm.save` writes."""

@@ -15,10 +15,11 @@ from sklearn.utils.multiclass import check_classification_targets, unique_labels
 
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.core.tensor import Tensor
-from tinygrad_mlp.nn.activations import identity
+from tinygrad_mlp.nn.activations import Activation
 from tinygrad_mlp.nn.inputs import Array, counts, finite, numeric
 from tinygrad_mlp.nn.labels import encode
 from tinygrad_mlp.sklearn.base import CONSTRAINTS, BaseMLP
+from tinygrad_mlp.sklearn.links import link_of, probabilities_by, values_by
 
 
 @dataclass(repr=False, eq=False)
@@ -59,7 +60,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Array:
         """The label of each row, or for multi-label targets 0 or 1 for each label."""
-        chosen = self._decide(self._outputs(X, identity))
+        chosen = self._decide(self._outputs(X, scores_only=True))
         if self._is_multilabel:
             return sparse.csr_matrix(chosen) if self._sparse_y else chosen
         # scikit-learn's own estimator reads its labels here, so recipes that rebuild one set nothing else.
@@ -68,23 +69,18 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
 
     def predict_proba(self, X: Any) -> Array:
         """A column of probabilities for each of `classes_`."""
-        return self._outputs(X, self._from_scores)
+        return self._outputs(X)
 
     def predict_log_proba(self, X: Any) -> Array:
         """The logarithm of `predict_proba`, finite even where that is 0."""
-        return ops.log(self._from_scores(Tensor(self._outputs(X, identity)))).numpy()
+        return ops.log(self._from_scores()(Tensor(self._outputs(X, scores_only=True)))).numpy()
 
-    def _from_scores(self, scores: Any) -> Any:
-        if scores.shape[1] > 1:
-            return self._link(scores)
-        signs = np.array([-1, 1], scores.dtype)
-        if self.out_activation_ == "logistic":  # where 1 - p would lose a small probability
-            return ops.sigmoid(scores * signs)
-        return self._link(scores) * signs + (signs < 0)
+    def _from_scores(self) -> Activation:
+        return probabilities_by(self.out_activation_)
 
     def _decide(self, scores: Array) -> Array:
         if self.out_activation_ not in ("softmax", "logistic"):
-            scores = self._link(scores).numpy() - 0.5
+            scores = link_of(self.out_activation_)(scores).numpy() - 0.5
         return (
             scores.argmax(axis=1)
             if scores.shape[1] > 1 and not self._is_multilabel
@@ -170,11 +166,10 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Array:
         """Values of shape (rows,) for one output and (rows, outputs) for several."""
-        return self._outputs(X, self._from_scores)
+        return self._outputs(X)
 
-    def _from_scores(self, scores: Any) -> Any:
-        values = self._link(scores)
-        return values[:, 0] if scores.shape[1] == 1 else values
+    def _from_scores(self) -> Activation:
+        return values_by(self.out_activation_)
 
     def _learn_outputs(self, y: Any, classes: Any) -> tuple[int, str]:
         return y.size // len(y), "poisson" if self.loss == "poisson" else "linear"
@@ -190,7 +185,7 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
         return target
 
     def _validation_score(self, scores: Array, target: Array, weights: Array | None) -> float:
-        predictions = self._link(Tensor(scores)).numpy()
+        predictions = link_of(self.out_activation_)(Tensor(scores)).numpy()
         if not np.isfinite(predictions).all():
             return math.nan
         return float(r2_score(target, predictions, sample_weight=weights))

@@ -1,10 +1,10 @@
 """scikit-learn's objective: a loss summed over the outputs, plus an L2 term."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from tinygrad_mlp import nn
 from tinygrad_mlp.autograd import ops
+from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.training.objective import Averaged, Loss
 
@@ -29,7 +29,6 @@ def poisson(scores: Tensor, y: Any, *, sample_weight: Any = None) -> Tensor:
 LOSSES: dict[str, Loss] = {loss.__name__: loss for loss in (log_loss, squared_error, poisson)}
 
 
-@dataclass
 class Penalised:
     """`loss + alpha / 2 · Σ W² / rows` in training, where `rows` is the batch's weight; else the loss.
 
@@ -37,21 +36,17 @@ class Penalised:
     its mean. `reported` is that factor, which changes the value and not the gradient.
     """
 
-    model: nn.MLP
-    loss: Loss
-    alpha: float
-    reported: float
-
-    def __post_init__(self) -> None:
-        self._averaged = Averaged(self.loss)
-        self.built_in = self.loss in LOSSES.values()
+    def __init__(self, model: nn.MLP, loss: Loss, alpha: float, reported: float) -> None:
+        self.model, self.reported, self._averaged = model, reported, Averaged(loss)
+        self.built_in = loss in LOSSES.values()
+        self._alpha = Tensor(alpha) if alpha else None  # a Tensor, so that one program serves every alpha
 
     def __call__(self, scores: Tensor, y: Any, sample_weight: Any = None) -> Tensor:
         value = self._averaged(scores, y, weights=sample_weight)
         if self.reported != 1:
             value = value + value.detach() * (self.reported - 1)
-        if not (self.alpha and self.model.training):
+        if self._alpha is None or not self.model.training:
             return value
         rows = len(scores) if sample_weight is None else sample_weight.sum()
         first, *rest = (ops.square(layer.weight).sum() for layer in self.model.layers)
-        return value + sum(rest, first) * (0.5 * self.alpha / (rows + (rows == 0)))
+        return value + sum(rest, first) * (0.5 * mode.runner.as_float(self._alpha) / (rows + (rows == 0)))

@@ -14,6 +14,8 @@ from threadpoolctl import threadpool_limits
 
 from tinygrad_mlp import optim
 from tinygrad_mlp.compiler import blas
+from tinygrad_mlp.nn.activations import identity
+from tinygrad_mlp.nn.inference import infer
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.nn.table import Table
 from tinygrad_mlp.training import DivergenceError, History, fit
@@ -33,7 +35,7 @@ class Stochastic:
         self._seed = int(random_state.randint(2**31 - 1))
         self._settings: tuple[Any, ...] = ()
         self._optimizer: Any = None
-        self._objective: Any = None
+        self._objective: Any = (), None
         self._steps: Counter[int] = Counter()  # taken by partial_fit, for each number of rows
         self._last: Array | None = None  # the weights that early stopping replaced by the best ones
         estimator.loss_curve_ = []
@@ -63,8 +65,10 @@ class Stochastic:
         batch_size = min(200, rows) if e.batch_size == "auto" else e.batch_size
         if batch_size > rows:
             warnings.warn(f"batch_size is larger than the {rows} training rows and is clipped.", stacklevel=4)
-        if self._objective != (objective := e._objective()):
-            self._objective = objective  # an equal one is kept, as `fit` has compiled it
+        if self._objective[0] != (
+            settings := (e.loss, e.alpha)
+        ):  # an equal one is kept: `fit` has compiled it
+            self._objective = settings, e._objective()
         parameters = e.model_.parameters()
         if self._last is not None and (flatten(parameters) == self._stopping.best).all():
             unflatten(parameters, self._last)
@@ -77,7 +81,7 @@ class Stochastic:
                 epochs=1 if partial else e.max_iter,
                 batch_size=batch_size,
                 optimizer=self._current_optimizer(e),
-                loss=self._objective,
+                loss=self._objective[1],
                 shuffle=e.shuffle,
                 validation=validation,
                 seed=self._seed,
@@ -188,7 +192,7 @@ def _scores(model: Any, X: Any, rows: Array) -> Array:
     """The outputs for these rows, which are read a block at a time, as `X` may be a memory map."""
     table = Table(X, model.dtype, takes_sparse=True)
     blocks = np.array_split(rows, math.ceil(len(rows) / table.block_rows))
-    return np.concatenate([model._infer(table.take(block)) for block in blocks])
+    return np.concatenate([infer(model, table.take(block), identity) for block in blocks])
 
 
 def _say(e: Any, line: str) -> None:

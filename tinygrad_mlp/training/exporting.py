@@ -57,7 +57,7 @@ def _prediction(model: Any) -> tuple[Module, str, Callable[[Any], Any]]:
             f"Got {type(model).__name__} first."
         )
     mlp, output = model._fitted_model(), "probabilities" if hasattr(model, "predict_proba") else "predictions"
-    return mlp, output, lambda X: model._from_scores(mlp(X))
+    return mlp, output, lambda X: model._from_scores()(mlp(X))
 
 
 def _inputs(model: Module, example: Any) -> list[Array]:

@@ -26,6 +26,7 @@ from tinygrad_mlp.training.objective import (
     forward_of,
     head_of,
     ignores_weightless_rows,
+    is_built_in,
     objective_of,
     output_scale,
     resolve_loss,
@@ -136,7 +137,9 @@ def fit(
         backend = "eager" if table.sparse else backend  # sparse products are SciPy's, and do not compile
         made_of = optimizer, loss, training.labels, output_scale(model), *idle
         name = f"fit {backend} {row_shape} {task.head}"
-        loop = _kept(model, name, made_of, lambda: Loop(objective, optimizer, idle, backend))
+        loop = _kept(
+            model, name, made_of, lambda: Loop(objective, optimizer, idle, backend, is_built_in(model, loss))
+        )
     except BaseException:
         undo()
         raise

@@ -11,13 +11,16 @@ import numpy as np
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import TraceError
 from tinygrad_mlp.compiler import jit
+from tinygrad_mlp.compiler.reuse import SharedStep
 from tinygrad_mlp.nn.inputs import Array
+from tinygrad_mlp.nn.module import NO_PART_OF_A_PROGRAM
 from tinygrad_mlp.optim import Optimizer
 from tinygrad_mlp.training.examples import Examples, as_inputs
 from tinygrad_mlp.training.objective import Objective
 
 # Compiled code hears no Ctrl-C and moves no progress bar, so it returns to Python about this often.
 _SECONDS_AWAY = 0.1
+_IGNORED = NO_PART_OF_A_PROGRAM | {"epoch", "seed"}
 
 
 class Block(NamedTuple):
@@ -40,13 +43,18 @@ class Feed:
         # A short last batch needs a program of its own, which costs more than a few wasted rows.
         self._pads = may_pad and 0 < -len(rows) % self.batch_size <= len(rows) / 8
         self._mean_weight = None if weights is None else float(weights[rows].mean(dtype=float))
-        self._whole = examples.whole()
+        self._whole: Block | None = None
+        if (inputs := examples.whole()) is not None:
+            whole = Block(inputs, examples.y, rows.copy(), weights, self._mean_weight, self._end(rows))
+            is_small = len(examples.y) <= examples.block_rows and not examples.tables[0].sparse
+            self._whole = _rounded_up(whole) if is_small else whole
 
     def blocks(self, order: Array) -> Iterator[tuple[Block, int]]:
         """Each block, with the number of its rows to use."""
-        tables, y, weights = self.examples.tables, self.examples.y, self.examples.weights
+        tables, weights = self.examples.tables, self.examples.weights
         if self._whole is not None:
-            yield Block(self._whole, y, order, weights, self._mean_weight, self._end(order)), len(order)
+            self._whole.order[: len(order)] = order
+            yield self._whole, len(order)
             return
         size = min(len(order), max(1, self.examples.block_rows // self.batch_size) * self.batch_size)
         X, in_order = tuple(np.zeros((size, *t.shape[1:]), t.dtype) for t in tables), np.arange(size)
@@ -65,10 +73,28 @@ class Feed:
         return np.array([len(rows)]) if self._pads else None
 
 
-class Loop:
-    """The training step of one model, optimiser and objective. It is traced once for each shape of data."""
+def _rounded_up(block: Block) -> Block:
+    """With unused rows up to a power of two, so that the folds of a cross-validation share a program."""
+    rows = 1 << (len(block.y) - 1).bit_length()
 
-    def __init__(self, objective: Objective, optimizer: Optimizer, idle: list[Tensor], backend: Any) -> None:
+    def longer(x: Any) -> Array:
+        room = np.zeros((rows, *x.shape[1:]), x.dtype)
+        room[: len(x)] = x
+        return room
+
+    weights = None if block.weights is None else longer(block.weights)
+    return Block(tuple(map(longer, block.inputs)), longer(block.y), longer(block.order), weights, *block[4:])
+
+
+class Loop:
+    """The training step of one model, optimiser and objective. It is traced once for each shape of data.
+
+    One that is `built_in`, with a model and an optimiser that are too, shares its programs with its like.
+    """
+
+    def __init__(
+        self, objective: Objective, optimizer: Optimizer, idle: list[Tensor], backend: Any, built_in: bool
+    ) -> None:
         cursor, total = self._counters = Tensor(np.zeros(1, np.intp)), Tensor(np.zeros(1))
 
         def step(block: Block, size: int) -> None:
@@ -84,6 +110,9 @@ class Loop:
 
         self.objective, self._step = objective, step
         self._compiled = None if backend == "eager" else jit(step, backend=backend)
+        self._shared = None
+        if built_in and self._compiled is not None:
+            self._shared = SharedStep(step, _IGNORED, native=self._compiled.backend == "native")
         self._paces: dict[int, int] = {}  # by batch size, the steps that take about `_SECONDS_AWAY`
 
     def epoch(self, feed: Feed, order: Array, advance: Callable[[int], object]) -> float:
@@ -105,18 +134,24 @@ class Loop:
 
     def _run(self, most: int, block: Block, size: int) -> int:
         """Take up to `most` steps, and say how many."""
-        if self._compiled is None:
+        cursor, start = self._counters[0], time.perf_counter()
+        steps, before = min(most, self._paces.get(size, 1)), cursor._value.item()
+        if self._shared is not None and self._shared.is_built_in():
+            self._shared.repeat(steps, block, size)
+        elif self._compiled is not None:
+            self._shared = None
+            try:
+                self._compiled.repeat(steps, block, size)
+            except TraceError as error:
+                self._compiled = None
+                warnings.warn(
+                    f"This model cannot be compiled, so fit trains it eagerly. {error}", stacklevel=5
+                )
+        if cursor._value.item() == before:
             self._step(block, size)
             return 1
-        steps, start = min(most, self._paces.get(size, 1)), time.perf_counter()
-        try:
-            self._compiled.repeat(steps, block, size)
-        except TraceError as error:
-            self._compiled = None
-            warnings.warn(f"This model cannot be compiled, so fit trains it eagerly. {error}", stacklevel=5)
-            return 0
         self._paces[size] = 1 + int(steps * _SECONDS_AWAY / max(time.perf_counter() - start, 1e-6))
-        return steps
+        return int(cursor._value.item() - before) // size
 
 
 def _batch_loss(objective: Objective, block: Block, positions: Any) -> tuple[Tensor, Any]:
