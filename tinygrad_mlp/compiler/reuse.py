@@ -115,8 +115,9 @@ class SharedStep:
         if mode.runner is not EAGER or any(x._grad is not None and x._node for x in outline.tensors):
             return
         leaves, structure = tree.flatten(args)
-        inputs = tuple([np.asarray(x, None, "C") for x in leaves if is_input(x)])
-        key = structure, *[(np.shape(x), getattr(x, "dtype", float)) if is_input(x) else x for x in leaves]
+        leaves = [np.asarray(x, None, "C") if is_input(x) else x for x in leaves]
+        inputs = tuple([x for x in leaves if type(x) is np.ndarray])
+        key = structure, *[(x.shape, x.dtype) if type(x) is np.ndarray else x for x in leaves]
         shelf = self._shelves.get(key)
         while shelf is None or not shelf.idle:
             shelf = self._shelves[key] = shelf_for(key, outline, self._f, args, self._native)

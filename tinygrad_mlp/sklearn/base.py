@@ -20,9 +20,10 @@ from tinygrad_mlp.nn.columns import Names, names_of
 from tinygrad_mlp.nn.inference import infer
 from tinygrad_mlp.nn.inputs import Array, finite, is_sparse, numeric, weights_of
 from tinygrad_mlp.nn.labels import text_labels
+from tinygrad_mlp.sklearn.lbfgs import lbfgs
 from tinygrad_mlp.sklearn.objective import LOSSES, Penalised, squared_error
 from tinygrad_mlp.sklearn.saving import described
-from tinygrad_mlp.sklearn.solvers import Stochastic, lbfgs
+from tinygrad_mlp.sklearn.solvers import Stochastic
 
 # Values that are not finite are left to our own check, which names the row and column.
 _FEATURES = {"accept_sparse": "csr", "ensure_all_finite": False}
@@ -195,10 +196,10 @@ class BaseMLP(BaseEstimator, ABC):  # type: ignore[misc]
     def _activation(self) -> Activation:
         return resolve("sigmoid" if self.activation == "logistic" else self.activation)
 
-    def _objective(self) -> Penalised:
+    def _objective(self, model: nn.MLP, parts: int = 1) -> Penalised:
         loss = self.loss if callable(self.loss) else LOSSES[self.loss]
         reports_mean = loss is squared_error and self.solver != "lbfgs"
-        return Penalised(self.model_, loss, float(self.alpha), 1 / self.n_outputs_ if reports_mean else 1)
+        return Penalised(model, loss, float(self.alpha) / parts, 1 / self.n_outputs_ if reports_mean else 1)
 
     def _show_weights(self) -> None:
         """`coefs_` and `intercepts_` are views of the model's weights, so that writes to them count."""

@@ -73,7 +73,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
 
     def predict_log_proba(self, X: Any) -> Array:
         """The logarithm of `predict_proba`, finite even where that is 0."""
-        return ops.log(self._from_scores()(Tensor(self._outputs(X, scores_only=True)))).numpy()
+        scores = Tensor(self._outputs(X, scores_only=True))
+        return ops.log(self._from_scores()(scores)).numpy()
 
     def _from_scores(self) -> Activation:
         return probabilities_by(self.out_activation_)

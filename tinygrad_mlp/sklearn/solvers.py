@@ -1,4 +1,4 @@
-"""scikit-learn's solvers: its stopping rules around `fit`, and L-BFGS through SciPy."""
+"""scikit-learn's stochastic solvers: its stopping rules around `fit`."""
 
 import copy
 import math
@@ -7,10 +7,8 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-from scipy.optimize import minimize
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import train_test_split
-from threadpoolctl import threadpool_limits
 
 from tinygrad_mlp import optim
 from tinygrad_mlp.compiler import blas
@@ -19,9 +17,7 @@ from tinygrad_mlp.nn.inference import infer
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.nn.table import Table
 from tinygrad_mlp.training import DivergenceError, History, fit
-from tinygrad_mlp.training.data import Split, take_in
-from tinygrad_mlp.training.objective import objective_of
-from tinygrad_mlp.training.pairing import pairing_shape
+from tinygrad_mlp.training.data import Split
 from tinygrad_mlp.training.weights import EarlyStopping, flatten, unflatten
 
 _STEPS_WORTH_COMPILING = 200
@@ -68,7 +64,7 @@ class Stochastic:
         if self._objective[0] != (
             settings := (e.loss, e.alpha)
         ):  # an equal one is kept: `fit` has compiled it
-            self._objective = settings, e._objective()
+            self._objective = settings, e._objective(e.model_)
         parameters = e.model_.parameters()
         if self._last is not None and (flatten(parameters) == self._stopping.best).all():
             unflatten(parameters, self._last)
@@ -198,46 +194,3 @@ def _scores(model: Any, X: Any, rows: Array) -> Array:
 def _say(e: Any, line: str) -> None:
     if e.verbose:
         print(line)
-
-
-def lbfgs(e: Any, X: Any, y: Array, weights: Array | None) -> None:
-    """Minimise the estimator's objective on all rows at once."""
-    if e.dropout:
-        raise ValueError("lbfgs needs the same loss at every look, which dropout breaks. Use solver='adam'.")
-    model, objective = e.model_.train(), e._objective()
-    examples = take_in(model, objective, model.dtype, X, y, weights).training
-    loss_of = objective_of(model, objective, None, pairing_shape(model, objective, examples))
-    parameters = model.parameters()
-    total = len(y) if weights is None else weights.sum()
-    # Each block adds the L2 term once, so each takes its part of it.
-    objective.alpha /= math.ceil(len(y) / examples.block_rows)
-
-    def value_and_gradient(point: Array) -> tuple[float, Array]:
-        unflatten(parameters, point)
-        model.zero_grad()
-        value = 0.0
-        for block, target, block_weights in examples.blocks():
-            share = float((len(target) if block_weights is None else block_weights.sum()) / total)
-            loss = loss_of(block, target, block_weights) * share
-            loss.backward()
-            value += loss.item()
-        return value, np.concatenate([x.grad for x in parameters], axis=None, dtype=float)
-
-    limits = {"maxfun": e.max_fun, "maxiter": e.max_iter, "gtol": e.tol}
-    # NumPy and SciPy each keep BLAS threads spinning, which costs small problems more than threads gain.
-    small = len(y) * sum(x.size for x in parameters) < 10**9
-    with np.errstate(all="ignore"), threadpool_limits(1 if small else None, "blas"):
-        result = minimize(
-            value_and_gradient, flatten(parameters), method="L-BFGS-B", jac=True, options=limits
-        )
-    if not (np.isfinite(result.x).all() and np.isfinite(result.fun)):
-        raise ValueError(
-            "lbfgs reached non-finite weights or loss. Scale the features and targets to about 1."
-        )
-    unflatten(parameters, result.x)
-    model.eval().zero_grad()
-    e.n_iter_, e.loss_ = min(result.nit, e.max_iter), float(result.fun)
-    _say(e, f"lbfgs took {e.n_iter_} iterations, loss = {e.loss_:.8f}")
-    if result.status:
-        message = f"lbfgs failed to converge ({result.message}). Raise max_iter or scale the data."
-        warnings.warn(message, ConvergenceWarning, stacklevel=4)

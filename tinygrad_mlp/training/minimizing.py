@@ -55,10 +55,15 @@ def minimize(
         return function if backend == "eager" else _or_eager(jit(function, backend), function)
 
     def on_vector(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda vector, *args: function(point.at(as_tensor(vector)), *args)
+        return lambda vector, *args: function(point.at(point.cut(as_tensor(vector))), *args)
 
-    loss = on_vector(f)
-    given: dict[str, Any] = {"fun": compiled(value_and_grad(loss)), "jac": True}
+    loss, by_parts = on_vector(f), value_and_grad(lambda parts, *args: f(point.at(parts), *args))
+
+    def value_and_gradient(vector: Any, *args: Any) -> tuple[Any, Any]:
+        value, gradients = by_parts(point.cut(vector), *args)  # cutting it up need not be on the tape
+        return value, np.concatenate(gradients, axis=None)
+
+    given: dict[str, Any] = {"fun": compiled(value_and_gradient), "jac": True}
     if name in _WITHOUT_GRADIENT:
         given = {"fun": compiled(_values(loss))}
     elif name in _WITH_PRODUCTS:
@@ -103,17 +108,16 @@ class _Point:
             raise ValueError("minimize has nothing to move: x0 is empty, or all its parameters are frozen.")
         self.start = np.concatenate(self._arrays, axis=None, dtype=float)
 
-    def _cut(self, vector: Any) -> list[Any]:
+    def cut(self, vector: Any) -> list[Any]:
         return [
             vector[a:b].reshape(x.shape)
             for x, (a, b) in zip(self._arrays, itertools.pairwise(self._ends), strict=True)
         ]
 
-    def at(self, vector: Any) -> Any:
-        """What the function gets for this Tensor."""
-        pairs = zip(
-            self._leaves, tree.unflatten(self._parts, [x[()] for x in self._cut(vector)]), strict=True
-        )
+    def at(self, parts: list[Any]) -> Any:
+        """What the function gets for the parts of a vector, which are Tensors."""
+        values = tree.unflatten(self._parts, [x if x.ndim else x[()] for x in parts])
+        pairs = zip(self._leaves, values, strict=True)
         leaves = [
             x.with_parameters(dict(x.named_parameters()) | v) if isinstance(x, Module) else v
             for x, v in pairs
@@ -124,7 +128,7 @@ class _Point:
         """What the user gets for this array."""
         arrays = [
             x.astype(floating(like.dtype))[()]
-            for x, like in zip(self._cut(vector), self._arrays, strict=True)
+            for x, like in zip(self.cut(vector), self._arrays, strict=True)
         ]
         leaves = tree.unflatten(self._parts, arrays)
         for i, x in enumerate(self._leaves):
