@@ -61,16 +61,18 @@ class Linear(Module):
 
     def forward(self, x: Any) -> Tensor:
         weight = self.weight
+        like = weight._value  # for its shape and dtype, which the Tensor gives more slowly
         if type(x) is not Tensor:
             if type(x) is not np.ndarray and is_sparse(x) and self._input_scale is None:
-                x = fitting(finite(x.tocsr(copy=True), weight.dtype, "X"), weight)
+                x = fitting(finite(x.tocsr(copy=True), like.dtype, "X"), weight)
                 return self._shifted(_sparse_product(x, weight))
-            x = floats(x, weight.dtype, "X")
-        if fitting(x, weight).dtype != weight.dtype:
-            x = x.astype(weight.dtype)
+            x = floats(x, like.dtype, "X")
+        given = x._value if type(x) is Tensor else x
+        if given.shape[-1:] != like.shape[-1:] or given.dtype != like.dtype:
+            x = fitting(x, weight).astype(like.dtype)
         if self._input_scale is not None:
             x = ops.subtract(x, self._input_mean) / self._input_scale
-        z = apply(ops.matmul_op, x, weight, transposed=True) if x.ndim <= 2 else ops.matmul(x, weight.T)
+        z = apply(ops.matmul_op, x, weight, transposed=True) if given.ndim <= 2 else ops.matmul(x, weight.T)
         return self._shifted(z)
 
     def _shifted(self, z: Tensor) -> Tensor:
@@ -134,6 +136,9 @@ class Predicting(Stacked):
     """Acts as `eval()` in one thread, where the real one would change the model under the others."""
 
     predicting = True
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
 
 
 def is_training(module: Module) -> bool:

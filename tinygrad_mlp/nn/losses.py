@@ -11,7 +11,7 @@ import numpy as np
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.convert import as_tensor
 from tinygrad_mlp.autograd.core.errors import ShapeError
-from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.autograd.core.tensor import Tensor, apply
 from tinygrad_mlp.autograd.ops.links import logs_of
 from tinygrad_mlp.nn.inputs import binary, counts, floats, numeric, weights_of
 from tinygrad_mlp.nn.labels import class_weights
@@ -31,14 +31,15 @@ def cross_entropy(
     """
     z = _outputs(scores)
     target = hard = _distribution(z, y)
-    classes = z.shape[-1]
+    shape = z.shape
+    classes = shape[-1]
     if label_smoothing:
         if not 0 < label_smoothing <= 1:
             raise ValueError(f"label_smoothing must lie between 0 and 1, not {label_smoothing}.")
         target = target * (1 - float(label_smoothing)) + float(label_smoothing) / classes
-    log_p = ops.log_softmax_op(z, axis=(z.ndim - 1,))
+    log_p = apply(ops.log_softmax_op, z, axis=(len(shape) - 1,))
     if sample_weight is None and class_weight is None:
-        return ops.nll(log_p, target, count=z.size // classes)
+        return apply(ops.nll, log_p, target, count=z.size // classes)
     weights: Any = 1.0
     if sample_weight is not None:
         weights = _row_weights(sample_weight, z)
@@ -116,10 +117,10 @@ def weighted_mean(losses: Tensor, sample_weight: Any = None) -> Tensor:
 
 
 def _outputs(outputs: Any) -> Tensor:
-    z = as_tensor(outputs)
-    if not z.size:
+    z = outputs if type(outputs) is Tensor else as_tensor(outputs)
+    if not z._value.size:
         raise ValueError(f"A loss needs at least one row, and the outputs have shape {z.shape}.")
-    return z if z.dtype.kind == "f" else ops.astype(z, np.float64)
+    return z if z._value.dtype.kind == "f" else ops.astype(z, np.float64)
 
 
 def _paired(outputs: Tensor, y: Any) -> Any:

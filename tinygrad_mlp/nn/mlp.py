@@ -31,6 +31,10 @@ _LOSSES = {
 REGRESSION = ("linear", "poisson")
 
 
+def class_probabilities(scores: Tensor) -> Tensor:
+    return ops.softmax_op(scores, axis=(scores.ndim - 1,))
+
+
 def best_class(scores: Tensor) -> Any:
     return ops.argmax(scores, -1)
 
@@ -211,7 +215,7 @@ class MLP(Module):
         if head in REGRESSION:
             raise ValueError(f"A {head} head gives no probabilities. Use predict.")
         X = X if self.columns is None else self._features(X)
-        return infer(self, X, ops.softmax if head == "softmax" else ops.sigmoid)
+        return infer(self, X, class_probabilities if head == "softmax" else ops.sigmoid)
 
     def predict(self, X: Any) -> Array:
         """Labels, 0 or 1 for each sigmoid output, or values, without dropout. One output gives (rows,)."""

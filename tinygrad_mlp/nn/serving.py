@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.autograd.array.eager import EAGER
 from tinygrad_mlp.autograd.core.errors import ShapeError
-from tinygrad_mlp.autograd.core.runner import switched
+from tinygrad_mlp.autograd.core.runner import mode, switched
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.nn.layers import Predicting
@@ -21,12 +22,13 @@ _BLOCK_ROWS = 2048  # enough for threads to share every op
 _MOST_OWN_SIZES = 16
 _IGNORED = NO_PART_OF_A_PROGRAM | {"training"}
 _DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
+_PREDICTING = Predicting(EAGER)  # a new one would look up each of its methods again
 
 Head = Callable[[Tensor], Tensor]
 
 
 def outputs(model: Module, X: Any, head: Head) -> Tensor:
-    with switched(recording=False), Predicting():
+    with switched(False, _PREDICTING if mode.runner is EAGER else Predicting(mode.runner)):
         return head(model(X))
 
 

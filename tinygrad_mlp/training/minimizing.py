@@ -127,8 +127,7 @@ class _Point:
     def in_form(self, vector: Any) -> Any:
         """What the user gets for this array."""
         arrays = [
-            x.astype(floating(like.dtype))[()]
-            for x, like in zip(self.cut(vector), self._arrays, strict=True)
+            x.astype(floating(like.dtype))[()] for x, like in zip(self.cut(vector), self._arrays, strict=True)
         ]
         leaves = tree.unflatten(self._parts, arrays)
         for i, x in enumerate(self._leaves):
