@@ -5,7 +5,7 @@ import compileall
 import importlib.resources
 from pathlib import Path
 
-from benchmarks import cold, derivatives, drawn, extras, fashion, growth, models, programs, steps
+from benchmarks import cold, derivatives, drawn, extras, fashion, growth, models, programs, serving, steps
 from benchmarks.race import stop_all
 from benchmarks.report import Report
 from benchmarks.workloads import STANDARD
@@ -21,6 +21,9 @@ SECTIONS = {
     "programs-cold": (programs.first_call, models.MODELS),
     "pytensor": (programs.pytensor, models.MODELS),
     "derivatives": (derivatives.run, dict.fromkeys(name for row in derivatives.PROBLEMS for name in row[:2])),
+    "prediction": (serving.prediction, serving.NETWORKS),
+    "refits": (serving.refits, serving.SWEPT),
+    "sweeps": (serving.sweeps, serving.SWEPT),
     "extras": (extras.run, extras.PARTS),
     "loops": (extras.loops, []),
     "growth": (growth.run, [*growth.GROWN, "ops"]),

@@ -25,6 +25,7 @@ _PACKAGES = {
     "scikit-learn",
     "autograd",
     "mygrad",
+    "onnxruntime",
     "pytensor",
 }
 
