@@ -1,6 +1,6 @@
 """Held-out scores over several seeds: `python -m benchmarks.accuracy`.
 
-The data are Fashion-MNIST (Zalando Research) and the diabetes and breast-cancer sets that scikit-learn ships.
+The data are Fashion-MNIST (Zalando Research) and three sets that scikit-learn ships.
 """
 
 import argparse
@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from sklearn import datasets, neural_network
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -21,6 +22,11 @@ from benchmarks.fashion import FOLDER, read_fashion
 from tinygrad_mlp import sklearn as ours
 
 HIDDEN, EPOCHS = (256, 128, 100), 15
+RAW = {
+    "wine accuracy": datasets.load_wine,
+    "breast cancer accuracy": datasets.load_breast_cancer,
+    "diabetes R²": partial(datasets.load_diabetes, scaled=False),
+}
 
 
 def fashion_by_fit(folder: Path, seed: int) -> float:
@@ -42,6 +48,21 @@ def tabular(estimator: Callable[..., object], load: Callable[..., tuple], seed: 
     return pipeline.fit(X, y).score(X_test, y_test)
 
 
+def raw(load: Callable[..., tuple], scaling: str, seed: int) -> float:
+    """Default `fit` of an MLP with 100 hidden units, with a quarter of the rows held out."""
+    X, X_test, y, y_test = train_test_split(*load(return_X_y=True), random_state=seed)
+    is_regression, shift, scale = y.dtype.kind == "f", 0, 1
+    if scaling == "standardised by hand":
+        X, X_test = map(StandardScaler().fit(X).transform, (X, X_test))
+        if is_regression:
+            shift, scale = y.mean(), y.std()
+    outputs, head = (1, "linear") if is_regression else (y.max() + 1, "softmax")
+    model = tm.MLP([X.shape[1], 100, outputs], head=head, seed=seed)
+    tm.fit(model, X, (y - shift) / scale, standardize=None if scaling == "default" else False, seed=seed)
+    score = r2_score if is_regression else accuracy_score
+    return score(y_test, model.predict(X_test) * scale + shift)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run the rows whose name holds this text")
@@ -55,11 +76,14 @@ def main() -> None:
         rows[f"breast cancer accuracy, {name}"] = partial(
             tabular, module.MLPClassifier, datasets.load_breast_cancer
         )
+    for name, load in RAW.items():
+        for scaling in "default", "standardised by hand", "standardize=False":
+            rows[f"raw {name}, {scaling}"] = partial(raw, load, scaling)
     warnings.simplefilter("ignore", ConvergenceWarning)  # the number of epochs is fixed on purpose
     for name in sorted(name for name in rows if options.only in name):
         scores = [rows[name](seed) for seed in options.seeds]
         each = " ".join(f"{score:.4f}" for score in scores)
-        print(f"{name:40} mean {np.mean(scores):.4f}  sd {np.std(scores):.4f}  ({each})", flush=True)
+        print(f"{name:50} mean {np.mean(scores):.4f}  sd {np.std(scores):.4f}  ({each})", flush=True)
 
 
 if __name__ == "__main__":

@@ -92,7 +92,9 @@ def sweeps(report: Report, options: Namespace) -> None:
     )
     for name, w in _swept(options).items():
         job = (replace(w, batches=17, ragged=18),)
-        ours = [Contender(x, "sweeping.sweep", (*job, x)) for x in ("sequential", "threading", "loky")]
+        ours = [
+            Contender(x, "sweeping.sweep", (*job, x)) for x in ("sequential", "threading", "multiprocessing")
+        ]
         peers = [Contender("JAX", "sweeping_with_jax.sweep", (*job, x)) for x in (False, True)]
         race_cold([*ours, *peers], rounds, w.tolerance)
         report.row(name, *map(timing, ours), *report.versus([fastest(ours), *peers], 3)[1:])

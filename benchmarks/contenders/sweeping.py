@@ -1,6 +1,7 @@
 """Many small fits, written as users write them."""
 
 import itertools
+import multiprocessing
 import warnings
 from typing import Any
 
@@ -25,6 +26,8 @@ def _held_out_loss(w: Workload, data: Any, weights: Any, lr: float, decay: float
 
 def sweep(w: Workload, backend: str) -> Trial:
     given, jobs = (w, w.data(), w.weights()), list(itertools.product(SETTINGS, folds(w.rows)))
+
+    multiprocessing.current_process().daemon = False  # or joblib would start no processes here
 
     def run() -> Any:
         parallel = joblib.Parallel(-1, backend)

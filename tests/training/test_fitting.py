@@ -157,14 +157,19 @@ def test_short_fits_add_up_to_a_long_one(backend):
     assert optimizer.lr == 1e-3
 
 
+def _own_activation(z):
+    return np.tanh(z)
+
+
 def test_a_second_call_reuses_the_trace_which_holds_nothing_back(monkeypatch):
     compiled = []
     monkeypatch.setattr(loop, "jit", lambda *a, **k: compiled.append(tm.jit(*a, **k)) or compiled[-1])
-    model = mlp()
+    model = tm.MLP([4, 8, 3], _own_activation, seed=0)
     optimizer = fit(model, X, y).optimizer
     traces = compiled[0].traces
+    model.predict(X)
     fit(model, X + 1, y, optimizer=optimizer)
-    assert [step.traces for step in compiled] == [traces]
+    assert [step.traces for step in compiled] == [traces] != [0]
     twins = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
     assert_array_equal(trained(model=twins[0]), trained(model=twins[1]))
     alive = weakref.ref(model)

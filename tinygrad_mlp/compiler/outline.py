@@ -18,6 +18,13 @@ from tinygrad_mlp.compiler.source import Source, as_tuple
 
 _PACKAGE = "tinygrad_mlp."
 _SETTINGS = frozenset({bool, int, float, str, type(None), frozenset, np.float32, np.float64, np.int64})
+_VALUES = """
+def values(root):
+    try:
+        return {} if {} else None
+    except KeyError:
+        return None
+"""
 
 
 class _Foreign(Exception):
@@ -41,8 +48,8 @@ class Outline:
         self.key = tuple(self._words)
         name = self._source.name
         values = as_tuple(f"{name(np.asarray)}({name(x)}._value, None, 'C')" for x in self.tensors)
-        text = f"lambda root: {values} if {' and '.join(self._checks)} else None"
-        self.values: Callable[[Any], tuple[Any, ...] | None] = eval(_compiled(text), self._source.namespace)
+        exec(_compiled(_VALUES.format(values, " and ".join(self._checks))), self._source.namespace)
+        self.values: Callable[[Any], tuple[Any, ...] | None] = self._source.namespace.pop("values")
 
     def _visit(self, x: Any) -> None:
         kind = type(x)
@@ -92,8 +99,7 @@ class Outline:
             if type(key) not in (str, int):
                 raise _Foreign
             self._words.append(key)
-            at = f"{name(holder)}[{key}]" if type(holder) is list else f"{name(holder)}.get({name(key)}, ...)"
-            self._checks.append(f"{at} is {name(item)}")
+            self._checks.append(f"{name(holder)}[{name(key)}] is {name(item)}")
             self._visit(item)
         self._words.append(type(holder))
 
@@ -121,4 +127,4 @@ def _is_ours(function: FunctionType) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _compiled(text: str) -> CodeType:
-    return compile(text, "<outline>", "eval")
+    return compile(text, "<outline>", "exec")

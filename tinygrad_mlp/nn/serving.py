@@ -1,5 +1,7 @@
 """Compiled prediction, for a built-in model that has been asked often enough for compiling to pay."""
 
+import functools
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -25,6 +27,8 @@ _DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
 _PREDICTING = Predicting(EAGER)  # a new one would look up each of its methods again
 
 Head = Callable[[Tensor], Tensor]
+# The rows of a batch's blocks, and of its last one, which reaches back over rows that are done already.
+Cover = tuple[int, int]
 
 
 def outputs(model: Module, X: Any, head: Head) -> Tensor:
@@ -33,7 +37,10 @@ def outputs(model: Module, X: Any, head: Head) -> Tensor:
 
 
 class Predictor(Cache):
-    """Decides when to compile. Programs take the weights as they are at each call."""
+    """Decides what to compile, and when. Programs take the weights as they are at each call.
+
+    A batch size that keeps coming gets its own program. Others share those of the powers of two.
+    """
 
     def __init__(self) -> None:
         self._programs: _Programs | None = None
@@ -51,20 +58,22 @@ class Predictor(Cache):
         return self._other_size(model, X, head, None if values is None else programs)
 
     def _other_size(self, model: Module, X: Array, head: Head, programs: "_Programs | None") -> Array | None:
-        rows = len(X)
-        is_steady, self._last_rows = rows == self._last_rows or rows >= _LONE_CALL_ROWS, rows
-        if (self._lost >= _COMPILING_COST or rows >= _LONE_CALL_ROWS) and X.size and X.dtype in _DTYPES:
+        rows, is_long = len(X), len(X) >= _LONE_CALL_ROWS
+        is_steady, self._last_rows = is_long or rows == self._last_rows, rows
+        is_due = (is_long or self._lost >= _COMPILING_COST) and X.size > 0 and X.dtype in _DTYPES
+        if is_due and programs is None:
+            programs = self._programs = _programs_of(model)
             self._lost = 0
-            programs = self._programs = programs or _programs_of(model)
-            if programs is not None:
-                with suppress(ShapeError):  # the eager call says so of `X` itself
-                    programs.add(model, X, head, is_steady)
         if programs is not None and rows:
-            if (result := programs.by_blocks(model, X, head, _even_sizes(rows))) is not None:
-                return result
-            if (result := programs.by_blocks(model, X, head, _binary_sizes(rows))) is not None:
-                self._lost += is_steady * (_CALL_COST + rows) // 4
-                return result
+            covers = _covers(rows)
+            wanted = covers[0 if is_steady and programs.own_sizes < _MOST_OWN_SIZES else 1]
+            if is_due and programs.add(model, X, head, wanted):
+                self._lost = 0
+            for cover in covers:
+                if (shelves := programs.find(X, head, cover)) is not None:
+                    self._lost += 0 if cover in (covers[0], wanted) else (_CALL_COST + rows) // 4
+                    values = programs.values(model)
+                    return values and _by_blocks(X, values, cover, shelves)
         self._lost += _CALL_COST + rows
         return None
 
@@ -73,39 +82,32 @@ class _Programs:
     """Those of one outline of the model, by the head and by a block's shape and dtype."""
 
     def __init__(self, outline: Any) -> None:
-        self.outline, self.values = outline, outline.values
+        self._outline, self.values = outline, outline.values
         self.shelves: dict[tuple[Any, ...], Any] = {}
+        self.own_sizes = 0  # how many are not powers of two
 
-    def _shelf(self, X: Array, head: Head, size: int) -> Any:
-        shelf = self.shelves.get((head, (size, X.shape[1]), X.dtype))
-        return shelf if shelf is not None and shelf.idle else None
+    def find(self, X: Array, head: Head, sizes: Cover) -> list[Any] | None:
+        """The shelf for each size, if all have a program that no other thread is running."""
+        found = []
+        for size in sizes:
+            shelf = self.shelves.get((head, (size, X.shape[1]), X.dtype))
+            if shelf is None or not shelf.idle:
+                return None
+            found.append(shelf)
+        return found
 
-    def add(self, model: Module, X: Array, head: Head, is_steady: bool) -> None:
-        """Compile one block that `X` lacks: of its own size if that keeps coming, else a power of two."""
+    def add(self, model: Module, X: Array, head: Head, sizes: Cover) -> bool:
+        """Compile the first of these sizes that is lacking, if any is."""
         from tinygrad_mlp.compiler import installed, reuse
 
-        own_sizes = sum(shape[0].bit_count() > 1 for _, shape, _ in list(self.shelves))
-        sizes = (_even_sizes if is_steady and own_sizes < _MOST_OWN_SIZES else _binary_sizes)(len(X))
-        for size in [size for size in sizes if self._shelf(X, head, size) is None][:1]:
-            key, block = (head, (size, X.shape[1]), X.dtype), np.zeros((size, X.shape[1]), X.dtype)
-            self.shelves[key] = reuse.shelf_for(
-                key, self.outline, lambda x: outputs(model, x, head), (block,), installed.has_native()
-            )
-
-    def by_blocks(self, model: Module, X: Array, head: Head, sizes: tuple[int, int]) -> Array | None:
-        """Blocks of the first size, and for any rows left, one of the second that reaches back over them."""
-        (size, last), rows, values = sizes, len(X), self.values(model)
-        usual, final = self._shelf(X, head, size), self._shelf(X, head, last)
-        if usual is None or final is None or values is None:
-            return None
-        result = np.empty((rows, *usual.result.shape[1:]), usual.result.dtype)
-        for start in range(0, rows, size):
-            shelf, cut = (
-                (usual, slice(start, start + size)) if start + size < rows else (final, slice(-last, None))
-            )
-            if not shelf.run((np.asarray(X[cut], None, "C"), *values, result[cut]), 1):
-                return None
-        return result
+        size = next((size for size in sizes if not self.find(X, head, (size, size))), None)
+        if size is not None:
+            block = np.zeros((size, X.shape[1]), X.dtype)
+            key, f = (head, block.shape, block.dtype), lambda x: outputs(model, x, head)
+            with suppress(ShapeError):  # the eager call says so of `X` itself
+                self.shelves[key] = reuse.shelf_for(key, self._outline, f, (block,), installed.has_native())
+                self.own_sizes += size.bit_count() > 1
+        return size is not None
 
 
 def _programs_of(model: Module) -> _Programs | None:
@@ -116,12 +118,19 @@ def _programs_of(model: Module) -> _Programs | None:
     return None if outline is None else _Programs(outline)
 
 
-def _even_sizes(rows: int) -> tuple[int, int]:
-    count = -(-rows // _BLOCK_ROWS)
-    size = -(-rows // count)
-    return size, size
+@functools.lru_cache(maxsize=1024)
+def _covers(rows: int) -> tuple[Cover, Cover, Cover]:
+    """The best first: equal blocks, powers of two, and one power of two."""
+    even = math.ceil(rows / math.ceil(rows / _BLOCK_ROWS))
+    power = min(1 << rows.bit_length() - 1, _BLOCK_ROWS)
+    return (even, even), (power, 1 << ((rows - 1) % power).bit_length()), (power, power)
 
 
-def _binary_sizes(rows: int) -> tuple[int, int]:
-    size = min(1 << rows.bit_length() - 1, _BLOCK_ROWS)
-    return size, 1 << ((rows - 1) % size).bit_length()
+def _by_blocks(X: Array, values: Any, cover: Cover, shelves: list[Any]) -> Array | None:
+    (size, last), (usual, final), rows = cover, shelves, len(X)
+    result = np.empty((rows, *usual.result.shape[1:]), usual.result.dtype)
+    for end in range(size, rows + size, size):
+        shelf, cut = (usual, slice(end - size, end)) if end < rows else (final, slice(-last, None))
+        if not shelf.run((np.asarray(X[cut], None, "C"), *values, result[cut]), 1):
+            return None
+    return result

@@ -1,6 +1,5 @@
 """scikit-learn's stochastic solvers: its stopping rules around `fit`."""
 
-import copy
 import math
 import warnings
 from collections import Counter
@@ -27,7 +26,7 @@ class Stochastic:
     """One run of SGD or Adam, which warm starts and `partial_fit` carry on."""
 
     def __init__(self, estimator: Any, random_state: np.random.RandomState) -> None:
-        self._split_state = copy.deepcopy(random_state)
+        self._split_state = random_state.get_state()
         self._seed = int(random_state.randint(2**31 - 1))
         self._settings: tuple[Any, ...] = ()
         self._optimizer: Any = None
@@ -113,10 +112,12 @@ class Stochastic:
 
     def _split(self, e: Any, y: Array) -> Split:
         is_binary = e.model_.head == "sigmoid" and e.n_outputs_ == 1
+        random_state = np.random.RandomState()
+        random_state.set_state(self._split_state)
         training, held = train_test_split(
             np.arange(len(y)),
             test_size=e.validation_fraction,
-            random_state=copy.deepcopy(self._split_state),
+            random_state=random_state,
             stratify=e.classes_[y.ravel().astype(int)] if is_binary else None,
         )
         if len(held) < 2:

@@ -44,7 +44,7 @@ _USUAL_METRIC = {
     None: [],
 }
 # What a model takes from its data before the first step, scales aside.
-_LEARNED = ("columns", "target_columns", "classes", "_numbered", "_head", "_head_settled")
+_LEARNED = ("columns", "target_columns", "classes", "_numbered", "_head", "_head_settled", "_start")
 
 
 class DivergenceError(FloatingPointError, ValueError):
@@ -145,6 +145,8 @@ def fit(
         raise
     rewind()
     _seed_run(streams, optimizer, seed)
+    if epochs and isinstance(model, MLP):
+        model._start = None  # which saves a later call from finding out that the weights have moved
     may_pad = backend != "eager" and table.dtype == dtype and ignores_weightless_rows(model, loss)
     feed, forward = Feed(training, batch_size, may_pad), forward_of(model)
     bar = Progress(progress, epochs, len(training.rows), history)
@@ -185,8 +187,6 @@ def fit(
         if refused:
             keeper.restore_last()
             undo()
-    if history.loss and isinstance(model, MLP):
-        model._start = None  # which saves a later call from finding out
     return history
 
 
