@@ -25,7 +25,7 @@ HIDDEN, EPOCHS = (256, 128, 100), 15
 RAW = {
     "wine accuracy": datasets.load_wine,
     "breast cancer accuracy": datasets.load_breast_cancer,
-    "diabetes R²": partial(datasets.load_diabetes, scaled=False),
+    "diabetes R²": datasets.load_diabetes,
 }
 
 
