@@ -5,7 +5,7 @@ and closures of its objects, so two of them that agree in all of those have one 
 """
 
 import functools
-from collections.abc import Callable, Container, Hashable, Iterable
+from collections.abc import Callable, Container, Iterable
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -42,7 +42,7 @@ class Outline:
         self.tensors: list[Tensor] = []
         self._ignored, self._source = ignored, Source()
         self._numbers: dict[int, int] = {}
-        self._words: list[Hashable] = []
+        self._words: list[Any] = []
         self._checks = [f"root is {self._source.name(root)}"]
         self._visit(root)
         self.key = tuple(self._words)

@@ -118,10 +118,9 @@ class SharedStep:
         leaves = [np.asarray(x, None, "C") if is_input(x) else x for x in leaves]
         inputs = tuple([x for x in leaves if type(x) is np.ndarray])
         key = structure, *[(x.shape, x.dtype) if type(x) is np.ndarray else x for x in leaves]
-        shelf = self._shelves.get(key)
-        while shelf is None or not shelf.idle:
-            shelf = self._shelves[key] = shelf_for(key, outline, self._f, args, self._native)
-            if not self.is_built_in():
+        while (shelf := self._shelves.get(key)) is None or not shelf.idle:
+            self._shelves[key] = shelf_for(key, outline, self._f, args, self._native)
+            if not self.is_built_in():  # tracing may have set something up, which makes a new outline
                 return
             outline = self._outline
         if _own(outline.tensors, inputs):

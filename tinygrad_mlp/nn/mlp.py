@@ -43,7 +43,12 @@ def yes_or_no(scores: Tensor) -> Any:
     return ops.astype(scores > 0, np.intp)
 
 
-_DECISIONS = {"softmax": best_class, "sigmoid": yes_or_no, "linear": identity, "poisson": ops.exp}
+_DECISIONS: dict[str, Activation] = {
+    "softmax": best_class,
+    "sigmoid": yes_or_no,
+    "linear": identity,
+    "poisson": ops.exp,
+}
 
 
 def usual_head(outputs: int) -> str:

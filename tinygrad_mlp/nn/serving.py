@@ -21,6 +21,7 @@ _CALL_COST = 200
 _COMPILING_COST = 100_000
 _LONE_CALL_ROWS = 1_000_000  # which pay for loading the compiler too
 _BLOCK_ROWS = 2048  # enough for threads to share every op
+_BLOCK_ENTRIES = 1 << 21
 _MOST_OWN_SIZES = 16
 _IGNORED = NO_PART_OF_A_PROGRAM | {"training"}
 _DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
@@ -64,8 +65,8 @@ class Predictor(Cache):
         if is_due and programs is None:
             programs = self._programs = _programs_of(model)
             self._lost = 0
-        if programs is not None and rows:
-            covers = _covers(rows)
+        if programs is not None and X.size:
+            covers = _covers(*X.shape)
             wanted = covers[0 if is_steady and programs.own_sizes < _MOST_OWN_SIZES else 1]
             if is_due and programs.add(model, X, head, wanted):
                 self._lost = 0
@@ -119,10 +120,10 @@ def _programs_of(model: Module) -> _Programs | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _covers(rows: int) -> tuple[Cover, Cover, Cover]:
+def _covers(rows: int, columns: int) -> tuple[Cover, Cover, Cover]:
     """The best first: equal blocks, powers of two, and one power of two."""
-    even = math.ceil(rows / math.ceil(rows / _BLOCK_ROWS))
-    power = min(1 << rows.bit_length() - 1, _BLOCK_ROWS)
+    most = max(1, min(_BLOCK_ROWS, _BLOCK_ENTRIES // columns))
+    even, power = math.ceil(rows / math.ceil(rows / most)), 1 << min(rows, most).bit_length() - 1
     return (even, even), (power, 1 << ((rows - 1) % power).bit_length()), (power, power)
 
 

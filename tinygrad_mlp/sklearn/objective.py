@@ -49,4 +49,5 @@ class Penalised:
             return value
         rows = len(scores) if sample_weight is None else sample_weight.sum()
         first, *rest = (ops.square(layer.weight).sum() for layer in self.model.layers)
-        return value + sum(rest, first) * (0.5 * mode.runner.as_float(self._alpha) / (rows + (rows == 0)))
+        alpha: float = mode.runner.as_float(self._alpha)
+        return value + sum(rest, first) * (0.5 * alpha / (rows + (rows == 0)))

@@ -20,6 +20,7 @@ from tinygrad_mlp.training.objective import Objective
 
 # Compiled code hears no Ctrl-C and moves no progress bar, so it returns to Python about this often.
 _SECONDS_AWAY = 0.1
+_MOST_BYTES_ROUNDED_UP = 1 << 22  # beside training on more data, compiling costs little
 _IGNORED = NO_PART_OF_A_PROGRAM | {"epoch", "seed"}
 
 
@@ -46,7 +47,8 @@ class Feed:
         self._whole: Block | None = None
         if (inputs := examples.whole()) is not None:
             whole = Block(inputs, examples.y, rows.copy(), weights, self._mean_weight, self._end(rows))
-            is_small = len(examples.y) <= examples.block_rows and not examples.tables[0].sparse
+            is_dense = not examples.tables[0].sparse
+            is_small = is_dense and sum(x.nbytes for x in (*inputs, examples.y)) <= _MOST_BYTES_ROUNDED_UP
             self._whole = _rounded_up(whole) if is_small else whole
 
     def blocks(self, order: Array) -> Iterator[tuple[Block, int]]:
