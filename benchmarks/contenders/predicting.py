@@ -11,13 +11,14 @@ import tinygrad_mlp as tm
 from benchmarks.worker import Trial
 from benchmarks.workloads import Workload
 
-_WARM_UP_CALLS, _WARM_UP_ROWS = 5000, 1_500_000
+_WARM_UP_CALLS, _WARM_UP_ROWS, _WARM_UP_FLOPS = 20_000, 5_000_000, 1.5e11
 
 
 def _trial(w: Workload, sizes: list[int], predict: Callable[[Any], Any]) -> Trial:
     rng = np.random.default_rng(0)
     batches = [rng.standard_normal((rows, w.layers[0]), w.dtype) for rows in sizes]
-    for _ in range(min(_WARM_UP_CALLS // len(sizes), _WARM_UP_ROWS // sum(sizes))):
+    warm_rows = min(_WARM_UP_ROWS, round(_WARM_UP_FLOPS * w.batch / w.flops))
+    for _ in range(min(_WARM_UP_CALLS // len(sizes), warm_rows // sum(sizes))):
         for X in batches:
             predict(X)
     if len(batches) == 1:

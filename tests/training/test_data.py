@@ -75,7 +75,7 @@ def test_blocks_train_like_the_whole(monkeypatch, backend):
 
 @pytest.mark.filterwarnings("error")
 def test_wide_sparse_rows_stay_sparse_and_train_like_dense_ones(monkeypatch):
-    wide = sparse.random_array((600, 1000), density=0.005, rng=0, format="csr")
+    wide = sparse.random(600, 1000, density=0.005, format="csr", random_state=0)
     dense, labels, models = wide.toarray(), np.arange(600) % 2, [tm.MLP([1000, 3, 2], seed=0) for _ in "ab"]
     settings = {"validation": 0.1, "sample_weight": np.arange(600), "batch_size": 64}
     expected = fit(models[0], dense, labels, **settings)

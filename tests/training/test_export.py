@@ -2,7 +2,6 @@ import json
 
 import numpy as np
 import onnx
-import onnxruntime
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -14,6 +13,7 @@ from tests.training.problem import NAMES, Mixed, X, fit, mlp, y
 from tinygrad_mlp import nn
 from tinygrad_mlp.sklearn import MLPClassifier, MLPRegressor
 
+onnxruntime = pytest.importorskip("onnxruntime")  # which comes late for a new Python
 DTYPES = ["float32", "float64"]
 
 

@@ -19,6 +19,7 @@ from tinygrad_mlp.nn.module import NO_PART_OF_A_PROGRAM, Cache, Module
 # Time is counted in eager rows, not by the clock, so that a script gives the same bits at every run.
 _CALL_COST = 200
 _COMPILING_COST = 100_000
+_COMPILED_SPEEDUP = 4
 _LONE_CALL_ROWS = 1_000_000  # which pay for loading the compiler too
 _BLOCK_ROWS = 2048  # enough for threads to share every op
 _BLOCK_ENTRIES = 1 << 21
@@ -72,7 +73,9 @@ class Predictor(Cache):
                 self._lost = 0
             for cover in covers:
                 if (shelves := programs.find(X, head, cover)) is not None:
-                    self._lost += 0 if cover in (covers[0], wanted) else (_CALL_COST + rows) // 4
+                    if cover not in (covers[0], wanted):
+                        done_twice = cover[1] - 1 - (rows - 1) % cover[0]
+                        self._lost += (done_twice + is_steady * _CALL_COST) // _COMPILED_SPEEDUP
                     values = programs.values(model)
                     return values and _by_blocks(X, values, cover, shelves)
         self._lost += _CALL_COST + rows
