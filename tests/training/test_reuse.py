@@ -51,11 +51,10 @@ def test_estimators_share_a_program_across_penalties_and_folds(compilations):
     assert len(compilations) == 1
 
 
-def _stack(tied=False, **norm):
-    middle = Linear(4, 4, seed=0)
-    return Sequential(
-        middle, BatchNorm(4, **norm), middle if tied else Linear(4, 4, seed=0), Linear(4, 3, seed=1)
-    )
+def _stack(third=2, **norm):
+    """Its third layer is a new one, or the first or the second again."""
+    equal = [Linear(4, 4, seed=0) for _ in range(3)]
+    return Sequential(equal[0], BatchNorm(4, **norm), equal[1], "tanh", equal[third], Linear(4, 3, seed=1))
 
 
 def _frozen():
@@ -87,7 +86,8 @@ NEIGHBOURS = [
     (mlp, Adam, _smoothed(0.1)),
     (mlp, Adam, _smoothed(0.5)),
     (_stack, SGD, {"loss": "cross_entropy"}),
-    (lambda: _stack(tied=True), SGD, {"loss": "cross_entropy"}),
+    (lambda: _stack(third=0), SGD, {"loss": "cross_entropy"}),
+    (lambda: _stack(third=1), SGD, {"loss": "cross_entropy"}),
     (lambda: _stack(momentum=0.9), SGD, {"loss": "cross_entropy"}),
 ]
 

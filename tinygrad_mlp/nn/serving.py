@@ -57,27 +57,25 @@ class Predictor(Cache):
             if shelf is not None and shelf.idle:
                 result = np.empty(shelf.result.shape, shelf.result.dtype)
                 return result if shelf.run((np.asarray(X, None, "C"), *values, result), 1) else None
-        return self._other_size(model, X, head, None if values is None else programs)
+        return self._without_own_program(model, X, head, values) if X.size else None
 
-    def _other_size(self, model: Module, X: Array, head: Head, programs: "_Programs | None") -> Array | None:
-        rows, is_long = len(X), len(X) >= _LONE_CALL_ROWS
+    def _without_own_program(self, model: Module, X: Array, head: Head, values: Any) -> Array | None:
+        rows, programs = len(X), None if values is None else self._programs
+        is_long = rows >= _LONE_CALL_ROWS
         is_steady, self._last_rows = is_long or rows == self._last_rows, rows
-        is_due = (is_long or self._lost >= _COMPILING_COST) and X.size > 0 and X.dtype in _DTYPES
+        is_due = (is_long or self._lost >= _COMPILING_COST) and X.dtype in _DTYPES
         if is_due and programs is None:
             programs = self._programs = _programs_of(model)
-            self._lost = 0
-        if programs is not None and X.size:
-            covers = _covers(*X.shape)
-            wanted = covers[0 if is_steady and programs.own_sizes < _MOST_OWN_SIZES else 1]
+            self._lost, values = 0, programs and programs.values(model)
+        if programs is not None and values is not None:
+            even, binary, _ = covers = _covers(*X.shape)
+            wanted = even if is_steady and programs.own_sizes < _MOST_OWN_SIZES else binary
             if is_due and programs.add(model, X, head, wanted):
                 self._lost = 0
             for cover in covers:
                 if (shelves := programs.find(X, head, cover)) is not None:
-                    if cover not in (covers[0], wanted):
-                        done_twice = cover[1] - 1 - (rows - 1) % cover[0]
-                        self._lost += (done_twice + is_steady * _CALL_COST) // _COMPILED_SPEEDUP
-                    values = programs.values(model)
-                    return values and _by_blocks(X, values, cover, shelves)
+                    self._lost += 0 if cover in (even, wanted) else _waste(rows, cover, is_steady)
+                    return _by_blocks(X, values, cover, shelves)
         self._lost += _CALL_COST + rows
         return None
 
@@ -128,6 +126,12 @@ def _covers(rows: int, columns: int) -> tuple[Cover, Cover, Cover]:
     most = max(1, min(_BLOCK_ROWS, _BLOCK_ENTRIES // columns))
     even, power = math.ceil(rows / math.ceil(rows / most)), 1 << min(rows, most).bit_length() - 1
     return (even, even), (power, 1 << ((rows - 1) % power).bit_length()), (power, power)
+
+
+def _waste(rows: int, cover: Cover, is_steady: bool) -> int:
+    """What a better cover would save: the rows that are done twice and, at a steady size, a second call."""
+    size, last = cover
+    return (last - 1 - (rows - 1) % size + is_steady * _CALL_COST) // _COMPILED_SPEEDUP
 
 
 def _by_blocks(X: Array, values: Any, cover: Cover, shelves: list[Any]) -> Array | None:
