@@ -39,7 +39,7 @@ def test_code_runs(page, tmp_path, monkeypatch):
             try:
                 exec(compile(source, str(page), "exec"), vars(module))
             except ModuleNotFoundError as error:
-                if error.name not in ("torch", "jax"):
+                if error.name not in ("torch", "jax", "onnxruntime"):
                     raise
                 pytest.skip(f"needs {error.name}")
 

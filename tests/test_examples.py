@@ -106,6 +106,7 @@ def test_clipped_gradients(run):
 
 
 def test_dataframe_classifier(run):
+    pytest.importorskip("onnxruntime")
     printed = run("dataframe_classifier")[1]
     assert float(re.search(r"([\d.]+)% on", printed)[1]) > 90
     assert Path("build/wine_curve.png").read_bytes().startswith(b"\x89PNG")
