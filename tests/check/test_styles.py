@@ -267,3 +267,19 @@ def test_layers_with_several_outputs_and_with_none_to_weigh():
 def test_a_hand_that_does_nothing_is_told_what_would_do():
     with pytest.raises(TypeError, match="stored no gradient"):
         tm.compare(Linear().cost, lambda X, y: None, X, y)
+
+
+def test_a_call_that_saves_for_the_backward_pass_is_not_taken_for_output():
+    class Square:
+        def save_for_backward(self, x):
+            self.x = x
+
+        def forward(self, x):
+            self.save_for_backward(x)
+            return x * x
+
+        def backward(self, dout):
+            return 2 * dout * self.x
+
+    layer = Square()
+    assert tm.compare_layer(layer.forward, layer.backward, b0)

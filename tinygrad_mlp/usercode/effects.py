@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 
+# Not `save_for_backward` or `save_cache`, which the arithmetic needs.
+_SAVING = r"save(z|z_compressed|txt|fig|_(model|weights|params|parameters|checkpoint|to_\w+))?|dump|tofile"
 _OUTPUT = re.compile(
-    r"save\w*|dump|write\w*|tofile|to_(csv|pickle|json)|flush|show|imshow|plot|scatter|pause|sleep|"
+    rf"{_SAVING}|write(lines|rows?|_text|_bytes)|to_(csv|pickle|json)|flush|show|imshow|plot|pause|sleep|"
     r"debug|info|warning|set_description|set_postfix"
 )
+_WRITING = re.compile(r"(f|fh|fp|sys\.std\w+|tqdm|[\w.]*(file|log)\w*)\.write")
 _OUTSIDE = re.compile(
     r"(os(?!\.path)|subprocess|shutil|socket|requests|urllib|multiprocessing)\..*|"
-    r"(.*\.)?(system|Popen|unlink|mkdir|touch|save\w*|dump|write\w*|tofile|input|exec|eval)"
+    rf"(.*\.)?(system|Popen|unlink|mkdir|touch|{_SAVING}|write|input|exec|eval)"
 )
 _PLOTTING = {"plt", "pyplot", "pylab", "sns"}
 _FORMATTING = {"print", "str", "repr", "format", "round", "float", "int", "len", "abs", "sum", "item"}
@@ -48,7 +51,10 @@ def is_output(statement: ast.AST) -> bool:
         return False
     if callee(node) == "print":  # but not print(net.train(X, y)), which does the work
         return all(only_computes(x) for x in ast.walk(node) if isinstance(x, ast.Call) and x is not node)
-    return bool(_OUTPUT.fullmatch(callee(node))) or ast.unparse(node.func).partition(".")[0] in _PLOTTING
+    name = ast.unparse(node.func)
+    return (
+        bool(_OUTPUT.fullmatch(callee(node)) or _WRITING.fullmatch(name)) or name.split(".")[0] in _PLOTTING
+    )
 
 
 def reaches_outside(statement: ast.AST) -> bool:
