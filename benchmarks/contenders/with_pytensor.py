@@ -21,11 +21,7 @@ def _each(f: Callable[[Any], Any], x: Any) -> Any:
 
 
 def _grad(f: Callable[..., Any]) -> Callable[..., Any]:
-    def gradient(x: Any, *others: Any) -> Any:
-        x = _each(lambda leaf: leaf.copy(), x)  # so that nothing outside `f` counts as depending on it
-        return pytensor.grad(f(x, *others), x, disconnected_inputs="ignore")
-
-    return gradient
+    return lambda x, *others: pytensor.grad(f(x, *others), x, disconnected_inputs="ignore")
 
 
 def _vmap(f: Callable[..., Any]) -> Callable[..., Any]:
