@@ -25,7 +25,7 @@ k, c, d, a = 1.0, C(), D(), np.ones(3)
 PANDAS = "import pandas as pd; t = pd.DataFrame({'u': [1.0, 2.0], 'v': [3.0, 4.0]})"
 SPLINE = "import scipy.interpolate as si; s = si.%s([0, 1, 2, 3], [0.0, 1, 4, 9])"
 INI = "p = configparser.ConfigParser(); p.read_string('[s]\\nk = 1')"
-MODEL = "m = tm.MLP([3, 2, 1], 'tanh', 'linear', seed=0)\ndef out(m):\n with tm.no_grad(): return m(a[None])[0, 0]"
+MODEL = "m = tm.MLP([3, 2, 1], 'tanh', 'linear', seed=0)\nout = tm.no_grad()(lambda m: m(a[None])[0, 0])"
 LARGE = "A = np.ones((100, 100)); c.A = A; one = tm.Tensor(np.ones(100))"
 
 VARIABLES = [
@@ -130,6 +130,12 @@ ATTRIBUTES = [
     ("", "d == D()", "d.k = 2"),
     ("", "len(f'{d}')", "d.k = 2.25"),
     ("", "float('{0.k}'.format(c))", "c.k = 2"),
+    ("text = '{0.k}'", "float(text.format(c))", "c.k = 2"),
+    ("", "len(type(c).__name__)", "C.__name__ = 'CC'"),
+    ("e = ValueError(1)", "e.args[0]", "e.args = (2,)"),
+    ("class A(abc.ABC): pass", "isinstance(c, A)", "A.register(C)"),
+    ("class B: shared = 2\nclass E(C): pass\ne = E()", "e.shared", "E.__bases__ = (B,)"),
+    ("class E:\n def __new__(cls): return k", "E()", "k = 2"),
     ("n, o = (types.SimpleNamespace(v=1) for _ in 'no')", "n == o", "n.v = 2"),
     ("n = argparse.Namespace(v=1)", "same(n).v", "n.v = 2"),
     ("F = dataclasses.make_dataclass('F', ['v'], frozen=True); z = F([1])", "z.v[0]", "z.v[0] = 2"),
@@ -208,6 +214,7 @@ ARRAYS = [
     ("seed = 0", "np.random.default_rng(seed).normal()", "seed = 1"),
     ("seed = 0", "np.random.RandomState(seed).rand()", "seed = 1"),
     ("seed = 0", "random.Random(seed).random()", "seed = 1"),
+    ("patch.setattr(tm.Tensor, 'scaled', lambda self: self * k, False)", "tm.Tensor(1.0).scaled()", "k = 2"),
     ("w = tm.Tensor(1.0)", "w", "w.data = 2"),
     ("w = tm.Tensor(1.0, name='u')", "w.name == 'u'", "w.name = 'v'"),
     (MODEL, "out(m)", "m.layers[0].bias = tm.Tensor(np.ones(2))"),
@@ -231,6 +238,10 @@ LIBRARIES = [
     ("from scipy.integrate import quad", "quad(lambda v: c.get(), 0, 1)[0]", "c.k = 2"),
     (PANDAS, "t['u'].sum()", "t.loc[0, 'u'] = 2"),
     (PANDAS, "t.u.sum()", "t.columns = ['v', 'u']"),
+    (PANDAS, "len(t.query('u > @k'))", "k = 0"),
+    (PANDAS, "t.index.name is None", "t.index.name = 'i'"),
+    (PANDAS + "; t.attrs['v'] = 1", "t.attrs['v']", "t.attrs['v'] = 2"),
+    ("from scipy.linalg import blas", "blas.ddot(a, a)", "a[0] = 2"),
     (PANDAS, "t.shape[1]", "t['w'] = 'text'"),
     (PANDAS + "; s = t['u'].copy()", "s[0]", "s.index = [1, 0]"),
     ("from sklearn.preprocessing import StandardScaler as S; s = S().fit([[0], [1]])",
@@ -258,6 +269,7 @@ WATCHED = VARIABLES + ATTRIBUTES + CONTAINERS + ARRAYS + LIBRARIES
 FILE = "p = folder / 'k'; p.write_text('1'); name = str(p)"
 UNWATCHED = [
     ("def g(): return 1\nname = 'g'", "globals()[name]()", "def g(): return 2", "globals"),
+    ("", "len(C.__subclasses__())", "class E(C): pass", "__subclasses__"),
     ("", "eval('k')", "k = 2", "eval"),
     ("", "same.__globals__['k']", "k = 2", "__globals__"),
     ("", "sys._getframe().f_globals['k']", "k = 2", "f_globals"),
@@ -278,6 +290,6 @@ UNWATCHED = [
      "db.execute('pragma user_version = 2')", "db"),
     ("s = iter([1, 2])", "operator.length_hint(s)", "next(s)", "s"),
     ("", "np.get_printoptions()['precision']", "stack.enter_context(np.printoptions(2))", "printoptions"),
-    ("from concurrent.futures import ThreadPoolExecutor as P\ndef g():\n with P() as p: return p.submit(c.get)",
-     "g().result()", "c.k = 2", "ThreadPoolExecutor|P"),
+    ("from concurrent.futures import ThreadPoolExecutor as P",
+     "P().submit(c.get).result()", "c.k = 2", "ThreadPoolExecutor"),
 ]  # fmt: skip

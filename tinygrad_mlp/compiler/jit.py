@@ -1,7 +1,6 @@
 """`jit` itself: find the entry that fits a call, or trace a new one."""
 
 import functools
-import importlib.util
 import operator
 import os
 import sys
@@ -13,9 +12,10 @@ from typing import Any
 
 from tinygrad_mlp.autograd.array.eager import EAGER
 from tinygrad_mlp.autograd.core.runner import mode
-from tinygrad_mlp.autograd.errors import require
 from tinygrad_mlp.autograd.transforms.wrapping import own_name
+from tinygrad_mlp.compiler import installed
 from tinygrad_mlp.compiler.entry import MISS, UNCOMPILED
+from tinygrad_mlp.compiler.guards.watch import Watch
 from tinygrad_mlp.compiler.turns import Turn, take_turn
 from tinygrad_mlp.compiler.variant import Variant, make_variant
 
@@ -98,6 +98,8 @@ class Jitted:
             self._unserved += calls
             if self._attempts >= _TRACES_BEFORE_WARNING and self._unserved < _CALLS_PER_LATER_TRACE:
                 return UNCOMPILED
+        if Watch.running_in == threading.get_ident():  # in a custom op, among the wires of another trace
+            return UNCOMPILED
         # A trace takes its turn first and the lock second, since it may call other compiled functions.
         found = take_turn(functools.partial(self._trace, args, kwargs))
         with self._lock:
@@ -136,8 +138,8 @@ class Jitted:
         causes = min(found, key=lambda labels: (any("argument" in label for label in labels), len(labels)))
         return (
             f"jit has traced this function {self._attempts} times, this time because "
-            f"{' and '.join(causes[:2])} changed, and will now run most such calls eagerly. Pass what changes "
-            "as a float or an array of fixed shape, or keep it in a Tensor."
+            f"{' and '.join(causes[:2])} changed, and will now run most such calls eagerly. Pass what "
+            "changes as a float or an array of fixed shape, or keep it in a Tensor."
         )
 
 
@@ -173,9 +175,9 @@ def jit(f: Callable[..., Any], backend: str | None = None) -> Jitted:
     if not callable(f):
         raise TypeError(f"jit takes a function, not {type(f).__name__}.")
     if backend is None:
-        backend = "native" if importlib.util.find_spec("llvmlite") else "numpy"
+        backend = "native" if installed.has_native() else "numpy"
     if backend not in ("native", "numpy"):
         raise ValueError(f'backend must be "native" or "numpy", not {backend!r}.')
     if backend == "native":
-        require("llvmlite", "fast")
+        installed.require_native()
     return Jitted(f, backend)

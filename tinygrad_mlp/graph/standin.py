@@ -45,7 +45,8 @@ class StandIn(Tensor):
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """`isinstance` in the user's code sees the type that eager code would have."""
-        return StandIn if _is_ours(sys._getframe(1)) else real_type(self)
+        # SciPy's sparse matrices would hand what they take for an array straight to compiled code.
+        return StandIn if _runs_in(sys._getframe(1), "tinygrad_mlp.", "scipy.sparse.") else real_type(self)
 
     def __hash__(self) -> int:
         return hash(self._value if real_type(self) is np.ndarray else self.item())
@@ -78,8 +79,8 @@ def real_type(x: Tensor) -> type:
     return np.bool if type(x._value) is np.ndarray and not is_array(x._value) else type(x._value)
 
 
-def _is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("tinygrad_mlp.")
+def _runs_in(frame: FrameType, *packages: str) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(packages)
 
 
 def _is_float(x: Any) -> bool:
@@ -113,7 +114,7 @@ def _as_python(name: str, method: Callable[..., Any], numbers: tuple[Any, ...], 
             return mode.runner.as_float(method(*floats))
         with np.errstate(all="ignore"):
             result = method(*floats)
-        # Python raises, or goes complex, where NumPy gives inf or NaN. A bad index hands such a call to Python.
+        # Python raises, or goes complex, where NumPy gives inf or NaN. A bad index makes such a call eager.
         if np.isfinite(result._value):
             return mode.runner.as_float(result[None][(~np.isfinite(result)).astype(np.intp)])
     values = [x.item() if type(x) is StandIn else x for x in numbers]
@@ -126,9 +127,9 @@ def _in_numpys_order(result: Any, name: str, args: Any, kwargs: Any) -> Any:
     if name == "__array_function__":
         function, _, args, kwargs = args[1:]
     else:
-        function = getattr(np.ndarray, name, None)
+        function = getattr(real_type(args[0]), name, None)
     given = [x for x in tree.flatten((args, kwargs))[0] if isinstance(x, Tensor)]
-    is_new = type(result) is Tensor and result.ndim > 1 and not isinstance(result._link, View)
+    is_new = type(result) is Tensor and result.ndim and not isinstance(result._link, View)
     if not (is_new and callable(function)) or all(np.asarray(x._value).flags.c_contiguous for x in given):
         return result
     args, kwargs = tree.map_leaves(lambda x: x._read() if isinstance(x, Tensor) else x, (args, kwargs))
@@ -146,7 +147,7 @@ def _staying_plain(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         if name == f"__i{_OPERATORS.get(name)}__" and real_type(args[0]) is not np.ndarray:
             return NotImplemented  # a scalar cannot change, so Python goes on to `x = x + y`
         if name in _OPERATORS and all(map(_is_number, args)):
-            return _as_python(name, method, args, careful=not _is_ours(sys._getframe(1)))
+            return _as_python(name, method, args, careful=not _runs_in(sys._getframe(1), "tinygrad_mlp."))
         if name == "__array_function__" and args[1] not in (np.where, np.clip):
             args = tree.map_leaves(lambda x: stand_in(x.detach()._value) if _is_weak(x) else x, args)
         result = method(*args, **kwargs)
