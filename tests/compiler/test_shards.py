@@ -70,7 +70,7 @@ def test_padding_adds_nothing_even_to_an_infinity(counts):
     x[0, 0] = np.inf
 
     def f(x):
-        y = x * 2
+        y = x * x.sum(1, keepdims=True)
         return y.T @ (y + 1), y.sum(0)
 
     for found, expected in zip(tm.jit(f, "native")(x), f(x), strict=True):
@@ -82,14 +82,14 @@ def test_a_failure_in_one_shard_changes_nothing(counts):
     total, table, picks = tm.Tensor(np.zeros(3)), np.ones((5, 3)), np.zeros(64, int)
 
     def add(table, picks):
-        total.data = total.data + (table[picks] * 2).sum(0)
+        total.data = total.data + (table[picks] * table[picks].sum(1, keepdims=True)).sum(0)
 
     compiled = tm.jit(add, "native")
     compiled(table, picks)
     picks[50] = 5
     with pytest.raises(IndexError):
         compiled(table, picks)
-    assert counts and total.numpy().tolist() == [128] * 3
+    assert counts and total.numpy().tolist() == [192] * 3
 
 
 def test_threads_change_no_bit():

@@ -17,6 +17,7 @@ from tinygrad_mlp.compiler.planning.places import Buffer, Place, Task, whole
 from tinygrad_mlp.compiler.source import Source, as_tuple, indented
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "power": "**"}
+_PAIRED = 4096  # older NumPy adds in pairs within blocks of at least this, and the blocks in sequence
 _SPREAD = 1 << 15  # entries up to which writing a broadcast out costs less than NumPy's looping over it
 
 
@@ -151,9 +152,13 @@ class Calls(Views):
         if (ones := quick.adder(x.shape, x.dtype, axes)) is not None:
             out = self.array(whole(task.out.buffer, (task.out.size,)))
             return [f"{self.array(x if axes[0] else x.T)}.dot({self._source.name(ones)}, {out})"]
-        if quick.needs_doubles(x.dtype, x.size // max(task.out.size, 1)):
-            return [self._forward(task)]
-        return self._reduce(np.add, task)
+        terms = x.size // max(task.out.size, 1)
+        if quick.needs_doubles(x.dtype, terms // _PAIRED):
+            given = (
+                f"{self.array(task.args[0])}, {task.params['axis']}, float, None, {task.params['keepdims']}"
+            )
+            return [f"{self.array(task.out)}[...] = {self._source.name(np.add.reduce)}({given})"]
+        return [self._forward(task)] if quick.needs_doubles(x.dtype, terms) else self._reduce(np.add, task)
 
     def _reduce(self, ufunc: Any, task: Task) -> list[str]:
         x, axis, keepdims = task.args[0], task.params["axis"], task.params["keepdims"]

@@ -94,6 +94,9 @@ class _Region:
 
     def shards(self) -> int:
         """How many are best; 0 if they would not pay."""
+        in_rows = [value for value, cut in self.inside.items() if cut.result is not None]
+        if not any(x.op in PRODUCTS or (x.op and x.op.kind == "reduce") for x in in_rows):
+            return 0  # elementwise ops alone fuse into one loop, which threads share as it is
         shared = {value for value, cut in self.inside.items() if cut.result is None}
         for value, cut in self.inside.items():
             if value.op in PRODUCTS:
