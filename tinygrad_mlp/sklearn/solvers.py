@@ -1,25 +1,22 @@
-"""scikit-learn's solvers: its stopping rules around `fit`, and L-BFGS through SciPy."""
+"""scikit-learn's stochastic solvers: its stopping rules around `fit`."""
 
-import copy
 import math
 import warnings
 from collections import Counter
 from typing import Any
 
 import numpy as np
-from scipy.optimize import minimize
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import train_test_split
-from threadpoolctl import threadpool_limits
 
 from tinygrad_mlp import optim
 from tinygrad_mlp.compiler import blas
+from tinygrad_mlp.nn.activations import identity
+from tinygrad_mlp.nn.inference import infer
 from tinygrad_mlp.nn.inputs import Array
 from tinygrad_mlp.nn.table import Table
 from tinygrad_mlp.training import DivergenceError, History, fit
-from tinygrad_mlp.training.data import Split, take_in
-from tinygrad_mlp.training.objective import objective_of
-from tinygrad_mlp.training.pairing import pairing_shape
+from tinygrad_mlp.training.data import Split
 from tinygrad_mlp.training.weights import EarlyStopping, flatten, unflatten
 
 _STEPS_WORTH_COMPILING = 200
@@ -29,11 +26,11 @@ class Stochastic:
     """One run of SGD or Adam, which warm starts and `partial_fit` carry on."""
 
     def __init__(self, estimator: Any, random_state: np.random.RandomState) -> None:
-        self._split_state = copy.deepcopy(random_state)
+        self._split_state = random_state.get_state()
         self._seed = int(random_state.randint(2**31 - 1))
         self._settings: tuple[Any, ...] = ()
         self._optimizer: Any = None
-        self._objective: Any = None
+        self._objective: Any = (), None
         self._steps: Counter[int] = Counter()  # taken by partial_fit, for each number of rows
         self._last: Array | None = None  # the weights that early stopping replaced by the best ones
         estimator.loss_curve_ = []
@@ -63,8 +60,10 @@ class Stochastic:
         batch_size = min(200, rows) if e.batch_size == "auto" else e.batch_size
         if batch_size > rows:
             warnings.warn(f"batch_size is larger than the {rows} training rows and is clipped.", stacklevel=4)
-        if self._objective != (objective := e._objective()):
-            self._objective = objective  # an equal one is kept, as `fit` has compiled it
+        if self._objective[0] != (
+            settings := (e.loss, e.alpha)
+        ):  # an equal one is kept: `fit` has compiled it
+            self._objective = settings, e._objective(e.model_)
         parameters = e.model_.parameters()
         if self._last is not None and (flatten(parameters) == self._stopping.best).all():
             unflatten(parameters, self._last)
@@ -77,7 +76,7 @@ class Stochastic:
                 epochs=1 if partial else e.max_iter,
                 batch_size=batch_size,
                 optimizer=self._current_optimizer(e),
-                loss=self._objective,
+                loss=self._objective[1],
                 shuffle=e.shuffle,
                 validation=validation,
                 seed=self._seed,
@@ -113,10 +112,12 @@ class Stochastic:
 
     def _split(self, e: Any, y: Array) -> Split:
         is_binary = e.model_.head == "sigmoid" and e.n_outputs_ == 1
+        random_state = np.random.RandomState()
+        random_state.set_state(self._split_state)
         training, held = train_test_split(
             np.arange(len(y)),
             test_size=e.validation_fraction,
-            random_state=copy.deepcopy(self._split_state),
+            random_state=random_state,
             stratify=e.classes_[y.ravel().astype(int)] if is_binary else None,
         )
         if len(held) < 2:
@@ -188,52 +189,9 @@ def _scores(model: Any, X: Any, rows: Array) -> Array:
     """The outputs for these rows, which are read a block at a time, as `X` may be a memory map."""
     table = Table(X, model.dtype, takes_sparse=True)
     blocks = np.array_split(rows, math.ceil(len(rows) / table.block_rows))
-    return np.concatenate([model._infer(table.take(block)) for block in blocks])
+    return np.concatenate([infer(model, table.take(block), identity) for block in blocks])
 
 
 def _say(e: Any, line: str) -> None:
     if e.verbose:
         print(line)
-
-
-def lbfgs(e: Any, X: Any, y: Array, weights: Array | None) -> None:
-    """Minimise the estimator's objective on all rows at once."""
-    if e.dropout:
-        raise ValueError("lbfgs needs the same loss at every look, which dropout breaks. Use solver='adam'.")
-    model, objective = e.model_.train(), e._objective()
-    examples = take_in(model, objective, model.dtype, X, y, weights).training
-    loss_of = objective_of(model, objective, None, pairing_shape(model, objective, examples))
-    parameters = model.parameters()
-    total = len(y) if weights is None else weights.sum()
-    # Each block adds the L2 term once, so each takes its part of it.
-    objective.alpha /= math.ceil(len(y) / examples.block_rows)
-
-    def value_and_gradient(point: Array) -> tuple[float, Array]:
-        unflatten(parameters, point)
-        model.zero_grad()
-        value = 0.0
-        for block, target, block_weights in examples.blocks():
-            share = float((len(target) if block_weights is None else block_weights.sum()) / total)
-            loss = loss_of(block, target, block_weights) * share
-            loss.backward()
-            value += loss.item()
-        return value, np.concatenate([x.grad for x in parameters], axis=None, dtype=float)
-
-    limits = {"maxfun": e.max_fun, "maxiter": e.max_iter, "gtol": e.tol}
-    # NumPy and SciPy each keep BLAS threads spinning, which costs small problems more than threads gain.
-    small = len(y) * sum(x.size for x in parameters) < 10**9
-    with np.errstate(all="ignore"), threadpool_limits(1 if small else None, "blas"):
-        result = minimize(
-            value_and_gradient, flatten(parameters), method="L-BFGS-B", jac=True, options=limits
-        )
-    if not (np.isfinite(result.x).all() and np.isfinite(result.fun)):
-        raise ValueError(
-            "lbfgs reached non-finite weights or loss. Scale the features and targets to about 1."
-        )
-    unflatten(parameters, result.x)
-    model.eval().zero_grad()
-    e.n_iter_, e.loss_ = min(result.nit, e.max_iter), float(result.fun)
-    _say(e, f"lbfgs took {e.n_iter_} iterations, loss = {e.loss_:.8f}")
-    if result.status:
-        message = f"lbfgs failed to converge ({result.message}). Raise max_iter or scale the data."
-        warnings.warn(message, ConvergenceWarning, stacklevel=4)

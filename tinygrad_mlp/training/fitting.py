@@ -26,6 +26,7 @@ from tinygrad_mlp.training.objective import (
     forward_of,
     head_of,
     ignores_weightless_rows,
+    is_built_in,
     objective_of,
     output_scale,
     resolve_loss,
@@ -43,7 +44,7 @@ _USUAL_METRIC = {
     None: [],
 }
 # What a model takes from its data before the first step, scales aside.
-_LEARNED = ("columns", "target_columns", "classes", "_numbered", "_head", "_head_settled")
+_LEARNED = ("columns", "target_columns", "classes", "_numbered", "_head", "_head_settled", "_start")
 
 
 class DivergenceError(FloatingPointError, ValueError):
@@ -136,12 +137,16 @@ def fit(
         backend = "eager" if table.sparse else backend  # sparse products are SciPy's, and do not compile
         made_of = optimizer, loss, training.labels, output_scale(model), *idle
         name = f"fit {backend} {row_shape} {task.head}"
-        loop = _kept(model, name, made_of, lambda: Loop(objective, optimizer, idle, backend))
+        loop = _kept(
+            model, name, made_of, lambda: Loop(objective, optimizer, idle, backend, is_built_in(model, loss))
+        )
     except BaseException:
         undo()
         raise
     rewind()
     _seed_run(streams, optimizer, seed)
+    if epochs and isinstance(model, MLP):
+        model._start = None  # which saves a later call from finding out that the weights have moved
     may_pad = backend != "eager" and table.dtype == dtype and ignores_weightless_rows(model, loss)
     feed, forward = Feed(training, batch_size, may_pad), forward_of(model)
     bar = Progress(progress, epochs, len(training.rows), history)
@@ -182,8 +187,6 @@ def fit(
         if refused:
             keeper.restore_last()
             undo()
-    if history.loss and isinstance(model, MLP):
-        model._start = None  # which saves a later call from finding out
     return history
 
 
