@@ -35,6 +35,7 @@ bench: .venv/peers
 
 bench-diagnosis: .venv/peers
 	$(BIN)/python -m benchmarks.diagnosis
+	$(BIN)/python -m benchmarks.diagnosis.lines
 
 clean:
 	rm -rf .venv .venv-* build dist

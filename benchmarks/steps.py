@@ -52,7 +52,7 @@ def run(report: Report, options: Namespace) -> None:
         + "\n".join(f"- {name}: {w}" for name, w in chosen(options.only).items()),
         *("interface", "workload", *COLUMNS, "our share of peak"),
     )
-    panels: dict[str, list[chart.Bar]] = {}
+    panels: dict[str, dict[str, float]] = {}
     for interface in options.interface or INTERFACES:
         title, targets = INTERFACES[interface]
         for name, w in chosen(options.only).items():
@@ -61,7 +61,7 @@ def run(report: Report, options: Namespace) -> None:
             race(field, options.rounds, w.tolerance)
             share = "" if ours.failure else f"{w.flops / median(ours.times) / peak_flops():.1%}"
             report.row(title.split(", against")[0], name, *report.versus(field, target), share)
-            panels.setdefault(title, []).append(chart.Bar(name, speedup(ours, fastest(peers)), target))
+            panels.setdefault(title, {})[name] = speedup(ours, fastest(peers))
     if panels:
         chart.draw(panels, options.out / "steps.png")
 

@@ -1,6 +1,7 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import importlib
+import inspect
 import re
 import sys
 import textwrap
@@ -9,6 +10,8 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
+
+from tinygrad_mlp.autograd.core.tape import walk
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -42,6 +45,10 @@ def test_code_runs(page, tmp_path, monkeypatch):
                 if error.name not in ("torch", "jax", "onnxruntime"):
                     raise
                 pytest.skip(f"needs {error.name}")
+
+
+def test_the_readme_shows_the_walk_as_it_is():
+    assert inspect.getsource(walk) in (ROOT / "README.md").read_text(encoding="utf-8")
 
 
 @each_page

@@ -1,8 +1,11 @@
 """Runs each example as a user would, and checks what it claims."""
 
 import json
+import linecache
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +47,16 @@ def test_two_networks(run):
 def test_find_the_mistake(run):
     printed = run("find_the_mistake")[1]
     assert "+    dZ1 = dZ2 @ self.W2.T * sigmoid_prime(self.Z1)" in printed and "dZ2 = (P - Y) / 8" in printed
+
+
+def test_train_xor():
+    """The README shows this script, and what the checker says of it."""
+    command = [sys.executable, "-m", "tinygrad_mlp", "train_xor.py"]
+    done = subprocess.run(command, cwd=EXAMPLES, capture_output=True, encoding="utf-8")
+    readme = (EXAMPLES.parent / "README.md").read_text(encoding="utf-8")
+    assert (EXAMPLES / "train_xor.py").read_text() in readme
+    shown = readme.partition("$ python -m tinygrad_mlp train_xor.py\n")[2].partition("```")[0]
+    assert done.returncode == 1 and "(1 - hidden ** 2)" in shown and done.stdout.startswith(shown)
 
 
 def test_custom_op(run):
@@ -113,10 +126,17 @@ def test_dataframe_classifier(run):
 
 
 @pytest.mark.usefixtures("run")
-def test_tour():
-    names = {}
+def test_tour(monkeypatch):
+    names = {"__name__": "__main__"}
     for cell in json.loads((EXAMPLES / "tour.ipynb").read_text(encoding="utf-8"))["cells"]:
         if cell["cell_type"] == "code":
-            exec(compile("".join(cell["source"]), cell["id"], "exec"), names)
-    assert names["report"].first_wrong == "dZ1" and names["report"].cause.kind == "activation"
+            source, name = "".join(cell["source"]), f"<{cell['id']}>"
+            monkeypatch.setitem(
+                linecache.cache, name, (len(source), None, cell["source"], name)
+            )  # as IPython does
+            exec(compile(source, name, "exec"), names)
+    population, rates = names["population"], np.array([0.2, 0.4, 0.6, 0.8])
+    differences = [(population(rate + 1e-6) - population(rate - 1e-6)) / 2e-6 for rate in rates]
+    np.testing.assert_allclose(names["slopes"], differences, rtol=1e-6)
+    assert names["report"].fix == "dZ1 = dA1 * A1 * (1 - A1)" and names["report"].cause.kind == "activation"
     assert names["history"].val_metrics["accuracy"][-1] > 0.9

@@ -1,4 +1,4 @@
-"""A small autograd engine on NumPy, a gradient checker that names the wrong step, and a fast MLP."""
+"""A small autograd engine on NumPy, a gradient checker that names the wrong line, and a fast MLP."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
