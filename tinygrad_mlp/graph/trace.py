@@ -17,7 +17,7 @@ from tinygrad_mlp.autograd.core.runner import switched
 from tinygrad_mlp.autograd.core.tape import Node, Parents, Pull, Walk
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import TraceError, user_line
-from tinygrad_mlp.autograd.ops.links import TRUTHS, View, is_array, logs_of, view
+from tinygrad_mlp.autograd.ops.links import View, logs_of, view
 from tinygrad_mlp.graph.program import Output, Program, State, Var, constant, variable
 from tinygrad_mlp.graph.staging import Staging
 from tinygrad_mlp.graph.standin import StandIn, real_type, stand_in
@@ -184,18 +184,11 @@ class Trace(Staging):
         if self.objection is None or type(self.objection) is RunEagerly:
             self.objection = objection
 
-    def bind(self, value: Any, var: Var) -> Any:
-        if type(value) is np.bool:
-            return self.know(TRUTHS[int(value), ...], var)
-        return super().bind(value.copy() if getattr(value, "base", None) is TRUTHS else value, var)
-
     # The rest is what a runner is asked.
 
     def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], parents: Parents) -> Any:
         try:
-            real = [x if type(x) is not np.ndarray or is_array(x) else x[()] for x in values]
-            out = self.inner.run(op, real, params, parents)
-            return self.bind(out, self.note(op, list(map(self.var, values)), params, out))
+            return super().run(op, values, params, parents)
         except Exception as error:  # if the function carries on, it has branched on the values
             if self.guessed and not isinstance(error, TraceError):
                 raise RunEagerly(f"{op.name} failed on what was guessed for the result of a scan") from None

@@ -15,6 +15,7 @@ from tinygrad_mlp.autograd.core.op import Op
 from tinygrad_mlp.autograd.core.runner import Stacked
 from tinygrad_mlp.autograd.core.tape import Parents
 from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.autograd.ops.links import TRUTHS, is_array
 from tinygrad_mlp.graph.program import Var, constant
 from tinygrad_mlp.graph.standin import stand_in
 
@@ -36,8 +37,10 @@ class Tracer(Stacked):
 
     def bind(self, value: Any, var: Var) -> Any:
         """A new object with this value, which means `var`."""
-        if isinstance(value, np.ndarray | np.bool):  # there is only one np.True_
-            return self.know(np.asarray(value).view(), var)
+        if type(value) is np.bool:  # there is only one np.True_
+            return self.know(TRUTHS[int(value), ...], var)
+        if isinstance(value, np.ndarray):
+            return self.know(value.copy() if value.base is TRUTHS else np.asarray(value).view(), var)
         return self.know(type(value)(np.asarray(value)), var)
 
     def find(self, value: Any) -> Var | None:
@@ -63,7 +66,8 @@ class Tracer(Stacked):
         return var
 
     def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], parents: Parents) -> Any:
-        out = self.inner.run(op, values, params, parents)
+        real = [x if type(x) is not np.ndarray or is_array(x) else x[()] for x in values]
+        out = self.inner.run(op, real, params, parents)
         return self.bind(out, self.note(op, [self.var(value) for value in values], params, out))
 
     def plain(self, value: Any, copy: bool = False) -> Any:
