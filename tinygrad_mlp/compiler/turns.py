@@ -1,18 +1,22 @@
 """Traces take turns, since one borrows Tensors and lays wires. However a turn ends, it gives all back."""
 
 import contextvars
+import functools
 import gc
+import importlib
 import os
 import signal
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from tinygrad_mlp.autograd.core.runner import mode
 
 T = TypeVar("T")
 
-_lock = threading.RLock()
+_LONGEST_BUILD = 30  # seconds that a fork will wait
+_lock, _building = threading.RLock(), threading.RLock()
 _open: dict["Turn", int] = {}  # and their threads
 
 
@@ -69,14 +73,38 @@ def take_turn(work: Callable[[Turn], T]) -> T:
                 raise KeyboardInterrupt
 
 
+def without_forks(build: Callable[[], T], native: bool) -> T:
+    """A fork waits for `build`, since the child would wait for ever on the imports and locks that it holds.
+
+    It cannot wait for a whole turn: the user's function may be waiting for the thread that forks.
+    """
+    with _building:
+        _make_forks_wait(native)
+        return build()
+
+
+@functools.cache
+def _make_forks_wait(native: bool) -> None:
+    if native:  # the latest hook runs first, and a fork must not hold LLVM's lock while it waits
+        importlib.import_module("tinygrad_mlp.compiler.native.machine")
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lambda: _building.acquire(timeout=_LONGEST_BUILD), after_in_parent=_go_on)
+
+
+def _go_on() -> None:
+    with suppress(RuntimeError):  # the fork did not get the lock
+        _building.release()
+
+
 def _after_fork() -> None:
     """The child has only the thread that forked, so nobody there would end another thread's turn."""
-    global _lock
+    global _lock, _building
     for turn, thread in list(_open.items())[::-1]:
         if thread != threading.get_ident():
             turn._end()
-    _lock = threading.RLock()
+    _lock, _building = threading.RLock(), threading.RLock()
 
 
+_make_forks_wait(False)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -12,7 +12,7 @@ from tinygrad_mlp.compiler.guards.pinning import Unwatched
 from tinygrad_mlp.compiler.passes.rewrites import Rewrites
 from tinygrad_mlp.compiler.source import Source
 from tinygrad_mlp.compiler.tracing import Tracing
-from tinygrad_mlp.compiler.turns import Turn
+from tinygrad_mlp.compiler.turns import Turn, without_forks
 from tinygrad_mlp.graph.trace import RunEagerly
 
 # Each value among the arguments gets checks of its own. A long list of numbers is quicker run eagerly.
@@ -46,12 +46,15 @@ def make_variant(
         traced.run()
     except RunEagerly as reason:
         return _eager(traced, reason)
-    changes = traced.watch.changes
     if traced.watch.side_effects():
         _refuse_if_repeated(traced, Tracing(f, compile_, args, kwargs), turn)
         return None
+    return without_forks(lambda: _compiled(traced, compile_ is not None), compile_ is not None)
+
+
+def _compiled(traced: Tracing, native: bool) -> Variant:
+    source, changes = traced.source, traced.watch.changes
     traced.undo()
-    source, native = traced.source, compile_ is not None
     entry = Entry(traced, Rewrites(native).program(traced.program))
     for fact, value in changes:  # a flag set inside, as by model.train(), is set again by each call
         assert fact.place is not None
