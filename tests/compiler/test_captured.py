@@ -133,7 +133,8 @@ def test_an_array_that_the_step_writes_through_a_tensor(jit):
         step = wrap(step)
         return [float(step(np.array(1.0))) for _ in range(3)]
 
-    assert run(jit) == run(lambda f: f)
+    with pytest.warns(tm.EagerWarning, match="that it writes to"):
+        assert run(jit) == run(lambda f: f)
 
 
 def test_python_may_look_at_its_product_with_a_float_argument(jit):

@@ -1,11 +1,13 @@
 """A compiled call means what NumPy and Python would: views and copies, layouts, kinds of number, errors."""
 
+import copy
 import warnings
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import sparse
 
 import tinygrad_mlp as tm
 from tests.compiler.programs import LAYOUTS, aliasing_program, mixing_program, pick
@@ -170,3 +172,53 @@ def test_a_steps_result_refuses_a_second_backward_by_name(jit):
     with pytest.raises(tm.TapeError, match=r"(?s)compiled step.*test_meaning.py:\d+"):
         (step() + v.sum()).backward()
     assert v.grad is None
+
+
+def copying(x, p):
+    y, z = copy.copy(x), copy.deepcopy([x, p])[0]
+    y[0] = z[1] = p
+    return x, y, z
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, p: [x * hasattr(p, "shape"), x * hasattr(x, "detach"), x * getattr(x, "grad", 2)],
+        lambda x, p: [x * hasattr(x, "flags"), x * x.nbytes, x * p.is_integer(), x * p.as_integer_ratio()[1]],
+        lambda x, p: [x * (type("Made", (), {}).__module__ == __name__)],
+        copying,
+    ],
+)
+def test_stand_ins_have_the_attributes_of_what_they_stand_for(jit, f):
+    jitted = jit(f)
+    for p in 0.5, 2.0:
+        assert_same(jitted(X, p), f(X, p))
+
+
+def test_an_attribute_that_cannot_be_compiled_names_its_line():
+    with pytest.raises(tm.TraceError, match=r"(?s)\.flat.*x.flat\[0\]"):
+        tm.jit(lambda x: x.flat[0])(X)
+
+
+@pytest.mark.parametrize("kind", ["csr_matrix", "csc_array", "coo_array", "lil_array"])
+def test_a_captured_sparse_matrix_multiplies_an_argument(jit, kind):
+    dense = np.triu(np.ones((3, 3)))
+    S = getattr(sparse, kind)(dense)
+    f = jit(lambda x: [S @ x, x @ S, tm.scan(lambda h, _: (S @ h, None), x, length=2)[0]])
+    for _ in range(3):
+        assert_same(f(X), [dense @ X, X @ dense, dense @ dense @ X])
+        S *= 2
+        dense *= 2
+
+
+def test_a_captured_array_shows_the_writes_to_its_tensor():
+    total = tm.Tensor(np.zeros(3))
+    data = total.data
+
+    def f(x):
+        total[...] += x
+        return x * data
+
+    jitted = tm.jit(f)
+    with pytest.warns(tm.EagerWarning, match=r"(?s)\.data.*total\[...\] \+= x"):
+        assert_same([jitted(X), jitted(X)], [X * X, 2 * X * X])

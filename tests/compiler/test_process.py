@@ -20,6 +20,7 @@ import pytest
 import tinygrad_mlp as tm
 from tinygrad_mlp.autograd.array.eager import EAGER
 from tinygrad_mlp.autograd.core.runner import mode
+from tinygrad_mlp.compiler import variant
 
 X = np.arange(3.0)
 LARGE = np.ones((100, 100))
@@ -60,7 +61,7 @@ class Paused:
         pause, w = tm.custom_op(lambda x: (inside.set(), self.go_on.wait(), x)[-1], None), self.w
 
         def f(x):
-            w[...] = LARGE @ w
+            w[...] = LARGE @ w * isinstance(x, type(X))
             return pause(x)
 
         self.f = tm.jit(f, "numpy")
@@ -76,9 +77,9 @@ class Paused:
 
 def test_other_threads_go_on_through_the_wires(tmp_path):
     with Paused():
-        assert type(LARGE) is not np.ndarray
-        assert isinstance(LARGE, np.ndarray) and type(np.ones(100) @ LARGE) is np.ndarray
-        assert [LARGE.sum(), np.sum(2 * LARGE), np.asarray(LARGE)[0, 0], LARGE[0, 0]] == [1e4, 2e4, 1, 1]
+        assert type(LARGE) is np.ndarray and memoryview(LARGE).nbytes == 80_000
+        assert builtins.open is not OPEN and pickle.loads(pickle.dumps(open)) == OPEN
+        assert type(type[int]("Kind", (type,), {})) is type and isinstance(Scaler, type)
         (tmp_path / "file").write_text("text")
     assert type(LARGE) is np.ndarray and builtins.open is OPEN
 
@@ -97,6 +98,33 @@ def test_a_fork_while_another_thread_traces():
             finally:
                 os._exit(2)
         assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:")
+def test_a_fork_waits_for_the_locks_of_a_build(jit, monkeypatch):
+    inside, held, build = threading.Event(), threading.Lock(), variant.compile_routine
+
+    def slowly(*args):
+        with held:  # as an import holds its module's lock
+            inside.set()
+            time.sleep(0.1)
+            return build(*args)
+
+    monkeypatch.setattr(variant, "compile_routine", slowly)
+    thread = threading.Thread(target=jit(lambda x: np.tanh(x) * 17), args=[X])
+    thread.start()
+    inside.wait()
+    if not (child := os.fork()):
+        os._exit(held.locked())
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_function_that_sets_something_up_keeps_no_wire():
+    kept = {}
+    f = tm.jit(lambda x: kept.setdefault("array", LARGE) @ x, "numpy")
+    assert [f(np.ones(100))[0] for _ in range(3)] == [100] * 3 and kept["array"] is LARGE
 
 
 @pytest.fixture

@@ -263,7 +263,16 @@ if sys.version_info >= (3, 15):
     CONTAINERS.append(("s = frozendict(v=a)", "s['v'].sum()", "a[0] = 2"))
     VARIABLES.append(("lazy import ways_module as me", "me.k", "k = 2"))
     VARIABLES.append(("lazy from ways_module import c as late", "late.k", "c.k = 2"))
-WATCHED = VARIABLES + ATTRIBUTES + CONTAINERS + ARRAYS + LIBRARIES
+TABLE = "import pandas as pd; t = pd.DataFrame({'u': %s, 'v': [3.0, 4.0]})"
+COLUMNS = [
+    (TABLE % "[2**60, 1]", "t['u'][0] - 2**60", "t.loc[0, 'u'] += 1"),
+    (TABLE % "[1.0, 2.0]", "t['u'].to_numpy().itemsize", "t['u'] = t['u'].astype('f4')"),
+    (TABLE % "pd.date_range('2020', periods=2)", "t['u'][0].year", "t['u'] += pd.Timedelta(days=400)"),
+    (TABLE % "pd.Categorical(['a', 'b'])", "t['u'].cat.codes[0]",
+     "t['u'] = t['u'].cat.reorder_categories(['b', 'a'])"),
+]  # fmt: skip
+SWITCHED_OFF = [("off = False", "datetime.datetime.now().year if off else k", "k = 2")]
+WATCHED = VARIABLES + ATTRIBUTES + CONTAINERS + ARRAYS + LIBRARIES + COLUMNS + SWITCHED_OFF
 
 # These end with what the warning must name.
 FILE = "p = folder / 'k'; p.write_text('1'); name = str(p)"

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd import tree
+from tinygrad_mlp.autograd.array import writes
 from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import TraceError
 from tinygrad_mlp.compiler.guards import aliasing, strictness
-from tinygrad_mlp.compiler.guards.arguments import Arguments
+from tinygrad_mlp.compiler.guards.arguments import Arguments, entangled
 from tinygrad_mlp.compiler.guards.captured import Captured
 from tinygrad_mlp.compiler.guards.facts import Compile, Fact, on_tape
 from tinygrad_mlp.compiler.guards.pinning import Pinning
@@ -55,6 +56,7 @@ class Tracing:
         returned = watch.call(self._f, given[0], given[1], self.arguments.fixed)
         if not self._are_distinct():
             raise RunEagerly("it may find that an argument is another, or is captured")
+        self._stop_if_writing_to_captured()
         after = tree.flatten(given)
         if after[1] != structure or any(a is not b for a, b in zip(after[0], leaves, strict=True)):
             raise TraceError(
@@ -67,6 +69,13 @@ class Tracing:
         arguments = set(map(id, leaves))
         self.cuts = aliasing.uncut(results, lambda x: id(x) in arguments or id(x) in watch.trace.borrowed)
         return tree.unflatten(structure, results)
+
+    def _stop_if_writing_to_captured(self) -> None:
+        """The trace took a captured `x.data` for a constant, so it did not show the writes to `x`."""
+        arrays = tuple(self.watch.arrays())
+        for x in self.watch.trace.borrowed.values():
+            if x.written_at and x.fields[1] is writes.OPEN and entangled((x.fields[0],), arrays):
+                self.watch.stop("a captured `.data`", "of a Tensor that it writes to", x.written_at)
 
     def _are_distinct(self) -> bool:
         """Whether the arguments are different objects, as their stand-ins are, where the code could tell."""

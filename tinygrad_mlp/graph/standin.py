@@ -14,6 +14,7 @@ from tinygrad_mlp.autograd.array.eager import EAGER
 from tinygrad_mlp.autograd.array.methods import ArrayMethods
 from tinygrad_mlp.autograd.core.runner import mode, switched
 from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
+from tinygrad_mlp.autograd.errors import TraceError, user_line
 from tinygrad_mlp.autograd.ops.links import Link, View, is_array
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs")
@@ -41,6 +42,8 @@ class StandIn(Tensor):
     ndim = property(lambda self: np.ndim(self._value))
     size = property(lambda self: np.size(self._value))
     dtype = property(lambda self: np.result_type(self._value))
+    itemsize = property(lambda self: self.dtype.itemsize)
+    nbytes = property(lambda self: self.size * self.itemsize)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -48,17 +51,34 @@ class StandIn(Tensor):
         # SciPy's sparse matrices would hand what they take for an array straight to compiled code.
         return StandIn if _runs_in(sys._getframe(1), "tinygrad_mlp.", "scipy.sparse.") else real_type(self)
 
+    def __getattr__(self, name: str) -> Any:
+        """What the real value has, and a Tensor has not."""
+        if name.startswith("_") or not hasattr(kind := real_type(self), name):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if kind is np.ndarray:
+            raise TraceError(
+                f"jit cannot compile an array's .{name}.\n  {user_line()}\n"
+                "Index or reshape the array, as in x.reshape(-1)[i], or do this outside the function."
+            )
+        return getattr(self._real_value(f".{name}"), name)
+
+    def __copy__(self) -> Any:
+        return self.copy("K") if real_type(self) is np.ndarray else self
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.__copy__()
+
     def __hash__(self) -> int:
         return hash(self._value if real_type(self) is np.ndarray else self.item())
 
     def __repr__(self) -> str:
-        return repr(self._text_value())
+        return repr(self._real_value("Making text of it"))
 
     def __str__(self) -> str:
-        return str(self._text_value())
+        return str(self._real_value("Making text of it"))
 
-    def _text_value(self) -> Any:
-        values = self._concrete("Making text of it")
+    def _real_value(self, use: str) -> Any:
+        values = self._concrete(use)
         return values.item() if _is_number(self) else values if values.ndim else values[()]
 
     def detach(self) -> Tensor:

@@ -25,7 +25,7 @@ from tinygrad_mlp.compiler.guards.wires import unwired
 if TYPE_CHECKING:
     from tinygrad_mlp.compiler.guards.reach import Reach
 
-_CLOCKS = ("now", "today", "utcnow")
+CLOCKS = ("now", "today", "utcnow")
 _NEVER_WIRED = ("__del__", "__getattribute__", "__annotate_func__")
 _MIXINS = ("abc", "typing", "enum", "contextlib", "collections.abc")  # their classes read no attributes
 
@@ -76,7 +76,7 @@ class Attributes:
             if id(base) not in self._held:
                 holder = self._held[id(base)] = Holder(base.__name__, base, owner_of(base))
                 if holder.owner is Owner.PURE or is_compiled(base):
-                    holder.waiting = {word for word in holder.waiting if name_of(word) in _CLOCKS}
+                    holder.waiting = {word for word in holder.waiting if name_of(word) in CLOCKS}
                     self._await_methods(holder, only=is_users)  # such as `Tensor.mish = ...`
                 else:
                     self._await_methods(holder, only=is_descriptor)
@@ -156,7 +156,7 @@ class Attributes:
         name, kind = name_of(word), holder.value
         label, place = f"{holder.label}.{name}", holder.place(self._reach.source, name)
         member = unwired(place.read())
-        if name in _CLOCKS and (holder.owner is Owner.PURE or is_compiled(kind)):
+        if name in CLOCKS and (holder.owner is Owner.PURE or is_compiled(kind)):
             return self._reach.wiring.stop(label, OUTSIDE)
         if not is_descriptor(member):
             if callable(member) or not word.endswith("()"):

@@ -21,6 +21,7 @@ ATOMS: frozenset[Any] = frozenset(
 )
 _COMPARED_NATIVELY_FROM = 1 << 20  # bytes
 _SPELLED_OUT = 40  # a longer container is compared in one call
+_MADE_ANEW = ("Timestamp", "Timedelta", "Period", "Interval")  # by pandas, at each look
 _MUTATORS = "append add update setdefault extend insert pop popleft remove clear sort fill"
 _WRITES = (ITEM_STORE, *(f"{name}()" for name in _MUTATORS.split()))
 
@@ -121,7 +122,9 @@ def same_items(a: list[Any], b: list[Any]) -> bool:
 
 
 def _same_item(a: Any, b: Any) -> bool:
-    return a is b or (type(a) in ATOMS and same_atom(a, b))
+    kind = type(a)
+    is_value = kind in ATOMS or (kind.__name__ in _MADE_ANEW and kind.__module__.startswith("pandas"))
+    return a is b or (is_value and same_atom(a, b))
 
 
 def contents(source: Source, label: str, holder: Any, compile_: Compile) -> Fact:

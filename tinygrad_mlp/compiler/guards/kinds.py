@@ -121,7 +121,21 @@ def _array(source: Source, label: str, value: Any, compile_: Compile) -> Inside:
         paths = [path for path in _LABELS if hasattr(type(value), path.partition(".")[0])]
         for path, held in ((path, operator.attrgetter(path)(value)) for path in paths):
             found.append(Fact(label, facts.identical(source, f"{source.name(value)}.{path}", held)))
+        found.append(_columns(source, label, value))
     return Inside(found, _labelled(label, enumerate(values.flat)) if values.dtype.kind == "O" else [])
+
+
+def _columns(source: Source, label: str, frame: Any) -> Fact:
+    """What is lost when pandas' columns become one array: their dtypes, and digits of large integers."""
+
+    def dtypes() -> list[Any]:
+        return list(frame.dtypes) if frame.ndim == 2 else [frame.dtype]
+
+    saved = dtypes()
+    wide = [i for i, dtype in enumerate(saved) if dtype in (np.int64, np.uint64) and len(set(saved)) > 1]
+    fact = facts.answer(source, label, lambda: [frame.iloc[:, i].to_numpy().tobytes() for i in wide])
+    fact.check += f" and {source.name(facts.same_items)}({source.name(dtypes)}(), {source.name(saved)})"
+    return fact
 
 
 def _cache(source: Source, label: str, value: Any) -> Inside:

@@ -20,10 +20,11 @@ import numpy as np
 
 from tinygrad_mlp.autograd.core.op import Op
 from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.autograd.errors import describe_line
 from tinygrad_mlp.autograd.transforms.wrapping import Transformed
 from tinygrad_mlp.compiler.guards import facts, kinds, places
-from tinygrad_mlp.compiler.guards.attributes import Attributes
-from tinygrad_mlp.compiler.guards.bytecode import ANY, LENGTH, Path, name_of
+from tinygrad_mlp.compiler.guards.attributes import CLOCKS, Attributes
+from tinygrad_mlp.compiler.guards.bytecode import ANY, LENGTH, Path, line_that_uses, name_of
 from tinygrad_mlp.compiler.guards.captured import MEASURES
 from tinygrad_mlp.compiler.guards.facts import ATOMS, Fact
 from tinygrad_mlp.compiler.guards.functions import Functions
@@ -42,7 +43,7 @@ from tinygrad_mlp.compiler.guards.owners import (
     owner_of,
 )
 from tinygrad_mlp.compiler.guards.places import ABSENT, Place, attributes_of, inherited, is_descriptor
-from tinygrad_mlp.compiler.guards.wires import unwired
+from tinygrad_mlp.compiler.guards.wires import is_alone, unwired
 from tinygrad_mlp.compiler.source import Source
 
 MOST_OBJECTS = 100_000
@@ -93,7 +94,7 @@ class Reach:
     def add(self, label: str, value: Any) -> None:
         """Let `value` loose."""
         if type(value) not in ATOMS and value is not ABSENT:
-            self._queue.append((label, value))
+            self._queue.append((label, unwired(value)))
 
     def mention(self, value: Any, word: str) -> bool:
         """Note a word for this object and its like. Returns whether it is news."""
@@ -125,6 +126,21 @@ class Reach:
             for store in self.stores & self._tails.keys():  # a path may then lead to another object
                 self.words |= self._tails.pop(store)
             self.attributes.look_at_all()
+
+    def broken(self) -> list[Fact]:
+        """The facts that are no longer so."""
+        found, namespace = self.facts, self.source.namespace
+        if facts.holds(" and ".join(fact.check for fact in found) or "True", namespace):
+            found = []
+        return [fact for fact in found if not facts.holds(fact.check, namespace)] + self.attributes.gains()
+
+    def line(self, label: str) -> str:
+        """The user's line that most likely has to do with `label`."""
+        codes = [code for code, owner in self.codes.items() if owner is Owner.USER]
+        names = [word for word in label.replace("[", ".").replace(" ", ".").split(".") if word.isidentifier()]
+        found = (line_that_uses(name, codes) for name in reversed(names))
+        first = describe_line(codes[0].co_filename, codes[0].co_firstlineno) if codes else ""
+        return next(filter(None, found), first)
 
     def first(self, *key: Any) -> bool:
         known = key in self._done
@@ -170,7 +186,7 @@ class Reach:
         except kinds.Unwatchable as what:
             return self.wiring.stop(label, str(what))
         self.facts += inside.facts
-        self._queue += inside.parts
+        self._queue += [(name, unwired(part)) for name, part in inside.parts]
         if (attributes_of(value) or kind.__dictoffset__ or not is_compiled(kind) or slots_of(kind)) and not (
             kinds.is_frame(value) or issubclass(kind, np.ufunc | np.memmap)
         ):
@@ -239,7 +255,10 @@ class Reach:
             return
         if len(path) == 1:
             return self._arrive(label, home, place, value, owner)
-        if type(value) is np.ndarray and path[1] in (LENGTH, *MEASURES):
+        if _leads_to_a_clock(value, path) and is_alone():  # a compiled class takes no wire, but its name does
+            if self.first("clock", home, place.name):
+                self.wiring.forbid(f"{label}.{name_of(path[-1])}", place)
+        elif type(value) is np.ndarray and path[1] in (LENGTH, *MEASURES):
             if self.first("layout", id(value)):
                 self.facts.append(facts.layout(self.source, value))
         elif (step := self._step(value, path[1])) is not None:
@@ -286,3 +305,9 @@ class Reach:
                 self.stores.add(word)
             if anywhere:
                 self.words.add(word)
+
+
+def _leads_to_a_clock(value: Any, path: Path) -> bool:
+    """As `datetime.now` does, which the code may well not call."""
+    is_scope = issubclass(type(value), type | ModuleType)
+    return is_scope and name_of(path[-1]) in CLOCKS and module_of(value) == "datetime"

@@ -9,10 +9,11 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from tinygrad_mlp.autograd.transforms.scan import scan
 from tinygrad_mlp.compiler.guards import facts, places
 from tinygrad_mlp.compiler.guards.bytecode import IMPORT
 from tinygrad_mlp.compiler.guards.owners import OUTSIDE
-from tinygrad_mlp.compiler.guards.wires import unwired
+from tinygrad_mlp.compiler.guards.wires import Detour, unwired
 from tinygrad_mlp.graph.standin import StandIn, real_type
 
 if TYPE_CHECKING:
@@ -21,19 +22,23 @@ if TYPE_CHECKING:
 _UNSEEDED = "an unseeded random generator", "whose numbers differ at each call"
 
 
-class _TypeOfType(type):
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1:
-            return type(*args, **kwargs)
-        kind = type(_real(args[0]))
-        return cls if kind is type else kind
-
-    def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, type)
-
-
-class _Type(type, metaclass=_TypeOfType):
+class _Type(Detour):
     """`type`, for code that must not tell a stand-in from what it stands for."""
+
+    __slots__ = ()
+
+    def __getitem__(self, kind: Any) -> Any:
+        return type[kind]
+
+
+def _type(original: Any, *args: Any, **kwargs: Any) -> Any:
+    scope = sys._getframe(1).f_globals
+    if len(args) == 3:
+        args = args[0], tuple(map(unwired, args[1])), {"__module__": scope.get("__name__"), **args[2]}
+    if len(args) != 1:
+        return original(*args, **kwargs)
+    kind = original(_real(args[0]))
+    return scope.get("type", kind) if kind is type else kind  # for `type(A) is type`
 
 
 def _real(x: Any) -> Any:
@@ -43,8 +48,8 @@ def _real(x: Any) -> Any:
     return x._value if (kind := real_type(x)) is type(x._value) else kind()
 
 
-def _isinstance(x: Any, kinds: Any) -> bool:
-    return isinstance(_real(x), kinds)
+def _isinstance(original: Any, x: Any, kinds: Any) -> Any:
+    return original(_real(x), kinds)
 
 
 class Shims:
@@ -53,15 +58,21 @@ class Shims:
         self._laid: set[str] = set()
         self._entropy: dict[object, str] = {}  # the line of each draw that may be in use
 
-    def for_builtin(self, value: Any) -> Any:
-        """What stands in for this built-in while tracing, if anything does."""
+    def for_function(self, value: Any) -> Any:
+        """What stands in for this function while tracing, if anything does."""
         if value is getattr or value is hasattr or value is setattr or value is delattr:
-            return functools.partial(self._by_name, value)
-        return _Type if value is type else _isinstance if value is isinstance else None
+            return Detour(value, self._by_name)
+        if value is scan:
+            return Detour(value, self._watch.steps.scan)
+        if value is isinstance:
+            return Detour(value, _isinstance)
+        return _Type(value, _type) if value is type else None
 
     def _by_name(self, function: Callable[..., Any], holder: Any, name: Any, *rest: Any) -> Any:
         """The name comes from watched state, so a later call will ask for the same one."""
         watch, word = self._watch, f"{name}=" if function in (setattr, delattr) else str(name)
+        if type(holder) is StandIn and (function is hasattr or not hasattr(_real(holder), name)):
+            return function(_real(holder), name, *rest)
         if watch.is_traced() and watch.reach.mention(holder, word):
             watch.extend(lambda: None)
         return function(holder, name, *rest)
@@ -90,12 +101,7 @@ class Shims:
         place = places.attribute(self._watch.source, holder, name)
         if around is None:
             return self._watch.forbid(label, place)
-        shim = functools.partial(around, place.read())
-        # A function binds as a method. A built-in must not, even in a class that is defined meanwhile.
-        is_method = isinstance(holder, type)
-        self._watch.wire(
-            place, (lambda *args, **kwargs: shim(*args, **kwargs)) if is_method else staticmethod(shim)
-        )
+        self._watch.wire(place, Detour(place.read(), around))
 
     def _opening(self, original: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
         """A library may load the tables that it came with."""

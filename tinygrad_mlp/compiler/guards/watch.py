@@ -6,7 +6,7 @@ Each fact is noted before any code that could change it has run, so comparing af
 import sys
 import threading
 from collections.abc import Callable, Container
-from types import FrameType, ModuleType
+from types import FrameType, MethodType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -16,14 +16,15 @@ from tinygrad_mlp.autograd.core.runner import mode, switched
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import TraceError, describe_line
 from tinygrad_mlp.compiler.guards import facts, shims
-from tinygrad_mlp.compiler.guards.bytecode import ANY, IDENTITY, line_that_uses
+from tinygrad_mlp.compiler.guards.bytecode import ANY, IDENTITY
 from tinygrad_mlp.compiler.guards.captured import Captured, is_worth_reading_in_place
-from tinygrad_mlp.compiler.guards.facts import Compile, Fact, holds
+from tinygrad_mlp.compiler.guards.facts import Compile, Fact
 from tinygrad_mlp.compiler.guards.owners import OUTSIDE, Owner, owner_of_scope
 from tinygrad_mlp.compiler.guards.pinning import Pinning
 from tinygrad_mlp.compiler.guards.places import Place
 from tinygrad_mlp.compiler.guards.reach import Reach
-from tinygrad_mlp.compiler.guards.wires import Tripwire, Wire
+from tinygrad_mlp.compiler.guards.steps import Steps
+from tinygrad_mlp.compiler.guards.wires import Tripwire, Wire, is_alone
 from tinygrad_mlp.compiler.source import Source
 
 # A draw always shows as a change. With these, it also matters what a generator's state is.
@@ -49,25 +50,29 @@ class Watch:
         self._captured: dict[int, Captured] = {}
         self._tapes: list[Fact] = []
         self._thread: int | None = None  # the one that runs the function, while it does
-        self._shims = shims.Shims(self)
+        self.shims, self.steps = shims.Shims(self), Steps(self)
         trace.on_recorded_vjp = self._follow_vjp
 
     def call(self, f: Callable[..., Any], args: Any, kwargs: Any, fixed: list[tuple[str, Any]]) -> Any:
         """`f(*args, **kwargs)`. What it changes stays changed, and is listed in `changes`."""
-        for label, value in (getattr(f, "__name__", "self"), f), *fixed:
+        for label, value in ("self" if type(f) is MethodType else getattr(f, "__name__", "self"), f), *fixed:
             self.reach.add(label, value)
         try:
             Watch.running_in = threading.get_ident()
             self.extend(lambda: None)
             returned = f(*args, **kwargs)
-            self._shims.check_entropy()
-            return returned
+            self.shims.check_entropy()
         except Exception:
             if self._captured:  # it may not have taken the wire for an array
                 self.trace.make_constants()
             raise
         finally:
             self.close()
+        if not self.side_effects():
+            self.steps.refuse_changes()
+        elif self._captured:  # it may have kept the wire
+            self.trace.make_constants()
+        return returned
 
     def extend(self, more: Callable[[], object]) -> None:
         """Walk on from where `more` points. The walk sees every place as it really is."""
@@ -78,7 +83,7 @@ class Watch:
             while self.tells_apart and self._awaited:  # `is` would tell a wire from its function
                 self._awaited.pop()()
                 self.reach.finish()
-            self._shims.lay_standing_wires()
+            self.shims.lay_standing_wires()
         for label, x in self.reach.tensors[len(self._tapes) :]:
             self._tapes.append(facts.on_tape(self.source, label, x))
         if self.tells_apart and not self.reach.seen.keys().isdisjoint(self._captured):
@@ -114,15 +119,8 @@ class Watch:
         if not self._is_closed:
             Watch.running_in = None
             with switched(runner=EAGER):
-                self.changes = self._compare()
+                self.changes = [Change(x, x.place and x.place.read()) for x in self.reach.broken()]
             self._wires, self._staying, self._is_closed = [], [], True
-
-    def _compare(self) -> list[Change]:
-        found, namespace = self.reach.facts, self.source.namespace
-        if holds(" and ".join(fact.check for fact in found) or "True", namespace):
-            found = []
-        broken = [fact for fact in found if not holds(fact.check, namespace)] + self.reach.attributes.gains()
-        return [Change(fact, fact.place and fact.place.read()) for fact in broken]
 
     def undo(self, own: Container[str] = ()) -> None:
         """Take back the changes. Those with a label in `own` are known not to be another thread's."""
@@ -191,13 +189,14 @@ class Watch:
         if (
             is_worth_reading_in_place(value)
             and self.trace.reads_in_place
+            and is_alone()
             and id(value) not in self.reach.seen
         ):
             if id(value) not in self._captured:
                 self._captured[id(value)] = Captured(value, self._looked_at, self.is_traced, value)
                 self.reach.facts.append(facts.layout(self.source, value))
             self.wire(place, self._captured[id(value)])
-        elif (shim := self._shims.for_builtin(value)) is not None:
+        elif (shim := self.shims.for_function(value)) is not None:
             self.wire(place, shim)
         else:
             return False
@@ -206,6 +205,9 @@ class Watch:
     def wire(self, place: Place, stand_in: Any) -> Wire:
         self._wires.append(Wire(place, place.read(), stand_in))
         return self._wires[-1]
+
+    def is_read_in_place(self, value: Any) -> bool:
+        return id(value) in self._captured
 
     def _looked_at(self) -> None:
         if self.is_traced():
@@ -228,12 +230,7 @@ class Watch:
         return frame and self.line()
 
     def line(self, label: str = "") -> str:
-        """The user's line that most likely has to do with `label`."""
-        codes = [code for code, owner in self.reach.codes.items() if owner is Owner.USER]
-        names = [word for word in label.replace("[", ".").replace(" ", ".").split(".") if word.isidentifier()]
-        found = (line_that_uses(name, codes) for name in reversed(names))
-        first = describe_line(codes[0].co_filename, codes[0].co_firstlineno) if codes else ""
-        return next(filter(None, found), first)
+        return self.reach.line(label)
 
     def refuse(self, change: Change) -> TraceError:
         label = change.fact.label
