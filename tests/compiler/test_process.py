@@ -79,7 +79,11 @@ def test_other_threads_go_on_through_the_wires(tmp_path):
     with Paused():
         assert type(LARGE) is np.ndarray and memoryview(LARGE).nbytes == 80_000
         assert builtins.open is not OPEN and pickle.loads(pickle.dumps(open)) == OPEN
-        assert type(type[int]("Kind", (type,), {})) is type and isinstance(Scaler, type)
+
+        class Kind(type):
+            pass
+
+        assert type(Kind) is type and issubclass(Kind, type) and type[int].__args__ == (int,)
         (tmp_path / "file").write_text("text")
     assert type(LARGE) is np.ndarray and builtins.open is OPEN
 

@@ -24,7 +24,7 @@ from tinygrad_mlp.compiler.guards.pinning import Pinning
 from tinygrad_mlp.compiler.guards.places import Place
 from tinygrad_mlp.compiler.guards.reach import Reach
 from tinygrad_mlp.compiler.guards.steps import Steps
-from tinygrad_mlp.compiler.guards.wires import Tripwire, Wire, is_alone
+from tinygrad_mlp.compiler.guards.wires import Tripwire, Wire, is_alone, unwired
 from tinygrad_mlp.compiler.source import Source
 
 # A draw always shows as a change. With these, it also matters what a generator's state is.
@@ -196,7 +196,7 @@ class Watch:
                 self._captured[id(value)] = Captured(value, self._looked_at, self.is_traced, value)
                 self.reach.facts.append(facts.layout(self.source, value))
             self.wire(place, self._captured[id(value)])
-        elif (shim := self.shims.for_function(value)) is not None:
+        elif (shim := self.shims.for_function(unwired(value))) is not None:
             self.wire(place, shim)
         else:
             return False
