@@ -1,0 +1,144 @@
+"""Run the search, and write the line, the fix and the cause into the report."""
+
+import ast
+import re
+import warnings
+
+from tinygrad_mlp.check import notes
+from tinygrad_mlp.check.mending.candidates import Edit
+from tinygrad_mlp.check.mending.judge import Judge
+from tinygrad_mlp.check.mending.parentheses import tidy
+from tinygrad_mlp.check.mending.search import Search
+from tinygrad_mlp.check.mending.sites import Site
+from tinygrad_mlp.check.report import Cause, Location, Mistake, Report
+from tinygrad_mlp.check.truth import Truth
+from tinygrad_mlp.check.updates import is_a_step
+from tinygrad_mlp.usercode.effects import callee, reaches_outside
+from tinygrad_mlp.usercode.source import Statement
+
+# For each kind of edit, the kinds of the tape's stories that may be a deeper way to say the same.
+_DEEPER = {
+    "activation": ("activation", "softmax", "derivative"),
+    "derivative": ("activation", "softmax", "derivative", "loss", "tie", "epsilon"),
+    "wrong-operand": ("activation", "softmax"),
+    "missing-path": ("missing-path", "activation", "softmax", "tie", "epsilon"),
+    "axis": ("softmax",),
+}
+_OPENINGS = {
+    "activation": "the activation's derivative is wrong: ",
+    "axis": "a sum runs over the wrong axis: ",
+    "derivative": "a derivative is wrong: ",
+    "missing-path": "a path of the gradient is missing, or does not exist: ",
+    "scale": "the gradient is off by a factor: ",
+    "shape": "the gradient has the wrong shape: ",
+    "sign": "a sign is wrong: ",
+    "softmax": "the softmax's Jacobian is wrong: ",
+    "transpose": "a transpose is wrong: ",
+    "wrong-operand": "the wrong value is used: ",
+}
+_OMISSION = re.compile(r"left out|lacks|lost|ignored|was not|did not|only one")
+
+
+def mend(report: Report, truth: Truth, deadline: float) -> None:
+    """`deadline` is on the clock of `time.perf_counter`."""
+    program = truth.pair.program
+    if not program.functions or report.first_wrong == "loss":
+        return
+    if outside := [s for s in truth.pair.executed(truth.reading.turns) if reaches_outside(s.node)]:
+        report.notes.append(notes.REACHES_OUTSIDE.format(outside[0].line))
+        return
+    try:
+        with warnings.catch_warnings(action="ignore"):  # which would be about our edits
+            search = Search(Judge(truth), deadline)
+            edits = search.run() if search.wrong else None
+    except Exception as error:  # their code may fail at another point, and the verdict stands
+        report.notes.append(notes.SEARCH_FAILED.format(error))
+        return
+    if edits:
+        _with_a_fix(report, edits)
+    else:
+        _without_a_fix(report, search)
+
+
+def _with_a_fix(report: Report, edits: list[Edit]) -> None:
+    story = report.cause if report.match is not None and report.changes == 1 else None
+    is_one_kind = len({edit.kind for edit in edits}) == 1
+    by_statement: dict[Statement, list[Edit]] = {}
+    for edit in edits:
+        by_statement.setdefault(edit.statement, []).append(edit)
+    for own in by_statement.values():
+        words = "; and ".join(_sentence(edit) for edit in own) + "."
+        cause = Cause(own[0].kind, words)
+        if story and is_one_kind and len(own) == 1:
+            cause = _deeper(cause, story, own[0], len(edits) == 1)
+        if cause.text == words and not words.startswith(("the activation", "the softmax", "only the")):
+            cause = Cause(cause.kind, _OPENINGS.get(cause.kind, "") + words)
+        location, fix = _shown(own[-1])
+        report.mistakes.append(Mistake(location, fix, cause))
+    report.cause, report.match = report.mistakes[0].cause, None
+    report.notes = [note for note in report.notes if not notes.is_a_guess(note)]
+
+
+def _deeper(cause: Cause, story: Cause, edit: Edit, is_alone: bool) -> Cause:
+    """The tape's story, if the edit bears it out. Several can give the same numbers, and the code decides."""
+    shrinks = len(tidy(edit.text)) < len(edit.statement.text)
+    if story.kind in _DEEPER.get(cause.kind, ()) and not (shrinks and _OMISSION.search(story.text)):
+        return story if is_alone else Cause(story.kind, cause.text)
+    if (cause.kind, story.kind) == ("activation", "wrong-operand"):
+        return Cause(story.kind, cause.text)
+    return cause
+
+
+def _sentence(edit: Edit) -> str:
+    words = re.sub("\x01(.*?)\x01", lambda new: tidy(new[1]), edit.words, flags=re.DOTALL)
+    return re.sub(r"(?<=\() ", "", re.sub(r"\s+", " ", words))
+
+
+def _shown(edit: Edit) -> tuple[Location, str]:
+    statement = edit.statement
+    if edit.moved_to is None:
+        return _location(statement), statement.shown(tidy(edit.text))
+    first, last = statement.node, edit.moved_to.node
+    lines = [line.rstrip() for line in statement.unit.lines[first.lineno - 1 : last.end_lineno]]
+    count = first.end_lineno - first.lineno + 1
+    source, fix = "\n".join(lines).strip(), "\n".join([*lines[count:], *lines[:count]]).strip()
+    return Location(statement.unit.file, statement.line, source, first.col_offset), fix
+
+
+def _location(statement: Statement) -> Location:
+    line = statement.unit.lines[statement.line - 1]
+    return Location(statement.unit.file, statement.line, statement.shown(), len(line) - len(line.lstrip()))
+
+
+def _without_a_fix(report: Report, search: Search) -> None:
+    # An involved story can match the numbers and not be so. Had it been, an edit would have borne it out.
+    story = report.cause if report.match is not None else None
+    is_involved = story and (
+        report.changes > 1 or story.kind == "wrong-operand" or "multiplied by" in story.text
+    )
+    if is_involved and any(_computes(suspect.site) for suspect in search.suspects):
+        report.cause, report.match, report.right = None, None, None
+    if (statement := _the_one_left(search)) is not None:
+        report.mistakes.append(Mistake(_location(statement), None, report.cause))
+
+
+def _the_one_left(search: Search) -> Statement | None:
+    """The statement that alone feeds just the wrong gradients, and comes after all that is cleared."""
+    exact = [s for s in search.suspects if s.feeds == frozenset(search.wrong) and not s.feeds_the_loss]
+    last_cleared = max((i for i, suspect in enumerate(exact) if suspect.is_cleared), default=-1)
+    sites = [suspect.site for suspect in exact[last_cleared + 1 :]]
+    computing = list(filter(_computes, sites))
+    variables = [s for s in sites if s.is_value and isinstance(s.target, ast.Name) and not _is_blank(s.node)]
+    given = [site for site in variables if not is_a_step(site.tree)]
+    if computing and is_a_step(computing[-1].tree) and len(given) == 1:
+        return given[0].statement  # the update only passes on what it is given
+    return computing[0].statement if len({site.statement for site in computing}) == 1 else None
+
+
+def _is_blank(node: ast.expr) -> bool:
+    return isinstance(node, ast.Call) and callee(node).startswith(("zeros", "empty", "copy", "len"))
+
+
+def _computes(site: Site) -> bool:
+    has_arithmetic = any(isinstance(part, ast.BinOp | ast.Call) for part in ast.walk(site.node))
+    return isinstance(site.tree, ast.AugAssign) or (has_arithmetic and not _is_blank(site.node))
