@@ -257,3 +257,30 @@ def test_a_compiled_bincount_has_a_fixed_length():
         assert_close(count(np.array(bins), X[0, :3]), np.bincount(bins, X[0, :3], 3))
     with pytest.raises(tm.UnsupportedError, match="minlength"):
         tm.jit(lambda bins: np.bincount(bins, minlength=3))(np.array([3]))
+
+
+def test_positions_to_delete_or_insert_at_may_be_a_tensor():
+    x, at = tm.Tensor([1.0, 2, 3]), tm.Tensor(1)
+    assert (np.delete(x, at).tolist(), np.insert(x, at, 0).tolist()) == ([1, 3], [1, 0, 2, 3])
+
+
+@pytest.mark.parametrize("f", [lambda m: m**2, lambda m: np.power(m, 2), lambda m: m**3, lambda m: m[0] ** 2])
+def test_powers_of_a_mask_have_numpys_dtype(f):
+    mask = np.array([True, False])
+    assert f(tm.Tensor(mask)).dtype == f(mask).dtype
+
+
+@pytest.mark.parametrize("like", [np.zeros_like, np.ones_like, lambda x: np.full_like(x, 2, np.float32)])
+def test_a_new_array_like_another_has_its_order_in_memory(like):
+    def written(x):
+        new = like(x.transpose(1, 2, 0))
+        new.transpose(2, 0, 1).reshape(-1)[1] = 7  # a view only in that order
+        return new.tolist()
+
+    assert written(tm.Tensor(np.ones((2, 2, 2)))) == written(np.ones((2, 2, 2)))
+
+
+@pytest.mark.parametrize("f", [lambda x: np.median(x[0, 0, 0, ...], keepdims=True), lambda x: x.diagonal(1)])
+def test_results_that_are_contiguous_arrays_by_a_hair(f):
+    value = f(tm.Tensor(np.ones((2, 2, 2))))._read()
+    assert isinstance(value, np.ndarray) and value.flags.c_contiguous

@@ -235,13 +235,80 @@ def test_an_error_in_a_late_step_is_raised(backend):
         f(H, np.array([0, 1, 3]))
 
 
-@pytest.mark.filterwarnings("ignore:jit")
-def test_what_fails_only_on_the_traces_guess_still_runs():
-    def f(xs):
-        ys = tm.scan(lambda h, x: (h + x, h + x), np.zeros(3), xs)[1]
-        return np.linalg.inv(np.cov(ys.T))
+AFTER_A_LOOP = {
+    "inv": lambda ys: np.linalg.inv(np.cov(ys.T)),
+    "cholesky": lambda ys: np.linalg.cholesky(np.cov(ys.T)),
+    "lstsq": lambda ys: np.linalg.lstsq(ys, XS[:, 0])[0],
+    "svd": lambda ys: np.linalg.svd(ys, compute_uv=False),
+    "standardised": lambda ys: ys / (ys - ys[0]).std(0),
+    "scan": lambda ys: tm.scan(lambda h, x: (np.linalg.solve(np.cov(ys.T), h * x), None), H, ys[:2])[0],
+}
 
-    assert_close(tm.jit(f)(XS), np.linalg.inv(np.cov(np.cumsum(XS, 0).T)), 1e-9)
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("after", AFTER_A_LOOP.values(), ids=AFTER_A_LOOP)
+def test_what_fails_only_on_the_traces_guess_compiles_without_a_word(after):
+    def f(xs):
+        return after(tm.scan(lambda h, x: (h + x, h + x), np.zeros(3), xs)[1]).sum()
+
+    trace(tm.grad(f), [XS])  # it raises where the call would run eagerly
+    expected = tm.grad(lambda xs: after(np.cumsum(xs, 0)).sum())(XS)
+    assert_close(tm.jit(tm.grad(f), "numpy")(XS), expected, 1e-9)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "native"])
+def test_a_step_that_catches_an_error_takes_the_way_that_each_call_needs(backend):
+    def step(_, x):
+        try:
+            return None, np.linalg.cholesky(x)
+        except np.linalg.LinAlgError:
+            return None, x * 0
+
+    f = tm.jit(lambda xs: tm.scan(step, None, xs)[1], backend)
+    assert f(np.array([-1.0, 4]).reshape(2, 1, 1)).ravel().tolist() == [0, 2]
+    assert f(np.array([9.0, 4]).reshape(2, 1, 1)).ravel().tolist() == [3, 2]
+
+
+def test_a_step_is_on_a_tape_only_where_it_would_be_eagerly(way):
+    def step(h, x):
+        return h + tm.grad(lambda u: np.sum(u * x))(x), tm.Tensor(x).detach()
+
+    assert_close(way(lambda xs: tm.scan(step, H, xs)[0])(XS), H + XS.sum(0))
+
+
+@pytest.mark.parametrize("step", [lambda c, x: (c + np.where(x > 1, x, 0), None), lambda c, x: (x, None)])
+def test_an_infinite_slope_before_a_loop_that_leaves_it_out(way, step):
+    f = tm.grad(lambda w: tm.scan(step, 0.0, np.sqrt(w))[0])
+    assert way(f)(np.array([0.0, 4])).tolist() == [0, 0.25]
+
+
+def test_an_infinite_slope_before_a_loop_that_uses_it_is_not_taken_for_zero(way):
+    f = tm.grad(lambda w: tm.scan(lambda c, x: (c + x * x, None), 0.0, np.sqrt(w))[0])
+    np.testing.assert_array_equal(way(f)(np.array([0.0, 4])), [np.nan, 1])
+
+
+def test_a_float32_gradient_that_many_steps_share_keeps_its_digits():
+    f = tm.grad(lambda b, xs: tm.scan(lambda _, x: (None, x + b), None, xs)[1].mean())
+    slope = tm.jit(f, "native")(np.zeros((), np.float32), np.zeros(10**6, np.float32))
+    assert slope.dtype == np.float32 and abs(slope - 1) < 1e-6
+
+
+def test_probabilities_keep_their_logarithms_into_and_out_of_a_loop(way):
+    def f(z):
+        inside = tm.scan(lambda _, p: (None, np.log(p)), None, tm.sigmoid(z))[1]
+        return inside.sum() + np.log(1 - tm.scan(lambda _, z: (None, tm.sigmoid(z)), None, 2 * z)[1]).sum()
+
+    assert joined(way(tm.value_and_grad(f))(np.array([-1000.0, 1000]))).tolist() == [-3000, 1, -2]
+
+
+@pytest.mark.parametrize("watching", [tm.detect_anomaly, lambda: np.errstate(all="raise")])
+def test_errors_that_a_step_asks_for_are_raised_at_any_step(watching):
+    def step(_, x):
+        with watching():
+            return None, np.log(tm.Tensor(x))
+
+    with pytest.warns(tm.EagerWarning), pytest.raises(FloatingPointError):
+        tm.jit(lambda xs: tm.scan(step, None, xs))(np.array([1.0, -1]))
 
 
 def test_a_recorded_tensor_that_a_step_writes_to_is_right():

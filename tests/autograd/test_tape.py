@@ -99,7 +99,8 @@ def test_only_leaves_and_retained_results_get_a_grad(x):
     kept, passed = x * 2, x * 3
     kept.retain_grad()
     (kept * passed).sum().backward()
-    assert (kept.grad.tolist(), passed.grad) == ([3, 6, 9], None)
+    with pytest.warns(UserWarning, match="retain_grad"):
+        assert (kept.grad.tolist(), passed.grad) == ([3, 6, 9], None)
     assert (x.is_leaf, kept.is_leaf, kept.detach().is_leaf) == (True, False, True)
 
 

@@ -245,3 +245,21 @@ def test_it_needs_no_collector(monkeypatch):
 def test_transformed_functions_pickle():
     f = pickle.loads(pickle.dumps(tm.jit(tm.vmap(tm.hessian(np.prod), in_axes=1))))
     assert f(np.array([[2.0], [3.0]])).tolist() == [[[0, 1], [1, 0]]]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_probabilities_keep_their_logarithms_into_and_out_of_a_batch(way):
+    def f(z):
+        return tm.vmap(np.log)(tm.sigmoid(z)).sum() + np.log(1 - tm.vmap(tm.sigmoid)(2 * z)).sum()
+
+    assert joined(WAYS[way](tm.value_and_grad(f))(np.array([-1000.0, 1000]))).tolist() == [-3000, 1, -2]
+
+
+@pytest.mark.filterwarnings("ignore::tinygrad_mlp.EagerWarning")
+@pytest.mark.parametrize("way", ["eager", "numpy"])
+@pytest.mark.parametrize(("f", "bad"), [(np.log, -1), (tm.grad(np.sqrt), 0)])
+def test_detect_anomaly_inside_sees_every_member(way, f, bad):
+    watched = WAYS[way](tm.vmap(tm.vmap(tm.detect_anomaly()(f))))
+    assert np.isfinite(watched(np.ones((2, 2)))).all()
+    with pytest.raises(tm.AnomalyError, match=f"= {bad}.0"):
+        watched(np.array([[1.0, 1], [1, bad]]))

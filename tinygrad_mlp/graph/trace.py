@@ -17,7 +17,7 @@ from tinygrad_mlp.autograd.core.runner import switched
 from tinygrad_mlp.autograd.core.tape import Node, Parents, Pull, Walk
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import TraceError, user_line
-from tinygrad_mlp.autograd.ops.links import TRUTHS, View, is_array, logs_of, view
+from tinygrad_mlp.autograd.ops.links import TRUTHS, View, logs_of, view
 from tinygrad_mlp.graph.program import Output, Program, State, Var, constant, variable
 from tinygrad_mlp.graph.staging import Staging
 from tinygrad_mlp.graph.standin import StandIn, real_type, stand_in
@@ -193,8 +193,7 @@ class Trace(Staging):
 
     def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], parents: Parents) -> Any:
         try:
-            real = [x if type(x) is not np.ndarray or is_array(x) else x[()] for x in values]
-            out = self.inner.run(op, real, params, parents)
+            out = self.evaluate(self.inner, op, values, params, parents)
             return self.bind(out, self.note(op, list(map(self.var, values)), params, out))
         except Exception as error:  # if the function carries on, it has branched on the values
             if self.guessed and not isinstance(error, TraceError):

@@ -11,6 +11,7 @@ from tinygrad_mlp.autograd.core.op import Op, Rules, Value
 from tinygrad_mlp.autograd.core.runner import Stacked
 from tinygrad_mlp.autograd.core.tape import Node, Parents, Pull, Shares, Walk
 from tinygrad_mlp.autograd.errors import AnomalyError, user_line
+from tinygrad_mlp.autograd.ops.arithmetic import copy_op
 
 _OVERFLOW = "Scale the inputs down, lower the learning rate, or use float64."
 
@@ -40,13 +41,20 @@ def detect_anomaly() -> Iterator[None]:
         yield
 
 
+def show_mode(runner: Any) -> None:
+    """Run an op that does nothing. A trace sees how errors are being handled only when an op reaches it."""
+    runner.run(copy_op, [np.zeros(())], {}, [None])
+
+
 class Anomalies(Stacked):
     """The runner that looks at every result and every share of a gradient."""
 
     def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], parents: Parents) -> Any:
+        show_mode(self.inner)
         with np.errstate(all="ignore"):
             out = self.inner.run(op, values, params, parents)
-        _check_result(op, values, out)
+        for result, *inputs in self.inner.suspects([out, *values]):
+            _check_result(op, inputs, result)
         return out
 
     def record(self, *fields: Any) -> Node:
@@ -58,7 +66,9 @@ class Anomalies(Stacked):
         def checked(node: Node, g: Value, rules: Rules | None = None) -> Shares:
             shares = pull(node, g, rules)
             for parent, share in shares:
-                _check_gradient(node, node.parents.index(parent), share)
+                values = [getattr(share, "_value", share), *(node.inputs or ())]
+                for gradient, *inputs in self.inner.suspects(values):
+                    _check_gradient(node, node.parents.index(parent), gradient, inputs)
             return shares
 
         return self.inner.walk(seeds, checked)  # type: ignore[no-any-return]
@@ -82,17 +92,17 @@ def _check_result(op: Op, inputs: Sequence[Any], out: Any) -> None:
     )
 
 
-def _check_gradient(node: Node, position: int, gradient: Any) -> None:
-    values = np.asarray(getattr(gradient, "_value", gradient))
+def _check_gradient(node: Node, position: int, gradient: Any, inputs: Sequence[Any]) -> None:
+    values = np.asarray(gradient)
     bad = ~np.isfinite(values)
     if not bad.any():
         return
-    assert node.op is not None and node.inputs is not None
+    assert node.op is not None
     at = _first(bad)
     line = node.line or "(run the forward pass under detect_anomaly too, to see the line)"
     raise AnomalyError(
         f"The gradient of {node.op.name} for input {position} is {values[at]} at {list(at)}, "
-        f"from {_inputs_at(node.op, node.inputs, at, bad.shape)}.\n  {line}\n{node.op.hint or _OVERFLOW}"
+        f"from {_inputs_at(node.op, inputs, at, bad.shape)}.\n  {line}\n{node.op.hint or _OVERFLOW}"
     )
 
 

@@ -1,6 +1,6 @@
 """The package's own runner, around which every other is stacked."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -80,6 +80,10 @@ class Eager(Runner):
     def member(self) -> Any:
         """A number that tells the members of a batch apart."""
         return 0
+
+    def suspects(self, values: Sequence[Any]) -> Iterable[Sequence[Any]]:
+        """`values` as each member of a batch has them, at least wherever the first is not finite."""
+        return [values]
 
     def scan(self, loop: Any) -> Any:
         return loop.unrolled()

@@ -164,9 +164,14 @@ def matrix_power(a: Tensor, n: int) -> Tensor:
     return even @ a if n % 2 else even
 
 
+def _positions(obj: Any) -> Any:
+    """NumPy would hand a Tensor straight back to us."""
+    return np.asarray(obj) if isinstance(obj, Tensor) else obj
+
+
 @implements(np.delete)
 def delete(arr: Any, obj: Any, axis: int | None = None) -> Tensor:
-    return take(arr, np.delete(np.arange(np.size(arr, axis)), obj), axis)
+    return take(arr, np.delete(np.arange(np.size(arr, axis)), _positions(obj)), axis)
 
 
 @implements(np.insert)
@@ -176,7 +181,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tensor:
     old, added = np.arange(x.size).reshape(x.shape), np.arange(x.size, x.size + new.size).reshape(new.shape)
     if new.requires_grad and x.dtype.kind != "f":
         raise TypeError(f"Inserting into {x.dtype} values would drop the gradient. Make them floats.")
-    return take(concatenate([x, new.astype(x.dtype)], None), np.insert(old, obj, added, axis))
+    return take(concatenate([x, new.astype(x.dtype)], None), np.insert(old, _positions(obj), added, axis))
 
 
 @implements(np.fill_diagonal)

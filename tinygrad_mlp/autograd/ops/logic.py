@@ -7,7 +7,8 @@ from numpy.typing import DTypeLike
 
 from tinygrad_mlp.autograd.convert import as_tensor
 from tinygrad_mlp.autograd.core.op import POSITIVE, Op
-from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.autograd.core.runner import mode
+from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
 from tinygrad_mlp.autograd.ops.batching import along_axes
 from tinygrad_mlp.autograd.ops.table import implements
 
@@ -68,7 +69,8 @@ def argsort(a: Any, axis: int | None = -1, kind: str | None = None, *, stable: b
 def full_like(a: Any, fill_value: Any, dtype: DTypeLike | None = None, *, shape: Any = None) -> Tensor:
     """A Tensor, so that recorded values can be written into it."""
     like = as_tensor(a)
-    filled = Tensor(np.zeros(like.shape if shape is None else shape, like.dtype if dtype is None else dtype))
+    zeros = np.zeros_like(like._value, dtype, shape=shape)  # NumPy chooses the order in memory
+    filled = wrap(mode.runner.constant(zeros, True))
     filled[...] = fill_value
     return filled
 

@@ -1,10 +1,13 @@
 """A probability `p` also remembers the way to `log(1 - p)`, which is lost as soon as `p` rounds to 1."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tinygrad_mlp.autograd.core.op import Op, named
-from tinygrad_mlp.autograd.core.tensor import Tensor, apply
+from tinygrad_mlp.autograd.core.tensor import Tensor, apply, wrap
 from tinygrad_mlp.autograd.ops import links
 from tinygrad_mlp.autograd.ops.links import Link, Logs, Probability, logs_of, root_of
 
@@ -32,6 +35,33 @@ def odds_of(x: Any) -> Odds | None:
     return Odds(
         logs, source.against if link is source else lambda: link.cut(source.against()), source.subtracted
     )
+
+
+class Crossing:
+    """Takes probabilities into or out of `vmap` and `scan`. Only values cross, so the logarithms go along."""
+
+    def __init__(self) -> None:
+        self._subtracted: dict[int, bool] = {}  # by the position of each probability
+
+    def pack(self, values: Sequence[Any], among: Sequence[bool] | None = None) -> list[Any]:
+        """`values`, and then both logarithms of each probability."""
+        found = {i: odds for i, x in enumerate(values) if (not among or among[i]) and (odds := odds_of(x))}
+        self._subtracted = {i: odds.subtracted for i, odds in found.items()}
+        with np.errstate(all="ignore"):
+            return [*values, *(way() for odds in found.values() for way in (odds.logs, odds.against))]
+
+    def extended(self, settings: Sequence[Any]) -> list[Any]:
+        """A setting for each packed value, from one for each of the given."""
+        return [*settings, *(settings[i] for i in self._subtracted for _ in range(2))]
+
+    def unpack(self, packed: Sequence[Any]) -> list[Any]:
+        count = len(packed) - 2 * len(self._subtracted)
+        values = list(packed[:count])
+        for i, logs, against in zip(self._subtracted, packed[count::2], packed[count + 1 :: 2], strict=True):
+            if type(values[i]) is Tensor:  # an array stays what it is
+                values[i] = p = wrap(values[i]._read(), values[i]._node)
+                p._link = Odds(logs.copy, against.copy, self._subtracted[i])
+        return values
 
 
 def _with_odds(result: Tensor, op: Op, x: Tensor, *indices: Tensor, **params: Any) -> Tensor:

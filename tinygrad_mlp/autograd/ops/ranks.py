@@ -77,7 +77,7 @@ def _quantile(a: Any, q: Any, axis: Axis, method: str, keepdims: bool, skips_nan
         weak = is_number or getattr(q, "dtype", None) == ranked.dtype
         found = _between(inexact(ranked).astype(inexact(x).dtype if weak else np.float64), places, last)
     found = found if skips_nan else where(np.isnan(ranked[-1]), ranked[-1], found)
-    return found if found.ndim else found[()]
+    return found if found.ndim else found[... if keepdims else ()]
 
 
 def _quantiles_like(function: Any, whole: int, skips_nan: bool) -> None:

@@ -179,9 +179,12 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     rows, columns = x.shape[-2:]
     top, left = max(-offset, 0), max(offset, 0)
     length = max(min(rows - top, columns - left), 0)
-    start = top * columns + left
-    flat = view(reshape_op, x, even_if_copied=True, shape=(*x.shape[:-2], rows * columns))
-    steps = flat[..., start : start + length * (columns + 1) : columns + 1]
+    if length == 1:  # the one diagonal that can be contiguous, which a reshape that copies would hide
+        steps = x[..., top, left : left + 1]
+    else:
+        start = top * columns + left
+        flat = view(reshape_op, x, even_if_copied=True, shape=(*x.shape[:-2], rows * columns))
+        steps = flat[..., start : start + length * (columns + 1) : columns + 1]
     return broadcast_to(steps, steps.shape)  # read-only, as NumPy's is
 
 

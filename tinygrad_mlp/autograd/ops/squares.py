@@ -36,9 +36,15 @@ def _without_corner(result: Tensor, base: Tensor) -> Tensor:
 
 
 def raised(a: Any, b: Any) -> Tensor:
-    """`a ** b`."""
+    """`np.power`."""
     result = apply(power, a, b)
     return _without_corner(result, a) if type(b) in _NUMBERS and b == 2 else result
+
+
+def to_the(a: Any, b: Any) -> Tensor:
+    """`a ** b`, which NumPy hands to `square` if it can. Only for a mask does that show: it gives int8."""
+    is_mask_squared = type(b) is int and b == 2 and a.dtype.kind == "b" and a.ndim
+    return apply(square, a) if is_mask_squared else raised(a, b)
 
 
 def times(a: Any, b: Any) -> Tensor:

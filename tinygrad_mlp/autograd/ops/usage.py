@@ -5,13 +5,13 @@ where an infinite slope makes it matter, a second walk goes over the records tha
 carries a count of uses, which selections cut off and no slope can cancel.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.core.op import EachInput, Op, Rules, Value
+from tinygrad_mlp.autograd.core.op import EachInput, Rules, Value
 from tinygrad_mlp.autograd.core.runner import switched
 from tinygrad_mlp.autograd.core.tape import Node, Pull, Shares, Walk, walk
 from tinygrad_mlp.autograd.ops.corners import corner
@@ -32,6 +32,13 @@ class Usage:
                 starts = {n: (g != 0).astype(n.dtype) if n.shape else _all(n) for n, g in self._seeds.items()}
                 self._walk = walk(starts, partial(_passed_on, self._pull, self._saved), _add)
             return next(uses for node, uses in self._walk if node is wanted)
+
+
+def uses_of(pull: Pull, starts: Mapping[Node, Value], nodes: Iterable[Node]) -> dict[Node, Value]:
+    """The second walk by itself, over records that still hold their values."""
+    saved = {node: (node.inputs, node.out) for node in nodes}
+    with switched(recording=False):
+        return dict(walk(starts, partial(_passed_on, pull, saved), _add))
 
 
 def _passed_on(pull: Pull, saved: Saved, node: Node, uses: Value) -> Shares:
@@ -56,14 +63,17 @@ def _add(node: Node, total: Value, share: Value) -> Value:
 
 def _rules(node: Node) -> Rules | None:
     """How an op passes uses on to its inputs. None stands for all entries, if any of its own is used."""
-    op: Op = node.op  # type: ignore[assignment]
+    op: Any = node.op
+    own: Rules = op.rules
+    if op.kind == "opaque" and op.keeps_zeros:  # a loop, which has this walk go through each step
+        return EachInput(lambda position, *args, **params: own[position](*args, counting=True, **params))
     if op.name in ("matmul", "sparing_matmul"):
         return EachInput(_by_product)
     if op is corner or (op.kind in ("elementwise", "reduce") and not op.selects):
         return EachInput(lambda position, xp, uses, *values, **params: uses)
     if op.name in ("softmax", "log_softmax"):
         return [_along_axis]
-    return op.rules if op.keeps_zeros else None
+    return own if op.keeps_zeros else None
 
 
 def _along_axis(xp: Any, uses: Value, out: Value, z: Value, axis: Any) -> Value:

@@ -3,7 +3,7 @@
 import functools
 import gc
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from tinygrad_mlp.autograd.core.tape import Parents
 from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
 from tinygrad_mlp.autograd.errors import TraceError
 from tinygrad_mlp.autograd.ops.batching import BY_KIND, Batch, looped
+from tinygrad_mlp.autograd.ops.odds import Crossing
 from tinygrad_mlp.autograd.transforms.loops import Loop, Scan
 from tinygrad_mlp.autograd.transforms.owning import Owning
 from tinygrad_mlp.autograd.transforms.recording import fresh_record, results_of
@@ -115,6 +116,15 @@ class Batching(Owning):
             numbers = self.first(as_tensor(np.arange(self.size, dtype=np.uint64)))
         return self.inner.member() * self.size + wrap(numbers)
 
+    def suspects(self, values: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        wholes = list(map(self.find, values))
+        given = [x if whole is None else whole._value for x, whole in zip(values, wholes, strict=True)]
+        for found in self.inner.suspects(given):
+            bad = ~np.isfinite(found[0])
+            members = bad.any(tuple(range(1, bad.ndim))) if wholes[0] is not None else [bad.any()] * self.size
+            for i in np.flatnonzero(members):
+                yield [x if whole is None else x[i] for x, whole in zip(found, wholes, strict=True)]
+
     def leaks(self) -> bool:
         """Whether an owned value has outlived the function. A write of one is taken back."""
         if self._wholes:
@@ -174,19 +184,19 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
                 f"vmap needs mapped arguments, all of one length, and got lengths {sorted(sizes)}. "
                 "In in_axes, give None for an argument that the members share."
             )
-        shape = None
+        shape, entering, leaving = None, Crossing(), Crossing()
 
         def flat(members: list[Any]) -> list[Any]:
             nonlocal shape
-            args, kwargs = tree.unflatten(structure, members)
+            args, kwargs = tree.unflatten(structure, entering.unpack(members))
             results, shape = tree.flatten_present(f(*args, **kwargs))
-            return results
+            return leaving.pack(results)
 
-        batch, wholes = over_members(flat, operands, each, sizes.pop())
-        places = _axes(shape, out_axes, "out_axes")
-        return tree.unflatten(
-            shape, results_of(list(map(functools.partial(_placed, batch), wholes, batch.mapped, places)))
-        )
+        operands = entering.pack(operands, each)
+        batch, wholes = over_members(flat, operands, entering.extended(each), sizes.pop())
+        places = leaving.extended(_axes(shape, out_axes, "out_axes"))
+        results = results_of(list(map(functools.partial(_placed, batch), wholes, batch.mapped, places)))
+        return tree.unflatten(shape, leaving.unpack(results))
 
     return mapped
 

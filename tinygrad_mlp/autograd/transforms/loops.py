@@ -11,6 +11,7 @@ from tinygrad_mlp.autograd.core.op import EachInput, Op, Value
 from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
+from tinygrad_mlp.autograd.quick import needs_doubles
 from tinygrad_mlp.autograd.transforms.recording import Recording
 
 T = TypeVar("T")
@@ -108,15 +109,28 @@ class _Gradients:
         return _Gradients(self.known | other.known | both)
 
 
-def _share(position: int, xp: Any, g: _Gradients, out: Tensor, *operands: Value, **params: Any) -> Value:
+def _share(
+    position: int,
+    xp: Any,
+    g: _Gradients,
+    out: Tensor,
+    *operands: Value,
+    counting: bool = False,
+    **params: Any,
+) -> Value:
     if g.shares is None:
         assert out._node is not None
-        g.shares = _backward(out._node, operands, g.known)
+        g.shares = _backward(out._node, operands, g.known, counting)
     return g.shares[position]
 
 
-def _backward(record: Node, operands: Sequence[Value], known: dict[int, Value]) -> dict[int, Value]:
-    """A loop the other way. Each step runs again from its saved carries, and pulls the gradients through."""
+def _backward(
+    record: Node, operands: Sequence[Value], known: dict[int, Value], counting: bool
+) -> dict[int, Value]:
+    """A loop the other way. Each step runs again from its saved carries, and pulls the gradients through.
+
+    If `counting`, they are no gradients, but say which entries are used.
+    """
     loop: Loop = record.params["loop"]
     count, total = loop.carry_count, len(record.params["results"])
     carries, xs, shared = loop.parts(range(len(operands)))
@@ -135,15 +149,18 @@ def _backward(record: Node, operands: Sequence[Value], known: dict[int, Value]) 
             return [results[i][None] for i in (*carried, *stacked)]
 
         seeds = [g[None] for g in (*state[: len(carried)], *slices[len(saved) :])]
-        found = Recording(again, [given[i] for i in varied]).pull(seeds, last=True)
+        run = Recording(again, [given[i] for i in varied])
+        found = run.uses(seeds) if counting else run.pull(seeds, last=True)
         for i in range(len(carried), len(state)):
             found[i] = found[i] + state[i]
         return found
 
-    def zeros(i: int) -> Tensor:
-        return as_tensor(np.zeros(operands[i].shape, operands[i].dtype))
+    def zeros(i: int, terms: int = 1) -> Tensor:
+        x = operands[i]
+        return as_tensor(np.zeros(x.shape, float if needs_doubles(x.dtype, terms) else x.dtype))
 
-    starts = [*(known[i] if i in known else zeros(i) for i in carried), *map(zeros, summed)]
+    starts = [as_tensor(known[i]) if i in known else zeros(i) for i in carried]
+    starts += [zeros(i, loop.length) for i in summed]
     backward = Scan(
         step, starts, [*saved, *(known[i] for i in stacked)], loop.length, not loop.reverse, pure=True
     )
@@ -158,7 +175,8 @@ loop_op = Op("scan", _only_compiled, EachInput(_share), kind="opaque", selects=T
 result_op = Op(
     "scan_result",
     _only_compiled,
-    [lambda xp, g, out, loop, index: _Gradients({index: g})],
+    [lambda xp, g, out, loop, index, counting=False: _Gradients({index: g})],
     kind="opaque",
+    selects=True,
     keeps_zeros=True,
 )

@@ -18,6 +18,7 @@ from tinygrad_mlp.autograd.core.errors import ShapeError, TapeError
 from tinygrad_mlp.autograd.core.runner import Stacked, mode, switched
 from tinygrad_mlp.autograd.core.tape import Node, pull, tick
 from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
+from tinygrad_mlp.autograd.ops.usage import uses_of
 from tinygrad_mlp.autograd.records import ancestors
 
 Function = Callable[..., Any]
@@ -107,7 +108,7 @@ class Recording:
 
     def pull(self, cotangents: Sequence[Any], last: bool = False) -> list[Any]:
         """Gradients at the point, given one for each output (None for zero)."""
-        record = mode.recording and (self.nested or any(map(_is_recorded, cotangents)))
+        record = mode.recording and (self.nested or any(map(is_recorded, cotangents)))
         runner = mode.runner
         xp = TENSORS if record else runner.xp
         seeds: dict[Any, Any] = {}
@@ -127,6 +128,15 @@ class Recording:
         return [
             result_of(grads[n] if n in grads else np.zeros(n.shape, n.dtype), record) for n in self.inputs
         ]
+
+    def uses(self, used: Sequence[Any]) -> list[Any]:
+        """Like `pull`, for which entries are used at all: 1 where they are, and 0 where they are left out."""
+        starts: dict[Any, Any] = {}
+        for x, marks in zip(self.outputs, used, strict=True):
+            if x._node in self.active:
+                starts[x._node] = starts.get(x._node, 0) + marks
+        found = uses_of(confined(functools.partial(pull, TENSORS), self.active), starts, self.active)
+        return [(as_tensor(found.get(n, np.zeros(n.shape))) != 0).astype(n.dtype) for n in self.inputs]
 
     def gradient(self) -> Any:
         """The gradient of a scalar result, in the structure of the point. It uses the recording up."""
@@ -196,7 +206,7 @@ def _argument(x: Any) -> Tensor:
     return _floats(x)[()] if isinstance(x, _NUMBERS) else _floats(x)
 
 
-def _is_recorded(x: Any) -> bool:
+def is_recorded(x: Any) -> bool:
     return isinstance(x, Tensor) and x.requires_grad
 
 
@@ -233,5 +243,5 @@ def result_of(x: Any, recorded: bool) -> Any:
 
 def results_of(values: Sequence[Any]) -> list[Any]:
     """Tensors if any of them is recorded, and else arrays."""
-    recorded = mode.recording and any(map(_is_recorded, values))
+    recorded = mode.recording and any(map(is_recorded, values))
     return [result_of(as_tensor(x) if recorded else x, recorded) for x in values]

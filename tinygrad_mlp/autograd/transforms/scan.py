@@ -11,7 +11,9 @@ from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.convert import as_array
 from tinygrad_mlp.autograd.core.errors import ShapeError
 from tinygrad_mlp.autograd.core.runner import mode
-from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
+from tinygrad_mlp.autograd.ops.links import logs_of
+from tinygrad_mlp.autograd.ops.odds import Crossing
 from tinygrad_mlp.autograd.transforms.loops import Scan, is_number
 from tinygrad_mlp.autograd.transforms.recording import results_of
 
@@ -28,21 +30,22 @@ def scan(
     (array(6.), array([0., 1., 3.]))
     """
     (leaves, carried), (sequences, sliced) = tree.flatten_present(init), tree.flatten_present(xs)
-    starts, sequences = [x if is_number(x) else _array(x) for x in leaves], list(map(_array, sequences))
-    stacked = None
+    starts, sequences = [x if is_number(x) else _carry(x) for x in leaves], list(map(_array, sequences))
+    stacked, entering, leaving = None, Crossing(), Crossing()
 
     def step(carries: list[Any], slices: list[Any]) -> list[Any]:
         nonlocal stacked
-        result = f(tree.unflatten(carried, carries), tree.unflatten(sliced, slices))
+        result = f(tree.unflatten(carried, carries), tree.unflatten(sliced, entering.unpack(slices)))
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError("The function given to scan must return a pair: (carry, y). y may be None.")
         (following, structure), (ys, stacked) = map(tree.flatten_present, result)
         if structure != carried:
             following = _matched(carried, result[0])
-        return [*map(_like, carries, following), *map(_array, ys)]
+        return [*map(_like, carries, following), *leaving.pack(list(map(_array, ys)))]
 
-    results = results_of(mode.runner.scan(Scan(step, starts, sequences, _length(sequences, length), reverse)))
-    return tree.unflatten(carried, results[: len(starts)]), tree.unflatten(stacked, results[len(starts) :])
+    job = Scan(step, starts, entering.pack(sequences), _length(sequences, length), reverse)
+    results, count = results_of(mode.runner.scan(job)), len(starts)
+    return tree.unflatten(carried, results[:count]), tree.unflatten(stacked, leaving.unpack(results[count:]))
 
 
 def _matched(structure: tree.Structure, carry: Any) -> list[Any]:
@@ -63,9 +66,14 @@ def _array(x: Any) -> Any:
     return as_array(x)
 
 
+def _carry(x: Any) -> Any:
+    """A compiled loop carries values alone, so a probability forgets its scores in an eager one too."""
+    return wrap(x._read(), x._node) if isinstance(x, Tensor) and logs_of(x) else _array(x)
+
+
 def _like(old: Any, new: Any) -> Any:
     """The next value of a carry, provided that it fits the last."""
-    new = _array(new).astype(old.dtype) if is_number(new) and not is_number(old) else _array(new)
+    new = _array(new).astype(old.dtype) if is_number(new) and not is_number(old) else _carry(new)
     if new.shape != np.shape(old) or not (is_number(old) or new.dtype == old.dtype):
         raise ShapeError(
             f"In scan, a carry of shape {np.shape(old)} and dtype {_array(old).dtype} came back with shape "
