@@ -387,3 +387,16 @@ def test_a_step_that_cannot_be_compiled_is_refused(f, words):
 def test_mistakes_are_named(args, error, words):
     with pytest.raises(error, match=words):
         tm.scan(*args)
+
+
+def test_an_inner_loop_with_a_result_that_the_members_share(way):
+    def inner(h, x, w):
+        return tm.scan(lambda c, _: ((c[0] * x, c[1] * w), None), (h, w), length=2)[0]
+
+    def f(w):
+        each = tm.vmap(lambda xs: tm.scan(lambda h, x: inner(h, x, w), H, xs)[1])(XS.reshape(2, 3, 3))
+        return each.sum(), each
+
+    slope, each = way(tm.grad(f, has_aux=True))(H)
+    assert_close(each, np.broadcast_to(H**3, (2, 3, 3)))
+    assert_close(slope, 6 * 3 * H**2)

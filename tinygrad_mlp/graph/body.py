@@ -41,7 +41,8 @@ class Body(Loop):
                 flags = [x in reached for x in var.args]
                 if var.op is loop_op:
                     inner[var] = var.params["loop"].affected(flags)
-                elif inner[var.args[0]][var.params["index"]] if var.op is result_op else any(flags):
+                # A loop has one record, which ties all of its float results to all of its operands.
+                if inner[var.args[0]][var.params["index"]] if _is_untied(var) else any(flags):
                     reached.add(var)
             found = [x in reached for x in self.results]
             carries = set(compress(self.inputs, found[: self.carry_count]))
@@ -56,3 +57,7 @@ class Body(Loop):
             yield [repr(x) for x in var.params.values() if isinstance(x, int | float | tuple)]
             if var.op is loop_op:
                 yield from var.params["loop"].outline()
+
+
+def _is_untied(var: Var) -> bool:
+    return var.op is result_op and var.dtype.kind != "f"

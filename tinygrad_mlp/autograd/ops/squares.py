@@ -43,8 +43,11 @@ def raised(a: Any, b: Any) -> Tensor:
 
 def to_the(a: Any, b: Any) -> Tensor:
     """`a ** b`, which NumPy hands to `square` if it can. Only for a mask does that show: it gives int8."""
-    is_mask_squared = type(b) is int and b == 2 and a.dtype.kind == "b" and a.ndim
-    return apply(square, a) if is_mask_squared else raised(a, b)
+    if type(b) is not int or b != 2:
+        return raised(a, b)
+    if a._node is None and a.dtype.kind == "b" and a.ndim:
+        return apply(square, a)
+    return _without_corner(apply(power, a, b), a)
 
 
 def times(a: Any, b: Any) -> Tensor:
