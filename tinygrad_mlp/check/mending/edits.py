@@ -1,0 +1,44 @@
+"""The kinds of edit, in the rounds in which they are proposed.
+
+To add one, write a function from a `Hole` to its `Change`s in `repairs` or `additions`, and list it here.
+"""
+
+from collections.abc import Callable
+
+from tinygrad_mlp.check.mending import additions, repairs
+from tinygrad_mlp.check.mending.holes import Changes, Hole
+
+Family = Callable[[Hole], Changes]
+
+# Each with the least cost that its edits have.
+ROUNDS: list[tuple[float, list[Family]]] = [
+    (
+        0.0,
+        [
+            repairs.other_variable,
+            repairs.other_index,
+            repairs.other_constant,
+            repairs.other_switch,
+            repairs.other_slice,
+            repairs.other_operator,
+            repairs.part_removed,
+            repairs.other_transpose,
+            repairs.other_call,
+            repairs.other_reduction,
+            additions.missing_scale,
+        ],
+    ),
+    (
+        1.6,
+        [
+            additions.missing_scales,
+            additions.missing_factor,
+            additions.missing_matrix,
+            additions.missing_term,
+            additions.missing_call,
+            additions.other_slope,
+            additions.softmax_rule,
+        ],
+    ),
+    (2.8, [additions.missing_product]),
+]
