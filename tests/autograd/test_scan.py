@@ -400,3 +400,10 @@ def test_an_inner_loop_with_a_result_that_the_members_share(way):
     slope, each = way(tm.grad(f, has_aux=True))(H)
     assert_close(each, np.broadcast_to(H**3, (2, 3, 3)))
     assert_close(slope, 6 * 3 * H**2)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_eager_step_may_give_a_probability_only_sometimes(sign):
+    z = tm.Tensor(sign * np.array([1.0, -1]), True)
+    ys = tm.scan(lambda _, x: (None, tm.sigmoid(x) if x > 0 else x * x / 2), None, z)[1]
+    assert_close(np.log(ys).sum(), np.log(0.5 / (1 + np.exp(-1))))

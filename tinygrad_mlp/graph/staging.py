@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.array.anomaly import show_mode
 from tinygrad_mlp.autograd.array.backward import TENSORS
 from tinygrad_mlp.autograd.array.eager import EAGER
 from tinygrad_mlp.autograd.convert import as_tensor, same_bytes
@@ -223,7 +222,7 @@ class _Step(Owning, Staging):
     def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], parents: Parents) -> Any:
         if self._is_invariant(values) and op.kind != "opaque":
             return self.inner.run(op, values, params, parents)
-        show_mode(self.inner)
+        self.show_mode()
         out = self.evaluate(EAGER, op, values, params, parents)
         return self.bind(out, self.note(op, list(map(self.operand, values, parents)), params, out))
 

@@ -11,7 +11,6 @@ from tinygrad_mlp.autograd.core.op import Op, Rules, Value
 from tinygrad_mlp.autograd.core.runner import Stacked
 from tinygrad_mlp.autograd.core.tape import Node, Parents, Pull, Shares, Walk
 from tinygrad_mlp.autograd.errors import AnomalyError, user_line
-from tinygrad_mlp.autograd.ops.arithmetic import copy_op
 
 _OVERFLOW = "Scale the inputs down, lower the learning rate, or use float64."
 
@@ -41,16 +40,10 @@ def detect_anomaly() -> Iterator[None]:
         yield
 
 
-def show_mode(runner: Any) -> None:
-    """Run an op that does nothing. A trace sees how errors are being handled only when an op reaches it."""
-    runner.run(copy_op, [np.zeros(())], {}, [None])
-
-
 class Anomalies(Stacked):
     """The runner that looks at every result and every share of a gradient."""
 
     def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], parents: Parents) -> Any:
-        show_mode(self.inner)
         with np.errstate(all="ignore"):
             out = self.inner.run(op, values, params, parents)
         for result, *inputs in self.inner.suspects([out, *values]):

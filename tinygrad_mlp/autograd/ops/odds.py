@@ -42,13 +42,16 @@ class Crossing:
 
     def __init__(self) -> None:
         self._subtracted: dict[int, bool] = {}  # by the position of each probability
+        self._settled = False
 
     def pack(self, values: Sequence[Any], among: Sequence[bool] | None = None) -> list[Any]:
-        """`values`, and then both logarithms of each probability."""
-        found = {i: odds for i, x in enumerate(values) if (not among or among[i]) and (odds := odds_of(x))}
-        self._subtracted = {i: odds.subtracted for i, odds in found.items()}
-        with np.errstate(all="ignore"):
-            return [*values, *(way() for odds in found.values() for way in (odds.logs, odds.against))]
+        """`values`, and then both logarithms of each that was a probability at the first call."""
+        if not self._settled:
+            found = {i: odds_of(x) for i, x in enumerate(values) if not among or among[i]}
+            self._subtracted, self._settled = {i: odds.subtracted for i, odds in found.items() if odds}, True
+        if not self._subtracted:
+            return list(values)
+        return [*values, *(logs for i in self._subtracted for logs in _both_logs(values[i]))]
 
     def extended(self, settings: Sequence[Any]) -> list[Any]:
         """A setting for each packed value, from one for each of the given."""
@@ -62,6 +65,12 @@ class Crossing:
                 values[i] = p = wrap(values[i]._read(), values[i]._node)
                 p._link = Odds(logs.copy, against.copy, self._subtracted[i])
         return values
+
+
+@np.errstate(all="ignore")
+def _both_logs(p: Any) -> tuple[Any, Any]:
+    odds = odds_of(p)
+    return (odds.logs(), odds.against()) if odds else (np.log(p), np.log1p(-p))
 
 
 def _with_odds(result: Tensor, op: Op, x: Tensor, *indices: Tensor, **params: Any) -> Tensor:

@@ -21,7 +21,7 @@ from tinygrad_mlp.autograd.ops.batching import BY_KIND, Batch, looped
 from tinygrad_mlp.autograd.ops.odds import Crossing
 from tinygrad_mlp.autograd.transforms.loops import Loop, Scan
 from tinygrad_mlp.autograd.transforms.owning import Owning
-from tinygrad_mlp.autograd.transforms.recording import fresh_record, results_of
+from tinygrad_mlp.autograd.transforms.recording import fresh_record, is_recorded, results_of
 from tinygrad_mlp.autograd.transforms.wrapping import transform
 
 
@@ -117,6 +117,7 @@ class Batching(Owning):
         return self.inner.member() * self.size + wrap(numbers)
 
     def suspects(self, values: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        self.show_mode()
         wholes = list(map(self.find, values))
         given = [x if whole is None else whole._value for x, whole in zip(values, wholes, strict=True)]
         for found in self.inner.suspects(given):
@@ -190,7 +191,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             nonlocal shape
             args, kwargs = tree.unflatten(structure, entering.unpack(members))
             results, shape = tree.flatten_present(f(*args, **kwargs))
-            return leaving.pack(results)
+            return leaving.pack(results, list(map(is_recorded, results)))  # the others end as arrays
 
         operands = entering.pack(operands, each)
         batch, wholes = over_members(flat, operands, entering.extended(each), sizes.pop())

@@ -4,6 +4,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import numpy as np
+
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.array.backward import TENSORS
 from tinygrad_mlp.autograd.array.eager import EAGER
@@ -34,6 +36,10 @@ class Owning(Stacked):
 
     def refuse(self, what: str, advice: str) -> NoReturn:
         raise TraceError(f"Inside {self.transform}, {what}.\n  {user_line()}\n{advice}")
+
+    def show_mode(self) -> None:
+        """Run an op that does nothing: a trace sees how errors are handled only when an op reaches it."""
+        self.inner.run(ops.copy_op, [np.zeros(())], {}, [None])
 
     def outlived(self, matters: Callable[[Tensor], bool]) -> list[Tensor]:
         """Take back the writes to Tensors that are still there after the function, and give those Tensors."""
