@@ -16,6 +16,7 @@ Shape = tuple[int, ...]
 # NumPy reduces a matrix row by row, at a fixed cost a row, which BLAS does not have. But BLAS adds in
 # sequence, which loses digits on a long axis.
 _LONGEST_SUM = 1024
+_PAIRED = 4096  # older NumPy adds in pairs within blocks of at least this, and the blocks in sequence
 _BLAS = {np.dtype(np.float32), np.dtype(np.float64)}
 _SHORT_ROW = 16
 _MODERATE = 40.0  # exp(-2 · 40) / _LONGEST_SUM is still a normal float32
@@ -55,7 +56,8 @@ def plain_total(x: Any, axis: Shape, keepdims: Any) -> Any:
             if last not in axis:
                 break
             in_sequence.remove(last)
-        if needs_doubles(x.dtype, math.prod(x.shape[i] for i in in_sequence)):
+        blocks = math.prod(x.shape[i] for i in axis) // _PAIRED
+        if needs_doubles(x.dtype, max(blocks, math.prod(x.shape[i] for i in in_sequence))):
             return np.add.reduce(x, axis, np.float64, keepdims=keepdims).astype(x.dtype)
     return np.add.reduce(x, axis=axis, keepdims=keepdims)
 

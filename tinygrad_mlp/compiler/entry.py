@@ -26,7 +26,7 @@ MISS = object()  # the call is not one that this entry was made for
 UNCOMPILED = object()  # the call must run eagerly
 
 
-def _own(tensors: tuple[Tensor, ...], arguments: tuple[Any, ...]) -> bool:
+def make_own(tensors: tuple[Tensor, ...], arguments: tuple[Any, ...]) -> bool:
     """Give each Tensor an array that compiled code may write to. False if an argument shares one."""
     for x in tensors:
         if x._link is writes.OPEN:
@@ -220,7 +220,7 @@ class Entry:
         if self._tensors:
             owned = " and ".join(f"{name(x)}._link is {name(writes.OWNED)}" for x in self._tensors)
             lines.append(
-                f"if not ({owned}) and not {name(_own)}({tensors}, {given}): return {name(UNCOMPILED)}"
+                f"if not ({owned}) and not {name(make_own)}({tensors}, {given}): return {name(UNCOMPILED)}"
             )
         # A failed check has changed nothing yet, so the eager run raises the error as it always would.
         running = f"if {name(run)}({as_tuple(self._arrays)}, repeats): return {name(UNCOMPILED)}"

@@ -13,11 +13,11 @@ from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.array.eager import EAGER
 from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.compiler.backend import Run, compile_routine
-from tinygrad_mlp.compiler.entry import _own
+from tinygrad_mlp.compiler.entry import make_own
 from tinygrad_mlp.compiler.outline import Outline, outline_of
 from tinygrad_mlp.compiler.passes.rewrites import Rewrites
 from tinygrad_mlp.compiler.routine import Routine
-from tinygrad_mlp.compiler.turns import take_turn
+from tinygrad_mlp.compiler.turns import take_turn, without_forks
 from tinygrad_mlp.graph.program import Output, Program, Var, variable
 from tinygrad_mlp.graph.trace import is_input, trace
 
@@ -58,7 +58,7 @@ def shelf_for(
     """
     key = key, outline.key, native
 
-    def stocked(_: object) -> Shelf | None:
+    def stocked() -> Shelf | None:
         shelf = _shelves.get(key) or Shelf()
         if not shelf.idle:
             program = Rewrites(native).program(trace(f, args))
@@ -72,7 +72,9 @@ def shelf_for(
             _keep(key, shelf)
         return shelf
 
-    return shelf if (shelf := _shelves.get(key)) and shelf.idle else take_turn(stocked)
+    if (shelf := _shelves.get(key)) and shelf.idle:
+        return shelf
+    return take_turn(lambda _: without_forks(stocked, native))
 
 
 def _routine(program: Program, outline: Outline) -> Routine:
@@ -123,5 +125,5 @@ class SharedStep:
             if not self.is_built_in():  # tracing may have set something up, which makes a new outline
                 return
             outline = self._outline
-        if _own(outline.tensors, inputs):
+        if make_own(outline.tensors, inputs):
             shelf.run(inputs + outline.values(self._f), n)

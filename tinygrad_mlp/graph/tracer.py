@@ -66,9 +66,14 @@ class Tracer(Stacked):
         return var
 
     def run(self, op: Op, values: Sequence[Any], params: Mapping[str, Any], parents: Parents) -> Any:
-        real = [x if type(x) is not np.ndarray or is_array(x) else x[()] for x in values]
-        out = self.inner.run(op, real, params, parents)
+        out = self.evaluate(self.inner, op, values, params, parents)
         return self.bind(out, self.note(op, [self.var(value) for value in values], params, out))
+
+    def evaluate(
+        self, runner: Any, op: Op, values: Sequence[Any], params: Mapping[str, Any], parents: Parents
+    ) -> Any:
+        real = [x if type(x) is not np.ndarray or is_array(x) else x[()] for x in values]
+        return runner.run(op, real, params, parents)
 
     def plain(self, value: Any, copy: bool = False) -> Any:
         if type(value) in (int, float) and not copy and self.find(value) is None:

@@ -52,12 +52,12 @@ def _batched(batch: Batch, ndim: int, key: Key, given: Sequence[Tensor]) -> _Bat
         arrays += [(index, mapped) for index in found]
     depth = max(x.ndim - mapped for x, mapped in arrays)
     members = np.arange(batch.size).reshape(-1, *[1] * depth)
-    start = 1 + _place_of_arrays(parts, ndim)
+    start = 1 + place_of_arrays(parts, ndim)
     indices = [padded(x, depth) if mapped else x for x, mapped in arrays]
     return _Batched((ARRAY, *parts), [members, *indices], range(start, start + depth))
 
 
-def _place_of_arrays(parts: Sequence[Any], ndim: int) -> int:
+def place_of_arrays(parts: Sequence[Any], ndim: int) -> int:
     """NumPy puts their axes where they stood if they, and any integers, are neighbours; else first."""
     picking = [i for i, part in enumerate(parts) if part is ARRAY or type(part) is int]
     if picking[-1] - picking[0] >= len(picking):

@@ -13,7 +13,7 @@ from tinygrad_mlp.autograd.ops.shapes import moveaxis
 
 
 def _product(x: Any, entries: Any, rows: Any, columns: Any, height: int) -> Any:
-    return require("scipy.sparse", "sklearn").coo_matrix((entries, (rows, columns)), (height, len(x))) @ x
+    return require("scipy.sparse", "scipy").coo_matrix((entries, (rows, columns)), (height, len(x))) @ x
 
 
 def _transposed(

@@ -23,7 +23,7 @@ _PROBABILITIES = (0.1, 0.9)
 
 @functools.cache
 def _scipy() -> Any:
-    return require("scipy.special", "sklearn")
+    return require("scipy.special", "scipy")
 
 
 def _special(name: str, *rules: Rule, domain: tuple[float, float] = REALS) -> Op:

@@ -36,9 +36,18 @@ def _without_corner(result: Tensor, base: Tensor) -> Tensor:
 
 
 def raised(a: Any, b: Any) -> Tensor:
-    """`a ** b`."""
+    """`np.power`."""
     result = apply(power, a, b)
     return _without_corner(result, a) if type(b) in _NUMBERS and b == 2 else result
+
+
+def to_the(a: Any, b: Any) -> Tensor:
+    """`a ** b`, which NumPy hands to `square` if it can. Only for a mask does that show: it gives int8."""
+    if type(b) is not int or b != 2:
+        return raised(a, b)
+    if a._node is None and a.dtype.kind == "b" and a.ndim:
+        return apply(square, a)
+    return _without_corner(apply(power, a, b), a)
 
 
 def times(a: Any, b: Any) -> Tensor:

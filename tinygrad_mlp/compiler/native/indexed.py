@@ -5,8 +5,7 @@ import math
 import numpy as np
 
 from tinygrad_mlp.autograd import ops
-from tinygrad_mlp.autograd.ops.keys import Key
-from tinygrad_mlp.autograd.ops.keys import _place_of_arrays as place_of_arrays
+from tinygrad_mlp.autograd.ops.keys import Key, place_of_arrays
 from tinygrad_mlp.compiler.native.body import Kernel
 from tinygrad_mlp.compiler.native.ir import F32, I64
 from tinygrad_mlp.compiler.native.loops import Addresses, Axis, Nest, axes_of, merged

@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,8 +19,15 @@ from tinygrad_mlp.compiler.native.ir import Function
 KEPT_BYTES = 32 << 20
 _ENGINE_BYTES = 128 << 10  # beside its code, an engine takes less than this
 _lock = threading.Lock()
+
+
+def _after_fork() -> None:
+    with suppress(RuntimeError):  # the fork began before this module was loaded
+        _lock.release()
+
+
 if hasattr(os, "register_at_fork"):  # a child would find LLVM half way through another thread's work
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_after_fork, after_in_child=_after_fork)
 
 
 @dataclass(frozen=True)
