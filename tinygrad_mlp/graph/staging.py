@@ -19,7 +19,6 @@ from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.autograd.core.tape import Node, Parents
 from tinygrad_mlp.autograd.core.tensor import Tensor, wrap
 from tinygrad_mlp.autograd.errors import TraceError, user_line
-from tinygrad_mlp.autograd.ops.links import is_array
 from tinygrad_mlp.autograd.transforms.loops import Scan, is_number, loop_op, result_op
 from tinygrad_mlp.autograd.transforms.owning import Owning
 from tinygrad_mlp.autograd.transforms.recording import fresh_record, is_recorded
@@ -60,16 +59,15 @@ class Staging(Tracer):
         self, runner: Any, op: Op, values: Sequence[Any], params: Mapping[str, Any], parents: Parents
     ) -> Any:
         """Have `runner` run the op. Of a guess only the shape counts, so it must neither warn nor fail."""
-        real = [x if type(x) is not np.ndarray or is_array(x) else x[()] for x in values]
         if not self.guessed:
-            return runner.run(op, real, params, parents)
+            return super().evaluate(runner, op, values, params, parents)
         with np.errstate(all="ignore"):
             try:
-                return runner.run(op, real, params, parents)
+                return super().evaluate(runner, op, values, params, parents)
             except Exception:  # if the true values fail too, the compiled call finds that out
                 with suppress(Exception):
                     others = [x if is_number(x) or self.is_fixed(x) else _harmless(op, x) for x in values]
-                    return runner.run(op, others, params, parents)
+                    return super().evaluate(runner, op, others, params, parents)
                 raise
 
     def is_fixed(self, value: Any) -> bool:
