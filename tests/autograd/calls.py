@@ -11,7 +11,9 @@ from hypothesis.extra import numpy as hnp
 
 import tinygrad_mlp as tm
 from tinygrad_mlp.autograd import tree
+from tinygrad_mlp.autograd.array.eager import EAGER
 from tinygrad_mlp.autograd.core.op import REALS
+from tinygrad_mlp.autograd.core.runner import mode
 from tinygrad_mlp.testing import strategies
 
 
@@ -82,7 +84,8 @@ class Call:
         """The call as a function from one vector to one vector, of Tensors or of arrays."""
         pieces = np.split(vector, np.cumsum([x.size for x in self.inputs])[:-1])
         inputs = [piece.reshape(x.shape).copy() for piece, x in zip(pieces, self.inputs, strict=True)]
-        return joined(self.on(inputs) if hasattr(vector, "detach") else self.expected(inputs)) * 1.0
+        is_ours = isinstance(vector, tm.Tensor) or mode.runner is not EAGER  # a stand-in passes for an array
+        return joined(self.on(inputs) if is_ours else self.expected(inputs)) * 1.0
 
 
 def call(function, *args, **kwargs):
