@@ -67,7 +67,7 @@ class Staging(Tracer):
             except Exception:  # if the true values fail too, the compiled call finds that out
                 with suppress(Exception):
                     others = [x if is_number(x) or self.is_fixed(x) else _harmless(op, x) for x in values]
-                    return runner.run(op, others, params, parents)
+                    return super().evaluate(runner, op, others, params, parents)
                 raise
 
     def is_fixed(self, value: Any) -> bool:
