@@ -181,3 +181,84 @@ def test_copies_write_no_files_and_code_that_starts_programs_is_not_edited(writt
     outside = ("    return dW1", "    import os\n    where = os.getcwd()\n    return dW1")
     report = tm.compare(*written(NO_MASK, outside), *ARGS)
     assert report.fix is None and "No edits were tried, since line 16" in str(report)
+
+
+LOGISTIC = """\
+import numpy as np
+
+def tanh_backward(dout, out):
+    return dout * (1 - out**2)
+
+def loss(W1, W2, X, y):
+    p = 1 / (1 + np.exp(-np.tanh(X @ W1) @ W2))
+    return -np.sum(y * np.log(p) + (1 - y) * np.log(1 - p))
+
+def hand(W1, W2, X, y):
+    h = np.tanh(X @ W1)
+    p = 1 / (1 + np.exp(-h @ W2))
+    dp = -(y / p - (1 - y) / (1 - p))
+    dz = dp * p * (1 - p)
+    dh = dz @ W2.T
+    return X.T @ tanh_backward(dh, h), h.T @ dz
+"""
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "kind"),
+    [("y / p - (", "y / p + (", "sign"), ("tanh_backward(dh,", "tanh_backward(p,", "wrong-operand")],
+)
+def test_what_only_stands_near_a_slope_is_not_blamed_on_the_activation(written, right, wrong, kind):
+    report = tm.compare(*written((right, wrong), source=LOGISTIC), *ARGS)
+    assert (report.cause.kind, report.fix) == (kind, report.location.source.replace(wrong, right))
+
+
+def test_a_slope_that_has_lost_the_incoming_gradient(written):
+    report = tm.compare(*written(("dscores.dot(W2.T) * (hidden > 0)", "hidden > 0")), *ARGS)
+    assert report.cause.kind == "missing-path" and "dscores @ W2.T" in report.fix
+
+
+IMAGES = """\
+import numpy as np
+
+def loss(x, b, weights, pad):
+    padded = np.pad(x, ((0, 0), (pad, pad), (pad, pad), (0, 0)))
+    return np.sum((padded + b).transpose(0, 3, 1, 2) * weights)
+
+def hand(x, b, weights, pad):
+    rows, columns = x.shape[1:3]
+    dpadded = weights.transpose(0, 2, 3, 1)
+    db = dpadded.sum(axis=(0, 1, 2))
+    dx = dpadded[:, pad:pad + rows, pad:pad + columns]
+    return dx, db
+"""
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("pad:pad + rows, pad:pad + columns", ":rows, :columns"),
+        ("sum(axis=(0, 1, 2))", "sum()"),
+        ("weights.transpose(0, 2, 3, 1)", "weights.transpose(0, 3, 1, 2)"),
+        ("weights.transpose(0, 2, 3, 1)", "weights"),
+    ],
+)
+def test_mistakes_with_many_axes(written, right, wrong):
+    args = [np.random.default_rng(0).normal(size=shape) for shape in [(2, 3, 3, 5), (5,), (2, 5, 5, 5)]]
+    report = tm.compare(*written((right, wrong), source=IMAGES), *args, 1)
+    assert report.fix == report.location.source.replace(wrong, right)
+
+
+def test_a_return_that_is_indented_into_the_loop(written):
+    source = (
+        "import numpy as np\n"
+        "def loss(w, X):\n"
+        "    return np.sum(np.sin(X @ w))\n"
+        "def hand(w, X):\n"
+        "    dw = np.zeros_like(w)\n"
+        "    for x in X:\n"
+        "        dw += np.cos(x @ w) * x\n"
+        "        return dw\n"
+    )
+    report = tm.compare(*written(source=source), np.ones(3), ARGS[2])
+    assert report.mistakes[0].difference() == ["  8 -        return dw", "  8 +    return dw"]
+    assert "inside the loop at line 6" in report.cause.text

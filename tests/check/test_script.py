@@ -89,3 +89,19 @@ def test_a_loop_in_another_module_is_found_and_nothing_is_written(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=60)
     assert done.returncode == 1 and "net.py, line 10" in done.stdout, done
     assert sorted(path.name for path in tmp_path.iterdir()) == ["net.py", "train.py"]
+
+
+def test_a_batch_taken_one_example_at_a_time_has_the_total_for_its_loss(run):
+    source = START + (
+        "while True:\n"
+        "    total_loss, dW = 0, np.zeros_like(W)\n"
+        "    for x, target in zip(X, y):\n"
+        "        loss = np.sum((x @ W - target) ** 2)\n"
+        "        total_loss += loss\n"
+        "        dW += 2 * np.outer(x, x @ W - target)\n"
+        "    W -= 0.01 * dW\n"
+    )
+    status, text = run(source, "--lr", "0.01")
+    assert status == 0 and "`total_loss` as the loss" in text
+    status, text = run(source.replace("dW +=", "dW ="), "--json")
+    assert status == 1 and json.loads(text)["fix"].startswith("dW +=")

@@ -283,3 +283,29 @@ def test_a_call_that_saves_for_the_backward_pass_is_not_taken_for_output():
 
     layer = Square()
     assert tm.compare_layer(layer.forward, layer.backward, b0)
+
+
+def test_the_loss_and_the_gradient_in_a_list():
+    def cost(w, size, decay):
+        return [decay * np.sum(w[:size] ** 2), 2 * decay * w * (np.arange(len(w)) < size)]
+
+    report = tm.compare(cost, cost, np.array([1.0, 2.0, 3.0]), 2, 0.5)
+    assert report and names(report) == ["dw"]
+
+
+def test_a_gradient_stored_under_its_parameters_name_with_an_underscore():
+    class Model:
+        def cost(self):
+            return np.sum(self.w**3)
+
+        def backward(self):
+            self.w_ = 3 * self.w**2
+
+        def remember(self):
+            self.w_ = self.w.copy()
+
+    model = Model()
+    model.w = np.array([0.5, 2.0])
+    assert tm.compare(model.cost, model.backward)
+    with pytest.raises(TypeError, match="pass a function that calls it"):
+        tm.compare(model.cost, model.remember)

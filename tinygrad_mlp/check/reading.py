@@ -145,6 +145,8 @@ class Reader:
             )
         updated, stored = self._updates(), self._stored()
         self._forget_leftovers(updated, stored)
+        if not (updated or stored) and (self.result is None or pair.is_layer):
+            stored = self._namesakes()
         if stepped := self._returned_updates():
             return [*self._of_an_update(stepped, stored), *self._as_returned(self._placements())]
         of_the_update = self._of_an_update(updated, stored) if updated else []
@@ -193,7 +195,8 @@ class Reader:
         if self.result is None or only_the_loss:
             raise TypeError(
                 f"hand returned {'only the loss' if only_the_loss else 'None'}, stored no gradient under a "
-                "name such as dW, and changed nothing that the loss reads. Is a return missing?"
+                "name such as dW, and changed nothing that the loss reads. Is a return missing? If the "
+                "gradients have other names, pass a function that calls it and returns them: {'dW': ...}."
             )
         return self.quantities.placements(self.result, self._names())
 
@@ -223,6 +226,17 @@ class Reader:
                 found.setdefault(names[0], Source(names[0], path))
         wrote = any(source.path in self.written for source in found.values())
         return [found[name] for name in parameters if name in found and wrote]
+
+    def _namesakes(self) -> list[Source]:
+        """What `hand` wrote beside a parameter under all but its name, as `w_` or `_w`, if it is no copy."""
+        return [
+            Source(name, path)
+            for name in self.quantities.parameters
+            for own in self.pair.paths(name)[:1]
+            for path in sorted(self.written - {own}, key=str)
+            if [str(key).strip("_") for key in path] == [str(key) for key in own]
+            and not np.array_equal(self.after[path][1], self.pair.start(name))
+        ]
 
     def _is_gradient(self, path: Path, name: str) -> bool:
         pairs = [beside(path, other) for other in self.pair.paths(name)]

@@ -91,9 +91,10 @@ class Mistake:
     def difference(self) -> list[str]:
         """The person's lines and the mended ones, with their numbers."""
         first, indent = self.location.line, " " * self.location.column
-        old, new = (
-            textwrap.dedent(indent + text).splitlines() for text in (self.location.source, self.fix or "")
-        )
+        # Both lose the same margin, as a fix may be to the indentation.
+        source = self.location.source.splitlines()
+        both = textwrap.dedent(f"{indent}{self.location.source}\n{indent}{self.fix or ''}").splitlines()
+        old, new = both[: len(source)], both[len(source) :]
         if self.fix is None:
             return [f"  {first + i}      {line}" for i, line in enumerate(old)]
         lines = []

@@ -129,7 +129,7 @@ class Quantities:
         self, whole: Part, variables: Mapping[int, str]
     ) -> list[tuple[Part, Path | None]]:
         """The result as it is, or without the loss that it also holds."""
-        items = whole.inside(variables) if isinstance(whole.value, tuple | dict) else []
+        items = whole.inside(variables)
         if isinstance(whole.value, tuple) and len(kept := _without_activations(items)) < len(items):
             items, whole = kept, _Gathered(tuple(kept))
         single = [

@@ -92,11 +92,10 @@ class Turn(Pair):
         ]
         last = {name: np.array(self.start(name)) for name in moved}
         changes: dict[Statement, list[tuple[str, Any, Any]]] = {}
-        self._ran: dict[Statement, None] = {}
+        self._ran: dict[Statement, int] = {}  # how often, in the order of their last runs
 
         def listener(statement: Statement, frame: FrameType) -> None:
-            self._ran.pop(statement, None)
-            self._ran[statement] = None
+            self._ran[statement] = self._ran.pop(statement, 0) + 1
             for name in moved:
                 if (path := self.changed_at(name, self.outcome, last)) and is_numeric(
                     now := as_numbers_at(self.outcome, path)
@@ -122,12 +121,16 @@ class Turn(Pair):
         units = {s.unit for s in self._ran}
         idle = [s.node for s in self._statements if s.unit in units and s not in self._ran]
         printed = [node for unit in units for node in unit.outputs]
+        repeated = [s.node for s, runs in self._ran.items() if runs > 1]
+        totals = [node for node in repeated if isinstance(node, ast.AugAssign)]
         for pattern in (_PLAINLY, LOSS, _ERROR):
             assigned = [(name, node) for node in ran[::-1] if (name := _loss_assigned(node, pattern))]
             # `total = loss + penalty` is the loss, however plain the name of its first term.
-            for name, _ in assigned:
-                wider = (_loss_assigned(node, LOSS) for node in ran[::-1] if _adds_to(node, name))
-                yield from [*filter(None, wider), name]
+            # So is `total += loss`, where `loss` is only that of one example of the batch.
+            for name, own in assigned:
+                wider = [node for node in ran[::-1] if _adds_to(node, name)]
+                wider += totals[::-1] if own in repeated and own not in totals else []
+                yield from [*filter(None, (_loss_assigned(node, LOSS) for node in wider)), name]
             for node in [*ran[::-1], *idle, *printed]:
                 yield from _losses_given(node, pattern)
 

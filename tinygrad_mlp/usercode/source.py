@@ -156,6 +156,7 @@ class Unit:
         self.statements: list[Statement] = []
         self.outputs: list[ast.stmt] = []  # the statements that its copies leave out
         self.unchecked_lines: set[int] = set()
+        self.after_loops: dict[ast.stmt, Statement] = {}  # free places, by the loops' last statements
         if isinstance(function, ast.Lambda):
             self._add_header(body[0], "value")
         else:
@@ -183,6 +184,8 @@ class Unit:
                 if getattr(node, "value", node) and not _is_comment(node):
                     self.statements.append(Statement(self, body, len(body) - 2, node))
                 continue
+            if isinstance(node, ast.For | ast.While) and not node.orelse:
+                self.after_loops[node.body[-1]] = Statement(self, body, len(body) - 1, body[-1])
             if type(node) in _HEADERS:
                 self._add_header(node, _HEADERS[type(node)])
             for part in [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]:

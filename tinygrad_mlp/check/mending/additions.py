@@ -231,9 +231,12 @@ def missing_product(h: Hole) -> Changes:
             f"{held(h.text)} + {product}", 3.2, "missing-path", f"`{{old}}` lacks the term `{product}`"
         )
         yield Change(product, 3, "wrong-operand")
-        if not h.value.ndim:
+        if not h.value.ndim or h.above is None:  # a slope that has lost the incoming gradient
             yield Change(
-                f"{h.as_factor} * {held(product)}", 2.9, "missing-path", f"`{{old}}` lacks `{product}`"
+                f"{h.as_factor} * {held(product)}",
+                2.9,
+                "missing-path",
+                f"`{{old}}` lacks the factor `{product}`",
             )
     alike = [name for name, x in h.fitting().items() if x.ndim][-12:]
     for a, b in itertools.combinations(alike, 2):

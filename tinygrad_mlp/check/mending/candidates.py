@@ -22,12 +22,12 @@ from tinygrad_mlp.check.mending.scope import Scope, numbers_of
 from tinygrad_mlp.check.mending.sites import Site, watched
 from tinygrad_mlp.check.mending.suspects import Suspect
 from tinygrad_mlp.check.updates import is_a_step
-from tinygrad_mlp.usercode.source import Clock, Statement, Stop
+from tinygrad_mlp.usercode.source import Clock, Program, Statement, Stop
 
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """`statement` with `text` in its place; or with `moved_to`, further down its block."""
+    """`statement` with `text` in its place; or with `moved_to`, further down its block or after its loop."""
 
     statement: Statement
     text: str
@@ -218,6 +218,16 @@ def _of_the_statement(site: Site) -> Iterator[Edit]:
         yield Edit(statement, "pass", 1.35, kind, f"the step `{text}` does not belong")
     if is_a_step(tree):
         yield from _moves(site, target)
+
+
+def early_returns(program: Program) -> Iterator[Edit]:
+    """A `return` that is indented into a loop."""
+    for statement in program.statements:
+        if isinstance(statement.node, ast.Return) and (
+            place := statement.unit.after_loops.get(statement.node)
+        ):
+            words = f"the `return` is inside the loop at line {place.line}, which so makes only one turn"
+            yield Edit(statement, program.text(statement), 0.5, "missing-path", words, moved_to=place)
 
 
 def _moves(site: Site, target: ast.expr) -> Iterator[Edit]:

@@ -130,14 +130,25 @@ class Hole:
             around = self.scope.numbers(self.site.source(self.site.target))
         return () if around is None else around.shape
 
+    @property
+    def takes_several_arrays(self) -> bool:
+        """Whether it calls an activation's function with more than the place of its slope."""
+        if not isinstance(self.node, ast.Call) or not ACTIVATION.search(callee(self.node)):
+            return False
+        values = [self.scope.numbers(self.site.source(x)) for x in self.node.args]
+        return sum(x is None or x.ndim > 0 for x in values) > 1
+
     @cached_property
     def in_a_slope(self) -> bool:
         """Whether it seems to be part of an activation's derivative."""
         node, unit = self.node, self.site.statement.unit
         if isinstance(node, ast.Compare) or (isinstance(node, ast.Call) and ACTIVATION.search(callee(node))):
             return True
+        if self.above is not None and self.above.takes_several_arrays:
+            return False  # in `relu_backward(dout, z)`, one of them is the incoming gradient
         if self.operator and self.operator not in _PRODUCTS and getattr(node.left, "value", None) == 1:
-            return True
+            # Slopes are factors. `(1 - y) / (1 - p)` comes from a loss.
+            return self.above is None or self.above.operator is not ast.Div
         if self.above is None:
             names = f"{unit.owner} {unit.name}"
             return bool(ACTIVATION.search(names)) and not re.search("cost|loss|mse|err", names, re.IGNORECASE)

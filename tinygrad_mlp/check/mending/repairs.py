@@ -12,6 +12,7 @@ from tinygrad_mlp.check.mending.scope import ACTIVATION
 from tinygrad_mlp.usercode.effects import callee
 
 _TESTS = {ast.Gt: ">", ast.GtE: ">=", ast.Lt: "<", ast.LtE: "<=", ast.Eq: "==", ast.NotEq: "!="}
+_ALL_BUT_ONE = [(0, 1), (0, 2), (0, 1, 2), (0, 2, 3)]  # the channels come last, or second
 _FAMILIES: dict[str, list[tuple[str, ...]]] = {
     "scale": [("sum", "mean")],
     "derivative": [
@@ -113,6 +114,22 @@ def other_slice(h: Hole) -> Changes:
             yield Change(h.text[: end.start()] + other + h.text[end.end() :], 1.1, "wrong-operand")
 
 
+def other_window(h: Hole) -> Changes:
+    """Slices that begin at 0 where they should begin further in, as after padding."""
+    index = getattr(h.node, "slice", None)
+    parts = getattr(index, "elts", [index])
+    windows = [x for x in parts if isinstance(x, ast.Slice) and x.upper and not x.step]
+    windows = [x for x in windows if x.lower is None or getattr(x.lower, "value", None) == 0]
+    offsets = [name for name, x in h.scope.scalars.items() if isinstance(x, int) and x > 0]
+    for offset in [*offsets, "1"] if windows else ():
+        new, first = h.text, h.site.span(h.node)[0]
+        for window in windows[::-1]:
+            start, end = (i - first for i in h.site.span(window))
+            new = f"{new[:start]}{offset}:{offset} + {h.part(window.upper)}{new[end:]}"
+        # Several offsets may be equal here, and the padding is the likeliest.
+        yield Change(new, 1.4 if "pad" in offset.lower() else 1.6, "wrong-operand")
+
+
 def _is_negated(node: Any) -> bool:
     return isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub)
 
@@ -145,13 +162,20 @@ def other_operator(h: Hole) -> Changes:
             flipped = {sign, own} == {"+", "-"}
             kind = "wrong-operand" if h.is_index else "sign" if flipped else "derivative"
             words = f"`{own}` was written where `{sign}` belongs, in `{{old}}`"
-            yield Change(spaced.join([left, sign, right]), 0.9 if flipped else 1.1, kind, words)
+            # The end of `start:start - n` can be right by chance, as it counts from the other side.
+            cost = 1.6 if sign == "-" and _ends_a_window(h) else 0.9 if flipped else 1.1
+            yield Change(spaced.join([left, sign, right]), cost, kind, words)
     if own in "-/@" and (own != "@" or h.may_reshape):
         kind = {"-": "sign", "/": "derivative", "@": "transpose"}[own]
-        yield Change(spaced.join([right, own, left]), 0.8, kind)
+        yield Change(spaced.join([right, own, left]), 1 if isinstance(node.left, ast.Constant) else 0.8, kind)
     if own == "*" and h.may_reshape and not h.is_index:
         for name in ("dot", "outer")[: 1 + h.joins_vectors]:
             yield Change(f"{h.scope.np}{name}({left}, {right})", 1.3, "derivative")
+
+
+def _ends_a_window(h: Hole) -> bool:
+    start = h.parent.lower if isinstance(h.parent, ast.Slice) else None
+    return start is not None and ast.dump(start) == ast.dump(h.node.left)
 
 
 def part_removed(h: Hole) -> Changes:
@@ -197,6 +221,22 @@ def other_transpose(h: Hole) -> Changes:
             yield Change(_with_factors(h, factors, x + s, y + t), 1.15, "transpose")
     if isinstance(h.node, ast.Call) and callee(h.node) == "reshape":
         yield Change(f"{h.part(operands_of(h.node)[0])}.T", 1.2, "transpose")
+
+
+def other_axis_order(h: Hole) -> Changes:
+    """A transpose of many axes that the code makes somewhere, undone here."""
+    if h.value is None or h.value.ndim < 3 or h.is_index:
+        return
+    is_one = isinstance(h.node, ast.Call) and callee(h.node) == "transpose"
+    arrays = [x for x in operands_of(h.node) if h.scope.numbers(h.site.source(x)) is not None]
+    array = h.part(arrays[0]) if is_one and arrays else held(h.text)
+    for order in h.scope.axis_orders:
+        if len(order) == h.value.ndim:
+            undone = tuple(map(order.index, range(len(order))))
+            cost = 1.1 if is_one else 1.2 if _is_reference(h.node) else 1.4
+            yield Change(
+                f"{array}.transpose{undone}", cost, "transpose", "`{old}` has its axes in the wrong order"
+            )
 
 
 def _matrix_factors(h: Hole) -> list[ast.expr] | None:
@@ -247,7 +287,7 @@ def other_reduction(h: Hole) -> Changes:
         is_method = is_method and isinstance(h.node.func, ast.Attribute)
         summed = [] if is_method else [h.site.source(x) for x in h.node.args[:1]]
         was = re.search(r"axis\s*=\s*(-?\d)", h.text[h.site.span(h.node.func)[1] - h.site.span(h.node)[0] :])
-        for option in [*options, "axis=(0, 1)", "axis=(0, 2, 3)", ""]:
+        for option in [*options, *(f"axis={axes}" for axes in _ALL_BUT_ONE), ""]:
             new = f"{h.site.source(h.node.func)}({', '.join(filter(None, [*summed, option]))})"
             same = was is not None and option.startswith(f"axis={int(was[1]) % 2}")
             yield Change(new, 0.95 if same else 1.05, "shape" if same else "axis")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.check.claims import Array
-from tinygrad_mlp.usercode.effects import only_computes
+from tinygrad_mlp.usercode.effects import callee, only_computes
 from tinygrad_mlp.usercode.source import Program, Unit
 from tinygrad_mlp.usercode.state import is_own, parts
 
@@ -142,6 +142,15 @@ class Scope:
         return [
             text for text, x in (self.scalars | {repr(x): x for x in written}).items() if 0.001 <= x <= 0.3
         ][:4]
+
+    @cached_property
+    def axis_orders(self) -> list[tuple[int, ...]]:
+        """Those that the code's transposes spell out."""
+        nodes = [node for statement in self.program.statements for node in ast.walk(statement.node)]
+        calls = [ast.unparse(x) for x in nodes if isinstance(x, ast.Call) and callee(x) == "transpose"]
+        written = [re.search(r"((\d, )+\d)[])]+$", text) for text in calls]
+        orders = [tuple(map(int, found[1].split(","))) for found in written if found]
+        return [order for order in dict.fromkeys(orders) if sorted(order) == list(range(len(order)))]
 
     @cached_property
     def functions(self) -> dict[str, list[inspect.Parameter]]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.diagnosis.factors import best_factor, simple_fraction
-from tinygrad_mlp.check.mending.candidates import Edit, candidates
+from tinygrad_mlp.check.mending.candidates import Edit, candidates, early_returns
 from tinygrad_mlp.check.mending.edits import ROUNDS
 from tinygrad_mlp.check.mending.habits import Habits
 from tinygrad_mlp.check.mending.judge import Judge, Marks
@@ -30,6 +30,7 @@ _DEAREST_OF_SEVERAL = 3.6  # or a chain of unlikely edits would write the formul
 _FOR_A_BETTER_ONE = 0.7  # seconds, once a fix is found
 
 Found = list[Edit] | None
+Feeds = frozenset[str] | None  # the gradients that an edit can change, if that is known
 
 
 def _cost(edits: list[Edit]) -> float:
@@ -60,6 +61,8 @@ class Search:
                 self._push(2, partial(self._consider, suspect, hands))
             elif self._seconds_left > 0:
                 self._consider(suspect, hands)
+        for edit in filter(self._may_follow, early_returns(self.program)):
+            self._push(edit.cost, partial(self._try, None, edit))
         while self._queue and self._queue[0][0] < self._bar and self._seconds_left > 0:
             found = heapq.heappop(self._queue)[2]()
             if found and _cost(found) < self._bar:
@@ -105,14 +108,14 @@ class Search:
             # A promising edit is tried early, and still has to be the likeliest of those that pass.
             turn = 0.3 + 0.4 * cost if edit.is_promising else cost
             if cost < (_DEAREST_OF_SEVERAL if self.earlier else _DEAREST) and self._may_follow(edit):
-                self._push(min(turn, cost), partial(self._try, suspect, replace(edit, cost=cost)))
+                self._push(min(turn, cost), partial(self._try, suspect.feeds, replace(edit, cost=cost)))
 
     def _may_follow(self, edit: Edit) -> bool:
         """A statement gets a second edit only if one of the two is slight."""
         same = [other for other in self.earlier if other.statement is edit.statement]
         return len(same) < 2 and all(min(other.cost, edit.cost) < 1.7 for other in same)
 
-    def _try(self, suspect: Suspect, edit: Edit) -> Found:
+    def _try(self, feeds: Feeds, edit: Edit) -> Found:
         judge = self.judge
         if edit.cost >= self._bar:
             return None
@@ -128,8 +131,8 @@ class Search:
         except SyntaxError:
             return None
         if claims and marks and not self._best:
-            self._fit_the_constant(suspect, edit, claims)
-            self._keep_in_mind(suspect, edit, marks)
+            self._fit_the_constant(feeds, edit, claims)
+            self._keep_in_mind(feeds, edit, marks)
         return None
 
     def _as_it_shows(self, edit: Edit, marks: Marks) -> Edit:
@@ -143,7 +146,7 @@ class Search:
             return replace(edit, kind="sign" if factors[0] < 0 else "scale")
         return edit
 
-    def _fit_the_constant(self, suspect: Suspect, edit: Edit, claims: list[Claim]) -> None:
+    def _fit_the_constant(self, feeds: Feeds, edit: Edit, claims: list[Claim]) -> None:
         """Two values of a number that the gradients are linear in give its right value."""
         if edit.constant is None or self.judge.reading.fits_the_step(self.judge.pair):
             return
@@ -157,10 +160,10 @@ class Search:
                     fitted = replace(
                         edit, text=before + held(like(old, right)) + after, words=words, constant=None
                     )
-                    self._push(edit.cost, partial(self._try, suspect, fitted))
+                    self._push(edit.cost, partial(self._try, feeds, fitted))
                 return
 
-    def _keep_in_mind(self, suspect: Suspect, edit: Edit, marks: Marks) -> None:
+    def _keep_in_mind(self, feeds: Feeds, edit: Edit, marks: Marks) -> None:
         gain = sum(self.marks.values()) - sum(marks.values())
         spoils = any(
             faults > max(2, self.marks[name]) and self.marks[name] < 3 for name, faults in marks.items()
@@ -173,7 +176,7 @@ class Search:
         ):
             return
         has_a_rival = any(s.feeds and s.feeds >= self.wrong and not s.feeds_the_loss for s in self.suspects)
-        is_all_it_can = suspect.feeds is not None and not any(marks.get(name) for name in suspect.feeds)
+        is_all_it_can = feeds is not None and not any(marks.get(name) for name in feeds)
         another = (
             _ANOTHER_EDIT
             * (has_a_rival or not is_all_it_can)

@@ -69,7 +69,7 @@ def _with_a_fix(report: Report, edits: list[Edit]) -> None:
     for own in by_statement.values():
         words = "; and ".join(_sentence(edit) for edit in own) + "."
         cause = Cause(own[0].kind, words)
-        if story and is_one_kind and len(own) == 1:
+        if story and is_one_kind and len(own) == 1 and not own[0].moved_to:
             cause = _deeper(cause, story, own[0], len(edits) == 1)
         if cause.text == words and not words.startswith(("the activation", "the softmax", "only the")):
             cause = Cause(cause.kind, _OPENINGS.get(cause.kind, "") + words)
@@ -99,6 +99,10 @@ def _shown(edit: Edit) -> tuple[Location, str]:
     if edit.moved_to is None:
         return _location(statement), statement.shown(tidy(edit.text))
     first, last = statement.node, edit.moved_to.node
+    if last.lineno < first.lineno:  # out of the loop that starts there
+        fix = statement.shown()
+        source = " " * (first.col_offset - last.col_offset) + fix
+        return Location(statement.unit.file, statement.line, source, last.col_offset), fix
     lines = [line.rstrip() for line in statement.unit.lines[first.lineno - 1 : last.end_lineno]]
     count = first.end_lineno - first.lineno + 1
     source, fix = "\n".join(lines).strip(), "\n".join([*lines[count:], *lines[:count]]).strip()
