@@ -214,6 +214,7 @@ def test_what_only_stands_near_a_slope_is_not_blamed_on_the_activation(written, 
 
 def test_a_slope_that_has_lost_the_incoming_gradient(written):
     report = tm.compare(*written(("dscores.dot(W2.T) * (hidden > 0)", "hidden > 0")), *ARGS)
+    assert "multiplied by 0" not in report.cause.text
     assert report.cause.kind == "missing-path" and "dscores @ W2.T" in report.fix
 
 
@@ -262,3 +263,15 @@ def test_a_return_that_is_indented_into_the_loop(written):
     report = tm.compare(*written(source=source), np.ones(3), ARGS[2])
     assert report.mistakes[0].difference() == ["  8 -        return dw", "  8 +    return dw"]
     assert "inside the loop at line 6" in report.cause.text
+
+
+def test_a_penalty_that_should_spare_the_column_of_biases(written):
+    source = (
+        "import numpy as np\n"
+        "def loss(W, decay):\n"
+        "    return np.sum(np.sin(W)) + decay / 2 * np.sum(W[:, 1:] ** 2)\n"
+        "def hand(W, decay):\n"
+        "    return np.cos(W) + decay * W\n"
+    )
+    report = tm.compare(*written(source=source), ARGS[0], 0.5)
+    assert report.fix == "return np.cos(W) + decay * np.c_[np.zeros(len(W)), W[:, 1:]]"

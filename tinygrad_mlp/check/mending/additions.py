@@ -144,6 +144,24 @@ def _penalties(h: Hole) -> Iterator[tuple[str, float]]:
             yield f"2 * {rate} / {count} * {name}", likely + 0.3
 
 
+def bias_left_out(h: Hole) -> Changes:
+    """A penalty spares the biases, which many keep as the weights' first column or row."""
+    is_scaled = h.above is not None and h.above.operator is ast.Mult
+    if not is_scaled or h.operator or h.value is None or h.is_index:
+        return
+    text, numpy = held(h.text), h.scope.np
+    spared = {
+        "entry": (1, f"{numpy}r_[0, {text}[1:]]"),
+        "column": (2, f"{numpy}c_[{numpy}zeros(len({text})), {text}[:, 1:]]"),
+        "row": (2, f"{numpy}vstack([0 * {text}[0], {text}[1:]])"),
+    }
+    for part, (ndim, new) in spared.items():
+        if h.value.ndim == ndim:
+            yield Change(
+                new, 2, "missing-path", f"the first {part} of `{{old}}` does not belong in this term"
+            )
+
+
 def missing_call(h: Hole) -> Changes:
     if h.is_number and not isinstance(h.node, ast.Constant):
         single = [f for f, ps in h.scope.functions.items() if sum(p.default is p.empty for p in ps) == 1]

@@ -37,6 +37,7 @@ ROUNDS: list[tuple[float, list[Family]]] = [
             additions.missing_factor,
             additions.missing_matrix,
             additions.missing_term,
+            additions.bias_left_out,
             additions.missing_call,
             additions.other_slope,
             additions.softmax_rule,

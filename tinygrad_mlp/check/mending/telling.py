@@ -81,6 +81,8 @@ def _with_a_fix(report: Report, edits: list[Edit]) -> None:
 
 def _deeper(cause: Cause, story: Cause, edit: Edit, is_alone: bool) -> Cause:
     """The tape's story, if the edit bears it out. Several can give the same numbers, and the code decides."""
+    if "result is multiplied by" in story.text:  # their 1/m may only stand elsewhere
+        return cause
     shrinks = len(tidy(edit.text)) < len(edit.statement.text)
     if story.kind in _DEEPER.get(cause.kind, ()) and not (shrinks and _OMISSION.search(story.text)):
         return story if is_alone else Cause(story.kind, cause.text)
