@@ -226,7 +226,7 @@ def early_returns(program: Program) -> Iterator[Edit]:
         if isinstance(statement.node, ast.Return) and (
             place := statement.unit.after_loops.get(statement.node)
         ):
-            words = f"the `return` is inside the loop at line {place.line}, which so makes only one turn"
+            words = f"the `return` is inside the loop at line {place.line}, so that makes only one turn"
             yield Edit(statement, program.text(statement), 0.5, "missing-path", words, moved_to=place)
 
 
