@@ -69,7 +69,7 @@ def _with_a_fix(report: Report, edits: list[Edit]) -> None:
     for own in by_statement.values():
         words = "; and ".join(_sentence(edit) for edit in own) + "."
         cause = Cause(own[0].kind, words)
-        if story and is_one_kind and len(own) == 1:
+        if story and is_one_kind and len(own) == 1 and not own[0].moved_to:
             cause = _deeper(cause, story, own[0], len(edits) == 1)
         if cause.text == words and not words.startswith(("the activation", "the softmax", "only the")):
             cause = Cause(cause.kind, _OPENINGS.get(cause.kind, "") + words)
@@ -81,6 +81,8 @@ def _with_a_fix(report: Report, edits: list[Edit]) -> None:
 
 def _deeper(cause: Cause, story: Cause, edit: Edit, is_alone: bool) -> Cause:
     """The tape's story, if the edit bears it out. Several can give the same numbers, and the code decides."""
+    if "result is multiplied by" in story.text:  # their 1/m may only stand elsewhere
+        return cause
     shrinks = len(tidy(edit.text)) < len(edit.statement.text)
     if story.kind in _DEEPER.get(cause.kind, ()) and not (shrinks and _OMISSION.search(story.text)):
         return story if is_alone else Cause(story.kind, cause.text)
@@ -99,6 +101,10 @@ def _shown(edit: Edit) -> tuple[Location, str]:
     if edit.moved_to is None:
         return _location(statement), statement.shown(tidy(edit.text))
     first, last = statement.node, edit.moved_to.node
+    if last.lineno < first.lineno:  # out of the loop that starts there
+        fix = statement.shown()
+        source = " " * (first.col_offset - last.col_offset) + fix
+        return Location(statement.unit.file, statement.line, source, last.col_offset), fix
     lines = [line.rstrip() for line in statement.unit.lines[first.lineno - 1 : last.end_lineno]]
     count = first.end_lineno - first.lineno + 1
     source, fix = "\n".join(lines).strip(), "\n".join([*lines[count:], *lines[:count]]).strip()
