@@ -46,15 +46,9 @@ class Scan:
             found = self.step(list(map(_apart, carries)), [_apart(x[i]) for x in self.xs])
             carries = found[:count]
             rows.append(list(map(_apart, found[count:])))
-        return [*carries, *map(_stacked, zip(*(rows[::-1] if self.reverse else rows), strict=True))]
-
-
-def _stacked(entries: Sequence[Any]) -> Any:
-    """A carry that began as a Python number takes the dtype of the later ones."""
-    typed = next((x for x in entries if not is_number(x)), None)
-    if typed is None:
-        return np.stack(entries)
-    return np.stack([x * np.ones((), typed.dtype) if is_number(x) else x for x in entries])
+        if self.length > 1 and any(map(is_number, self.carries)):  # they had no dtype in the first step
+            rows[0] = [x if x.dtype == y.dtype else x.astype(y.dtype) for x, y in zip(*rows[:2], strict=True)]
+        return [*carries, *map(np.stack, zip(*(rows[::-1] if self.reverse else rows), strict=True))]
 
 
 def _apart(x: Any) -> Any:
