@@ -309,3 +309,48 @@ def test_a_gradient_stored_under_its_parameters_name_with_an_underscore():
     assert tm.compare(model.cost, model.backward)
     with pytest.raises(TypeError, match="pass a function that calls it"):
         tm.compare(model.cost, model.remember)
+
+
+@pytest.mark.parametrize("returned", [lambda net: [], lambda net: (net.predict(X), net.cost(X, y))])
+@pytest.mark.parametrize("factor", [1, 2])
+def test_what_a_training_step_returns_is_not_taken_for_updated_data(returned, factor):
+    net = Linear()
+
+    def step(X, y):
+        dW, db = net.gradients(X, y)
+        net.W -= 0.1 * dW
+        net.b -= 0.1 * factor * db
+        return returned(net)
+
+    report = tm.compare(net.cost, step, X, y, lr=0.1)
+    assert {row.name for row in report.rows} == {"dW", "db"}
+    assert report.first_wrong == (None if factor == 1 else "db")
+
+
+def test_a_last_state_that_is_returned_after_the_gradients_is_not_one():
+    U, V = rng.normal(size=(2, 2, 2))
+
+    def run(start):
+        hs = {0: start}
+        hs[1] = np.tanh(U @ hs[0])
+        loss = np.sum(V @ hs[1])
+        dV = np.outer(np.ones(2), hs[1])
+        dU = np.outer(V.sum(0) * (1 - hs[1] ** 2), hs[0])
+        return loss, dU, dV, hs[1]
+
+    assert sorted(names(tm.compare(run, run, b0))) == ["dU", "dV"]
+
+
+def test_a_statement_that_only_joins_gradients_is_not_blamed():
+    def cost(theta):
+        u, v = theta[:3], theta[3:]
+        return np.sum(u**2) + np.sum(np.cumprod(u)) + np.sum(v**2)
+
+    def gradient(theta):
+        du = 2 * theta[:3]
+        dv = 2 * theta[3:]
+        grad = np.concatenate([du.reshape(3), dv.reshape(2)])
+        return grad
+
+    report = tm.compare(cost, gradient, np.array([0.3, -1.2, 0.7, 2.0, 1.1]))
+    assert report.verdict == "fail" and (report.location is None or "du = " in report.location.source)

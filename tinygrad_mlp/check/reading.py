@@ -147,11 +147,11 @@ class Reader:
         self._forget_leftovers(updated, stored)
         if not (updated or stored) and (self.result is None or pair.is_layer):
             stored = self._namesakes()
+        if any(source.name in pair.held for source in updated):  # what it returns may be an output or a log
+            return list(map(self._with_the_returned, self._of_an_update(updated, stored)))
         if stepped := self._returned_updates():
             return [*self._of_an_update(stepped, stored), *self._as_returned(self._placements())]
         of_the_update = self._of_an_update(updated, stored) if updated else []
-        if any(source.name in pair.held for source in updated):
-            return list(map(self._with_the_returned, of_the_update))
         try:
             placements = self._placements()
         except (ValueError, TypeError):

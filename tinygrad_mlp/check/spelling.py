@@ -13,7 +13,11 @@ TARGET = re.compile(
     r"[yt]s?|y_?(true|train|batch|one_?hot)|.*(label|target|actual|expected|true|truth).*", re.I
 )
 OUTPUT = re.compile(r"y_?hat|.*(out|pred|prob|logit|score|guess).*|a(\d+|l)?|[op]", re.I)
-ACTIVATIONS = re.compile(r"[azh]_?\d*|y_?hat|(out|pred|prob|score|logit|acc|activ|cache).*", re.I)
+ACTIVATIONS = re.compile(
+    r"([azhc]s?_?(\d*|prev|last|next)|(hidden_?)?states?|hidden)(\[.*\])?"
+    r"|y_?hat|(out|pred|prob|score|logit|acc|activ|cache).*",
+    re.I,
+)
 RATE = re.compile(r"lr|eta|alpha|step(_?size)?|l(earn(ing)?)?_?rate|rate", re.I)
 EPOCHS = re.compile(
     r"(n|num|nb|no|max|n_of)?_?(epoch|iter|iteration|step)s|(n|num|max)_?(epoch|iter)|epoch", re.I

@@ -36,6 +36,7 @@ _OPENINGS = {
     "transpose": "a transpose is wrong: ",
     "wrong-operand": "the wrong value is used: ",
 }
+_JOINS = re.compile(r"concat|append|[hv]?stack")
 _OMISSION = re.compile(r"left out|lacks|lost|ignored|was not|did not|only one")
 
 
@@ -138,11 +139,14 @@ def _the_one_left(search: Search) -> Statement | None:
     given = [site for site in variables if not is_a_step(site.tree)]
     if computing and is_a_step(computing[-1].tree) and len(given) == 1:
         return given[0].statement  # the update only passes on what it is given
+    if any(isinstance(x, ast.Call) and _JOINS.match(callee(x)) for s in computing for x in ast.walk(s.tree)):
+        return None  # that one of its parts is cleared says nothing of the others
     return computing[0].statement if len({site.statement for site in computing}) == 1 else None
 
 
 def _is_blank(node: ast.expr) -> bool:
-    return isinstance(node, ast.Call) and callee(node).startswith(("zeros", "empty", "copy", "len"))
+    is_fresh = isinstance(node, ast.Call) and callee(node).startswith(("zeros", "empty", "copy", "len"))
+    return is_fresh or isinstance(node, ast.Constant)
 
 
 def _computes(site: Site) -> bool:
