@@ -287,6 +287,20 @@ def test_an_infinite_slope_before_a_loop_that_uses_it_is_not_taken_for_zero(way)
     np.testing.assert_array_equal(way(f)(np.array([0.0, 4])), [np.nan, 1])
 
 
+@pytest.mark.parametrize(
+    ("f", "expected"),
+    [
+        (lambda w: (tm.scan(lambda _, x: (None, np.sqrt(x)), None, w)[1] ** 2).sum(), [np.nan, 1]),
+        (lambda w: (tm.scan(lambda _, x: (None, np.sqrt(x)), None, w)[1] ** 2)[1], [0, 1]),
+        (lambda w: tm.scan(lambda c, x: (np.sqrt(x), c * c), 1.0, w)[1].sum(), [np.nan, 0]),
+        (lambda w: tm.scan(lambda c, x: (np.sqrt(x), c * c), 1.0, w)[0], [0, 0.25]),
+        (lambda w: tm.scan(lambda c, x: (np.sqrt(x), None), 1.0, w, reverse=True)[0] ** 2, [np.nan, 0]),
+    ],
+)
+def test_an_infinite_slope_in_a_step_counts_just_where_it_is_used(way, f, expected):
+    np.testing.assert_array_equal(way(tm.grad(f))(np.array([0.0, 4])), expected)
+
+
 def test_a_float32_gradient_that_many_steps_share_keeps_its_digits():
     f = tm.grad(lambda b, xs: tm.scan(lambda _, x: (None, x + b), None, xs)[1].mean())
     slope = tm.jit(f, "native")(np.zeros((), np.float32), np.zeros(10**6, np.float32))

@@ -6,6 +6,7 @@ from itertools import compress
 from typing import Any
 
 from tinygrad_mlp.autograd.convert import as_tensor
+from tinygrad_mlp.autograd.ops.zeros import needs_uses
 from tinygrad_mlp.autograd.transforms.loops import Loop, loop_op, result_op
 from tinygrad_mlp.graph.program import Var
 
@@ -49,6 +50,15 @@ class Body(Loop):
             if carries <= reached:
                 return found
             reached |= carries
+
+    def needs_uses(self) -> bool:
+        return any(
+            var.params["loop"].needs_uses()
+            if var.op is loop_op
+            else needs_uses(var.op, [x.constant for x in var.args[1:]])
+            for var in self.values
+            if var.op is not None
+        )
 
     def outline(self) -> Iterator[Any]:
         """What two traces of one step have in common."""

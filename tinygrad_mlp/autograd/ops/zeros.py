@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd import quick
-from tinygrad_mlp.autograd.core.op import Op, Rule, Rules, Value
+from tinygrad_mlp.autograd.core.op import EachInput, Op, Rule, Rules, Value
 from tinygrad_mlp.autograd.core.tape import Node, Pull, Shares
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.ops.batching import multiplying
@@ -50,6 +50,11 @@ def sparing_zeros(pull: Pull, seeds: Mapping[Node, Value]) -> Pull:
 def _sparing_rules(node: Any, usage: Usage) -> Rules | None:
     if node.op is matmul_op:  # its sums would spread a NaN before it could be mended
         return sparing_matmul.rules
+    if node.op.kind == "opaque" and node.op.keeps_zeros:  # a loop, whose steps may need to know
+        uses = partial(usage, node)
+        return EachInput(
+            lambda position, *args, **params: node.op.rules[position](*args, uses=uses, **params)
+        )
     return None if node.op.keeps_zeros else _Mended(node, usage)
 
 
@@ -77,11 +82,20 @@ class _Mended:
         return xp.keep_zero(g, share)
 
 
+def needs_uses(op: Op, others: Sequence[Value]) -> bool:
+    """Whether its share can depend on why a gradient is 0. `others` are its inputs after the first."""
+    return _has_poles(op, others) or (op.kind == "matrices" and op.name in _ASKING)
+
+
+def _has_poles(op: Op, others: Sequence[Value]) -> bool:
+    if op.kind == "opaque" or op.name not in _POLES or op.composite:  # a rescued log has no pole
+        return False
+    return not (others and type(others[0]) in (int, float) and others[0] >= 1)
+
+
 def _at_poles(op: Op, x: Value, *others: Value) -> Value:
     """Where `op` has an infinite slope, or None if it is known to have none."""
-    if op.kind == "opaque" or op.name not in _POLES or op.composite:  # a rescued log has no pole
-        return None
-    if others and type(others[0]) in (int, float) and others[0] >= 1:
+    if not _has_poles(op, others):
         return None
     poles = functools.reduce(operator.or_, (x == pole for pole in _POLES[op.name]))
     return poles if isinstance(poles, Tensor) or poles.any() else None

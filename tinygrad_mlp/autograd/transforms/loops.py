@@ -74,6 +74,10 @@ class Loop:
         """Which results depend, through any number of steps, on the marked operands."""
         raise NotImplementedError
 
+    def needs_uses(self) -> bool:
+        """Whether a step has to tell a gradient that is 0 by chance from one of something unused."""
+        raise NotImplementedError
+
     def parts(self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         a, b = self.carry_count, self.carry_count + self.slice_count
         return list(operands[:a]), list(operands[a:b]), list(operands[b:])
@@ -117,21 +121,29 @@ def _share(
     g: _Gradients,
     out: Tensor,
     *operands: Value,
+    loop: Loop,
     counting: bool = False,
+    uses: Callable[[], _Gradients] | None = None,
     **params: Any,
 ) -> Value:
     if g.shares is None:
         assert out._node is not None
-        g.shares = _backward(out._node, operands, g.known, counting)
+        used = uses().known if uses and loop.needs_uses() else None
+        g.shares = _backward(out._node, operands, g.known, counting, used)
     return g.shares[position]
 
 
 def _backward(
-    record: Node, operands: Sequence[Value], known: dict[int, Value], counting: bool
+    record: Node,
+    operands: Sequence[Value],
+    known: dict[int, Value],
+    counting: bool,
+    used: dict[int, Value] | None,
 ) -> dict[int, Value]:
     """A loop the other way. Each step runs again from its saved carries, and pulls the gradients through.
 
     If `counting`, they are no gradients, but say which entries are used.
+    With `used`, that is carried along beside the gradients.
     """
     loop: Loop = record.params["loop"]
     count, total = loop.carry_count, len(record.params["results"])
@@ -143,19 +155,29 @@ def _backward(
 
     def step(state: list[Any], slices: list[Any]) -> list[Any]:
         given = [*slices[: len(saved)], *(operands[i] for i in shared)]
+        state, marks = state[: len(starts)], [*state[len(starts) :], *slices[len(saved) + len(stacked) :]]
 
         def again(point: list[Any]) -> list[Any]:
             moved = dict(zip(varied, point, strict=True))
             results = loop.step([moved.get(i, x) for i, x in enumerate(given)])
+            for i, mark in zip((*carried, *stacked), marks, strict=False):
+                results[i] = _marked(results[i], mark)
             # With an axis, a gradient counts as selecting: a step that nothing used contributes exactly 0.
             return [results[i][None] for i in (*carried, *stacked)]
 
-        seeds = [g[None] for g in (*state[: len(carried)], *slices[len(saved) :])]
+        seeds = [g[None] for g in (*state[: len(carried)], *slices[len(saved) :][: len(stacked)])]
         run = Recording(again, [given[i] for i in varied])
+        passed = [x != 0 for x in run.uses(seeds)[: len(carried)]] if marks else []
         found = run.uses(seeds) if counting else run.pull(seeds, last=True)
         for i in range(len(carried), len(state)):
             found[i] = found[i] + state[i]
-        return found
+        return [*found[: len(state)], *passed, *found[len(state) :]]
+
+    def marks_of(indices: list[int]) -> list[Tensor]:
+        results = record.params["results"]
+        return (
+            [] if used is None else [as_tensor(used.get(i, np.zeros(results[i].shape))) != 0 for i in indices]
+        )
 
     def zeros(i: int, terms: int = 1) -> Tensor:
         x = operands[i]
@@ -163,10 +185,24 @@ def _backward(
 
     starts = [as_tensor(known[i]) if i in known else zeros(i) for i in carried]
     starts += [zeros(i, loop.length) for i in summed]
-    backward = Scan(
-        step, starts, [*saved, *(known[i] for i in stacked)], loop.length, not loop.reverse, pure=True
-    )
-    return dict(zip(varied, mode.runner.scan(backward), strict=True))
+    first = marks_of(carried)
+    sequences = [*saved, *(known[i] for i in stacked), *marks_of(stacked)]
+    found = mode.runner.scan(Scan(step, starts + first, sequences, loop.length, not loop.reverse, pure=True))
+    return dict(zip(varied, [*found[: len(starts)], *found[len(starts) + len(first) :]], strict=True))
+
+
+def _marked(x: Tensor, used: Tensor) -> Tensor:
+    """`x`, of which the `used` entries count as used, whatever their gradient."""
+    if x._node is None:
+        return x
+    value = x._read()
+    return wrap(value, Node(_mark_op, [value], {"used": used}, [x._node], value))
+
+
+def _past_a_mark(
+    xp: Any, g: Value, out: Value, x: Value, used: Tensor, counting: bool = False, **_: Any
+) -> Value:
+    return used.astype(x.dtype) if counting else g
 
 
 def _only_compiled(*values: Any, **params: Any) -> Any:
@@ -174,10 +210,11 @@ def _only_compiled(*values: Any, **params: Any) -> Any:
 
 
 loop_op = Op("scan", _only_compiled, EachInput(_share), kind="opaque", selects=True, keeps_zeros=True)
+_mark_op = Op("mark", _only_compiled, [_past_a_mark], kind="opaque", selects=True, keeps_zeros=True)
 result_op = Op(
     "scan_result",
     _only_compiled,
-    [lambda xp, g, out, loop, index, counting=False: _Gradients({index: g})],
+    [lambda xp, g, out, loop, index, **_: _Gradients({index: g})],
     kind="opaque",
     selects=True,
     keeps_zeros=True,
