@@ -1,9 +1,12 @@
 """The native back end's own mathematics, threads and portability."""
 
 import dataclasses
+import os
 import subprocess
 import sys
 import textwrap
+import threading
+import time
 
 import llvmlite.binding as llvm
 import mpmath
@@ -152,6 +155,16 @@ def test_threads_obey_limits_sleep_when_idle_and_survive_fork():
 
 
 @linux
+@pytest.mark.skipif(sys.platform != "linux" or threads.pool().most < 2, reason="needs Linux and two cores")
+def test_a_worker_keeps_off_one_of_the_callers_cores():
+    allowed, deadline = os.sched_getaffinity(0), time.monotonic() + 30
+    while time.monotonic() < deadline and threads.pool().threads() > 1 and threads.pool()._avoided is None:
+        time.sleep(0.001)
+    worker = int(threads.pool()._words[threads._SEATS + threads._SEAT + threads._ID])
+    assert worker != threading.get_native_id() and os.sched_getaffinity(0) == allowed
+    assert len(allowed - os.sched_getaffinity(worker)) == 1
+
+
 def test_omp_num_threads():
     run("f(x); assert count() == before", OMP_NUM_THREADS="1")
 

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import os
 import threading
+from contextlib import suppress
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -24,7 +25,10 @@ _POLLS = 4000
 _OPEN, _KERNEL, _OPERANDS, _CHUNKS, _SCRATCH, _SCRATCH_BYTES, _THREADS, _JOBS = range(8)
 _BUSY, _ACTIVE, _FAILED = 8, 16, 17
 _SEATS, _SEAT = 24, 8
-_NEXT, _ASLEEP, _LOCK, _POOL, _NUMBER = range(5)
+_NEXT, _ASLEEP, _LOCK, _POOL, _NUMBER, _ID = range(6)
+_current_core = (
+    getattr(ctypes.PyDLL(None), "sched_getcpu", None) if hasattr(os, "sched_setaffinity") else None
+)
 
 
 def _pause(function: Function) -> None:
@@ -65,6 +69,9 @@ def _worker() -> Function:
     function = Function(I64, cold=True)
     (seat,) = function.args
     pool, number = seat.at(_POOL).follow(), seat.at(_NUMBER).load()
+    if _current_core:
+        own = function.call(cpython.function_named(function, "PyThread_get_thread_native_id"), [])
+        seat.at(_ID).atomic("xchg", own)
 
     def poll(done: Value, idle: Value) -> tuple[Value, list[Value]]:
         job = pool.at(_OPEN).atomic_load()
@@ -151,6 +158,7 @@ class Pool:
     def _forget_workers(self) -> None:
         self._words[:] = 0
         self._started = 1
+        self._avoided: int | None = None
         self._starting = threading.Lock()
 
     def threads(self) -> int:
@@ -161,7 +169,18 @@ class Pool:
                 while self._started < wanted:
                     self._start(self._started)
                     self._started += 1
+                self._avoided = None
+        if wanted > 1 and _current_core and (core := _current_core()) != self._avoided:
+            self._avoid(core)
         return wanted
+
+    def _avoid(self, core: int) -> None:
+        """In a virtual machine Linux may wake a worker on the caller's core, and be slow to move it."""
+        workers = self._words[_SEATS + _ID :: _SEAT][1 : self._started].tolist()
+        self._avoided = core if all(workers) else None  # a new one has yet to say who it is
+        for worker in filter(None, workers):
+            with suppress(OSError):  # there is no other core, or no right to choose
+                os.sched_setaffinity(worker, os.sched_getaffinity(0) - {core})
 
     def _start(self, number: int) -> None:
         def api(name: str, *args: int) -> Any:
