@@ -155,7 +155,6 @@ def test_threads_obey_limits_sleep_when_idle_and_survive_fork():
 
 
 @linux
-@pytest.mark.skipif(sys.platform != "linux" or threads.pool().most < 2, reason="needs Linux and two cores")
 def test_a_worker_keeps_off_one_of_the_callers_cores():
     allowed, deadline = os.sched_getaffinity(0), time.monotonic() + 30
     while time.monotonic() < deadline and threads.pool().threads() > 1 and threads.pool()._avoided is None:
@@ -165,6 +164,7 @@ def test_a_worker_keeps_off_one_of_the_callers_cores():
     assert len(allowed - os.sched_getaffinity(worker)) == 1
 
 
+@linux
 def test_omp_num_threads():
     run("f(x); assert count() == before", OMP_NUM_THREADS="1")
 
