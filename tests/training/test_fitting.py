@@ -1,5 +1,7 @@
+import contextlib
 import copy
 import gc
+import inspect
 import pickle
 import signal
 import sys
@@ -162,6 +164,8 @@ def _own_activation(z):
 
 
 def test_a_second_call_reuses_the_trace_which_holds_nothing_back(monkeypatch):
+    with contextlib.suppress(ValueError):  # as a notebook's help does; a recent NumPy then keeps it
+        inspect.signature(np.tanh)
     compiled = []
     monkeypatch.setattr(loop, "jit", lambda *a, **k: compiled.append(tm.jit(*a, **k)) or compiled[-1])
     model = tm.MLP([4, 8, 3], _own_activation, seed=0)

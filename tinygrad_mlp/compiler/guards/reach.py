@@ -6,6 +6,7 @@ attribute for which any code that has been reached has a word.
 """
 
 import abc
+import inspect
 import operator
 import os
 import random
@@ -177,6 +178,9 @@ class Reach:
 
     def _object(self, label: str, value: Any) -> None:
         kind = type(value)
+        if kind is inspect.Signature:  # NumPy caches one in a ufunc, and it looks into nothing
+            self._queue += [(label, p.default) for p in value.parameters.values() if p.default is not p.empty]
+            return
         if kind not in (list, dict, tuple, np.ndarray):
             self.use(kind)
         if module_of(kind) == "logging":  # the watch asks loggers what they let through
