@@ -60,3 +60,19 @@ def test_a_step_gets_numpys_scalars_which_never_change(jit):
 
     found = jit(lambda xs: tm.scan(step, np.float64(0), xs)[1])(XS)
     np.testing.assert_array_equal(found, np.cumsum(XS) - XS)
+
+
+def test_a_scan_in_a_stored_partial_runs_eagerly():
+    loop = functools.partial(tm.scan, length=4)
+
+    def f(x):
+        count = [0]
+
+        def step(carry, _):
+            count[0] = min(count[0] + 1, 2)
+            return carry + count[0], None
+
+        return loop(step, x)[0]
+
+    with pytest.warns(tm.EagerWarning, match="calls it by name"):
+        assert tm.jit(f)(np.zeros(2)).tolist() == [7, 7]

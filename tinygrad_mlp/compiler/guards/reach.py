@@ -22,6 +22,7 @@ import numpy as np
 from tinygrad_mlp.autograd.core.op import Op
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.errors import describe_line
+from tinygrad_mlp.autograd.transforms.scan import scan
 from tinygrad_mlp.autograd.transforms.wrapping import Transformed
 from tinygrad_mlp.compiler.guards import facts, kinds, places
 from tinygrad_mlp.compiler.guards.attributes import CLOCKS, Attributes
@@ -154,6 +155,8 @@ class Reach:
             self.tensors.append((label, value))
             if owner_of(kind) is Owner.USER:
                 self.attributes.hold(label, value)
+        elif value is scan:  # held where no wire can go, as in a partial
+            self.wiring.stop(label, "a scan whose steps cannot be watched unless the code calls it by name")
         elif kind is FunctionType:
             self.functions.follow(label, value)
         elif kind is MethodType:

@@ -82,4 +82,6 @@ class Steps:
         pass
 
     def replace(self, place: Place, value: Any) -> bool:
-        return self._watch.is_read_in_place(value) or self._watch.shims.for_function(value) is not None
+        return (
+            self._watch.is_read_in_place(value) or self._watch.shims.for_function(unwired(value)) is not None
+        )
