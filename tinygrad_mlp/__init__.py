@@ -33,7 +33,7 @@ _PUBLIC = {
     "training": "export fit load save",
     "training.minimizing": "minimize",
     "explain": "derive draw",
-    "check": "compare compare_layer compare_mlp",
+    "check": "compare compare_layer compare_mlp compare_training",
 }
 _PARTS = ("hand", "nn", "optim", "testing", "training")
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names.split()}

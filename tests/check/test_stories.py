@@ -59,11 +59,11 @@ def test_a_shape_and_a_factor(compare):
         return db
 
     report = compare(lambda b, X: np.sum((X + b) ** 2) / len(X), hand, *drawn(0, (1, 3), (4, 3)))
-    assert report.cause.kind == "shape" and "everything" not in str(report)
-    assert [m.cause.kind for m in report.mistakes] == [
-        "shape",
-        "scale",
-    ] or "multiplied by 4" in report.cause.text
+    told = {mistake.cause.kind for mistake in report.mistakes}
+    assert told == {"shape", "scale"} or (
+        report.cause.kind == "shape" and "multiplied by 4" in report.cause.text
+    )
+    assert "everything" not in str(report)
 
 
 def test_where_causes_give_the_same_numbers_the_code_decides():

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.explain.recorded import Path
 
 Array = NDArray[Any]
@@ -39,6 +40,8 @@ class Source:
 
 
 def is_numeric(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.dtype.kind in "fiu"
     return type(value) in (int, float) or (
         hasattr(value, "__array__") and np.asarray(value).dtype.kind in "fiu"
     )

@@ -2,18 +2,18 @@
 
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.check import notes
 from tinygrad_mlp.check.calls import Function
-from tinygrad_mlp.check.chain import Chain
 from tinygrad_mlp.check.mending import mend
 from tinygrad_mlp.check.pair import Pair, as_numbers, in_float64, precision_of
 from tinygrad_mlp.check.reading import Reader, Reading, parameters_left
 from tinygrad_mlp.check.report import Cause, Report, Row
+from tinygrad_mlp.check.standard import StandardLoss
 from tinygrad_mlp.check.truth import Truth, unjudged
 from tinygrad_mlp.usercode.state import at
 
@@ -24,14 +24,19 @@ Finding = tuple[Report, Truth | None]
 
 
 def compare(
-    loss: Function | tuple[Function, Function], hand: Function, *args: Any, lr: float | None = None
+    loss: Function | tuple[Function | str, ...],
+    hand: Function | tuple[Function, ...],
+    *args: Any,
+    lr: float | None = None,
+    **named: Any,
 ) -> Report:
     """Check the backprop in `hand` against `loss`. If it is wrong, find the line, the cause and a fix.
 
-    They may be functions or methods, or one function that does both. `loss` may also come in two parts,
-    `(forward, loss_of_the_output)`, with the targets as the last argument. `hand` may return its gradients,
-    store them, or only update the weights; `lr` is then the step that it takes. The weights may be among
-    `args`, or held by objects, closures or globals. All of that is as it was afterwards.
+    They may be functions or methods, one function that does both, or tuples of steps that run in order, as
+    `(forward, loss_of_the_output)`. The last step of a loss may be "mse", "cross_entropy" or
+    "binary_cross_entropy". `hand` may return its gradients, store them, or only update the weights; `lr` is
+    then the step that it takes. The weights may be among the arguments, or held by objects, closures or
+    globals. All of that is as it was afterwards.
 
     >>> def loss(z):
     ...     return np.sum(np.tanh(z))
@@ -42,14 +47,15 @@ def compare(
     >>> report.verdict, report.cause.kind, report.fix
     ('fail', 'activation', 'return 1 - a**2')
     """
-    return examine(pair_of(loss, hand, args, lr), SEARCH_SECONDS)
-
-
-def pair_of(loss: Any, hand: Function, args: Sequence[Any], lr: float | None) -> Pair:
-    parts = loss if isinstance(loss, tuple) else (loss,)
-    if not all(map(callable, (*parts, hand))):
+    steps: list[Any] = list(loss) if isinstance(loss, tuple) else [loss]
+    if len(steps) > 1 and isinstance(steps[-1], str):
+        steps[-1] = StandardLoss(steps[-1])
+        loss = tuple(steps)
+    if not (
+        steps and hand != () and all(map(callable, [*steps, *(hand if isinstance(hand, tuple) else [hand])]))
+    ):
         raise TypeError("compare takes two functions and then their arguments: compare(loss, hand, W, X, y).")
-    return (Chain if isinstance(loss, tuple) else Pair)(loss, hand, args, checked_rate(lr))
+    return examine(Pair(loss, hand, args, checked_rate(lr), named), SEARCH_SECONDS)
 
 
 def checked_rate(lr: float | None) -> float | None:
@@ -119,7 +125,9 @@ def _finding(pair: Pair, reading: Reading, seconds: float) -> Finding:
     report.unchecked = [e.name for e in parameters_left(reading, {row.name for row in report.rows}, pair)]
     report.jacobian = truth.value.size > 1
     report.notes += [*reading.notes, *notes.on_rows(report.rows, truth.value)]
-    report.notes += [notes.STEP_FITTED] * reading.fits_the_step(pair)
+    report.notes += [notes.NO_SCALE if pair.has_no_scale else notes.STEP_FITTED] * reading.fits_the_step(pair)
+    if report.verdict == "fail" and len(pair.losses + pair.hands) > 2:
+        report.notes += notes.on_guesses(pair.steps.guesses)
     return report, truth
 
 

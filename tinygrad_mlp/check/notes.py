@@ -29,6 +29,7 @@ WITHOUT_EPSILON = "Your gradients are those of the loss without the small epsilo
 STEP_FITTED = (
     "The step was fitted to your update, so a factor common to all gradients went unchecked. Pass lr."
 )
+NO_SCALE = "A loss by name may be a sum or a mean, so a factor common to all gradients went unchecked."
 ONE_NUMBER = "An update of one number fits any gradient of its sign. Pass the step as lr."
 FIRST_STEP = "Your code makes several steps. It was stopped after the first."
 SEVERAL_STEPS = (
@@ -62,6 +63,10 @@ def on_a_constant_loss(names: list[str]) -> str:
 
 def on_unknown(keys: list[str]) -> list[str]:
     return [f"No variable of the forward goes with {listed(keys)}, so that is not checked."] * bool(keys)
+
+
+def on_guesses(guesses: list[str]) -> list[str]:
+    return [f"Going by their names, {listed(guesses)}. If that is not so, pass keywords."] * bool(guesses)
 
 
 def on_aside(aside: list[Claim]) -> list[str]:

@@ -7,7 +7,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
-from functools import cached_property, partial
+from functools import partial
 from types import CodeType
 from typing import Any, Self
 
@@ -16,9 +16,11 @@ import numpy as np
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.convert import as_array, same_bytes
 from tinygrad_mlp.autograd.core.tensor import Tensor
-from tinygrad_mlp.check.calls import Call, Function, planned, takes
+from tinygrad_mlp.check.calls import Function, takes
 from tinygrad_mlp.check.claims import Array, is_numeric
 from tinygrad_mlp.check.spelling import LOSS
+from tinygrad_mlp.check.standard import StandardLoss
+from tinygrad_mlp.check.steps import Role, Steps, Values, names_of_arguments
 from tinygrad_mlp.check.verdicts import Precision
 from tinygrad_mlp.explain.recorded import (
     Entry,
@@ -62,7 +64,7 @@ def named_by(results: Sequence[Any]) -> dict[Any, Any]:
 
 
 def _size(x: Any) -> int:
-    return x.size if isinstance(x, Tensor) else np.size(x) if is_numeric(x) else 0
+    return np.size(x) if is_numeric(x) else 0
 
 
 class Pair:
@@ -72,23 +74,27 @@ class Pair:
 
     def __init__(
         self,
-        loss: Function,
-        hand: Function,
+        loss: Any,
+        hand: Any,
         args: Sequence[Any],
         lr: float | None = None,
+        keywords: Mapping[str, Any] = {},
         known: Mapping[CodeType, Unit] = {},
-        also: Function | None = None,
     ) -> None:
-        self.loss, self.hand, self.lr = loss, hand, lr
+        """`loss` and `hand` are each a function, or a tuple of them."""
+        self.losses, self.hands = (list(x) if isinstance(x, tuple) else [x] for x in (loss, hand))
+        self.loss, self.hand, self.lr = self.losses[-1], self.hands[-1], lr
         self.is_joint = loss == hand  # one function gives the loss and the gradients
-        self.names = self._argument_names(len(args))
-        args = with_arrays(tuple(args))
+        self.has_no_scale = isinstance(self.loss, StandardLoss)
+        self.names = [*self._argument_names(len(args), keywords), *keywords]
+        positional, args = len(args), with_arrays((*args, *keywords.values()))
         self._structure = tree.flatten(args)[1]
         self.arguments = entries_of(dict(zip(self.names, args, strict=True)))
         objects = {e.name: e.value for e in self.arguments if _is_the_persons(e.value)}
-        owners = {"self": getattr(loss, "__self__", getattr(hand, "__self__", None))}
-        self.state = State({**owners, **objects, "loss()": loss, "hand()": hand, "also()": also})
+        steps = {f"step{i}()": f for i, f in enumerate([*self.losses, *self.hands])}
+        self.state = State({**_owners(steps.values()), **objects, **steps})
         self.program = Program(self.state.functions, known)
+        self.steps = Steps(self.program, self.names, positional, lr)
         self._shared = set(objects)
         self.held = _named(self.state.held, {e.name for e in self.arguments})
         self.entries = {e.name: e for e in self.arguments if is_numeric(e.value)} | {
@@ -97,14 +103,15 @@ class Pair:
         self.base: dict[str, Any] = {}  # other values that every run starts from
         self.outcome: dict[str, Any] = {}
         self._matters: dict[str, bool] = {}
-        self._call_hand: Call | None = None
+        self._values: Values = []  # of the latest run of the loss
 
-    @cached_property
-    def _call_loss(self) -> Call:
-        return planned(self.loss, self.names, self.lr if self.is_joint else None)
-
-    def _argument_names(self, count: int) -> list[str]:
-        return argument_names(self.loss if takes(self.loss, count) else self.hand, count)
+    def _argument_names(self, count: int, keywords: Iterable[str]) -> list[str]:
+        if len(self.losses) > 1:
+            return names_of_arguments(self.losses, count, keywords)
+        names = argument_names(self.loss if takes(self.loss, count) else self.hands[0], count)
+        if twice := set(names) & set(keywords):
+            raise TypeError(f"{twice.pop()} was given both by position and by name.")
+        return names
 
     @contextmanager
     def borrowed(self) -> Iterator[Self]:
@@ -138,10 +145,12 @@ class Pair:
     def forward(self, point: Point = AS_GIVEN) -> tuple[Any, Any]:
         """The loss, and what else it returned. The point may hold Tensors."""
         self.reset(point)
-        return self._forward(self._copied_arguments(point))
-
-    def _forward(self, args: list[Any]) -> tuple[Any, Any]:
-        return self._value_and_the_rest(self._call_loss(args, ()))
+        self._values = [self._copied_arguments(point)]
+        roles: list[Role] = ["first", *["middle"] * len(self.losses[2:]), "criterion"]  # type: ignore[list-item]
+        results = [self.steps.run(f, self._values, role) for f, role in zip(self.losses, roles, strict=False)]
+        value, rest = self._value_and_the_rest(results[-1])
+        self.steps.note_the_loss(self._values, value)
+        return value, rest
 
     def _value_and_the_rest(self, result: Any) -> tuple[Any, Any]:
         if isinstance(result, list) and any(isinstance(x, dict) or self.is_joint for x in result):
@@ -170,7 +179,7 @@ class Pair:
         return value, (items,) if isinstance(result, dict) else tuple(items.values())
 
     def _stored_loss(self) -> Any:
-        for name, x in parts(self.state.roots.get("self")).items():
+        for name, x in parts(getattr(self.loss, "__self__", self.state.roots.get("self"))).items():
             if LOSS.fullmatch(name) and _size(x) == 1:
                 return x
         raise TypeError("The loss returned None. Is a return missing?")
@@ -186,16 +195,18 @@ class Pair:
         It runs straight after the loss, whose caches it may read, unless `alone`. `on_turn` is called at each
         turn of its loops.
         """
-        results: Sequence[Any] = ()
         if alone or self.is_joint:
             self.reset(point)
+            values = [None] * (1 if self.is_joint else len(self._values))
         else:
-            results = self.forward(point)[1]
-        args = self._copied_arguments(point)
+            self.forward(point)
+            values = list(self._values)
+        # Steps hand one set of arguments on, as the person's own loop would.
+        args = values[0] if len(self.losses) > 1 and values[0] else self._copied_arguments(point)
         arguments = dict(zip(self.names, args, strict=True))
         self.outcome = {"held": self.state.roots, "arguments": arguments, "returned": None}
         with Clock.calling(on_turn):
-            self.outcome["returned"] = self._backward(args, results)
+            self.outcome["returned"] = self._backward([args, *values[1:]])
         return self.outcome
 
     def run_for(self, turns: int | None, point: Point = AS_GIVEN, alone: bool = False) -> dict[str, Any]:
@@ -225,18 +236,8 @@ class Pair:
         """Whether a change of this entry by `hand` is an update, rather than state that it carries on."""
         return True
 
-    def _backward(self, args: list[Any], results: Sequence[Any]) -> Any:
-        self._call_hand = self._call_hand or planned(self.hand, self.names, self.lr, self._names_of(results))
-        return self._call_hand(args, results)
-
-    def _names_of(self, results: Sequence[Any]) -> list[str]:
-        """What the loss calls its other results, if it returns them all as variables."""
-        names = [
-            name
-            for name in returned_names(self.program, self.loss, len(results) + 1)
-            if not LOSS.fullmatch(name)
-        ]
-        return names if len(names) == len(results) else [""] * len(results)
+    def _backward(self, values: Values) -> Any:
+        return [self.steps.run(f, values, "first" if self.is_joint else "backward") for f in self.hands][-1]
 
     def paths(self, name: str) -> list[Path]:
         """Where an entry is in what `run` gives."""
@@ -261,6 +262,14 @@ class Pair:
             except Exception:
                 self._matters[name] = True
         return self._matters[name]
+
+
+def _owners(steps: Iterable[Function]) -> dict[str, Any]:
+    """The objects whose methods they are: `self`, or `Dense1`, `Dense2` and so on."""
+    owners = {id(x): x for f in steps if _is_the_persons(x := getattr(f, "__self__", None))}.values()
+    kinds = [type(x).__name__ for x in owners]
+    names = [f"{kind}{kinds[: i + 1].count(kind)}" for i, kind in enumerate(kinds)]
+    return dict(zip(["self"] if len(names) == 1 else names, owners, strict=True))
 
 
 def _readable(path: Path) -> Path:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ class Reading:
         return [self._claim(pair, point, s, as_numbers(at(outcome, s.path))) for s in self.sources]
 
     def fits_the_step(self, pair: Pair) -> bool:
-        return pair.lr is None and any(source.is_update for source in self.sources)
+        return pair.has_no_scale or (pair.lr is None and any(source.is_update for source in self.sources))
 
     def _claim(self, pair: Pair, point: Point, source: Source, found: Array) -> Claim:
         if source.is_update:
@@ -74,9 +75,13 @@ class Reader:
             value, results = pair.forward()
         value, counts = np.array(as_numbers(value), float), Counter(assigned.name for assigned in heard)
         variables = {a.name: a.value for a in heard if counts[a.name] == 1 and is_number(a.value)}
+        ends = [i for i, a in enumerate(heard) if LOSS.fullmatch(a.name)] if pair.is_joint else [len(heard)]
+        self._forward_values = [a.value for a in heard[: max(ends, default=0)] if is_number(a.value)]
+        self._forward_values = list(map(np.array, self._forward_values[-_MOST_HELD:]))
         named = [] if pair.is_joint else entries_of(with_arrays(dict(named_by(results))))
         caches = set() if pair.is_joint else {name for name in pair.held if self._is_rewritten(name)}
         self._watch_hand(caches)
+        pair.steps.refuse_idle_keywords()
         self.quantities = Quantities(pair.arguments, self._held_parameters(caches), named, variables, value)
 
     def _watch_hand(self, caches: set[str]) -> None:
@@ -84,13 +89,14 @@ class Reader:
         pair = self.pair
         before = {} if pair.is_joint else _numbers({"held": pair.state.roots})
         self._variables: dict[int, Assignment] = {}
-        with listening(pair.program, lambda assigned: self._variables.update({id(assigned.value): assigned})):
+        steps: dict[int, Assignment] = {}
+        with listening(pair.program, partial(updates.hear, self._variables, steps)):
             self.is_endless = not self._finishes(caches)
         self.after = _numbers({key: pair.outcome[key] for key in ("held", "arguments")})
         kept = [path for path, (x, _) in before.items() if path in self.after and self.after[path][0] is x]
         kept = [path for path in kept if np.array_equal(before[path][1], self.after[path][1])]
         self.written = {path for path in self.after if path[0] == "held"} - set(kept)
-        changed = {name: path for name, (path, _) in updates.stepped(pair, self._variables).items()}
+        changed = {name: path for name, (path, _) in updates.stepped(pair, steps).items()}
         changed |= {name: path for name in pair.entries if (path := pair.changed_at(name, pair.outcome))}
         names = [name for name in pair.entries if name in changed and name not in caches]
         self.changed = {name: changed[name] for name in names if not LOSS.fullmatch(name)}
@@ -179,10 +185,13 @@ class Reader:
 
         # Gradients that fit arguments which the loss ignores are not quietly taken for something else.
         placements = list(filter(is_ignored, placements))[:1] or placements
+        for p in placements if self.pair.has_no_scale else ():  # an intermediate may have a scale of its own
+            p.sources = [source for source in p.sources if not source.intermediate]
         return [Reading(self.quantities, p.sources, p.loss, notes.on_unknown(p.unknown)) for p in placements]
 
     def _has_parameters(self, placement: Placement) -> bool:
-        return not placement.misfit and any(source.name in self.pair.held for source in placement.sources)
+        is_sure = not placement.misfit or placement.is_by_name
+        return is_sure and any(source.name in self.pair.held for source in placement.sources)
 
     def _is_parameter(self, name: str) -> bool:
         return name in self.quantities.parameters and self.pair.is_trained(name) and self.pair.matters(name)
@@ -198,7 +207,9 @@ class Reader:
                 "name such as dW, and changed nothing that the loss reads. Is a return missing? If the "
                 "gradients have other names, pass a function that calls it and returns them: {'dW': ...}."
             )
-        return self.quantities.placements(self.result, self._names())
+        return self.quantities.placements(
+            self.result, self._names(), None if self.pair.is_layer else self._forward_values
+        )
 
     def _with_the_returned(self, reading: Reading) -> Reading:
         """A layer returns the gradients of its inputs, besides what it does about its own parameters."""
@@ -222,6 +233,7 @@ class Reader:
                 continue
             about = [name for name in parameters if self._is_gradient(path, name)]
             same = [name for name in about if np.shape(self.after[path][1]) == self.quantities.shape(name)]
+            about = [n for n in about if self.pair.paths(n)[0][-1] == path[-1]] or about
             if len(names := same or about * bool(spelling(path[-1:]).stems or said.numbers)) == 1:
                 found.setdefault(names[0], Source(names[0], path))
         wrote = any(source.path in self.written for source in found.values())

@@ -15,7 +15,7 @@ from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.errors import UnsupportedError
 from tinygrad_mlp.check.claims import Array, Source, is_numeric
 from tinygrad_mlp.check.pair import as_numbers
-from tinygrad_mlp.check.spelling import ACTIVATIONS, DATA, LOSS, spelling
+from tinygrad_mlp.check.spelling import DATA, LOSS, spelling
 from tinygrad_mlp.explain.recorded import Entry, Path, endings, holds_floats, spelled
 from tinygrad_mlp.usercode.state import is_table
 
@@ -61,6 +61,7 @@ class Placement:
     misfit: int = 0
     loss: Path | None = None  # where `hand` returns a loss of its own
     unknown: list[str] = field(default_factory=list)
+    is_by_name: bool = False  # whether each part is named as the gradient that it is taken for
 
 
 Pairs = list[tuple[Path, Part]]  # each part with the path of the quantity that it is taken for
@@ -91,11 +92,17 @@ class Quantities:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(np.shape(self.all[name].value if name in self.all else self.variables[name]))
 
-    def placements(self, result: Any, variables: Mapping[int, str]) -> list[Placement]:
-        """What `hand` may have meant: the readings whose shapes fit best, then the literal one."""
+    def placements(
+        self, result: Any, variables: Mapping[int, str], forward: list[Array] | None
+    ) -> list[Placement]:
+        """What `hand` may have meant: the readings whose shapes fit best, then the literal one.
+
+        `forward` holds values that the loss computed on its way; None if it returns only gradients.
+        """
         whole = Part(
             result, ("returned",), () if isinstance(result, tuple | dict) else _label(result, variables)
         )
+        whole = whole if forward is None else self._without_outputs(whole, variables, forward)
         found: list[Placement] = []
         refusals: list[ValueError] = []
         for part, loss in self._with_and_without_a_loss(whole, variables):
@@ -125,13 +132,39 @@ class Quantities:
             f"{', '.join(f'd{name}' for name in list(self.parameters)[:30])}."
         )
 
+    def _without_outputs(self, whole: Part, variables: Mapping[int, str], forward: list[Array]) -> Part:
+        """Beside what it names as gradients, a function may return its output, a state or an accuracy."""
+        items = whole.inside(variables)
+        others = [part for part in items if not _is_named_as_a_gradient(part, variables)]
+        shapes = {
+            np.shape(e.value) for e in self.parameters.values() if holds_floats(e.value) and np.ndim(e.value)
+        }
+
+        def is_an_output(part: Part) -> bool:
+            leaves = [leaf.value for leaf in part.leaves()]
+            if part.value is None or (part.label and LOSS.fullmatch(str(part.label[0]))):
+                return False
+            if not all(map(is_numeric, leaves)) or any(
+                _is_among(x, forward) for x in leaves if np.size(x) > 1
+            ):
+                return True
+            is_a_misfit = not any(np.shape(x) in shapes for x in leaves)
+            return (
+                bool(part.label)
+                and is_a_misfit
+                and not any(_is_about(part, e) for e in self.parameters.values())
+            )
+
+        kept = [part for part in items if not any(part is other and is_an_output(part) for other in others)]
+        if not isinstance(whole.value, tuple | list) or len(items) in (len(kept), len(others)):
+            return whole
+        return _Gathered(tuple(kept)) if len(kept) > 1 else kept[0]
+
     def _with_and_without_a_loss(
         self, whole: Part, variables: Mapping[int, str]
     ) -> list[tuple[Part, Path | None]]:
         """The result as it is, or without the loss that it also holds."""
         items = whole.inside(variables)
-        if isinstance(whole.value, tuple) and len(kept := _without_activations(items)) < len(items):
-            items, whole = kept, _Gathered(tuple(kept))
         single = [
             part for part in items if is_numeric(part.value) and np.size(part.value) == 1 == self.value.size
         ]
@@ -233,7 +266,8 @@ class Quantities:
                 raise TypeError(f"hand's gradient for {name} is not an array of real numbers.") from error
             misfit += (hand.shape != shape) + (hand.size != math.prod(shape))
         sources = [Source(name, part.path, name not in self.parameters) for name, part in found.items()]
-        return Placement(sources, misfit, unknown=unknown)
+        by_name = all(name in self.all and _is_about(part, self.all[name]) for name, part in found.items())
+        return Placement(sources, misfit, unknown=unknown, is_by_name=by_name)
 
     def _find(self, path: Path) -> str | None:
         spellings = [
@@ -257,6 +291,9 @@ class Quantities:
             return []
         pool = [e for e in self.parameters.values() if holds_floats(e.value) or e.name not in self.arguments]
         about = [[e for e in pool if _is_about(leaf, e)] for leaf in leaves]
+        # A gradient of the wrong shape may happen to fit the data, or a setting.
+        weights = [e for e in pool if np.ndim(e.value) and not DATA.fullmatch(e.name)]
+        pool = weights if len(weights) >= len(leaves) else pool
         shaped = [[e for e in pool if np.shape(e.value) == np.shape(leaf.value)] for leaf in leaves]
         sized = [[e for e in pool if np.size(e.value) == np.size(leaf.value)] for leaf in leaves]
         likeliest = [
@@ -272,12 +309,13 @@ class Quantities:
         return found
 
 
-def _without_activations(items: list[Part]) -> list[Part]:
-    """After what is named as gradients, a function may return its output as well."""
-    kept = list(items)
-    while len(kept) > 2 and kept[-1].label and ACTIVATIONS.fullmatch(str(kept[-1].label[0])):
-        kept.pop()
-    return kept if any(spelling(part.label).stems != spelling(part.label).words for part in kept) else items
+def _is_named_as_a_gradient(part: Part, variables: Mapping[int, str]) -> bool:
+    labels = [spelling(x.label) for x in [part, *part.inside(variables)]]
+    return any(said.stems != said.words for said in labels)
+
+
+def _is_among(x: Any, values: list[Array]) -> bool:
+    return bool(np.any(x)) and any(np.array_equal(x, value) for value in values)
 
 
 def _is_about(leaf: Part, entry: Entry) -> bool:

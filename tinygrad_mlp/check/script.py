@@ -1,4 +1,4 @@
-"""A whole script: run it to its first update, and take that turn of its training loop for `hand`."""
+"""A script or a training function: run it to its first update, and take that turn of its loop for `hand`."""
 
 import ast
 import io
@@ -12,52 +12,111 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.check.comparison import SEARCH_SECONDS, examine
+from tinygrad_mlp.check.calls import Function
+from tinygrad_mlp.check.comparison import SEARCH_SECONDS, checked_rate, examine
 from tinygrad_mlp.check.report import Report
+from tinygrad_mlp.check.truth import unjudged
 from tinygrad_mlp.check.turn import CannotTell, Turn
 from tinygrad_mlp.usercode.effects import is_output
-from tinygrad_mlp.usercode.source import Clock, Stop, Unit, copied
+from tinygrad_mlp.usercode.source import TURN, Clock, Program, Stop, Unit, copied
 from tinygrad_mlp.usercode.state import State, is_own_file
 
+Blocks = list[tuple[str, list[Any]]]  # lists of statements, each with its file
+
 _PATIENCE = 3.0  # seconds for such a loop to end, in case it only prepares the data
-_NO_UPDATE = "The script ended, and nothing in it updated weights that a loss depends on."
+_NO_UPDATE = "The code ended, and nothing in it updated weights that a loss depends on."
+
+
+def compare_training(
+    train: Function, /, *args: Any, loss: str | None = None, lr: float | None = None, **named: Any
+) -> Report:
+    """`compare` for a function that does it all: the forward, the backprop and the update, perhaps in a loop.
+
+    It runs up to its first update. The loss is a variable named like one, or the expression `loss`, in the
+    function's own variables.
+
+    >>> def train(x, y):
+    ...     w = np.zeros(2)
+    ...     for _ in range(1000):
+    ...         loss = np.sum((x * w - y) ** 2)
+    ...         w -= 0.1 * (x * w - y) * x
+    >>> compare_training(train, np.array([1.0, 2.0]), np.array([3.0, 1.0]), lr=0.1).cause.kind
+    'scale'
+    """
+    if not callable(train) or not isinstance(loss, str | None):
+        raise TypeError('Write compare_training(train, X, y), with loss="..." as text if it needs one.')
+    compile(loss or "0", "loss", "eval")
+    state = State({"train": train, "args": args, "named": named})
+    units = Program(state.functions).functions
+    if not units:
+        raise TypeError("compare_training needs the source of your function, in a file or a notebook cell.")
+    own = getattr(train, "__func__", train)
+    bodies = [(unit.file, _body(unit)) for unit, functions in units.items() if own in functions]
+
+    def start() -> None:
+        state.restore()
+        train(*args, **named)
+
+    try:
+        return _first_update(
+            start, bodies or [(unit.file, _body(unit)) for unit in units], loss, checked_rate(lr)
+        )
+    except CannotTell as obstacle:
+        return unjudged([], str(obstacle).replace("--loss ", "loss="))
+    finally:
+        state.restore()
+
+
+def _body(unit: Unit) -> list[Any]:
+    """As the person wrote it."""
+    nodes = ast.walk(ast.parse("".join(unit.lines)))
+    own = (x for x in nodes if isinstance(x, ast.FunctionDef) and x.lineno == unit.function.lineno)
+    return next((x.body for x in own), [])
 
 
 def check_script(path: str, arguments: Sequence[str], loss: str | None, lr: float | None) -> Report:
     """Raises CannotTell, or whatever the script raises."""
     file = str(Path(path).resolve())
-    code = compile(_Quiet().visit(ast.parse(Path(file).read_bytes(), file)), file, "exec", dont_inherit=True)
+    source = Path(file).read_bytes()
+    code = compile(_Quiet().visit(ast.parse(source, file)), file, "exec", dont_inherit=True)
     linecache.checkcache()
+    top = ast.parse(source).body
+    inner = [vars(x)["body"] for x in top if isinstance(x, ast.If) or getattr(x, "name", "") == "main"]
+
+    def start() -> None:
+        with _as_main(file, arguments) as main:
+            exec(code, vars(main))
+
+    return _first_update(start, [(file, block) for block in [top, *inner]], loss, lr)
+
+
+def _first_update(start: Callable[[], None], blocks: Blocks, loss: str | None, lr: float | None) -> Report:
+    """`blocks` are where to look if no loop makes the step."""
     loops = _Watcher(loss, lr)
-    _run(code, arguments, loops.on_call)
+    _run(start, loops.on_call)
     if loops.report is not None:
         return loops.report
-    stretches = _Stretches(file, loss, lr)
+    stretches = _Stretches(blocks, loss, lr)
     if not loops.has_given_up:
-        _run(code, arguments, stretches.on_call)
-    if stretches.best is None:
+        _run(start, stretches.on_call)
+    if (best := stretches.best or loops.fragment) is None:
         raise loops.obstacle or stretches.obstacle or CannotTell(_NO_UPDATE)
-    begun, turn = stretches.best
+    begun, turn = best
     begun.state.restore()
-    return _report(turn, f"the script from line {begun.line}")
+    return _report(turn, f"the code from line {begun.line}")
 
 
-def _run(code: CodeType, arguments: Sequence[str], tracer: Any) -> None:
-    quietly, tracing = redirect_stdout(io.StringIO()), sys.gettrace()
-    with (
-        _as_main(code.co_filename, arguments) as main,
-        suppress(Stop, SystemExit),
-        quietly,
-        np.errstate(all="ignore"),
-    ):
+def _run(start: Callable[[], None], tracer: Any) -> None:
+    tracing = sys.gettrace()
+    with suppress(Stop, SystemExit), redirect_stdout(io.StringIO()), np.errstate(all="ignore"):
         sys.settrace(tracer)
         try:
-            exec(code, vars(main))
+            start()
         finally:
             sys.settrace(tracing)
 
@@ -125,6 +184,7 @@ class _Watcher:
         self.loss, self.lr = loss, lr
         self.report: Report | None = None
         self.obstacle: CannotTell | None = None
+        self.fragment: tuple[_Begun, Turn] | None = None  # a turn that updates, and may not do the rest
         self._loops = cache(_loops)
         self._seen: set[Any] = set()
         self._deadlines: dict[Any, float] = {}  # for loops that update something, and have no loss
@@ -161,9 +221,11 @@ class _Watcher:
         now = State(begun.state.roots)
         begun.state.restore()
         try:
-            self.report = _report(
-                begun.turn(self.loss, self.lr), f"the first turn of the loop at line {begun.line}"
-            )
+            turn = begun.turn(self.loss, self.lr)
+            if turn.is_whole():
+                self.report = _report(turn, f"the first turn of the loop at line {begun.line}")
+            else:
+                self.fragment = self.fragment or (begun, turn)
         except CannotTell as obstacle:
             if obstacle.args:
                 self.obstacle, self._deadlines[loop] = obstacle, time.perf_counter() + _PATIENCE
@@ -174,34 +236,33 @@ class _Watcher:
 
 
 class _Stretches:
-    """For a script that makes one step and has no loop for it: tries the rest of it from each statement.
+    """For code that makes one step and has no loop for it: tries the rest of it from each statement.
 
     The best start is the first from which the most weights are updated.
     """
 
-    def __init__(self, file: str, loss: str | None, lr: float | None) -> None:
-        self.file, self.loss, self.lr = file, loss, lr
+    def __init__(self, blocks: Blocks, loss: str | None, lr: float | None) -> None:
+        self.loss, self.lr = loss, lr
         self.best: tuple[_Begun, Turn] | None = None
         self.obstacle: CannotTell | None = None
-        top = ast.parse("".join(linecache.getlines(file))).body
-        inner = [vars(x)["body"] for x in top if isinstance(x, ast.If) or getattr(x, "name", "") == "main"]
+        self._files = {file for file, _ in blocks}
         self._rests = {
-            x.lineno: block[i:]
-            for block in [top, *inner]
+            (file, x.lineno): block[i:]
+            for file, block in blocks
             for i, x in enumerate(block)
-            if isinstance(x, ast.Assign)
+            if isinstance(x, ast.Assign | ast.Expr) and not is_output(x)
         }
 
     def on_call(self, frame: FrameType, event: str, _: Any) -> Any:
-        return self._on_line if frame.f_code.co_filename == self.file else None
+        return self._on_line if frame.f_code.co_filename in self._files else None
 
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
-        if event == "line" and (rest := self._rests.pop(frame.f_lineno, None)):
+        if event == "line" and (rest := self._rests.pop((frame.f_code.co_filename, frame.f_lineno), None)):
             try:
                 begun = _begin(frame.f_lineno, rest, frame)
                 with Clock.limited(_PATIENCE / 6):
                     turn = begun.turn(self.loss, self.lr)
-                if self.best is None or len(turn.updates) > len(self.best[1].updates):
+                if self.best is None or turn.steps_written > self.best[1].steps_written:
                     self.best = begun, turn
             except CannotTell as obstacle:
                 self.obstacle = obstacle if obstacle.args else self.obstacle
@@ -222,11 +283,11 @@ def _begin(line: int, statements: list[Any], frame: FrameType) -> _Begun:
     for node in nodes:
         if isinstance(node, ast.AnnAssign):
             node.simple = 0  # or it could not be a global
-    function: Any = ast.parse(f"def turn():\n global {', '.join(stored | {'_'})}\n for _ in [0]: pass").body[
-        0
-    ]
+    function: Any = ast.parse(
+        f"def {TURN}():\n global {', '.join(stored | {'_'})}\n for __once in [0]: pass"
+    ).body[0]
     once = function.body[1]
-    once.target.id, once.body = "once", body
+    once.body = body
     once.iter.end_lineno += 1  # so that it is not taken for a header of the person's
     file, owner = frame.f_code.co_filename, re.search(r"(\w+)\.\w+$", frame.f_code.co_qualname)
     unit = Unit(file, linecache.getlines(file), function, owner=owner[1] if owner else "_")

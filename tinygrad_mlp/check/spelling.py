@@ -8,22 +8,20 @@ from tinygrad_mlp.explain.recorded import Path
 LOSS = re.compile(
     r"(?!d_?(loss|cost|L|J)|.*(grad|deriv|prime))(.*(loss|cost|mse|nll|entropy).*|J|L|objective)", re.I
 )
-DATA = re.compile(r"[xyt]s?|[xy]_\w+|inputs?|features|data|labels?|targets?", re.I)
-TARGET = re.compile(
-    r"[yt]s?|y_?(true|train|batch|one_?hot)|.*(label|target|actual|expected|true|truth).*", re.I
-)
-OUTPUT = re.compile(r"y_?hat|.*(out|pred|prob|logit|score|guess).*|a(\d+|l)?|[op]", re.I)
-ACTIVATIONS = re.compile(
-    r"([azhc]s?_?(\d*|prev|last|next)|(hidden_?)?states?|hidden)(\[.*\])?"
-    r"|y_?hat|(out|pred|prob|score|logit|acc|activ|cache).*",
-    re.I,
-)
+DATA = re.compile(r"[xyt]s?|[xy]_\w+|\w+_[xy]|inputs?(_\w+)?|features|data|labels?|targets?", re.I)
+_TARGET = re.compile(r"label|target|expect|desir|true|truth|correct|answer|gold|real|one_?hot", re.I)
+_MAYBE_TARGET = re.compile(r"[yt]s?|(y|t)_\w+|\w+_[yt]|y(train|batch)|.*actual.*", re.I)
+PREDICTION = re.compile(r"pred|hat|guess|prob|logit|score|estim", re.I)
+OUTPUT = re.compile(rf".*(out|{PREDICTION.pattern}).*|a_?(\d+|l|last)?|[op]", re.I)
 RATE = re.compile(r"lr|eta|alpha|step(_?size)?|l(earn(ing)?)?_?rate|rate", re.I)
 EPOCHS = re.compile(
     r"(n|num|nb|no|max|n_of)?_?(epoch|iter|iteration|step)s|(n|num|max)_?(epoch|iter)|epoch", re.I
 )
 CACHE = re.compile(r".*(cache|memory|saved|ctx|activations|intermediate).*", re.I)
-UPSTREAM = re.compile(r"d[^a].*|da(_.*|\d*|L)|.*(grad|delta|error|upstream|deriv|diff).*|g|gy", re.I)
+INCOMING = re.compile(
+    r"d_\w+|d[A-Z]\w*|d(out|[yzhcxal]|loss|next|score|logit|value|input)\w{0,6}(?<!ta)|g|gy"
+    r"|(?i:.*(grad|delta|error|upstream|deriv|diff).*)"
+)
 OPTIMISER_STATE = re.compile(r"[vms]_?([dwb].*)?|.*(veloc|moment|prev|old|mem|cache|acc).*", re.I)
 
 _WORD = re.compile(r"[A-Za-z]+|\d+")
@@ -31,6 +29,17 @@ _MARKS = re.compile(r"grad(ient)?s?|nabla|deltas?|der(iv\w*)?|partial|wrt|[dglj]
 _AFFIXES = re.compile(r"^(d([ljec]|loss|cost)d|grad(ient)?|delta|nabla|[dg])|grad(ient)?s?$")
 _EMPTY = {"self", "param", "params", "parameters", "data", "value", "new", "updated", "next"}
 _SAME = {"weight": "w", "weights": "w", "ws": "w", "bias": "b", "biases": "b", "bs": "b", "inputs": "input"}
+
+
+def as_a_target(name: str) -> int:
+    """How much a name sounds like the targets: above 0 for `y`, more for `y_true`, and below for `y_hat`."""
+    surely, maybe = bool(_TARGET.search(name)), bool(_MAYBE_TARGET.fullmatch(name))
+    sound = 4 if surely else 3 if name == "t" else 2 * maybe
+    return (
+        sound
+        - 5 * bool(PREDICTION.search(name))
+        - 2 * (bool(OUTPUT.fullmatch(name)) and "actual" not in name)
+    )
 
 
 class Spelling(NamedTuple):

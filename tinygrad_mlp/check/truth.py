@@ -104,11 +104,14 @@ class Truth:
 
     @cached_property
     def _updated(self) -> set[str]:
-        return {source.name for source in self.reading.sources if source.is_update}
+        return {source.name for source in self.reading.sources if source.is_update or self.pair.has_no_scale}
 
     @cached_property
     def rates(self) -> list[float]:
-        return updates.rates_in(self.pair)
+        """The likely sizes of a fitted step."""
+        is_step = self.pair.lr is None and any(source.is_update for source in self.reading.sources)
+        rates = updates.rates_in(self.pair) if is_step else [1.0]
+        return [rate * factor for rate in rates for factor in getattr(self.pair.loss, "factors", [1])]
 
     def has_the_same_loss(self) -> bool:
         return same_bytes(self.pair.value(self.point), self.value)

@@ -4,7 +4,7 @@ import ast
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from types import FrameType, FunctionType
@@ -14,13 +14,14 @@ import numpy as np
 
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.check.claims import is_numeric
+from tinygrad_mlp.check.diagnosis.factors import best_factor
 from tinygrad_mlp.check.pair import AS_GIVEN, Pair, Point, as_numbers
 from tinygrad_mlp.check.spelling import LOSS
-from tinygrad_mlp.check.updates import is_a_step, stepped
+from tinygrad_mlp.check.updates import hear, is_a_step, stepped
 from tinygrad_mlp.explain.recorded import holds_floats
 from tinygrad_mlp.usercode.effects import callee
 from tinygrad_mlp.usercode.names import Assignment, listening
-from tinygrad_mlp.usercode.source import Statement, Stop, Unit, block, call
+from tinygrad_mlp.usercode.source import TURN, Statement, Stop, Unit, block, call
 from tinygrad_mlp.usercode.state import at, put_at
 from tinygrad_mlp.usercode.taping import taped_expression
 
@@ -29,6 +30,7 @@ _ERROR = re.compile(r"(?!d_?e|.*(grad|delta|hidden)).*err.*|E|sse", re.I)
 _ANOTHER = re.compile(r"val|test|smooth|best|prev|old|min_|last", re.I)
 _STEPPING = re.compile(r"update|step|descen|optim|sgd", re.I)
 _SHOWING = ("print", "str", "format", "round")
+_NEARBY = 4  # places in a block, of which each statement has two
 _NO_LOSS = (
     "The code from line {} updates weights, but no variable in it looks like their loss. Say what that "
     'is, as in --loss "np.mean((out - y)**2)".'
@@ -55,7 +57,7 @@ class Turn(Pair):
     """`expression` is the loss. It is taken where it has its last value, with any earlier update undone."""
 
     def __init__(self, step: FunctionType, unit: Unit, line: int, loss: str | None, lr: float | None) -> None:
-        super().__init__(step, step, (), lr, {step.__code__: unit})
+        super().__init__(step, step, (), lr, known={step.__code__: unit})
         self._point: Point | None = None  # that of the run, while the loss is being measured
         self._counts: Counter[Statement] = Counter()
         self._statements = [
@@ -84,7 +86,7 @@ class Turn(Pair):
     def _find_updates(self) -> dict[str, list[Statement]]:
         """The entries that the turn moves by a step, each with the statements that do it."""
         heard: dict[int, Assignment] = {}
-        with listening(self.program, lambda assigned: heard.update({id(assigned.value): assigned})):
+        with listening(self.program, partial(hear, {}, heard)):
             self.run()
         idle = {n: [s] for n, (_, s) in stepped(self, heard).items() if not self.changed_at(n, self.outcome)}
         moved = [
@@ -108,9 +110,37 @@ class Turn(Pair):
         firsts = {name: s for s, made in reversed(changes.items()) for name, *_ in made}
         for statement, made in changes.items():
             for name in dict.fromkeys(name for name, _, new in made if holds_floats(new)):
-                if _is_a_step(firsts[name], changes[firsts[name]]):
+                is_step = _is_a_step(firsts[name], changes[firsts[name]]) and self._builds_on(name)
+                if is_step or (_has_steps_beside(firsts[name], changes)):
                     found.setdefault(name, []).append(statement)
         return found | idle
+
+    def _builds_on(self, name: str) -> bool:
+        """An activation that is computed again moves a little too, but forgets what it was."""
+        with suppress(Exception):
+            outcome = self.run({name: self.start(name) * np.nan})
+            return any(np.isnan(as_numbers(at(outcome, path))).any() for path in self.paths(name))
+        return True
+
+    @property
+    def steps_written(self) -> int:
+        """How many of its updates are spelled as such."""
+        return sum(any(is_a_step(s.node) for s in statements) for statements in self.updates.values())
+
+    def is_whole(self) -> bool:
+        """Whether its step follows the weights. Not so in an inner loop that only hands out the updates."""
+        rng = np.random.default_rng(0)
+        with self.borrowed(), suppress(Exception):
+            names = [name for name in self.updates if self.matters(name)]
+            shifts = {name: 0.01 * rng.normal(size=np.shape(self.start(name))) for name in names}
+            ends = []
+            for point in ({}, {name: self.start(name) + shift for name, shift in shifts.items()}):
+                outcome = self.run(point)
+                paths = [self.changed_at(name, outcome, point) or self.paths(name)[0] for name in names]
+                ends.append(np.concatenate([as_numbers(at(outcome, path)).ravel() for path in paths]))
+            moved, shift = ends[1] - ends[0], np.concatenate([x.ravel() for x in shifts.values()])
+            return shift.size == 1 or not np.allclose(moved, best_factor(moved, shift) * shift, 0, 1e-12)
+        return True
 
     def is_trained(self, name: str) -> bool:
         return name in self.updates
@@ -154,7 +184,7 @@ class Turn(Pair):
             try:
                 return eval(self._code, {**frame.f_globals, **frame.f_locals})
             except NameError:
-                if frame.f_back is None or frame.f_code.co_name == "turn":
+                if frame.f_back is None or frame.f_code.co_name == TURN:
                     raise
                 frame = frame.f_back
 
@@ -222,6 +252,13 @@ def _is_a_step(statement: Statement, changes: list[tuple[str, Any, Any]]) -> boo
     alike = [(old, new) for _, old, new in changes if old.shape == new.shape and old.size > 1]
     is_small = any(np.linalg.norm(new - old) < 0.5 * np.linalg.norm(old) for old, new in alike)
     return is_small or is_a_step(statement.node) or bool(_STEPPING.search(statement.text))
+
+
+def _has_steps_beside(statement: Statement, changes: Mapping[Statement, Any]) -> bool:
+    """Among updates, `W = lr * dW` is one that went wrong."""
+    others = [s for s in changes if s.holder is statement.holder and is_a_step(s.node)]
+    computes = isinstance(getattr(statement.node, "value", None), ast.BinOp | ast.Call)
+    return computes and any(abs(s.key - statement.key) <= _NEARBY for s in others)
 
 
 def _writes_to_another(node: Any, words: set[str]) -> bool:

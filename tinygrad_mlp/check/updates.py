@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,10 +90,11 @@ def rates_in(pair: Pair) -> list[float]:
     named = [
         e.value for e in pair.entries.values() if RATE.fullmatch(str(e.path[-1])) and not np.ndim(e.value)
     ]
-    parameters = [
-        p for p in parameters_of(pair.hand) or () if RATE.fullmatch(p.name) and p.name not in pair.names
-    ]
+    every = [p for f in pair.hands for p in parameters_of(f) or ()]
+    parameters = [p for p in every if RATE.fullmatch(p.name) and p.name not in pair.names]
     passed = [settings([p], None).get(p.name, p.default) for p in parameters]
+    assigned = [s.node for s in pair.program.statements if isinstance(s.node, ast.Assign)]
+    named += [getattr(x.value, "value", None) for x in assigned if RATE.fullmatch(ast.unparse(x.targets[0]))]
     return [float(rate) for rate in [*passed, *named] if is_numeric(rate) and rate > 0]
 
 
@@ -120,6 +122,7 @@ def are_new_values(returned: list[tuple[Entry, Array, Path]], lr: float | None) 
     return bool(old.size >= 4 and sideways and step < 0.3 * size)
 
 
+@lru_cache(maxsize=1024)
 def is_a_step(node: Any) -> bool:
     """Whether a statement is written as one: `W -= ...`, `W = W - ...` or `Ws = [W - ... for W in Ws]`."""
     if isinstance(node, ast.AugAssign):
@@ -135,6 +138,13 @@ def is_a_step(node: Any) -> bool:
     )
 
 
+def hear(last: dict[int, Assignment], steps: dict[int, Assignment], assigned: Assignment) -> None:
+    """Note the last assignment of each value, by its id, and the last that is written as a step."""
+    last[id(assigned.value)] = assigned
+    if is_a_step(assigned.statement.node):
+        steps[id(assigned.value)] = assigned
+
+
 def stepped(pair: Pair, assignments: Mapping[int, Assignment]) -> dict[str, tuple[Path, Statement]]:
     """The entries that the last run gave a step, even of 0. Assignments go by their values' ids."""
     found = {}
@@ -142,7 +152,7 @@ def stepped(pair: Pair, assignments: Mapping[int, Assignment]) -> dict[str, tupl
         for path in pair.paths(name):
             with suppress(LookupError, TypeError):
                 statement = assignments[id(value := at(pair.outcome, path))].statement
-                if is_a_step(statement.node) and holds_floats(value):
+                if holds_floats(value):
                     found[name] = path, statement
     return found
 

@@ -78,12 +78,23 @@ def listening(program: Program, listener: Listener, rewrite: Rewrite = telling_n
         _listening.listener = before
 
 
+def _statements(program: Program, f: Any) -> list[Any]:
+    f = getattr(f, "__func__", f)
+    return [s.node for unit, own in program.functions.items() if f in own for s in unit.statements]
+
+
+def _name(node: Any) -> str:
+    return getattr(node, "id", None) or getattr(node, "attr", "")
+
+
 def returned_names(program: Program, f: Any, count: int) -> list[str]:
     """The variables in the last `return a, b, c` of `f` with `count` items; "" for an item that is none."""
-    f = getattr(f, "__func__", f)
-    nodes = [
-        s.node for unit, functions in program.functions.items() if f in functions for s in unit.statements
-    ]
-    returns = [getattr(node.value, "elts", ()) for node in nodes if isinstance(node, ast.Return)]
-    items = next((items for items in returns[::-1] if len(items) == count), ())
-    return [getattr(item, "id", None) or getattr(item, "attr", "") for item in items]
+    values = [node.value for node in _statements(program, f) if isinstance(node, ast.Return)]
+    returns = [getattr(value, "elts", [value]) for value in values]
+    return list(map(_name, next((items for items in returns[::-1] if len(items) == count), ())))
+
+
+def last_lines(program: Program, f: Any) -> dict[str, int]:
+    """Where each variable of `f` is last assigned."""
+    nodes = [node for statement in _statements(program, f) for node in ast.walk(statement)]
+    return {_name(node): node.lineno for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)}

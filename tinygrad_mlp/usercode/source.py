@@ -21,6 +21,8 @@ from tinygrad_mlp.usercode.effects import is_output
 
 Rewrite = Callable[["Statement", Any], ast.stmt]  # from a statement and its tree to another tree
 
+TURN = "__turn__"  # the name of a function that is made of some statements of a script
+
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.Expr, ast.Assert)
 _HEADERS = {ast.For: "iter", ast.If: "test"}
 _ARITHMETIC = {dis.opmap["BINARY_OP"], dis.opmap["COMPARE_OP"], dis.opmap["UNARY_NEGATIVE"]}

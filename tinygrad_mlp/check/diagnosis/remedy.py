@@ -103,6 +103,7 @@ class _Formula:
             return leaf
 
         step = cut(user)
-        assert step is not None
+        if step is None or self.focus not in leaves:  # a named view stands between them
+            return ""
         line = gradient_text(leaves[self.focus], step, labels | {step: self.names.of(user)}, self.arrays)
         return line.replace(" = ", " += ", 1) if len(self.users) > 1 else line

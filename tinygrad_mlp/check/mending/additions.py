@@ -4,14 +4,14 @@ import ast
 import itertools
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.mending.holes import Change, Changes, Hole
 from tinygrad_mlp.check.mending.parentheses import held
-from tinygrad_mlp.check.mending.scope import ACTIVATION
+from tinygrad_mlp.check.mending.scope import ACTIVATION, Scope
 from tinygrad_mlp.check.spelling import OUTPUT, RATE
 from tinygrad_mlp.check.updates import is_a_step
 
@@ -62,9 +62,28 @@ def missing_scales(h: Hole) -> Changes:
             )
 
 
-def _slopes(h: Hole, name: str) -> Iterator[tuple[str, float]]:
-    """The usual derivatives of an activation, written with the variable `name`."""
-    for function, parameters in h.scope.functions.items():
+@lru_cache(maxsize=128)
+def slopes_at(scope: Scope, name: str) -> list[tuple[str, float]]:
+    """Derivatives of an activation, written with the variable `name`: those that the forward has, if it is
+    known, and the person's own."""
+    can_tell = scope.values[name].size in scope.known.slopes.rows if name in scope.values else False
+
+    def may_be_one(text: str) -> bool:
+        x = scope.numbers(text)
+        return x is not None and (scope.known.is_a_slope(x) or x.min() == x.max())
+
+    return [
+        (text, cost)
+        for text, cost in _usual_slopes(scope, name)
+        if not can_tell
+        or text == f"(1 - {name})"
+        or _DERIVATIVE.search(text.partition("(")[0])
+        or may_be_one(text)
+    ]
+
+
+def _usual_slopes(scope: Scope, name: str) -> Iterator[tuple[str, float]]:
+    for function, parameters in scope.functions.items():
         if sum(p.default is p.empty for p in parameters) == 1:
             yield f"{function}({name})", 0 if _DERIVATIVE.search(function.rpartition(".")[2]) else 0.4
             if re.search("sig|logistic", function) and not _DERIVATIVE.search(function.rpartition(".")[2]):
@@ -77,11 +96,11 @@ def _slopes(h: Hole, name: str) -> Iterator[tuple[str, float]]:
     yield f"{name} * (1 - {name})", 0.1
     yield f"(1 - {name} ** 2)", 0.1
     yield f"(1 - {name})", 0.15
-    for leak in h.scope.leaks:
-        yield f"{h.scope.np}where({name} > 0, 1, {leak})", 0.3
-    yield f"(1 - {h.scope.np}tanh({name}) ** 2)", 0.2
+    for leak in scope.leaks:
+        yield f"{scope.np}where({name} > 0, 1, {leak})", 0.3
+    yield f"(1 - {scope.np}tanh({name}) ** 2)", 0.2
     for function in ("exp", "cos", "sign"):
-        yield f"{h.scope.np}{function}({name})", 0.5
+        yield f"{scope.np}{function}({name})", 0.5
 
 
 def missing_factor(h: Hole) -> Changes:
@@ -100,7 +119,7 @@ def missing_factor(h: Hole) -> Changes:
             yield Change(
                 f"{h.as_factor} / {power}", cost + 0.6, "derivative", f"`{{old}}` is not divided by `{power}`"
             )
-        for slope, dearer in _slopes(h, name) if x.dtype.kind == "f" else ():
+        for slope, dearer in slopes_at(h.scope, name) if x.dtype.kind == "f" else ():
             words = f"the activation's derivative, `{slope}`, was left out"
             yield Change(f"{h.as_factor} * {slope}", cost + dearer, "activation", words)
 
@@ -126,13 +145,18 @@ def missing_term(h: Hole) -> Changes:
         for axis, kind in itertools.product(range(x.ndim), ("mean", "sum")) if x.ndim > 1 else ():
             term = f"{name}.{kind}(axis={axis}{', keepdims=True' * bool(axis)})"
             yield Change(f"{text} - {term}", 2.8, "missing-path", lacks % term)
-    if h.above is None or h.is_product:
-        for term, cost in _penalties(h):
-            yield Change(f"{text} + {term}", cost + 2 * depth, "missing-path", lacks % term)
+    for term, cost in _penalties(h) if h.is_product or h.value.ndim else ():  # type: ignore[union-attr]
+        yield Change(
+            f"{text} + {term}", cost + 2 * depth + 0.4 * (not h.is_product), "missing-path", lacks % term
+        )
 
 
 def _penalties(h: Hole) -> Iterator[tuple[str, float]]:
-    rates = [name for name, x in h.scope.scalars.items() if x and (isinstance(x, float) or "la" in name)]
+    rates = [
+        name
+        for name, x in h.scope.scalars.items()
+        if x and (isinstance(x, float) or re.search("la|reg|beta", name))
+    ]
     alike = [name for name, x in h.fitting().items() if x.shape == h.room]
     for rate, name in itertools.product(rates, alike):
         likely = 2.1 if re.search("reg|lam|lmb|l2|decay|alpha", rate, re.IGNORECASE) else 2.9
@@ -174,7 +198,8 @@ def missing_call(h: Hole) -> Changes:
 
 def other_slope(h: Hole) -> Changes:
     """Another activation's derivative in place of a whole factor, or of the last two of a product."""
-    if not h.is_number or isinstance(h.node, ast.Constant | ast.Name):
+    is_returned = h.above is None and isinstance(h.site.tree, ast.Return)
+    if not h.is_number or (isinstance(h.node, ast.Constant | ast.Name) and not is_returned and h.text != "1"):
         return
     kept = [""]
     if h.operator is ast.Mult and isinstance(h.node.left, ast.BinOp) and isinstance(h.node.left.op, ast.Mult):
@@ -182,7 +207,7 @@ def other_slope(h: Hole) -> Changes:
     for name, x in h.fitting().items():
         named = re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", h.text)
         for (slope, dearer), start in (
-            itertools.product(_slopes(h, name), kept) if x.dtype.kind == "f" else ()
+            itertools.product(slopes_at(h.scope, name), kept) if x.dtype.kind == "f" else ()
         ):
             yield Change(
                 start + slope,
@@ -211,60 +236,27 @@ def _first_factors(node: Any) -> list[Any]:
     return [node, *_first_factors(node.left)] if isinstance(getattr(node, "op", None), ast.Mult) else [node]
 
 
-def _matrices(h: Hole) -> dict[str, Array]:
-    return {
-        name + t: x.T if t else x
-        for name, x in (h.scope.arrays | h.scope.differences).items()
-        for t in ("", ".T")
-        if x.ndim == 2
-    }
+def missing_product(h: Hole) -> Changes:
+    """Of two values, entry by entry."""
+    if h.value is None or not h.is_product:
+        return
+    alike = [name for name, x in h.fitting().items() if x.ndim][-12:]
+    for (a, b), sign in itertools.product(itertools.combinations(alike, 2), "+-"):
+        yield Change(
+            f"{held(h.text)} {sign} {a} * {b}", 3.1, "missing-path", f"`{{old}}` lacks the term `{a} * {b}`"
+        )
+    for (a, b), sign in itertools.product(itertools.permutations(alike, 2), "-*/"):
+        yield Change(f"{a} {sign} {b}", 3.1, "derivative")
+        yield Change(f"{h.as_factor} * ({a} {sign} {b})", 3.3, "missing-path")
 
 
 def missing_matrix(h: Hole) -> Changes:
-    if h.value is not None and h.value.ndim and h.is_product and h.may_reshape:
-        for name, x in _matrices(h).items():
-            words, cost = f"`{{old}}` lacks the product with `{name}`", 2.5 + 0.2 * (not name.endswith(".T"))
-            if h.value.shape[-1] == len(x):
-                yield Change(f"{held(h.text)} @ {name}", cost, "missing-path", words)
-            if len(h.value) == x.shape[1]:
-                yield Change(f"{name} @ {held(h.text)}", cost, "missing-path", words)
-
-
-def _products(h: Hole) -> Iterator[str]:
-    """Of two arrays, with the shape of the hole's room."""
-    for (a, x), (b, y) in itertools.product(_matrices(h).items(), repeat=2):
-        if x.shape[1] == len(y) and (len(x), y.shape[1]) == h.room and (a + b).count(".T") == 1:
-            yield f"{a} @ {b}"
-    for (a, x), (b, y) in itertools.permutations(h.scope.arrays.items(), 2):
-        if x.ndim == y.ndim == 1 and x.shape + y.shape == h.room:
-            yield f"{h.scope.np}outer({a}, {b})"
-
-
-def missing_product(h: Hole) -> Changes:
-    """A whole path, such as the gradient that comes from the next time step."""
-    if h.value is None or not h.is_product:
+    if h.value is None or not (h.value.ndim and h.is_product and h.may_reshape):
         return
-    for product in _products(h):
-        yield Change(
-            f"{held(h.text)} + {product}", 3.2, "missing-path", f"`{{old}}` lacks the term `{product}`"
-        )
-        yield Change(product, 3, "wrong-operand")
-        if not h.value.ndim or h.above is None:  # a slope that has lost the incoming gradient
-            yield Change(
-                f"{h.as_factor} * {held(product)}",
-                2.9,
-                "missing-path",
-                f"`{{old}}` lacks the factor `{product}`",
-            )
-    alike = [name for name, x in h.fitting().items() if x.ndim][-12:]
-    for a, b in itertools.combinations(alike, 2):
-        for sign in "+-":
-            yield Change(
-                f"{held(h.text)} {sign} {a} * {b}",
-                3.1,
-                "missing-path",
-                f"`{{old}}` lacks the term `{a} * {b}`",
-            )
-    for (a, b), sign in itertools.product(itertools.permutations(alike, 2), "-*"):
-        yield Change(f"{a} {sign} {b}", 3.1, "derivative")
-        yield Change(f"{h.as_factor} * ({a} {sign} {b})", 3.3, "missing-path")
+    matrices = [(name, x) for name, x in (h.scope.arrays | h.scope.differences).items() if x.ndim == 2]
+    for name, x in [*matrices, *((f"{name}.T", x.T) for name, x in matrices)]:
+        words, cost = f"`{{old}}` lacks the product with `{name}`", 2.5 + 0.2 * (not name.endswith(".T"))
+        if h.value.shape[-1] == len(x):
+            yield Change(f"{held(h.text)} @ {name}", cost, "missing-path", words)
+        if len(h.value) == x.shape[1]:
+            yield Change(f"{name} @ {held(h.text)}", cost, "missing-path", words)

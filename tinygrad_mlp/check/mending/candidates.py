@@ -2,11 +2,13 @@
 
 import ast
 import itertools
+import math
 import re
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,57 +16,73 @@ import numpy as np
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.diagnosis.factors import best_factor
 from tinygrad_mlp.check.mending.edits import ROUNDS
-from tinygrad_mlp.check.mending.holes import SIGNS, Change, Hole, holes
+from tinygrad_mlp.check.mending.holes import Change, Hole, holes, operands_of
 from tinygrad_mlp.check.mending.judge import Judge
+from tinygrad_mlp.check.mending.kinds import kind_of
 from tinygrad_mlp.check.mending.parentheses import held, runnable
 from tinygrad_mlp.check.mending.repairs import other_variable
 from tinygrad_mlp.check.mending.scope import Scope, numbers_of
-from tinygrad_mlp.check.mending.sites import Site, watched
+from tinygrad_mlp.check.mending.sites import watched
+from tinygrad_mlp.check.mending.statements import Edit, moves, of_the_statement
 from tinygrad_mlp.check.mending.suspects import Suspect
+from tinygrad_mlp.check.spelling import RATE
 from tinygrad_mlp.check.updates import is_a_step
-from tinygrad_mlp.usercode.source import Clock, Program, Statement, Stop
+from tinygrad_mlp.usercode.source import Clock, Stop
 
-
-@dataclass(frozen=True, eq=False)
-class Edit:
-    """`statement` with `text` in its place; or with `moved_to`, further down its block or after its loop."""
-
-    statement: Statement
-    text: str
-    cost: float
-    kind: str
-    words: str
-    moved_to: Statement | None = None
-    is_promising: bool = False  # whether it turns the value into a true gradient
-    constant: tuple[str, float, str] | None = None  # a number that it raises by 1, between its texts
-
-    @property
-    def texts(self) -> dict[Statement, str]:
-        text = runnable(self.text)
-        return {self.statement: "pass", self.moved_to: text} if self.moved_to else {self.statement: text}
+_FAR_FETCHED = 2.65  # a dearer edit has to give a true gradient
 
 
 def candidates(suspect: Suspect, round_: int, judge: Judge, seconds: float) -> list[Edit]:
-    """The site's edits of this round, made while the code waits at its last visit there."""
-    site, visits = suspect.site, itertools.count(1)
-    found = list(_of_the_statement(site)) if round_ == 0 and site.number == 0 else []
+    """The site's edits of this round, made while the code waits there."""
+    is_first = round_ == 0 == suspect.site.number
+    found = {edit.text: edit for edit in of_the_statement(suspect.site)} if is_first else {}
+
+    def screen(scope: Scope, value: Any) -> None:
+        for edit in _Screen(suspect, scope, judge, value).edits(round_):
+            # One by one, so that they are kept when time is up.
+            found[edit.text] = min(found.get(edit.text, edit), edit, key=_rank)
+
+    with Clock.limited(seconds):
+        waiting_at(suspect, judge, screen)
+    return [*found.values(), *(moves(suspect.site) if is_first else ())]
+
+
+def with_its_kind(edit: Edit, judge: Judge) -> Edit:
+    """The edit, with the kind that the values at its place show."""
+    if edit.origin is None:
+        return edit
+    suspect, number, change = edit.origin
+    kinds = []
+
+    def look(scope: Scope, value: Any) -> None:
+        kinds.append(kind_of(list(holes(suspect.site, scope))[number], change))
+
+    waiting_at(suspect, judge, look)
+    kinds.sort(key=lambda kind: (kind != "activation", kind == change.kind))
+    return replace(edit, kind=next(iter(kinds), change.kind))
+
+
+def waiting_at(suspect: Suspect, judge: Judge, look: Callable[[Scope, Any], None]) -> None:
+    """Run the code, and call `look` with the scope and the site's value at each of its telling runs."""
+    site, visits, runs = suspect.site, itertools.count(1), suspect.telling_runs
+    busy = threading.Lock()  # the site's own function may be called on trial
 
     def visit(value: Any) -> Any:
-        if next(visits) != suspect.runs:
+        if busy.locked() or (run := next(visits)) not in runs:
             return value
-        scope = Scope(sys._getframe(1), site.statement.unit, judge.pair.program)
-        for edit in _Screen(suspect, scope, judge, value).edits(round_):
-            found.append(edit)  # one by one, so that they are kept when time is up
-        raise Stop
+        with busy, Clock.calling(lambda: None):  # a loop in a function on trial is no turn of theirs
+            look(Scope(sys._getframe(1), site.statement.unit, judge.pair.program, judge.known), value)
+        if run == max(runs):
+            raise Stop
+        return value
 
     # Calling the person's functions on trial can raise anything, and other sites are still worth a look.
-    with (
-        suppress(Stop, Exception),
-        Clock.limited(seconds),
-        judge.pair.program.changed(watched({site: visit})),
-    ):
+    with suppress(Stop, Exception), judge.pair.program.changed(watched({site: visit})):
         judge.claims()
-    return found
+
+
+def _rank(edit: Edit) -> tuple[bool, float]:
+    return not edit.is_promising, edit.cost + edit.doubt
 
 
 class _Screen:
@@ -73,99 +91,111 @@ class _Screen:
     def __init__(self, suspect: Suspect, scope: Scope, judge: Judge, value: Any) -> None:
         self.suspect, self.site, self.scope, self.judge = suspect, suspect.site, scope, judge
         self.old = None if (x := numbers_of(value)) is None else x.copy()
-        self.match = None if self.old is None else judge.match(self.old)
+        self.match = None if self.old is None else judge.known.gradients.match(self.old)
+        self.holes = list(holes(self.site, scope))
+        self.is_a_step = is_a_step(self.site.tree)
+        self.is_a_slope = self.old is not None and judge.known.is_a_slope(self.old)
         self.values: set[tuple[Any, ...]] = set() if self.old is None else {_print_of(self.old)}
 
     def edits(self, round_: int) -> Iterator[Edit]:
         families = [other_variable] * (not round_) if self.site.is_written_into else ROUNDS[round_][1]
-        changes = [(h, c) for h in holes(self.site, self.scope) for f in families for c in f(h)]
+        changes = [(h, c) for h in self.holes for f in families for c in f(h)]
         start, end = self.site.span(self.site.node)
         text, seen = self.site.text, {_bare(self.site.text)}
         for hole, change in sorted(changes, key=lambda pair: pair[1].cost):
             Clock.look()
             a, b = self.site.span(hole.node)
             new = text[:a] + held(change.new) + text[b:]
-            if _bare(change.new) == _bare(hole.text) or new in seen:
+            if _bare(change.new) == _bare(hole.text) or new in seen or _cancels(hole, change.new):
                 continue
             seen.add(new)
             try:
                 value = numbers_of(self.scope.value(runnable(new[start : len(new) - len(text) + end])))
             except Exception:  # the person could not have run that either
                 continue
-            edit = self._edit(hole, change, new)
-            if (
-                change.number is not None
-                and hole.value is not None
-                and change.number == hole.value.item() + 1
-            ):
-                edit = replace(edit, constant=(text[:a], hole.value.item(), text[b:]))
-            if (
-                weighed := edit
-                if self.old is None or self.site.is_written_into
-                else self._weighed(edit, value)
-            ):
-                yield weighed
+            if (edit := self._weighed(hole, change, new, value)) is None:
+                continue
+            number = None if hole.value is None or change.number is None else hole.value.item()
+            is_next = number is not None and change.number == number + 1
+            yield (
+                replace(edit, constant=(text[:a], number, text[b:]))
+                if is_next and number is not None
+                else edit
+            )
 
     def _edit(self, hole: Hole, change: Change, text: str) -> Edit:
-        kind = _kind(hole, change)
         words = change.words.replace("{old}", hole.text).replace("{new}", "\x01" + change.new + "\x01")
-        # Where a value is only handed on, as in `return dW`, people mend it at the line that made it.
-        # But `dz = da`, which gives it a new name, is just where a factor would have been.
-        is_bare = isinstance(self.site.node, ast.Name) and change.kind != "wrong-operand"
-        is_renamed = is_bare and isinstance(self.site.target, ast.Name) and change.kind != "shape"
-        is_handed_on = (is_bare and not is_renamed) or (is_a_step(self.site.tree) and change.kind == "shape")
-        cost = change.cost + 0.3 * is_handed_on - 0.1 * is_renamed + 0.5 * self.site.is_written_into
-        return Edit(self.site.statement, text, cost, kind, words)
+        cost = change.cost + 0.5 * self.site.is_written_into + 0.5 * self.suspect.is_forward
+        cost += 0.3 * (self.is_a_step and change.kind == "shape") + 0.8 * bool(RATE.fullmatch(self.site.name))
+        cost += 0.5 * (self.site.is_handed_on and change.kind != "wrong-operand") + 0.2 * (
+            not self.site.is_value
+        )
+        return Edit(
+            self.site.statement,
+            text,
+            cost,
+            change.kind,
+            words,
+            origin=(self.suspect, self.holes.index(hole), change),
+        )
 
-    def _weighed(self, edit: Edit, value: Array | None) -> Edit | None:
-        old, cost = self.old, edit.cost
-        assert old is not None
+    def _weighed(self, hole: Hole, change: Change, text: str, value: Array | None) -> Edit | None:
+        old, known, tree = self.old, self.judge.known, self.site.tree
+        if old is None or self.site.is_written_into:
+            return self._edit(hole, change, text)
         if value is None or (value.size > 64 * max(old.size, 4096)):
             return None
-        if (mark := _print_of(value)) in self.values:
-            if self.suspect.runs == 1:
-                return None
-            cost += 0.7  # it may differ at another visit
-        self.values.add(mark)
-        match = self.judge.match(value)
-        t = best_factor(value.ravel() * 1.0, old.ravel() * 1.0) if value.shape == old.shape else 0
-        is_multiple = bool(t) and old.size > 1 and abs(t - 1) > 1e-9 and np.allclose(value, t * old, 1e-10, 0)
-        if self.suspect.feeds_the_loss and not (is_multiple and t == -1):
-            return None
-        if is_multiple and (t < 0 or edit.kind == "derivative"):
-            edit = replace(edit, kind="sign" if t < 0 else "scale")
-        if value.shape != old.shape and not match and not isinstance(self.site.tree, ast.AugAssign):
-            cost += 0.3 if self.judge.has_a_wrong_shape else 1
-        if not match:
-            return replace(edit, cost=cost + 1.5 * self.suspect.is_cleared)
-        is_new = not self.match or match.number != self.match.number or value.shape != old.shape
-        is_exact = _is_one(match.factor) and not (self.match and _is_one(self.match.factor))
-        cost += 0.25 * bool(self.match and not is_new and _is_one(self.match.factor))
-        return replace(edit, cost=cost - 0.1 * is_new - 0.1 * is_exact, is_promising=is_new or is_exact)
-
-
-def _kind(hole: Hole, change: Change) -> str:
-    """The change's own, unless the place where it is made says more."""
-    if hole.is_index or change.kind not in ("derivative", "wrong-operand", "missing-path", "sign"):
-        return change.kind
-    around, operator = (hole.above.text, hole.above.operator) if hole.above else ("", None)
-    if added := re.search(r"lacks the \w+ `(.*)`", change.words):
-        return (
-            "activation"
-            if hole.in_a_slope
-            and (hole.above or added[1] in hole.text)
-            and operator not in (ast.Mult, ast.Div)
-            else change.kind
+        match = known.gradients.match(value)
+        is_a_new_slope = not self.is_a_slope and known.is_a_slope(value)
+        is_a_gradient = (
+            known.is_complete and value.size > 1 and not (self.is_a_step and isinstance(tree, ast.Assign))
         )
-    is_complemented = hole.operator and re.search(
-        rf"1(\.0?)? ?- ?{re.escape(hole.site.source(hole.node.right))}\b", around
-    )
-    if hole.in_a_slope or is_complemented or (change.number == 1 and operator is ast.Sub):
-        return "activation"
-    if operator not in (ast.Mult, ast.Div) or hole.value is None or hole.value.ndim:
-        return change.kind
-    is_another_count = hole.value.dtype.kind == "i" and change.new in hole.scope.scalars
-    return "scale" if change.kind == "derivative" or is_another_count else change.kind
+        if change.cost > _FAR_FETCHED and is_a_gradient and not (match or is_a_new_slope):
+            return None
+        is_repeated = (mark := _print_of(value)) in self.values
+        self.values.add(mark)
+        t = best_factor(value.ravel() * 1.0, old.ravel() * 1.0) if value.shape == old.shape else 0
+        is_multiple = bool(t) and old.size > 1 and abs(t - 1) > 1e-9 and _is_near(value, t * old)
+        if (is_repeated and self.suspect.runs == 1) or (
+            self.suspect.feeds_the_loss and not (is_multiple and t == -1)
+        ):
+            return None
+        edit = self._edit(hole, change, text)
+        cost = edit.cost + 0.3 * (change.new.startswith("-") and not is_multiple and old.size > 1)
+        doubt = 0.7 * is_repeated  # it may differ at another visit
+        if self.suspect.wanted is not None and value.size == 1:
+            is_promising = math.isclose(value.item(), self.suspect.wanted, rel_tol=1e-5)
+            doubt += 0.8 * (not is_promising)
+        elif match:
+            is_new = not self.match or match.number != self.match.number or value.shape != old.shape
+            is_exact = _is_one(match.factor) and not (self.match and _is_one(self.match.factor))
+            cost, is_promising = cost - 0.1 * is_new - 0.15 * is_exact, is_new or is_exact
+        elif not (is_promising := is_a_new_slope):
+            is_reshaped = value.shape != old.shape and not isinstance(tree, ast.AugAssign)
+            doubt += (
+                is_reshaped * (0.3 if self.judge.has_a_wrong_shape else 0.6) + 0.8 * self.suspect.is_cleared
+            )
+        return replace(edit, cost=cost - 0.2 * is_a_new_slope, doubt=doubt, is_promising=is_promising)
+
+
+def _is_near(x: Array, y: Array) -> bool:
+    return bool(np.abs(x - y).max() <= 1e-10 * np.abs(y).max())
+
+
+def _cancels(hole: Hole, new: str) -> bool:
+    """Whether `new` in its place makes an `a - a`, an `a / a` or a `return a, a`, which nobody means."""
+    items = getattr(getattr(hole.site.tree, "value", None), "elts", ())
+    if (hole.node in items and new in map(hole.site.source, items)) or re.fullmatch(
+        r"(\w+)[-/]\1", _bare(new)
+    ):
+        return True
+    while (parent := hole.above) and re.search("[-/]|divide", hole.site.text):
+        if parent.operator in (ast.Sub, ast.Div) or "divide(" in parent.text[:16]:
+            others = [hole.site.source(x) for x in operands_of(parent.node) if x is not hole.node]
+            if _bare(new) in map(_bare, others):
+                return True
+        hole, new = parent, parent.with_part(hole.node, new)
+    return False
 
 
 def _is_one(factor: float) -> bool:
@@ -180,62 +210,3 @@ def _print_of(x: Array) -> tuple[Any, ...]:
 
 def _bare(text: str) -> str:
     return re.sub(r"[\s\x02\x03]", "", text)
-
-
-def _of_the_statement(site: Site) -> Iterator[Edit]:
-    statement, tree, text = site.statement, site.tree, site.text
-    if not isinstance(tree, ast.Assign | ast.AugAssign):
-        return
-    target = site.target
-    name, gap = site.source(target), slice(site.span(target)[1], site.span(tree.value)[0])
-    was = SIGNS.get(type(getattr(tree, "op", None)), "") + "="  # type: ignore[arg-type]
-    for sign in ("=", "+=", "-=", "*=", "/=") if not isinstance(target, ast.Tuple) else ():
-        kind = {"+=-=": "sign", "-=+=": "sign", "*=/=": "scale", "/=*=": "scale"}.get(
-            was + sign, "missing-path"
-        )
-        words = f"`{name}` is overwritten with `=` where `{sign}` belongs" if was == "=" else None
-        new = text[: gap.start] + text[gap].replace(was, sign, 1) + text[gap.stop :]
-        if sign != was:
-            cost = 0.9 if kind != "missing-path" or "+=" in (was, sign) else 1.1
-            yield Edit(statement, new, cost, kind, words or f"`{was}` was written where `{sign}` belongs")
-    for a, b in itertools.combinations(getattr(target, "elts", ()), 2):
-        (i, j), (k, l) = site.span(a), site.span(b)
-        new = text[:i] + text[k:l] + text[j:k] + text[i:j] + text[l:]
-        yield Edit(statement, new, 1.3, "wrong-operand", f"`{text[i:j]}` and `{text[k:l]}` change places")
-    if columns := re.search(r"\[(?::,\s*)?(\w+)\]$", name):
-        new = f"{name[: columns.start()]}[range(len({columns[1]})), {columns[1]}]{text[gap.start :]}"
-        yield Edit(
-            statement, new, 1.3, "wrong-operand", f"`{name}` picks more than one entry for each example"
-        )
-    if was == "+=" and isinstance(target, ast.Subscript) and ":" not in name:
-        parts = site.source(target.value), held(site.source(target.slice)), site.source(tree.value)
-        new = f"np.add.at({', '.join(parts)})"
-        yield Edit(
-            statement, new, 1.4, "missing-path", "an index that occurs twice gets only one share from `+=`"
-        )
-    if was != "=" or name in site.source(tree.value) or isinstance(target, ast.Subscript):
-        kind = "scale" if was in ("*=", "/=") else "missing-path"
-        yield Edit(statement, "pass", 1.35, kind, f"the step `{text}` does not belong")
-    if is_a_step(tree):
-        yield from _moves(site, target)
-
-
-def early_returns(program: Program) -> Iterator[Edit]:
-    """A `return` that is indented into a loop."""
-    for statement in program.statements:
-        if isinstance(statement.node, ast.Return) and (
-            place := statement.unit.after_loops.get(statement.node)
-        ):
-            words = f"the `return` is inside the loop at line {place.line}, so that makes only one turn"
-            yield Edit(statement, program.text(statement), 0.5, "missing-path", words, moved_to=place)
-
-
-def _moves(site: Site, target: ast.expr) -> Iterator[Edit]:
-    """An update belongs after the last use of the old value."""
-    name, statement = site.source(target), site.statement
-    root = re.match(r"[\w.]*", name)
-    used = re.compile(rf"(?<![\w.]){re.escape(root[0] if root else name)}(?!\w)")
-    for place in statement.later()[1:]:
-        if used.search(place.text) and not place.text.startswith("return"):
-            words = f"`{name}` is changed before line {place.line} has used its old value"
-            yield Edit(statement, site.text, 0.75, "wrong-operand", words, moved_to=place)

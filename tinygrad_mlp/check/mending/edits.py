@@ -5,7 +5,7 @@ To add one, write a function from a `Hole` to its `Change`s in `repairs` or `add
 
 from collections.abc import Callable
 
-from tinygrad_mlp.check.mending import additions, repairs
+from tinygrad_mlp.check.mending import additions, repairs, routes
 from tinygrad_mlp.check.mending.holes import Changes, Hole
 
 Family = Callable[[Hole], Changes]
@@ -19,6 +19,7 @@ ROUNDS: list[tuple[float, list[Family]]] = [
             repairs.other_index,
             repairs.other_constant,
             repairs.other_switch,
+            repairs.other_key,
             repairs.other_slice,
             repairs.other_window,
             repairs.other_operator,
@@ -26,6 +27,7 @@ ROUNDS: list[tuple[float, list[Family]]] = [
             repairs.other_transpose,
             repairs.other_axis_order,
             repairs.other_call,
+            repairs.other_order,
             repairs.other_reduction,
             additions.missing_scale,
         ],
@@ -43,5 +45,5 @@ ROUNDS: list[tuple[float, list[Family]]] = [
             additions.softmax_rule,
         ],
     ),
-    (2.8, [additions.missing_product]),
+    (2.8, [routes.written_anew, additions.missing_product]),
 ]

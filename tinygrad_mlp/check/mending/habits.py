@@ -3,8 +3,9 @@
 import ast
 import re
 from collections import Counter
+from functools import lru_cache
 
-from tinygrad_mlp.check.mending.candidates import Edit
+from tinygrad_mlp.check.mending.statements import Edit
 from tinygrad_mlp.usercode.source import Program, Statement
 
 _VARIABLE = re.compile(r"(?<![\w.])(?:self\.)?[A-Za-z_]\w*")
@@ -18,12 +19,7 @@ class Habits:
         self._unshared: dict[Statement, tuple[set[str], set[str]]] = {}
 
     def cost(self, edit: Edit) -> float:
-        return self._of_its_form(edit) + self._of_its_variables(edit) + self._of_its_name(edit)
-
-    def _of_its_name(self, edit: Edit) -> float:
-        """People call a thing what it is: `Z_prev = layer.Z`, and `W2 -= lr * dW2`."""
-        old, new = (_echoes(text) for text in (self.program.text(edit.statement), edit.text))
-        return 0.6 * (old - new)
+        return self._of_its_form(edit) + self._of_its_variables(edit)
 
     def _of_its_form(self, edit: Edit) -> float:
         """People write like steps alike."""
@@ -31,30 +27,23 @@ class Habits:
         return 0 if old == new else 0.3 * (self._forms[old] > 1) - 0.3 * (new in self._forms)
 
     def _of_its_variables(self, edit: Edit) -> float:
-        """People use what they compute."""
+        """People use what they compute, and call the functions that they write."""
         statement = edit.statement
         if statement not in self._unshared:
             own = statement.unit.statements
             assigned = {name for s in own for name in _assigned(s.node)}
+            assigned |= {x.arg for x in statement.unit.function.args.args if x.arg != "self"}
             elsewhere = {name for s in own if s is not statement for name in self._read[s]}
-            self._unshared[statement] = (assigned - elsewhere), self._read[statement]
+            helpers = {x for unit in self.program.functions for x in (unit.name, f"self.{unit.name}")}
+            helpers -= {name for s, names in self._read.items() if s is not statement for name in names}
+            self._unshared[statement] = (assigned - elsewhere) | helpers, self._read[statement]
         lonely, before = self._unshared[statement]
         after = _read(edit.text)
-        return 0.7 * len(lonely & before - after) - 0.35 * bool(lonely & after - before)
+        return 0.5 * len(lonely & before - after) - 0.3 * bool(lonely & after - before)
 
 
 def _assigned(node: ast.AST) -> set[str]:
     return {x.id for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
-
-
-def _echoes(text: str) -> bool:
-    target, _, value = text.partition("=")
-    words = [re.findall(r"[A-Za-z]+\d*", side.replace("self", "")) for side in (target, value)]
-    return (
-        bool(words[0])
-        and "(" not in value
-        and any(word in (words[0][0], f"d{words[0][0]}") for word in words[1])
-    )
 
 
 def _read(text: str) -> set[str]:
@@ -62,6 +51,7 @@ def _read(text: str) -> set[str]:
     return set(_VARIABLE.findall(text[target.end() :] if target else text))
 
 
+@lru_cache(maxsize=64)
 def _form(text: str) -> str:
     """A statement without its variables' names, or the order of its parts."""
     without_names = re.sub(r"\[[^\[\]:,<>]*\]|\b(self\.)?(?!T\b|axis|keepdims)[A-Za-z_]\w*\b(?!\()", "", text)

@@ -67,8 +67,14 @@ class Hole:
     @cached_property
     def is_index(self) -> bool:
         """Whether it picks entries or axes, rather than taking part in the arithmetic."""
+        if self.value is not None and self.value.dtype.kind == "f":
+            return False
         if self.above is None:
-            return not self.site.is_value and self.value is not None and self.value.dtype.kind == "i"
+            return (
+                not (self.site.is_value or self.site.name)
+                and self.value is not None
+                and self.value.dtype.kind == "i"
+            )
         picks = getattr(self.parent, "slice", None) is self.node or isinstance(self.parent, ast.Tuple)
         is_no_arithmetic = self.above.value is None and not isinstance(self.parent, ast.List)
         return self.above.is_index or picks or is_no_arithmetic or self.is_axis
@@ -114,7 +120,7 @@ class Hole:
     def fitting(self) -> dict[str, Array]:
         """The values in scope that broadcast to its room; and for a single number, the other single ones."""
         found = {text: x for text, x in self.scope.arrays.items() if _stretches(x.shape, self.room)}
-        if self.above is None and self.room:  # a whole expression may have lost what gave it its shape
+        if self.above is None:  # a whole expression may have lost what gave it its shape
             found |= {text: x for text, x in self.scope.arrays.items() if _stretches(self.room, x.shape)}
         if self.value is not None and not self.value.ndim:
             found |= {text: x for text, x in self.scope.values.items() if not x.ndim and x.dtype.kind == "f"}
@@ -176,6 +182,6 @@ def holes(site: Site, scope: Scope) -> Iterator[Hole]:
 def operands_of(node: Any) -> list[ast.expr]:
     if isinstance(node, ast.Call):
         receiver = [node.func.value] if isinstance(node.func, ast.Attribute) else []
-        return [*receiver, *node.args, *(keyword.value for keyword in node.keywords)]
+        return [*receiver, *node.args, *(keyword.value for keyword in node.keywords if keyword.arg != "out")]
     children = () if isinstance(node, ast.JoinedStr) else ast.iter_child_nodes(node)
     return [x for x in children if isinstance(x, ast.expr) and not isinstance(x, SCOPES)]

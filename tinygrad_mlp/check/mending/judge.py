@@ -1,18 +1,17 @@
 """How near an edited copy of the person's code comes to the truth."""
 
 import math
+import re
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
-from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from tinygrad_mlp.check.backward import Backward
 from tinygrad_mlp.check.claims import Array, Claim
 from tinygrad_mlp.check.diagnosis.factors import best_factor
+from tinygrad_mlp.check.mending.known import Known
 from tinygrad_mlp.check.rounding import largest
 from tinygrad_mlp.check.truth import Truth
 from tinygrad_mlp.usercode.source import Clock, Stop
@@ -20,15 +19,9 @@ from tinygrad_mlp.usercode.source import Clock, Stop
 T = TypeVar("T")
 Marks = dict[str, int]  # for each gradient, how many things are wrong with it
 
+_CLIPPED_GRADIENT = re.compile(r"clip\w*\((self\.)?(d|g\b|\w*grad)")  # which larger weights would reach
 _CLOSE = 1e-7  # relative. Nearer than that, the full comparison is asked
 _EXCUSING = 0.05  # seconds for the full comparison to see that a tiny difference is harmless
-
-
-class Match(NamedTuple):
-    """A value is `factor` times the true gradient of this number."""
-
-    number: int
-    factor: float
 
 
 class Judge:
@@ -42,7 +35,7 @@ class Judge:
         self.truths = [*filter(None, [_elsewhere(given)]), given]
         reports = [truth.report(truth.claims, 0) for truth in self.truths[:-1]]
         self.truth = self.truths[0] if reports and reports[0].verdict == "fail" else given
-        self.point = self.truth.point
+        self.point, self.known = self.truth.point, Known(self.truth)
         assert self.truth.reference is not None
         reference = self.truth.reference
         shapes = {name: auto.shape for name, auto in reference.auto.items()}
@@ -67,7 +60,7 @@ class Judge:
         """0 if it is right, 1 for a factor or a shape, 2 for both, 3 if it is near, and more if it is not."""
         hand, misshapen = claim.hand, claim.hand.shape != auto.shape
         if hand.size != auto.size:
-            return 6
+            return 7
         allowed = _CLOSE * largest(auto) + self._allowed[claim.name] + 2 * claim.noise
         hand, auto = hand.ravel(), auto.ravel()
         if np.abs(hand - auto).max(initial=0) <= allowed:
@@ -76,7 +69,19 @@ class Judge:
         if hand.size > 1 and t and np.abs(hand / t - auto).max() <= allowed * max(1, 1 / abs(t)):
             is_convention = claim.intermediate and t > 1 and abs(t - round(t)) < 1e-6
             return misshapen + (not is_convention)
-        return 3 + misshapen + bool(largest(hand - auto) > 0.03 * largest(auto) or np.isnan(t))
+        is_far = largest(hand - auto) > 0.03 * largest(auto) or np.isnan(t)
+        in_part = np.mean((np.abs(hand - auto) <= allowed) & (np.abs(auto) > allowed)) > 0.15
+        return 3 + misshapen + int(is_far) * (2 - int(in_part))
+
+    def share_of_the_way(self, before: list[Claim], after: list[Claim], names: Container[str]) -> float:
+        """How far from `before` to `after` these gradients are nearest the truth; NaN if misshapen."""
+        step = self.truth.fitted_step(before)[0] if self.reading.fits_the_step(self.pair) else 1
+        autos = self.truth.gradients(before)[0]
+        pairs = [(a, b) for a, b in zip(before, after, strict=True) if a.name in names and a.name in autos]
+        if not pairs or any(not a.hand.shape == b.hand.shape == autos[a.name].shape for a, b in pairs):
+            return math.nan
+        missing = np.concatenate([np.ravel(step * autos[a.name] - a.hand) for a, _ in pairs])
+        return best_factor(missing, np.concatenate([np.ravel(b.hand - a.hand) for a, b in pairs]))
 
     def oddness_of_the_step(self, claims: list[Claim]) -> float:
         """A cost for how far a fitted step is from any rate in the code. Small steps are likelier."""
@@ -97,47 +102,18 @@ class Judge:
             return len(self.truths) > 1 and all(map(passes_at, self.truths))
         return False
 
-    @cached_property
-    def _gradients(self) -> dict[int, tuple[Array, Array]]:
-        """Of every record, by size: as rows of length 1, also transposed, and their lengths."""
-        run = self.truth.run
-        if run is None or self.truth.value.size > 1:
-            found = list(self.truth.gradients(self.truth.claims)[0].values())
-        else:
-            found = list(Backward(run, []).pull({}, run.nodes).values())
-        by_size: dict[int, list[Array]] = defaultdict(list)
-        for g in found:
-            if g.size > 1 and np.ptp(g) > 0:
-                by_size[g.size] += (
-                    [g.ravel(), g.T.ravel()] if sum(n > 1 for n in g.shape) > 1 else [g.ravel()]
-                )
-        lengths = {size: np.linalg.norm(rows, axis=1) for size, rows in by_size.items()}
-        return {
-            size: (np.array(rows) / lengths[size][:, None], lengths[size]) for size, rows in by_size.items()
-        }
-
-    def match(self, x: Array) -> Match | None:
-        """The true gradient, of a parameter or of any step of the forward, that `x` is a multiple of."""
-        if x.size not in self._gradients or x.dtype.kind != "f":
-            return None
-        rows, lengths = self._gradients[x.size]
-        along = np.nan_to_num(rows @ x.ravel())
-        found = np.flatnonzero(np.abs(along) > (1 - 1e-9) * np.linalg.norm(x.ravel()))
-        if not found.size:
-            return None
-        factors = along[found] / lengths[found]
-        return Match(int(found[0]), float(factors[np.abs(factors - 1).argmin()]))
-
 
 def _elsewhere(given: Truth) -> Truth | None:
-    """Drawn afresh at each parameter's size, so that other units are active. If the loss needs their signs
-    or their range, each entry moves by a few per cent instead."""
+    """Drawn afresh, so that other units are active, and large enough for activations to bend. If the loss
+    needs their signs or their range, each entry moves by a few per cent instead."""
     pair, rng = given.pair, np.random.default_rng(1)
     start = {c.name: np.asarray(pair.start(c.name)) for c in given.claims if not c.intermediate}
+    clips = any(_CLIPPED_GRADIENT.search(statement.text) for statement in pair.program.statements)
     for afresh in (True, False):
         point = {}
         for name, x in start.items():
-            size = float(np.sqrt(np.mean(x**2.0))) or 0.1
+            least = 0 if clips else 0.5 / math.sqrt(max(x.shape, default=1) + 1)
+            size = max(float(np.sqrt(np.mean(x**2.0))), least) or 0.1
             moved = size * rng.normal(size=x.shape) if afresh else x * rng.uniform(0.95, 1.05, x.shape)
             point[name] = np.asarray(moved, np.result_type(x, 1.0))[()]
         with suppress(Exception):

@@ -12,7 +12,6 @@ from tinygrad_mlp.check.mending.scope import ACTIVATION
 from tinygrad_mlp.usercode.effects import callee
 
 _TESTS = {ast.Gt: ">", ast.GtE: ">=", ast.Lt: "<", ast.LtE: "<=", ast.Eq: "==", ast.NotEq: "!="}
-_ALL_BUT_ONE = [(0, 1), (0, 2), (0, 1, 2), (0, 2, 3)]  # the channels come last, or second
 _FAMILIES: dict[str, list[tuple[str, ...]]] = {
     "scale": [("sum", "mean")],
     "derivative": [
@@ -93,7 +92,9 @@ def other_constant(h: Hole) -> Changes:
         yield from (Change(str(k), 1, kind, words) for k in dict.fromkeys([c - 1, c + 1, 0, -1, -c]))
     else:
         written = [x.value for x in h.scope.nodes if isinstance(x, ast.Constant) and type(x.value) is float]
-        for k in dict.fromkeys([c - 1, c + 1, 1, 2, 0, c / 2, 2 * c, 0.5, -c, c / 10, 10 * c, *written]):
+        for k in dict.fromkeys(
+            [c - 1, c + 1, 1, 2, 0, c / 2, 2 * c, 0.5, -c, c / 10, 10 * c, *written, *(-x for x in written)]
+        ):
             yield Change(like(c, k), 1, "derivative", number=k)
         yield from (Change(text, 1.5, "derivative") for text in h.scope.counts | h.scope.scalars)
 
@@ -103,6 +104,12 @@ def other_switch(h: Hole) -> Changes:
         for word in h.scope.switches:
             kind = "activation" if ACTIVATION.search(word) else "wrong-operand"
             yield Change(h.text.replace(h.node.value, word), 1, kind)
+
+
+def other_key(h: Hole) -> Changes:
+    if isinstance(key := getattr(h.node, "value", None), str) and isinstance(h.parent, ast.Subscript):
+        for other in h.scope.keys(h.site.source(h.parent.value)):
+            yield Change(h.text.replace(key, other), 1.1 + 0.5 * _unlike(key, other), "wrong-operand")
 
 
 def other_slice(h: Hole) -> Changes:
@@ -144,7 +151,7 @@ def other_operator(h: Hole) -> Changes:
     node = h.node
     if isinstance(node, ast.Compare) and len(node.ops) == 1:
         left, right = h.part(node.left), h.part(node.comparators[0])
-        was = _TESTS.get(type(node.ops[0]), "")
+        was = _TESTS.get(type(node.ops[0]), "is")
         for sign in _TESTS.values():
             yield Change(
                 f"{left} {sign} {right}",
@@ -185,7 +192,6 @@ def part_removed(h: Hole) -> Changes:
             extra = h.site.source(lost)
             is_term = h.operator in (ast.Add, ast.Sub)
             kind = "wrong-operand" if h.is_index else "missing-path" if is_term else "derivative"
-            kind = "activation" if _seems_a_slope(extra) and not is_term else kind
             words = f"the {'term' if is_term else 'factor'} `{extra}` does not belong in `{{old}}`"
             # Leaving a factor out is a commoner slip than putting one in.
             yield Change(h.part(kept), 1.05 if h.is_index else 1.3, kind, words)
@@ -194,17 +200,11 @@ def part_removed(h: Hole) -> Changes:
     elif isinstance(node, ast.UnaryOp):
         yield Change(h.part(node.operand), 1, "derivative")
     elif isinstance(node, ast.Call):
-        kind = (
-            "clipping" if callee(node) == "clip" else "axis" if callee(node) in REDUCTIONS else "derivative"
-        )
+        kind = "axis" if callee(node) in REDUCTIONS else "derivative"
         for operand in operands_of(node)[:2] if h.may_reshape else ():
             yield Change(h.part(operand), 1.15, kind, f"`{callee(node)}` does not belong in `{{old}}`")
     if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice | ast.Tuple) and h.may_reshape:
         yield Change(h.part(node.value), 1.3, "shape")
-
-
-def _seems_a_slope(text: str) -> bool:
-    return bool(ACTIVATION.search(text) or re.search(r"[<>]|\b1(\.0?)?\s*-", text))
 
 
 def other_transpose(h: Hole) -> Changes:
@@ -212,8 +212,9 @@ def other_transpose(h: Hole) -> Changes:
         return
     if getattr(h.node, "attr", "") == "T":
         yield Change(h.part(h.node.value), 0.9, "transpose", "`{new}` was transposed, and should not be")
-    elif getattr(h.parent, "attr", "") != "T" and h.value.ndim == 2:
-        cost = 0.9 if _is_reference(h.node) else 1.2
+    elif getattr(h.parent, "attr", "") not in ("T", "shape") and h.value.ndim == 2:
+        is_summed = isinstance(h.parent, ast.Call) and callee(h.parent) in REDUCTIONS
+        cost = 0.9 if _is_reference(h.node) and not is_summed else 1.3
         yield Change(f"{held(h.text)}.T", cost, "transpose", "`{old}` was not transposed")
     if (factors := _matrix_factors(h)) is not None:
         a, b = (h.part(x.value if isinstance(x, ast.Attribute) and x.attr == "T" else x) for x in factors)
@@ -278,23 +279,34 @@ def other_call(h: Hole) -> Changes:
         yield Change(new, 1, kind, "the arguments of `{old}` are in the wrong order")
 
 
+def other_order(h: Hole) -> Changes:
+    """Rows for columns, where weights are laid out in one vector."""
+    order = r""",? *order *= *["']F["']"""
+    words = "`{old}` lays its entries out by %s, and the parameters are not"
+    if re.search(order, h.text):
+        yield Change(re.sub(order, "", h.text), 1, "transpose", words % "columns")
+    for added in (r"(ravel|flatten)\(\)", r"\1(order='F')"), (r"(ravel\([\w.]+)\)", r"\1, order='F')"):
+        yield Change(re.sub(*added, h.text), 1.2, "transpose", words % "rows")
+
+
 def other_reduction(h: Hole) -> Changes:
     if h.value is None or not h.may_reshape or h.is_index:
         return
-    options = [f"axis={axis}{kept}" for axis in (0, 1) for kept in ("", ", keepdims=True")]
     if isinstance(h.node, ast.Call) and callee(h.node) in REDUCTIONS:
         is_method = h.scope.numbers(h.site.source(operands_of(h.node)[0])) is not None
         is_method = is_method and isinstance(h.node.func, ast.Attribute)
         summed = [] if is_method else [h.site.source(x) for x in h.node.args[:1]]
         was = re.search(r"axis\s*=\s*(-?\d)", h.text[h.site.span(h.node.func)[1] - h.site.span(h.node)[0] :])
-        for option in [*options, *(f"axis={axes}" for axes in _ALL_BUT_ONE), ""]:
+        operands = [h.scope.numbers(h.site.source(x)) for x in operands_of(h.node)[:2]]
+        ndim = max([2, *(x.ndim for x in operands if x is not None)])
+        for option in (text.removeprefix(", ") for text in h.scope.sums(ndim)):
             new = f"{h.site.source(h.node.func)}({', '.join(filter(None, [*summed, option]))})"
-            same = was is not None and option.startswith(f"axis={int(was[1]) % 2}")
+            same = was is not None and option.startswith(f"axis={int(was[1]) % ndim}")
             yield Change(new, 0.95 if same else 1.05, "shape" if same else "axis")
     elif h.is_product and h.value.ndim:
         words = "`{old}` was never summed over the axis that was broadcast"
-        for name, option in itertools.product(("sum", "mean"), [*options, ""]):
-            new = f"{h.scope.np}{name}({', '.join(filter(None, [held(h.text), option]))})"
+        for name, option in itertools.product(("sum", "mean"), h.scope.sums(h.value.ndim)):
+            new = f"{h.scope.np}{name}({held(h.text)}{option})"
             yield Change(new, 1.5 + 0.1 * (h.above is not None), "shape", words)
     if h.above is None and h.value.ndim:
         for view in (".reshape(-1, 1)", ".reshape(1, -1)", ".ravel()"):

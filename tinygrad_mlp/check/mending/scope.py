@@ -1,19 +1,22 @@
 """What a person could have written at one place in their code: the values and functions in scope there."""
 
 import ast
+import copy
 import inspect
+import itertools
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.check.claims import Array
+from tinygrad_mlp.check.mending.known import Known
 from tinygrad_mlp.usercode.effects import callee, only_computes
-from tinygrad_mlp.usercode.source import Program, Unit
+from tinygrad_mlp.usercode.source import TURN, Program, Unit
 from tinygrad_mlp.usercode.state import is_own, parts
 
 _MOST_ITEMS = 12  # of one container
@@ -33,24 +36,47 @@ def numbers_of(value: Any) -> Array | None:
 class Scope:
     """The variables of a frame that is running `unit`, while it waits."""
 
-    def __init__(self, frame: FrameType, unit: Unit, program: Program) -> None:
+    def __init__(self, frame: FrameType, unit: Unit, program: Program, known: Known) -> None:
         self.locals = dict(frame.f_locals)
         if frame.f_code.co_name in ("<listcomp>", "<dictcomp>") and frame.f_back:
             self.locals = frame.f_back.f_locals | self.locals
         self.variables = frame.f_globals | self.locals
-        self.program = program
-        self.nodes = [node for s in unit.statements for node in ast.walk(s.node)]
+        self.unit, self.program, self.known = unit, program, known
+        self.nodes = _nodes(unit)
+        self._writers = [f"{other.name}(" for other in program.functions if _writes_in_place(other)]
+        self._every_node = [node for other in program.functions for node in _nodes(other)]
         self.np = next((name for name, x in self.variables.items() if x is np), "")
         self.np += "." if self.np else ""
 
     def value(self, text: str) -> Any:
-        return eval(f"({text})", self.variables)
+        if not any(name in text for name in self._writers):
+            return eval(f"({text})", self.variables)
+        saved = [(x, x.copy()) for x in self.arrays.values() if x.flags.writeable]
+        try:
+            return copy.copy(eval(f"({text})", self.variables))
+        finally:
+            for x, contents in saved:
+                x[...] = contents
 
     def numbers(self, text: str) -> Array | None:
         try:
             return numbers_of(self.value(text))
         except Exception:  # such as an index that is out of range here
             return None
+
+    def keys(self, text: str) -> list[str]:
+        with suppress(Exception):  # as in `numbers`
+            return [key for key in self.value(text) if isinstance(key, str)][: 4 * _MOST_ITEMS]
+        return []
+
+    def has_the_word(self, word: str) -> bool:
+        return any(getattr(node, "attr", "") == word for node in self.nodes)
+
+    def sums(self, ndim: int) -> list[str]:
+        """The options that a sum of so many axes may have."""
+        every = [axes for k in range(1, min(ndim, 5)) for axes in itertools.combinations(range(ndim), k)]
+        spelled = [f", axis={axes if axes[1:] else axes[0]}" for axes in every or [(0,)]]
+        return [*(axis + kept for axis in spelled for kept in ("", ", keepdims=True")), ""]
 
     def may_edit(self, node: ast.Call) -> bool:
         """Whether the call is known only to compute, so that its arguments may be changed."""
@@ -67,7 +93,10 @@ class Scope:
     @cached_property
     def _names(self) -> list[str]:
         used = [node.id for node in self.nodes if isinstance(node, ast.Name)]
-        return [n for n in dict.fromkeys([*self.locals, *used]) if n in self.variables and n.isidentifier()]
+        # A script's variables are globals, and the mistake may have been to leave one out.
+        others = [n for n, x in self.variables.items() if isinstance(x, np.ndarray | float)]
+        names = dict.fromkeys([*self.locals, *used, *(others if self.unit.name == TURN else ())])
+        return [n for n in names if n in self.variables and n.isidentifier() and not n.startswith("__")]
 
     @cached_property
     def values(self) -> dict[str, Array]:
@@ -121,7 +150,7 @@ class Scope:
     @cached_property
     def switches(self) -> list[str]:
         """The words that the code compares something with, as in `activation == "relu"`."""
-        tests = [x for s in self.program.statements for x in ast.walk(s.node) if isinstance(x, ast.Compare)]
+        tests = [x for x in self._every_node if isinstance(x, ast.Compare)]
         words = [getattr(side, "value", None) for test in tests for side in test.comparators]
         return [word for word in dict.fromkeys(words) if isinstance(word, str)]
 
@@ -137,7 +166,7 @@ class Scope:
     @cached_property
     def leaks(self) -> list[str]:
         """The small numbers that the code holds, one of which may be a leaky relu's slope."""
-        nodes = [node for statement in self.program.statements for node in ast.walk(statement.node)]
+        nodes = self._every_node
         written = [x.value for x in nodes if isinstance(x, ast.Constant) and type(x.value) is float]
         return [
             text for text, x in (self.scalars | {repr(x): x for x in written}).items() if 0.001 <= x <= 0.3
@@ -146,7 +175,7 @@ class Scope:
     @cached_property
     def axis_orders(self) -> list[tuple[int, ...]]:
         """Those that the code's transposes spell out."""
-        nodes = [node for statement in self.program.statements for node in ast.walk(statement.node)]
+        nodes = self._every_node
         calls = [ast.unparse(x) for x in nodes if isinstance(x, ast.Call) and callee(x) == "transpose"]
         written = [re.search(r"((\d, )+\d)[])]+$", text) for text in calls]
         orders = [tuple(map(int, found[1].split(","))) for found in written if found]
@@ -169,7 +198,8 @@ class Scope:
         signatures = {}
         for text, f in found.items():
             f = getattr(f, "__func__", f) if isinstance(f, MethodType | staticmethod) else f
-            if isinstance(f, FunctionType) and is_own(f) and (f.__name__ in short or self._is_unseen(f)):
+            is_another = isinstance(f, FunctionType) and f not in self.program.functions[self.unit]
+            if is_another and is_own(f) and (f.__name__ in short or self._is_unseen(f)):
                 signatures[text] = list(inspect.signature(self.value(text)).parameters.values())
         return signatures
 
@@ -177,6 +207,18 @@ class Scope:
         """A helper that nothing calls any more, as when its call was the thing forgotten."""
         unit = next(iter(Program([f]).functions), None)
         return unit is not None and _is_formula(unit)
+
+
+@lru_cache(maxsize=256)
+def _nodes(unit: Unit) -> list[Any]:
+    return [node for statement in unit.statements for node in ast.walk(statement.node)]
+
+
+@lru_cache(maxsize=256)
+def _writes_in_place(unit: Unit) -> bool:
+    """As `x[x > 0] = 1` in a relu's derivative does, which must not reach the other edits on trial."""
+    stores = [x for x in _nodes(unit) if isinstance(x, ast.Subscript) and isinstance(x.ctx, ast.Store)]
+    return bool(stores) or any(isinstance(x, ast.AugAssign) for x in _nodes(unit))
 
 
 def _is_look_up(node: ast.AST) -> bool:
@@ -190,6 +232,7 @@ def _is_look_up(node: ast.AST) -> bool:
     )
 
 
+@lru_cache(maxsize=256)
 def _is_formula(unit: Unit) -> bool:
     """Whether a function only works out a value, so that calling it on trial can do no harm."""
     nodes = list(ast.walk(unit.function))

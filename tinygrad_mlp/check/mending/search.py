@@ -1,94 +1,121 @@
 """Try edits of the suspects, the likeliest first, until the gradients pass.
 
-An edit that mends only some of them is kept in mind, and the search goes on from it once the single edits
-that are likelier than two have failed.
+An edit that mends only some of them opens a stage of its own, whose edits wait in the same queue.
 """
 
 import heapq
 import itertools
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.diagnosis.factors import best_factor, simple_fraction
-from tinygrad_mlp.check.mending.candidates import Edit, candidates, early_returns
+from tinygrad_mlp.check.mending.candidates import candidates, with_its_kind
 from tinygrad_mlp.check.mending.edits import ROUNDS
 from tinygrad_mlp.check.mending.habits import Habits
 from tinygrad_mlp.check.mending.judge import Judge, Marks
+from tinygrad_mlp.check.mending.oddness import COSTS, oddities
 from tinygrad_mlp.check.mending.parentheses import held, tidy
 from tinygrad_mlp.check.mending.repairs import like
+from tinygrad_mlp.check.mending.statements import Edit, early_returns
 from tinygrad_mlp.check.mending.suspects import Suspect, executed, trace
 
 _MOST_EDITS = 8
 _ANOTHER_EDIT = 1.5  # what it costs to suppose one more mistake
 _DEAREST = 5.0
 _DEAREST_OF_SEVERAL = 3.6  # or a chain of unlikely edits would write the formula anew
-_FOR_A_BETTER_ONE = 0.7  # seconds, once a fix is found
+_FOR_A_BETTER_ONE = 0.7  # seconds, once a fix of one edit is found
 
-Found = list[Edit] | None
+_RIVALS = 1.2  # how much dearer a fix may be that leaves the code less odd
+_LEAST = 1.0  # about what the likeliest edits cost
+
 Feeds = frozenset[str] | None  # the gradients that an edit can change, if that is known
+Step = Callable[[], None]
 
 
-def _cost(edits: list[Edit]) -> float:
+def _cost(edits: Sequence[Edit]) -> float:
     return sum(edit.cost for edit in edits) + _ANOTHER_EDIT * (len(edits) - 1)
 
 
 class Search:
-    """For the edits that mend the code as it now stands, after the `earlier` ones."""
+    """For the likeliest edits with which the code passes."""
 
-    def __init__(self, judge: Judge, deadline: float, earlier: tuple[Edit, ...] = ()) -> None:
-        self.judge, self.deadline, self.earlier = judge, deadline, earlier
-        self.program = judge.pair.program
-        self.claims = judge.claims()
-        self.marks = judge.marks(self.claims)
-        self.wrong = {name for name, faults in self.marks.items() if faults}
-        self.suspects: list[Suspect] = []
-        self._queue: list[tuple[float, int, Callable[[], Found]]] = []
+    def __init__(self, judge: Judge, deadline: float) -> None:
+        self.judge, self.deadline = judge, deadline
+        self.passed: list[tuple[float, list[Edit]]] = []
+        self.bar = math.inf  # the cost that a fix has to stay under
+        self.habits = Habits(judge.pair.program)
+        self.followed: set[tuple[Any, ...]] = set()
+        self._queue: list[tuple[float, int, Stage, Step]] = []
         self._order = itertools.count()
-        self._followed: set[tuple[int, ...]] = set()
-        self._habits = Habits(self.program)
-        self._best: Found = None
+        self.first = Stage(self, (), 0)
 
-    def run(self) -> Found:
-        hands = {claim.name: claim.hand for claim in self.claims}
-        every = executed(self.judge)
-        for suspect in every:
-            if suspect.is_forward:  # a wrong value in a cache is rare, and there are many to try
-                self._push(2, partial(self._consider, suspect, hands))
-            elif self._seconds_left > 0:
-                self._consider(suspect, hands)
-        for edit in filter(self._may_follow, early_returns(self.program)):
-            self._push(edit.cost, partial(self._try, None, edit))
-        while self._queue and self._queue[0][0] < self._bar and self._seconds_left > 0:
-            found = heapq.heappop(self._queue)[2]()
-            if found and _cost(found) < self._bar:
-                self._best = found
-                self.deadline = min(self.deadline, time.perf_counter() + _FOR_A_BETTER_ONE)
-        return self._best
+    def run(self) -> list[Edit]:
+        self.first.begin()
+        while self._queue and self._queue[0][0] < self.bar and self.seconds_left > 0:
+            _, _, stage, step = heapq.heappop(self._queue)
+            with self.judge.pair.program.editing(stage.texts):
+                step()
+        return min(self.passed, key=lambda fix: fix[0], default=(0, []))[1]
 
-    @property
-    def _bar(self) -> float:
-        """The cost that a fix has to stay under."""
-        return _cost(self._best) if self._best else _DEAREST * (1 + _MOST_EDITS)
+    def push(self, cost: float, stage: "Stage", step: Step) -> None:
+        heapq.heappush(self._queue, (cost, next(self._order), stage, step))
+
+    def accept(self, edits: list[Edit]) -> None:
+        """They have passed, and stand in the code now."""
+        oddness = sum(COSTS[name] * count for name, count in oddities(self.judge).items())
+        self.passed.append((_cost(edits) + oddness, edits))
+        self.bar = min(self.bar, _cost(edits) + _RIVALS)
+        self.deadline = min(self.deadline, time.perf_counter() + _FOR_A_BETTER_ONE * len(edits) ** 1.5)
 
     @property
-    def _seconds_left(self) -> float:
+    def seconds_left(self) -> float:
         return self.deadline - time.perf_counter()
 
-    def _push(self, cost: float, step: Callable[[], Found]) -> None:
-        heapq.heappush(self._queue, (cost, next(self._order), step))
 
-    def _consider(self, suspect: Suspect, hands: dict[str, np.ndarray]) -> None:
-        trace(suspect, self.judge, hands)
+class Stage:
+    """The code with the `earlier` edits made. Its own edits wait `delay` longer than they cost."""
+
+    def __init__(self, search: Search, earlier: tuple[Edit, ...], delay: float) -> None:
+        self.search, self.judge, self.earlier, self.delay = search, search.judge, earlier, delay
+        self.program = self.judge.pair.program
+        self.texts = {statement: text for edit in earlier for statement, text in edit.texts.items()}
+        self.claims = self.judge.claims()
+        self.marks = self.judge.marks(self.claims)
+        self.wrong = {name for name, faults in self.marks.items() if faults}
+        self.suspects: list[Suspect] = []
+
+    def begin(self) -> None:
+        for suspect in executed(self.judge):
+            if suspect.is_forward:  # a wrong value in a cache is rare, and there are many to try
+                self._push(2, partial(self._consider, suspect))
+            elif self.search.seconds_left > 0:
+                self._consider(suspect)
+        for edit in filter(self._may_follow, early_returns(self.program)):
+            self._push(edit.cost, partial(self._try, None, edit))
+
+    def _push(self, cost: float, step: Step) -> None:
+        self.search.push(self.delay + cost, self, step)
+
+    def _is_hopeless(self, cost: float) -> bool:
+        """Whether a last edit of this cost would lose to the best fix so far."""
+        return _cost(self.earlier) + _ANOTHER_EDIT + cost >= self.search.bar
+
+    def _consider(self, suspect: Suspect) -> None:
+        trace(suspect, self.judge, self.claims)
         feeds = suspect.feeds
         if feeds is not None and not feeds & self.wrong and not self._step_is_open(feeds):
             return
         self.suspects.append(suspect)
-        doubt = 0.2 if feeds is None else 0.6 * bool(feeds - self.wrong) + 0.8 * bool(self.wrong - feeds)
+        # What also feeds a right gradient can be at fault only if it is run for each of them in turn.
+        shared = 0.6 if suspect.runs > 1 else 1.5
+        doubt = 0.2 if feeds is None else shared * bool(feeds - self.wrong) + 0.8 * bool(self.wrong - feeds)
         doubt = (
             0 if feeds and self._step_is_open(feeds) and feeds == self.marks.keys() - self.wrong else doubt
         )
@@ -102,47 +129,54 @@ class Search:
         return bool(feeds) and only_factors and self.judge.reading.fits_the_step(self.judge.pair)
 
     def _propose(self, suspect: Suspect, round_: int, doubt: float) -> None:
-        for edit in candidates(suspect, round_, self.judge, self._seconds_left):
-            cost = doubt + edit.cost + self._habits.cost(edit)
+        if self._is_hopeless(0.5 * doubt + ROUNDS[round_][0] - _LEAST / 2):
+            return
+        for edit in candidates(suspect, round_, self.judge, self.search.seconds_left):
+            cost = edit.cost + self.search.habits.cost(edit)
             cost -= 0.3 * any(edit.kind == other.kind for other in self.earlier)
-            # A promising edit is tried early, and still has to be the likeliest of those that pass.
-            turn = 0.3 + 0.4 * cost if edit.is_promising else cost
-            if cost < (_DEAREST_OF_SEVERAL if self.earlier else _DEAREST) and self._may_follow(edit):
-                self._push(min(turn, cost), partial(self._try, suspect.feeds, replace(edit, cost=cost)))
+            # A promising edit is tried at once, and still has to be the likeliest of those that pass.
+            turn = 0.1 * (cost + doubt) if edit.is_promising else cost + doubt + edit.doubt
+            if max(cost, turn) < (_DEAREST_OF_SEVERAL if self.earlier else _DEAREST) and self._may_follow(
+                edit
+            ):
+                self._push(turn, partial(self._try, suspect.feeds, replace(edit, cost=cost, doubt=doubt)))
 
     def _may_follow(self, edit: Edit) -> bool:
         """A statement gets a second edit only if one of the two is slight."""
         same = [other for other in self.earlier if other.statement is edit.statement]
         return len(same) < 2 and all(min(other.cost, edit.cost) < 1.7 for other in same)
 
-    def _try(self, feeds: Feeds, edit: Edit) -> Found:
-        judge = self.judge
-        if edit.cost >= self._bar:
-            return None
+    def _try(self, feeds: Feeds, edit: Edit) -> None:
+        judge, rivals = self.judge, [e[-1] for _, e in self.search.passed if tuple(e[:-1]) == self.earlier]
+        if self._is_hopeless(edit.cost) or any(
+            x.statement is edit.statement and x.cost <= edit.cost for x in rivals
+        ):
+            return
         try:
             with self.program.editing(edit.texts):
                 claims = judge.attempt(judge.claims)
                 marks = claims and judge.attempt(partial(judge.marks, claims))
                 if claims and marks and not any(marks.values()):
                     edit = replace(edit, cost=edit.cost + judge.oddness_of_the_step(claims))
-                    return (
-                        [self._as_it_shows(edit, marks)] if edit.cost < self._bar and judge.passes() else None
-                    )
+                    if not self._is_hopeless(edit.cost) and judge.passes():
+                        self.search.accept([*self.earlier, self._as_it_shows(edit, marks)])
+                    return
         except SyntaxError:
-            return None
-        if claims and marks and not self._best:
+            return
+        if claims and marks:
             self._fit_the_constant(feeds, edit, claims)
             self._keep_in_mind(feeds, edit, marks)
-        return None
 
     def _as_it_shows(self, edit: Edit, marks: Marks) -> Edit:
-        """The edit, with the kind that the gradients it mends show, if they are only misshapen or scaled."""
-        claims = [c for c in self.judge.truth.prepared(self.claims) if marks[c.name] < self.marks[c.name]]
-        autos = self.judge.truth.gradients(claims)[0]
-        if any(claim.hand.shape != autos[claim.name].shape for claim in claims):
-            return edit if edit.kind in ("axis", "transpose") else replace(edit, kind="shape")
+        """The edit, with its kind: that of its place, unless the gradients it mends are only scaled."""
+        edit, truth = with_its_kind(edit, self.judge), self.judge.truth
+        claims = [c for c in truth.prepared(self.claims) if marks[c.name] < self.marks[c.name]]
+        autos = truth.gradients(claims)[0]
+        if any(claim.hand.shape != autos[claim.name].shape or claim.hand.size < 2 for claim in claims):
+            return edit
         factors = [best_factor(c.hand, autos[c.name]) for c in claims if self.marks[c.name] == 1]
-        if claims and len(factors) == len(claims) and (factors[0] < 0 or edit.kind == "derivative"):
+        is_simple = bool(factors) and len(factors) == len(claims) and simple_fraction(factors[0])
+        if is_simple and (factors[0] < 0 or edit.kind == "derivative"):
             return replace(edit, kind="sign" if factors[0] < 0 else "scale")
         return edit
 
@@ -175,25 +209,23 @@ class Search:
             or (gain <= 0 and not (gain == 0 and edit.is_promising))
         ):
             return
-        has_a_rival = any(s.feeds and s.feeds >= self.wrong and not s.feeds_the_loss for s in self.suspects)
+        rivals = [s for s in self.suspects if s.feeds and s.feeds >= self.wrong and not s.feeds_the_loss]
+        has_a_rival = any(s.feeds == self.wrong or s.runs > 1 for s in rivals)
         is_all_it_can = feeds is not None and not any(marks.get(name) for name in feeds)
         another = (
             _ANOTHER_EDIT
             * (has_a_rival or not is_all_it_can)
             * (0.3 if self.earlier else 0.6 if edit.is_promising else 1)
         )
-        self._push(edit.cost + another + (gain == 0) - 0.02 * gain, partial(self._go_on_from, edit, marks))
+        turn = edit.cost * (0.5 if is_all_it_can else 1) + another + (gain == 0) - 0.02 * gain
+        self._push(turn, partial(self._go_on_from, edit, marks, turn))
 
-    def _go_on_from(self, edit: Edit, marks: Marks) -> Found:
-        outcome = (id(edit.statement), *marks.values())
-        if outcome in self._followed or self._best:
-            return None
-        self._followed.add(outcome)
-        edit = replace(edit, text=tidy(edit.text))
+    def _go_on_from(self, edit: Edit, marks: Marks, turn: float) -> None:
+        outcome = (frozenset(other.statement for other in [*self.earlier, edit]), *marks.values())
+        if outcome in self.search.followed or self._is_hopeless(edit.cost + _ANOTHER_EDIT + _LEAST / 2):
+            return
+        self.search.followed.add(outcome)
+        edit = self._as_it_shows(replace(edit, text=tidy(edit.text)), marks)
         with self.program.editing(edit.texts):
-            if not self.judge.attempt(self.judge.truth.has_the_same_loss):
-                return None
-            share = 0.6 if not self.earlier else 0.9
-            deadline = time.perf_counter() + share * self._seconds_left
-            rest = Search(self.judge, deadline, (*self.earlier, edit)).run()
-        return rest and [self._as_it_shows(edit, marks), *rest]
+            if self.judge.attempt(self.judge.truth.has_the_same_loss):
+                Stage(self.search, (*self.earlier, edit), self.delay + max(turn - _LEAST, 0)).begin()

@@ -2,7 +2,8 @@
 
 import ast
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from tinygrad_mlp.usercode.effects import callee, only_computes
@@ -21,15 +22,22 @@ class Site:
     tree: Any
     node: ast.expr
     number: int
+    _spans: dict[ast.AST, tuple[int, int]] = field(default_factory=dict)
 
     def span(self, node: Any) -> tuple[int, int]:
+        if node not in self._spans:
+            self._spans[node] = (
+                self._offset(node.lineno, node.col_offset),
+                self._offset(node.end_lineno, node.end_col_offset),
+            )
+        return self._spans[node]
+
+    def _offset(self, line: int, column: int) -> int:
+        """The parser counts bytes."""
         lines = self.text.split("\n")
-
-        def offset(line: int, column: int) -> int:  # the parser counts bytes
-            before = sum(len(earlier) + 1 for earlier in lines[: line - 1])
-            return before + len(lines[line - 1].encode()[:column].decode())
-
-        return offset(node.lineno, node.col_offset), offset(node.end_lineno, node.end_col_offset)
+        return sum(len(earlier) + 1 for earlier in lines[: line - 1]) + len(
+            lines[line - 1].encode()[:column].decode()
+        )
 
     def source(self, node: Any) -> str:
         return self.text[slice(*self.span(node))]
@@ -39,6 +47,23 @@ class Site:
         """What the statement assigns to, if anything."""
         return _targets(self.tree)[0]
 
+    @cached_property
+    def name(self) -> str:
+        """What its value is stored as: `dW` for `self.dW = ...`, `grads["dW"] = ...` and `{"dW": ...}`."""
+        value, target = getattr(self.tree, "value", None), self.target
+        places = [
+            (value, target),
+            *zip(getattr(value, "elts", ()), getattr(target, "elts", ()), strict=False),
+        ]
+        for table in (x for x in ast.walk(self.tree) if isinstance(x, ast.Dict)):
+            places += zip(table.values, table.keys, strict=True)
+        return next((last_word(place) for node, place in places if node is self.node and place), "")
+
+    @cached_property
+    def is_handed_on(self) -> bool:
+        """Whether it only passes a variable along, as in `return dW` and `update(dW)`."""
+        return bool(last_word(self.node)) and not (self.is_value and self.target is not None)
+
     @property
     def is_written_into(self) -> bool:
         return self.node is getattr(self.target, "value", None)
@@ -47,6 +72,15 @@ class Site:
     def is_value(self) -> bool:
         """Whether it is all that the statement assigns or returns."""
         return self.node is getattr(self.tree, "value", None) and not self.statement.is_header
+
+
+def last_word(node: Any) -> str:
+    """`W` for `W`, `self.W`, `W[l]` and `params["W" + str(l)]`; nothing for what is not a reference."""
+    if isinstance(node, ast.Subscript):
+        keys = [x.value for x in ast.walk(node.slice) if isinstance(getattr(x, "value", None), str)]  # type: ignore[attr-defined]
+        return keys[0] if keys else last_word(node.value)
+    word = getattr(node, "id", None) or getattr(node, "attr", None) or getattr(node, "value", None)
+    return word if isinstance(word, str) and word != "T" else ""
 
 
 def sites_of(program: Program, statement: Statement) -> list[Site]:
@@ -70,7 +104,10 @@ def _expressions(statement: Statement, tree: Any) -> list[ast.expr]:
     targets = _targets(tree)
     unpacked = isinstance(targets[0], ast.Tuple) or (isinstance(tree, ast.Expr) and not statement.is_header)
     if unpacked and isinstance(tree.value, ast.Call):
-        roots = [*tree.value.args, *(keyword.value for keyword in tree.value.keywords)]
+        roots = [
+            *tree.value.args,
+            *(keyword.value for keyword in tree.value.keywords if keyword.arg != "out"),
+        ]
     else:
         roots = [tree.value]
     for target in filter(None, targets):

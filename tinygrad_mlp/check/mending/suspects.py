@@ -4,6 +4,7 @@ No dataflow is analysed. Each expression is nudged in a run of its own, and the 
 ones that it feeds. An expression whose value is a true gradient is cleared, but for its scale.
 """
 
+import ast
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.check.claims import Array
-from tinygrad_mlp.check.mending.judge import Judge, Match
+from tinygrad_mlp.check.claims import Array, Claim
+from tinygrad_mlp.check.mending.judge import Judge
 from tinygrad_mlp.check.mending.scope import numbers_of
 from tinygrad_mlp.check.mending.sites import Site, sites_of, watched
 
+_ROUNDING = 1e-9  # a smaller value may be all that is left of a sum that cancels
 _SAMPLES = 6  # of a site's values that are held against the true gradients
 
 
@@ -23,14 +25,22 @@ _SAMPLES = 6  # of a site's values that are held against the true gradients
 class Suspect:
     site: Site
     runs: int = 0
-    matches: list[Match | None] = field(default_factory=list)
+    known: dict[int, bool] = field(default_factory=dict)  # by run: whether its value is a right one
     feeds: frozenset[str] | None = None  # None if it could not be nudged
     feeds_the_loss: bool = False
+    wanted: float | None = None  # for a single number, the value that would mend all that it feeds
     is_forward: bool = False  # whether it runs only while the loss is computed
 
     @property
     def is_cleared(self) -> bool:
-        return bool(self.matches) and all(self.matches)
+        return bool(self.known) and all(self.known.values())
+
+    @property
+    def telling_runs(self) -> set[int]:
+        """Where a mend shows best: as long as what comes in is right, so about where its value goes wrong."""
+        wrong = next((run for run, is_known in self.known.items() if not is_known), None)
+        right = [run for run in self.known if wrong is None or run < wrong]
+        return {right[-1], wrong or right[0]} if right else {1 if self.known else self.runs, self.runs}
 
 
 def executed(judge: Judge) -> list[Suspect]:
@@ -43,8 +53,11 @@ def executed(judge: Judge) -> list[Suspect]:
     def note(site: Site, value: Any) -> Any:
         suspect = seen.setdefault(site, Suspect(site))
         suspect.runs += 1
-        if len(suspect.matches) < _SAMPLES and (x := numbers_of(value)) is not None and x.any():
-            suspect.matches.append(judge.match(x))
+        if len(suspect.known) < _SAMPLES and (x := numbers_of(value)) is not None and x.size > 1 and x.any():
+            match, adds = judge.known.gradients.match(x), isinstance(site.tree, ast.AugAssign)
+            suspect.known[suspect.runs] = bool(
+                match and (adds or not match.is_a_share)
+            ) or judge.known.is_a_slope(x)
         return value
 
     with program.changed(watched({site: partial(note, site) for site in sites})):
@@ -58,36 +71,40 @@ def executed(judge: Judge) -> list[Suspect]:
     return list(seen.values())
 
 
-def trace(suspect: Suspect, judge: Judge, hands: dict[str, Array]) -> None:
+def trace(suspect: Suspect, judge: Judge, before: list[Claim]) -> None:
     """Find what the suspect feeds."""
-    nudged = []
+    nudged: list[Array] = []
 
     def nudge(value: Any) -> Any:
         if (x := numbers_of(value)) is None or (
             x.dtype.kind in "iu" and not x.ndim and not suspect.site.is_value
         ):
             return value
-        nudged.append(True)
+        nudged.append(x.copy())
         if x.dtype == bool:
             return not value if isinstance(value, bool) else ~value
-        if x.dtype.kind == "f" and isinstance(
-            value, np.ndarray
-        ):  # unevenly, or a maximum would stay where it is
-            return value + (float(np.abs(x).max(initial=0)) or 1) * np.sin(
-                np.arange(1, x.size + 1) * 2.4
-            ).reshape(x.shape).astype(x.dtype)
-        if x.dtype.kind == "f" or suspect.site.is_value:
-            return (
-                value + 1
-                if x.dtype.kind != "f"
-                else value * 1.25 + 0.125 * (float(np.abs(x).max(initial=0)) or 1)
-            )
+        size = float(np.abs(x).max(initial=0))
+        size = size if size > _ROUNDING else 1
+        if (
+            x.dtype.kind == "f" and x.size > 1 and isinstance(value, np.ndarray)
+        ):  # unevenly, or a maximum would stay put
+            return value + size * np.sin(np.arange(1, x.size + 1) * 2.4).reshape(x.shape).astype(x.dtype)
+        if x.dtype.kind == "f":
+            return value * 1.25 + 0.125 * size
+        if suspect.site.is_value:
+            return value + 1
         return np.roll(value, 1)
 
     with judge.pair.program.changed(watched({suspect.site: nudge})):
         claims = judge.attempt(judge.claims)
         same_loss = judge.attempt(judge.truth.has_the_same_loss)
     if claims is not None and nudged:
-        moved = [c.name for c in claims if not np.array_equal(c.hand, hands[c.name], equal_nan=True)]
-        suspect.feeds = frozenset(moved)
+        pairs = list(zip(before, claims, strict=True))
+        suspect.feeds = frozenset(
+            a.name for a, b in pairs if not np.array_equal(a.hand, b.hand, equal_nan=True)
+        )
+        if suspect.feeds and suspect.runs == 1 == nudged[0].size and nudged[0].dtype.kind == "f":
+            was = nudged[0].item()
+            share = judge.share_of_the_way(before, claims, suspect.feeds)
+            suspect.wanted = was + share * float(np.sum(nudge(nudged[0][()])) - was)
     suspect.feeds_the_loss = same_loss is False or (same_loss is None and bool(nudged))

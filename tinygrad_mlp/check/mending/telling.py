@@ -5,11 +5,14 @@ import re
 import warnings
 
 from tinygrad_mlp.check import notes
-from tinygrad_mlp.check.mending.candidates import Edit
+from tinygrad_mlp.check.mending.candidates import waiting_at
+from tinygrad_mlp.check.mending.holes import holes
 from tinygrad_mlp.check.mending.judge import Judge
 from tinygrad_mlp.check.mending.parentheses import tidy
-from tinygrad_mlp.check.mending.search import Search
-from tinygrad_mlp.check.mending.sites import Site
+from tinygrad_mlp.check.mending.scope import Scope
+from tinygrad_mlp.check.mending.search import Search, Stage
+from tinygrad_mlp.check.mending.sites import Site, last_word
+from tinygrad_mlp.check.mending.statements import Edit
 from tinygrad_mlp.check.report import Cause, Location, Mistake, Report
 from tinygrad_mlp.check.truth import Truth
 from tinygrad_mlp.check.updates import is_a_step
@@ -36,7 +39,6 @@ _OPENINGS = {
     "transpose": "a transpose is wrong: ",
     "wrong-operand": "the wrong value is used: ",
 }
-_JOINS = re.compile(r"concat|append|[hv]?stack")
 _OMISSION = re.compile(r"left out|lacks|lost|ignored|was not|did not|only one")
 
 
@@ -51,21 +53,21 @@ def mend(report: Report, truth: Truth, deadline: float) -> None:
     try:
         with warnings.catch_warnings(action="ignore"):  # which would be about our edits
             search = Search(Judge(truth), deadline)
-            edits = search.run() if search.wrong else None
+            edits = search.run() if search.first.wrong else None
     except Exception as error:  # their code may fail at another point, and the verdict stands
         report.notes.append(notes.SEARCH_FAILED.format(error))
         return
     if edits:
         _with_a_fix(report, edits)
     else:
-        _without_a_fix(report, search)
+        _without_a_fix(report, search.first)
 
 
 def _with_a_fix(report: Report, edits: list[Edit]) -> None:
     story = report.cause if report.match is not None and report.changes == 1 else None
     is_one_kind = len({edit.kind for edit in edits}) == 1
     by_statement: dict[Statement, list[Edit]] = {}
-    for edit in edits:
+    for edit in sorted(edits, key=lambda edit: edit.kind == "shape"):  # wrong numbers matter more
         by_statement.setdefault(edit.statement, []).append(edit)
     for own in by_statement.values():
         words = "; and ".join(_sentence(edit) for edit in own) + "."
@@ -87,8 +89,6 @@ def _deeper(cause: Cause, story: Cause, edit: Edit, is_alone: bool) -> Cause:
     shrinks = len(tidy(edit.text)) < len(edit.statement.text)
     if story.kind in _DEEPER.get(cause.kind, ()) and not (shrinks and _OMISSION.search(story.text)):
         return story if is_alone else Cause(story.kind, cause.text)
-    if (cause.kind, story.kind) == ("activation", "wrong-operand"):
-        return Cause(story.kind, cause.text)
     return cause
 
 
@@ -117,31 +117,38 @@ def _location(statement: Statement) -> Location:
     return Location(statement.unit.file, statement.line, statement.shown(), len(line) - len(line.lstrip()))
 
 
-def _without_a_fix(report: Report, search: Search) -> None:
+def _without_a_fix(report: Report, stage: Stage) -> None:
     # An involved story can match the numbers and not be so. Had it been, an edit would have borne it out.
     story = report.cause if report.match is not None else None
     is_involved = story and (
         report.changes > 1 or story.kind == "wrong-operand" or "multiplied by" in story.text
     )
-    if is_involved and any(_computes(suspect.site) for suspect in search.suspects):
+    if is_involved and any(_computes(suspect.site) for suspect in stage.suspects):
         report.cause, report.match, report.right = None, None, None
-    if (statement := _the_one_left(search)) is not None:
+    if (statement := _the_one_left(stage)) is not None:
         report.mistakes.append(Mistake(_location(statement), None, report.cause))
 
 
-def _the_one_left(search: Search) -> Statement | None:
-    """The statement that alone feeds just the wrong gradients, and comes after all that is cleared."""
-    exact = [s for s in search.suspects if s.feeds == frozenset(search.wrong) and not s.feeds_the_loss]
+def _the_one_left(stage: Stage) -> Statement | None:
+    """The one statement that feeds just the wrong gradients, and makes a wrong value out of right ones."""
+    exact = [s for s in stage.suspects if s.feeds == frozenset(stage.wrong) and not s.feeds_the_loss]
     last_cleared = max((i for i, suspect in enumerate(exact) if suspect.is_cleared), default=-1)
-    sites = [suspect.site for suspect in exact[last_cleared + 1 :]]
-    computing = list(filter(_computes, sites))
-    variables = [s for s in sites if s.is_value and isinstance(s.target, ast.Name) and not _is_blank(s.node)]
-    given = [site for site in variables if not is_a_step(site.tree)]
-    if computing and is_a_step(computing[-1].tree) and len(given) == 1:
-        return given[0].statement  # the update only passes on what it is given
-    if any(isinstance(x, ast.Call) and _JOINS.match(callee(x)) for s in computing for x in ast.walk(s.tree)):
-        return None  # that one of its parts is cleared says nothing of the others
-    return computing[0].statement if len({site.statement for site in computing}) == 1 else None
+    computing = [s for s in exact[last_cleared + 1 :] if _computes(s.site)]
+    computing = [s for s in computing if not is_a_step(s.site.tree) or s is computing[0]]
+    if len({s.site.statement for s in computing}) != 1:
+        return None
+    are_right: list[bool] = []
+
+    def look(scope: Scope, value: object) -> None:
+        known, inputs = scope.known, [h.value for h in holes(computing[0].site, scope) if last_word(h.node)]
+        arrays = [x for x in inputs if x is not None and x.size > 1]
+        matches = [(known.gradients.match(x), known.is_a_value(x)) for x in arrays]
+        are_right.append(
+            bool(arrays) and all(is_a_value or (x and not x.is_a_share) for x, is_a_value in matches)
+        )
+
+    waiting_at(computing[0], stage.judge, look)
+    return computing[0].site.statement if any(are_right[:1]) else None
 
 
 def _is_blank(node: ast.expr) -> bool:

@@ -1,0 +1,122 @@
+"""What kind of mistake an edit undoes, judged by what it does to the values around it."""
+
+import ast
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.check.claims import Array
+from tinygrad_mlp.check.diagnosis.factors import best_factor
+from tinygrad_mlp.check.mending.holes import Change, Hole
+from tinygrad_mlp.check.mending.parentheses import held, runnable
+from tinygrad_mlp.check.spelling import RATE
+from tinygrad_mlp.usercode.effects import callee
+
+_OPEN_KINDS = ("derivative", "wrong-operand", "missing-path", "sign", "scale", "activation")
+
+
+def kind_of(hole: Hole, change: Change) -> str:
+    """The change's own, unless its values say more."""
+    levels = list(_levels(hole, change.new))
+    if any(isinstance(h.node, ast.Call) and callee(h.node) == "clip" for h, _ in levels):
+        return "clipping"
+    swaps = change.kind == "wrong-operand" and not _is_a_setting(hole.value, hole.text)
+    masks = [h for h, _ in levels if isinstance(h.node, ast.Compare) and np.size(h.value) > 1]
+    if masks and not swaps and (masks[0] is not hole or hole.text not in change.new):
+        return (
+            "activation" if hole.scope.known.slopes.rows or not hole.scope.known.is_complete else change.kind
+        )
+    if hole.is_index or change.kind not in _OPEN_KINDS:
+        return change.kind
+    is_a_factor = True  # of all that is around it, so far
+    for h, text in levels:
+        is_a_factor &= h.above is None or h.above.operator in (ast.Mult, ast.Div)
+        old, new = h.value, h.scope.numbers(runnable(text))
+        if old is None or new is None:
+            continue
+        if _makes_a_slope(h, text):
+            return "wrong-operand" if swaps and not _are_of_one_layer(hole, change) else "activation"
+        if swaps or old.shape != new.shape or np.array_equal(old, new):
+            continue
+        if (t := _ratio(new, old)) and (old.size > 1 or (is_a_factor and _is_plain(hole, change))):
+            return "sign" if t < 0 and (old.size > 1 or t == -1) else "scale"
+        if old.size > 1 and np.array_equal(np.sort(old, None), np.sort(new, None)):
+            return "transpose"
+    can_tell = any(h.value is not None and h.value.size in h.scope.known.slopes.rows for h, _ in levels)
+    if not can_tell and not swaps and _seems_part_of_a_slope(hole, change):
+        return "activation"
+    return change.kind
+
+
+def _levels(hole: Hole | None, new: str) -> Iterator[tuple[Hole, str]]:
+    """The hole and all that is around it, each with its text after the change."""
+    while hole is not None:
+        yield hole, new
+        hole, new = hole.above, hole.above.with_part(hole.node, held(new)) if hole.above else ""
+
+
+def _is_a_setting(x: Array | None, text: str) -> bool:
+    """A count or a rate, as opposed to a value that flows through the network."""
+    return (
+        x is not None
+        and not x.ndim
+        and (x.dtype.kind != "f" or bool(RATE.fullmatch(text.rpartition(".")[2])))
+    )
+
+
+def _ratio(new: Array, old: Array) -> float:
+    """0 unless `new` is a multiple of `old`."""
+    t = best_factor(new.ravel() * 1.0, old.ravel() * 1.0)
+    return t if np.allclose(new, t * old, 1e-6, 0) else 0
+
+
+def _is_plain(hole: Hole, change: Change) -> bool:
+    """Any two numbers are multiples of each other. It is a scale only among constants, counts and rates."""
+    in_arrays = bool(hole.room) or any(h.value is not None and h.value.size > 1 for h, _ in _levels(hole, ""))
+    return in_arrays or change.number is not None or change.kind in ("sign", "scale")
+
+
+def _factors(node: Any, power: int = 1) -> Iterator[tuple[str, int]]:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult | ast.Div):
+        yield from _factors(node.left, power)
+        yield from _factors(node.right, -power if isinstance(node.op, ast.Div) else power)
+    elif isinstance(node, ast.Call) and callee(node) == "multiply":
+        yield from (factor for operand in node.args for factor in _factors(operand, power))
+    else:
+        yield ast.unparse(node), power
+
+
+def _makes_a_slope(h: Hole, text: str) -> bool:
+    """Whether a factor that it gains or loses is an activation's slope, alone or with one other."""
+    before, after = (list(_factors(ast.parse(f"({x})", mode="eval").body)) for x in (h.text, runnable(text)))
+    for own, other in ((after, before), (before, after)):
+        fresh = [factor for factor in own if own.count(factor) > other.count(factor)]
+        for group in [*zip(fresh), *itertools.product(fresh, own)]:
+            x = h.scope.numbers(" * ".join(f"({name})" for name, _ in group))
+            if x is not None and h.scope.known.slopes.match(x):
+                # The incoming gradient, put back beside a slope that was all there was, is no part of it.
+                return not (own is before and len(before) == 1 and len(after) > 1)
+    return False
+
+
+def _are_of_one_layer(hole: Hole, change: Change) -> bool:
+    """As an activation's input and output are: each rises with the other."""
+    old, new = hole.value, hole.scope.numbers(runnable(change.new))
+    if old is None or new is None or old.shape != new.shape:
+        return False
+    return any(
+        np.all(np.diff(y.ravel()[np.argsort(x, None)] * 1.0) >= 0) for x, y in ((old, new), (new, old))
+    )
+
+
+def _seems_part_of_a_slope(hole: Hole, change: Change) -> bool:
+    """By its spelling, for where the forward's slopes are not known."""
+    around = hole.above.text if hole.above else hole.text
+    is_complemented = any(re.search(r"\(1(\.0?)? ?- ?\w", text) for text in (around, change.new))
+    is_of_a_loss = bool(re.search(r"\(1(\.0?)? ?- ?[yt]\)", around, re.IGNORECASE))
+    if added := re.search(r"lacks the \w+ `(.*)`", change.words):
+        return hole.in_a_slope and (hole.above is not None or added[1] in hole.text)
+    return hole.in_a_slope or (is_complemented and not is_of_a_loss and change.kind == "derivative")

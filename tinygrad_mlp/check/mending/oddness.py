@@ -1,0 +1,86 @@
+"""How odd the person's code is once it is mended. Several places may take a mend, and this tells them apart.
+
+In code that is right, each variable holds something with a meaning, each step does something, and things are
+called what they are.
+"""
+
+import ast
+import re
+from collections import Counter, defaultdict
+from functools import partial
+from typing import Any
+
+from tinygrad_mlp.check.claims import Array
+from tinygrad_mlp.check.mending.judge import Judge
+from tinygrad_mlp.check.mending.known import ERROR, Known
+from tinygrad_mlp.check.mending.scope import numbers_of
+from tinygrad_mlp.check.mending.sites import Site, last_word, sites_of, watched
+from tinygrad_mlp.check.spelling import spelling
+
+_SAMPLES = 3  # of a site's values
+
+# Fitted, with the edits' own costs as the unit, to which of several passing fixes undid a planted mistake.
+COSTS = {
+    "meaningless": 0.6,
+    "transposed": 0.5,
+    "idle": 0.6,
+    "one": 0.5,
+    "well named": -0.3,
+    "an echo": -0.25,
+}
+
+
+def oddities(judge: Judge) -> Counter[str]:
+    """Of the code as it now stands."""
+    program = judge.pair.program
+    every = [site for statement in program.statements for site in sites_of(program, statement)]
+    values: dict[Site, list[Array]] = defaultdict(list)
+
+    def note(site: Site, value: Any) -> Any:
+        if len(values[site]) < _SAMPLES and (x := numbers_of(value)) is not None:
+            values[site].append(x.copy())
+        return value
+
+    with program.changed(
+        watched({site: partial(note, site) for site in every if site.is_value or site.name})
+    ):
+        judge.attempt(judge.claims)
+    found: Counter[str] = Counter()
+    for site, seen in values.items():
+        found.update({"idle": _is_idle(site), "an echo": _is_an_echo(site)} if seen else {})
+        for x in seen:
+            found.update(dict.fromkeys(_of_a_value(site, x, judge.known), 1 / len(seen)))
+    return found
+
+
+def _of_a_value(site: Site, x: Array, known: Known) -> list[str]:
+    if x.size < 2:
+        return ["one"] * bool(x.size and x.item() == 1)
+    if x.min() == x.max() or known.is_a_slope(x) or known.is_a_value(x):
+        return []
+    if (match := known.gradients.match(x)) is None:
+        return ["meaningless"]
+    said, names = spelling((site.name,)), [spelling((name,)) for name in match.names]
+    is_named = any((said.stems, said.numbers) == (name.stems, name.numbers) for name in names if name.stems)
+    is_named |= "err" in site.name.lower() and ERROR in match.names
+    marks = {"well named": is_named, "transposed": match.is_transposed}
+    return [mark for mark, holds in marks.items() if holds]
+
+
+def _is_idle(site: Site) -> bool:
+    """`dz = da`, `g * 1` and `x.T.T`; or a function that returns what it is given."""
+    text, unit = site.source(site.node), site.statement.unit
+    if re.search(r"\* ?\(?(1(\.0?)?|True)(?![\d.]| ?[-/+])|\.T\.T\b", text):
+        return True
+    if isinstance(site.tree, ast.Return):
+        return len(unit.statements) == 1 and text in [x.arg for x in unit.function.args.args]
+    old, new = spelling((last_word(site.node),)), spelling((site.name,))
+    is_a_new_name = isinstance(site.target, ast.Name | ast.Attribute) and isinstance(site.node, ast.Name)
+    return is_a_new_name and (not new.stems & old.stems or text == site.source(site.target))
+
+
+def _is_an_echo(site: Site) -> bool:
+    """`W2 = params["W2"]`, `Z_prev = layer.Z`, `{"dW": dW}` and `W2 -= lr * dW2`."""
+    text, name = site.source(site.node), re.match(r"[A-Za-z]+\d*", site.name)
+    words = set(re.findall(r"[A-Za-z]+\d*", text))
+    return name is not None and "(" not in text and bool({name[0], f"d{name[0]}"} & words)

@@ -1,0 +1,100 @@
+"""An edited statement, and the edits that are about a whole one: its operator, its targets and its place."""
+
+import ast
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tinygrad_mlp.check.mending.holes import SIGNS, Change
+from tinygrad_mlp.check.mending.parentheses import held, runnable
+from tinygrad_mlp.check.mending.sites import Site
+from tinygrad_mlp.check.updates import is_a_step
+from tinygrad_mlp.usercode.source import Program, Statement
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """`statement` with `text` in its place; or with `moved_to`, further down its block or after its loop."""
+
+    statement: Statement
+    text: str
+    cost: float
+    kind: str
+    words: str
+    moved_to: Statement | None = None
+    doubt: float = 0  # that it will pass, which makes it wait longer than it costs
+    is_promising: bool = False  # whether it turns the value into a true gradient
+    constant: tuple[str, float, str] | None = None  # a number that it raises by 1, between its texts
+    origin: tuple[Any, int, Change] | None = None  # the suspect, the number of its hole, and what goes there
+
+    @property
+    def texts(self) -> dict[Statement, str]:
+        text = runnable(self.text)
+        return {self.statement: "pass", self.moved_to: text} if self.moved_to else {self.statement: text}
+
+
+def of_the_statement(site: Site) -> Iterator[Edit]:
+    statement, tree, text = site.statement, site.tree, site.text
+    if isinstance(tree, ast.Expr) and "clip(" in text and not statement.is_header:
+        yield Edit(statement, "pass", 1.5, "clipping", f"the gradient is clipped, in `{text}`")
+    if not isinstance(tree, ast.Assign | ast.AugAssign):
+        return
+    target = site.target
+    name, gap = site.source(target), slice(site.span(target)[1], site.span(tree.value)[0])
+    was = SIGNS.get(type(getattr(tree, "op", None)), "") + "="  # type: ignore[arg-type]
+    for sign in ("=", "+=", "-=", "*=", "/=") if not isinstance(target, ast.Tuple) else ():
+        kind = {"+=-=": "sign", "-=+=": "sign", "*=/=": "scale", "/=*=": "scale"}.get(
+            was + sign, "missing-path"
+        )
+        words = f"`{name}` is overwritten with `=` where `{sign}` belongs" if was == "=" else None
+        new = text[: gap.start] + text[gap].replace(was, sign, 1) + text[gap.stop :]
+        if sign != was:
+            cost = 0.9 if kind != "missing-path" or "+=" in (was, sign) else 1.1
+            yield Edit(statement, new, cost, kind, words or f"`{was}` was written where `{sign}` belongs")
+    for a, b in itertools.combinations(getattr(target, "elts", ()), 2):
+        (i, j), (k, l) = site.span(a), site.span(b)
+        new = text[:i] + text[k:l] + text[j:k] + text[i:j] + text[l:]
+        yield Edit(statement, new, 1.3, "wrong-operand", f"`{text[i:j]}` and `{text[k:l]}` change places")
+    if columns := re.search(r"\[(?::,\s*)?(\w+)\]$", name):
+        new = f"{name[: columns.start()]}[range(len({columns[1]})), {columns[1]}]{text[gap.start :]}"
+        yield Edit(
+            statement, new, 1.3, "wrong-operand", f"`{name}` picks more than one entry for each example"
+        )
+    if was in ("+=", "-=") and isinstance(target, ast.Subscript) and ":" not in name:
+        parts = site.source(target.value), held(site.source(target.slice)), site.source(tree.value)
+        new = f"np.{'add' if was == '+=' else 'subtract'}.at({', '.join(parts)})"
+        yield Edit(
+            statement,
+            new,
+            1.4,
+            "missing-path",
+            f"an index that occurs twice gets only one share from `{was}`",
+        )
+    if was != "=" or name in site.source(tree.value) or isinstance(target, ast.Subscript):
+        kind = "scale" if was in ("*=", "/=") else "missing-path"
+        yield Edit(statement, "pass", 1.35, kind, f"the step `{text}` does not belong")
+
+
+def early_returns(program: Program) -> Iterator[Edit]:
+    """A `return` that is indented into a loop."""
+    for statement in program.statements:
+        if isinstance(statement.node, ast.Return) and (
+            place := statement.unit.after_loops.get(statement.node)
+        ):
+            words = f"the `return` is inside the loop at line {place.line}, so that makes only one turn"
+            yield Edit(statement, program.text(statement), 0.5, "missing-path", words, moved_to=place)
+
+
+def moves(site: Site) -> Iterator[Edit]:
+    """An update belongs after the last use of the old value."""
+    if not is_a_step(site.tree):
+        return
+    name, statement = site.source(site.target), site.statement
+    root = re.match(r"[\w.]*", name)
+    used = re.compile(rf"(?<![\w.]){re.escape(root[0] if root else name)}(?!\w)")
+    for place in statement.later()[1:]:
+        if used.search(place.text) and not place.text.startswith("return"):
+            words = f"`{name}` is changed before line {place.line} has used its old value"
+            yield Edit(statement, site.text, 0.75, "wrong-operand", words, moved_to=place)
