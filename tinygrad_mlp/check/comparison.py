@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from tinygrad_mlp.check import notes
 from tinygrad_mlp.check.calls import Function
 from tinygrad_mlp.check.mending import mend
 from tinygrad_mlp.check.pair import Pair, as_numbers, in_float64, precision_of
-from tinygrad_mlp.check.reading import Reader, Reading, parameters_left
+from tinygrad_mlp.check.reading import Reader, Reading, is_a_bare_row, parameters_left
 from tinygrad_mlp.check.report import Cause, Report, Row
+from tinygrad_mlp.check.rounding import largest
 from tinygrad_mlp.check.standard import StandardLoss
 from tinygrad_mlp.check.truth import Truth, unjudged
 from tinygrad_mlp.usercode.state import at
@@ -68,6 +70,7 @@ def examine(pair: Pair, seconds: float, mending: bool = True) -> Report:
     """The report on `pair`, with about `seconds` allowed in the search for a cause and a fix."""
     deadline = time.perf_counter() + seconds
     with pair.borrowed():
+        pair.let_it_build()
         on_the_tape = seconds * (_SHARE_OF_THE_TAPE if pair.program.functions and mending else 1)
         report, truth = _at_every_precision(pair, on_the_tape)
         if truth is not None and report.verdict == "fail" and seconds and mending:
@@ -121,6 +124,10 @@ def _finding(pair: Pair, reading: Reading, seconds: float) -> Finding:
     if why := _obstacle(truth):
         return unjudged(truth.claims, why), None
     report = truth.report(truth.claims, seconds)
+    rows = [row for row in report.rows if is_a_bare_row(row.hand.shape, row.shape)]
+    if rows := [row for row in rows if largest(row.hand - row.auto) <= 1e-4 * largest(row.auto)]:
+        names, said = frozenset(row.name[1:] for row in rows), [*reading.notes, notes.on_bare_rows(rows)]
+        return _finding(pair, replace(reading, as_rows=names | reading.as_rows, notes=said), seconds)
     _check_their_loss(report, truth)
     report.unchecked = [e.name for e in parameters_left(reading, {row.name for row in report.rows}, pair)]
     report.jacobian = truth.value.size > 1

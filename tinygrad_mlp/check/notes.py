@@ -69,6 +69,11 @@ def on_guesses(guesses: list[str]) -> list[str]:
     return [f"Going by their names, {listed(guesses)}. If that is not so, pass keywords."] * bool(guesses)
 
 
+def on_bare_rows(rows: list[Row]) -> str:
+    shapes = [f"{row.name} has shape {row.hand.shape} for {row.shape}" for row in rows]
+    return f"{listed(shapes)}. An update broadcasts that to the same."
+
+
 def on_aside(aside: list[Claim]) -> list[str]:
     names = listed([claim.name for claim in aside])
     return [f"The loss is not computed from {names}, so that is not checked."] * bool(aside)

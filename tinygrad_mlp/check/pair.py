@@ -67,6 +67,16 @@ def _size(x: Any) -> int:
     return np.size(x) if is_numeric(x) else 0
 
 
+class _Live:
+    """An argument that the object holds too, as in `compare(net.loss, net.backward, net.params)`.
+
+    A copy of it would be other weights.
+    """
+
+    def __init__(self, container: Any) -> None:
+        self.container = container
+
+
 class Pair:
     """`entries` are the numbers that could have a gradient: the `arguments`, and then what is `held`."""
 
@@ -87,23 +97,44 @@ class Pair:
         self.is_joint = loss == hand  # one function gives the loss and the gradients
         self.has_no_scale = isinstance(self.loss, StandardLoss)
         self.names = [*self._argument_names(len(args), keywords), *keywords]
-        positional, args = len(args), with_arrays((*args, *keywords.values()))
+        steps = {f"step{i}()": f for i, f in enumerate([*self.losses, *self.hands])}
+        owners = _owners(steps.values())
+        held = [x for owner in owners.values() for x in parts(owner).values() if isinstance(x, dict | list)]
+        given = [_Live(x) if any(x is own for own in held) else x for x in (*args, *keywords.values())]
+        positional, args = len(args), with_arrays(tuple(given))
         self._structure = tree.flatten(args)[1]
         self.arguments = entries_of(dict(zip(self.names, args, strict=True)))
         objects = {e.name: e.value for e in self.arguments if _is_the_persons(e.value)}
-        steps = {f"step{i}()": f for i, f in enumerate([*self.losses, *self.hands])}
-        self.state = State({**_owners(steps.values()), **objects, **steps})
+        self._roots = {**owners, **objects, **steps}
+        self._as_found = self.state = State(self._roots)
         self.program = Program(self.state.functions, known)
-        self.steps = Steps(self.program, self.names, positional, lr)
-        self._shared = set(objects)
-        self.held = _named(self.state.held, {e.name for e in self.arguments})
-        self.entries = {e.name: e for e in self.arguments if is_numeric(e.value)} | {
-            name: Entry(name, _readable(held.paths[0]), held.saved) for name, held in self.held.items()
-        }
+        self.steps = Steps(self.program, self.names, positional, lr, len(self.losses) > 1)
+        self._shared = {*objects, *(e.name for e in self.arguments if isinstance(e.value, _Live))}
+        self._name_the_entries()
         self.base: dict[str, Any] = {}  # other values that every run starts from
         self.outcome: dict[str, Any] = {}
         self._matters: dict[str, bool] = {}
         self._values: Values = []  # of the latest run of the loss
+
+    def _name_the_entries(self) -> None:
+        self.held = _named(self.state.held, {e.name for e in self.arguments})
+        self.entries = {e.name: e for e in self.arguments if is_numeric(e.value)} | {
+            name: Entry(name, _readable(held.paths[0]), held.saved) for name, held in self.held.items()
+        }
+
+    def let_it_build(self) -> None:
+        """Start from after a first forward, if that makes weights which a second one keeps."""
+        known = {id(held.value) for held in self.state.held}
+        self.forward()
+        after = State(self._roots)
+        made = [held for held in after.held if id(held.value) not in known and np.size(held.value) > 1]
+        made = [held for held in made if holds_floats(held.saved)]
+        if made:
+            self._run_the_loss(AS_GIVEN)
+            kept = {id(held.value) for held in State(self._roots).held}
+            if any(id(held.value) in kept for held in made):
+                self.state = after
+                self._name_the_entries()
 
     def _argument_names(self, count: int, keywords: Iterable[str]) -> list[str]:
         if len(self.losses) > 1:
@@ -121,9 +152,9 @@ class Pair:
                 yield self
         finally:
             try:
-                self.state.restore()
+                self._as_found.restore()
             except KeyboardInterrupt:
-                self.state.restore()
+                self._as_found.restore()
                 raise
 
     def start(self, name: str, point: Point = AS_GIVEN) -> Any:
@@ -140,11 +171,15 @@ class Pair:
             (e.name, self.start(e.name, point) if e.name in self.entries else e.value) for e in self.arguments
         ]
         keep = [(x, name in self._shared or (name in point and isinstance(x, Tensor))) for name, x in values]
-        return list(tree.unflatten(self._structure, [x if kept else copy.deepcopy(x) for x, kept in keep]))
+        args = tree.unflatten(self._structure, [x if kept else copy.deepcopy(x) for x, kept in keep])
+        return [x.container if isinstance(x, _Live) else x for x in args]
 
     def forward(self, point: Point = AS_GIVEN) -> tuple[Any, Any]:
         """The loss, and what else it returned. The point may hold Tensors."""
         self.reset(point)
+        return self._run_the_loss(point)
+
+    def _run_the_loss(self, point: Point) -> tuple[Any, Any]:
         self._values = [self._copied_arguments(point)]
         roles: list[Role] = ["first", *["middle"] * len(self.losses[2:]), "criterion"]  # type: ignore[list-item]
         results = [self.steps.run(f, self._values, role) for f, role in zip(self.losses, roles, strict=False)]

@@ -36,6 +36,7 @@ class Reading:
     obstacle: str | None = None  # why its numbers cannot be judged
     alone: bool = False
     turns: int | None = None
+    as_rows: frozenset[str] = frozenset()  # gradients of shape (n,) that stand for (1, n)
 
     def claims(self, pair: Pair, point: Point = AS_GIVEN) -> list[Claim]:
         outcome = pair.run_for(self.turns, point, self.alone)
@@ -47,6 +48,10 @@ class Reading:
     def _claim(self, pair: Pair, point: Point, source: Source, found: Array) -> Claim:
         if source.is_update:
             return updates.claim_from(source.name, pair.start(source.name, point), found, pair.lr)
+        if source.name in self.as_rows and is_a_bare_row(
+            found.shape, shape := self.quantities.shape(source.name)
+        ):
+            found = found.reshape(shape)
         return Claim(source.name, self._as_jacobian(source.name, found), source.intermediate)
 
     def _as_jacobian(self, name: str, hand: Array) -> Array:
@@ -63,6 +68,11 @@ class Reading:
             )
         hand = np.diagflat(hand) if hand.shape == shape == out.shape else hand
         return hand.reshape(out.shape + shape) if hand.shape == (out.size, inputs) else hand
+
+
+def is_a_bare_row(has: tuple[int, ...], due: tuple[int, ...]) -> bool:
+    """Whether it only lacks leading axes of 1, which broadcasting puts back in any update."""
+    return 0 < len(has) < len(due) and (1,) * (len(due) - len(has)) + has == due
 
 
 class Reader:
@@ -234,10 +244,15 @@ class Reader:
             about = [name for name in parameters if self._is_gradient(path, name)]
             same = [name for name in about if np.shape(self.after[path][1]) == self.quantities.shape(name)]
             about = [n for n in about if self.pair.paths(n)[0][-1] == path[-1]] or about
-            if len(names := same or about * bool(spelling(path[-1:]).stems or said.numbers)) == 1:
+            if len(names := same or about * self._says_whose(path, about)) == 1:
                 found.setdefault(names[0], Source(names[0], path))
         wrote = any(source.path in self.written for source in found.values())
         return [found[name] for name in parameters if name in found and wrote]
+
+    def _says_whose(self, path: Path, names: list[str]) -> bool:
+        """Whether its name will do where the shape is wrong: `dW` or `grads[0]`, but no bare `grad`."""
+        spellings = [beside(path, self.pair.paths(name)[0])[0] for name in names]
+        return any(said.stems or said.numbers for said in spellings)
 
     def _namesakes(self) -> list[Source]:
         """What `hand` wrote beside a parameter under all but its name, as `w_` or `_w`, if it is no copy."""

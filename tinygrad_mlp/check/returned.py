@@ -113,12 +113,31 @@ class Quantities:
             guessed = []
             is_of_data = bool(literal) and any(DATA.fullmatch(source.name) for source in literal[0].sources)
             if len(self.parameters) > len(self.arguments) or not literal or literal[0].misfit or is_of_data:
-                guessed = self.by_name_or_shape(part.leaves(variables))
+                leaves = part.leaves(variables)
+                are_entries = (
+                    part.path and len(leaves) > 1 and all(isinstance(x.value, float) for x in leaves)
+                )
+                guessed = self.by_name_or_shape(leaves)
+                guessed += [
+                    p
+                    for p in self.by_name_or_shape(
+                        [part._replace(value=list(part.value))] if are_entries else []
+                    )
+                    if not p.misfit
+                ]
             if guessed and is_of_data and len(self.parameters) == len(self.arguments):
                 literal = []  # their names say otherwise
             for placement in [*guessed, *literal]:
                 placement.loss = loss
                 found.append(placement)
+        if len(self.parameters) > len(
+            self.arguments
+        ):  # the weights are held, and the data is no likely guess
+            found = [
+                p
+                for p in found
+                if p.is_by_name or not (p.misfit and any(DATA.fullmatch(s.name) for s in p.sources))
+            ]
         if not found:
             raise refusals[0] if refusals else self._ambiguous()
         fitting = [p for p in found if p.misfit == min(p.misfit for p in found)]

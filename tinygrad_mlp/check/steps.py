@@ -52,6 +52,7 @@ class Steps:
     names: Sequence[str]
     positional: int
     lr: float | None
+    has_targets: bool  # whether the loss comes in steps, of which the first need not take all arguments
     guesses: list[str] = field(default_factory=list)  # in words, what was given under another name
 
     def __post_init__(self) -> None:
@@ -62,6 +63,7 @@ class Steps:
         self.incoming: list[Offer] = []  # gradients, for the next step of the backprop
         self.output: Offer | None = None
         self.used: set[Offer] = set()
+        self._given: dict[int, Plan] = {}  # to each object's forward, whose backward may ask for the same
         self._stores: dict[Function, str] = {}
         self._calls: dict[int, Callable[[Values], Any]] = {}
 
@@ -72,7 +74,11 @@ class Steps:
         values.append(self._stored_output(f) if result is None and role in ("first", "middle") else result)
         if number not in self.results:
             self.results[number] = self._offers(f, values[-1], number)
-            self.incoming = self.results[number] if role == "backward" else []
+            # A criterion may return its gradient beside the loss.
+            gradients = [
+                x for x in self.results[number] if x.is_named(INCOMING.fullmatch) and role == "criterion"
+            ]
+            self.incoming = self.results[number] if role == "backward" else gradients
         return result
 
     def note_the_loss(self, values: Values, loss: Any) -> None:
@@ -108,11 +114,14 @@ class Steps:
 
     def _keep(self, f: Function, plan: Plan, output: Offer | None, is_loss: bool) -> None:
         self.used |= set(plan.values())
+        if is_loss and hasattr(f, "__self__"):
+            self._given[id(f.__self__)] = plan
         self.output = output if output and (is_loss or output in plan.values()) else self.output
         for name, offer in plan.items():
             if name.lower() not in map(str.lower, offer.names) and not name.isdigit():
                 what = "the output" if offer is output else offer.names[0] or "an earlier step's result"
-                self.guesses.append(f"{getattr(f, '__name__', 'a function')} got {what} as {name}")
+                guess = f"{getattr(f, '__name__', 'a function')} got {what} as {name}"
+                self.guesses += [guess] * (offer is not output or not _is_output(name))
                 offer.names.append(name)
 
     def _stored_output(self, f: Function) -> Any:
@@ -163,12 +172,12 @@ class Steps:
             usual = usual or self.arguments[: self.positional]
             return {str(i): offer for i, offer in enumerate(usual) if offer}, {}
         results = [offer for number in sorted(self.results, reverse=True) for offer in self.results[number]]
-        plan = {}
+        plan, same = {}, self._given.get(id(getattr(f, "__self__", None)), {}) if role == "backward" else {}
         for p in parameters:
             is_handed_on = self.incoming and INCOMING.fullmatch(p.name)
             earlier = self.incoming if is_handed_on else results
             offered = [*self.arguments, *(earlier if p.default is p.empty else ())]
-            plan |= {p.name: x} if (x := _called(p.name, offered)) else {}
+            plan |= {p.name: x} if (x := same.get(p.name) or _called(p.name, offered)) else {}
         fixed = settings([p for p in parameters if p.name not in plan], self.lr)
         wanted = [name for name in needed(f) if name not in fixed]
         if follows and output and not any(x in self.results[len(values) - 1] for x in plan.values()):
@@ -181,7 +190,7 @@ class Steps:
             not follows
             and not any(offer not in self.arguments for offer in [*plan.values(), *by_role.values()])
             and len(wanted) <= self.positional == len(self.names)
-            and takes(f, self.positional)
+            and (len(wanted) == self.positional if self.has_targets else takes(f, self.positional))
             and not (self.output and any(map(INCOMING.fullmatch, set(wanted) - plan.keys())))
             and (len(plan) != len(self.names) and (not fixed or not set(wanted) <= plan.keys()))
         )

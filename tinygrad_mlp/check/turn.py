@@ -142,6 +142,9 @@ class Turn(Pair):
             return shift.size == 1 or not np.allclose(moved, best_factor(moved, shift) * shift, 0, 1e-12)
         return True
 
+    def let_it_build(self) -> None:
+        """A turn is taken as it stands."""
+
     def is_trained(self, name: str) -> bool:
         return name in self.updates
 

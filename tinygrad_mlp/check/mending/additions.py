@@ -15,6 +15,7 @@ from tinygrad_mlp.check.mending.scope import ACTIVATION, Scope
 from tinygrad_mlp.check.spelling import OUTPUT, RATE
 from tinygrad_mlp.check.updates import is_a_step
 
+_SIDES = [(0, 1), (1, 2), (2, 3), (0,), (1,), (2,), (3,)]  # where a kernel's rows and columns may be
 _DERIVATIVE = re.compile(r"^d|prime|deriv|grad|back|slope|_d$|_$", re.IGNORECASE)
 
 
@@ -52,6 +53,8 @@ def missing_scales(h: Hole) -> Changes:
     if h.is_product and not isinstance(h.node, ast.Constant) and (h.above is None or h.above.above is None):
         for name in h.scope.scalars:
             yield Change(f"-{name} * {h.as_factor}", 2, "scale", f"`{{old}}` lacks the factor `-{name}`")
+        for factor, sign in itertools.product(h.scope.factors, "/*"):
+            yield Change(f"{h.as_factor} {sign} {factor}", 1.8, "scale", f"`{{old}}` lacks `{sign} {factor}`")
         numbers = dict.fromkeys(["2", *h.scope.scalars, *h.scope.counts])
         for (a, b), sign in itertools.product(itertools.permutations(list(numbers)[:10], 2), "*/"):
             yield Change(
@@ -194,6 +197,14 @@ def missing_call(h: Hole) -> Changes:
             kind = "activation" if ACTIVATION.search(function) else "derivative"
             words = f"`{{old}}` was used where `{function}({{old}})` belongs"
             yield Change(f"{function}({held(h.text)})", 2 if function in single else 2.3, kind, words)
+
+
+def missing_flip(h: Hole) -> Changes:
+    """Of a convolution's kernel."""
+    for axes in _SIDES if h.is_number and h.value is not None and h.scope.convolves else ():
+        if h.value.ndim > max(1, *axes):
+            new = f"{h.scope.np}flip({held(h.text)}, {axes if axes[1:] else axes[0]})"
+            yield Change(new, 1.9 - 0.1 * len(axes), "transpose", "`{old}` was not flipped")
 
 
 def other_slope(h: Hole) -> Changes:

@@ -127,9 +127,7 @@ class _Screen:
         words = change.words.replace("{old}", hole.text).replace("{new}", "\x01" + change.new + "\x01")
         cost = change.cost + 0.5 * self.site.is_written_into + 0.5 * self.suspect.is_forward
         cost += 0.3 * (self.is_a_step and change.kind == "shape") + 0.8 * bool(RATE.fullmatch(self.site.name))
-        cost += 0.5 * (self.site.is_handed_on and change.kind != "wrong-operand") + 0.2 * (
-            not self.site.is_value
-        )
+        cost += 0.5 * (hole.is_handed_on and change.kind != "wrong-operand") + 0.2 * (not self.site.is_value)
         return Edit(
             self.site.statement,
             text,
@@ -169,7 +167,8 @@ class _Screen:
         elif match:
             is_new = not self.match or match.number != self.match.number or value.shape != old.shape
             is_exact = _is_one(match.factor) and not (self.match and _is_one(self.match.factor))
-            cost, is_promising = cost - 0.1 * is_new - 0.15 * is_exact, is_new or is_exact
+            is_turned = self.match is not None and self.match.factor < 0 < match.factor and t == -1
+            cost, is_promising = cost - 0.1 * is_new - 0.15 * is_exact, is_new or is_exact or is_turned
         elif not (is_promising := is_a_new_slope):
             is_reshaped = value.shape != old.shape and not isinstance(tree, ast.AugAssign)
             doubt += (

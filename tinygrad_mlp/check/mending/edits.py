@@ -41,6 +41,7 @@ ROUNDS: list[tuple[float, list[Family]]] = [
             additions.missing_term,
             additions.bias_left_out,
             additions.missing_call,
+            additions.missing_flip,
             additions.other_slope,
             additions.softmax_rule,
         ],

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.mending.parentheses import held
 from tinygrad_mlp.check.mending.scope import ACTIVATION, Scope
-from tinygrad_mlp.check.mending.sites import SCOPES, Site
-from tinygrad_mlp.usercode.effects import callee
+from tinygrad_mlp.check.mending.sites import SCOPES, Site, last_word
+from tinygrad_mlp.usercode.effects import callee, only_computes
 
 SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.MatMult: "@", ast.Pow: "**"}
 _PRODUCTS = (ast.Mult, ast.Div, ast.MatMult)
@@ -86,6 +86,13 @@ class Hole:
         named = any(keyword.arg == "axis" and keyword.value is self.node for keyword in self.parent.keywords)
         whole = self.value is not None and self.value.dtype.kind == "i" and not self.value.ndim
         return named or (whole and callee(self.parent) in (*REDUCTIONS, "transpose", "swapaxes"))
+
+    @property
+    def is_handed_on(self) -> bool:
+        """Whether it is a variable that is only passed along, as in `return dW` and `self.backward(dk)`."""
+        is_an_argument = isinstance(self.parent, ast.Call) and not only_computes(self.parent)
+        is_stored = self.site.is_value and self.site.target is not None
+        return bool(last_word(self.node)) and (is_an_argument or (self.above is None and not is_stored))
 
     @property
     def is_number(self) -> bool:

@@ -108,6 +108,13 @@ def _elsewhere(given: Truth) -> Truth | None:
     needs their signs or their range, each entry moves by a few per cent instead."""
     pair, rng = given.pair, np.random.default_rng(1)
     start = {c.name: np.asarray(pair.start(c.name)) for c in given.claims if not c.intermediate}
+    # A scale of ones that gets no gradient would let a wrong power of it pass.
+    held = {
+        name: np.asarray(pair.start(name))
+        for name in given.reading.quantities.parameters
+        if name in pair.held
+    }
+    start |= {name: x for name, x in held.items() if x.size > 1 and np.all(x == 1)}
     clips = any(_CLIPPED_GRADIENT.search(statement.text) for statement in pair.program.statements)
     for afresh in (True, False):
         point = {}

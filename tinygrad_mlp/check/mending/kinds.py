@@ -12,7 +12,7 @@ from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.diagnosis.factors import best_factor
 from tinygrad_mlp.check.mending.holes import Change, Hole
 from tinygrad_mlp.check.mending.parentheses import held, runnable
-from tinygrad_mlp.check.spelling import RATE
+from tinygrad_mlp.check.spelling import RATE, as_a_target
 from tinygrad_mlp.usercode.effects import callee
 
 _OPEN_KINDS = ("derivative", "wrong-operand", "missing-path", "sign", "scale", "activation")
@@ -31,7 +31,11 @@ def kind_of(hole: Hole, change: Change) -> str:
         )
     if hole.is_index or change.kind not in _OPEN_KINDS:
         return change.kind
-    is_a_factor = True  # of all that is around it, so far
+    tree = hole.site.tree
+    # Whether it is a factor of all that is around it so far. The 1 of `p[y] -= 1` is a term.
+    is_a_factor = not (
+        isinstance(getattr(tree, "op", None), ast.Add | ast.Sub) and not np.ndim(levels[-1][0].value)
+    )
     for h, text in levels:
         is_a_factor &= h.above is None or h.above.operator in (ast.Mult, ast.Div)
         old, new = h.value, h.scope.numbers(runnable(text))
@@ -48,7 +52,10 @@ def kind_of(hole: Hole, change: Change) -> str:
     can_tell = any(h.value is not None and h.value.size in h.scope.known.slopes.rows for h, _ in levels)
     if not can_tell and not swaps and _seems_part_of_a_slope(hole, change):
         return "activation"
-    return change.kind
+    has_the_targets = any(
+        as_a_target(word) > 0 for word in re.findall(r"(?<!\[)\b[A-Za-z]\w*", hole.site.text)
+    )
+    return "loss" if change.kind == "derivative" and has_the_targets else change.kind
 
 
 def _levels(hole: Hole | None, new: str) -> Iterator[tuple[Hole, str]]:
@@ -76,7 +83,7 @@ def _ratio(new: Array, old: Array) -> float:
 def _is_plain(hole: Hole, change: Change) -> bool:
     """Any two numbers are multiples of each other. It is a scale only among constants, counts and rates."""
     in_arrays = bool(hole.room) or any(h.value is not None and h.value.size > 1 for h, _ in _levels(hole, ""))
-    return in_arrays or change.number is not None or change.kind in ("sign", "scale")
+    return change.kind != "sign" and (in_arrays or change.number is not None or change.kind == "scale")
 
 
 def _factors(node: Any, power: int = 1) -> Iterator[tuple[str, int]]:

@@ -16,6 +16,7 @@ from tinygrad_mlp.check.mending.known import ERROR, Known
 from tinygrad_mlp.check.mending.scope import numbers_of
 from tinygrad_mlp.check.mending.sites import Site, last_word, sites_of, watched
 from tinygrad_mlp.check.spelling import spelling
+from tinygrad_mlp.check.updates import is_a_step
 
 _SAMPLES = 3  # of a site's values
 
@@ -25,6 +26,7 @@ COSTS = {
     "transposed": 0.5,
     "idle": 0.6,
     "one": 0.5,
+    "scaled": 0.1,
     "well named": -0.3,
     "an echo": -0.25,
 }
@@ -63,7 +65,8 @@ def _of_a_value(site: Site, x: Array, known: Known) -> list[str]:
     said, names = spelling((site.name,)), [spelling((name,)) for name in match.names]
     is_named = any((said.stems, said.numbers) == (name.stems, name.numbers) for name in names if name.stems)
     is_named |= "err" in site.name.lower() and ERROR in match.names
-    marks = {"well named": is_named, "transposed": match.is_transposed}
+    is_scaled = abs(abs(match.factor) - 1) > 1e-6 and not is_a_step(site.tree)
+    marks = {"scaled": is_scaled, "well named": is_named, "transposed": match.is_transposed}
     return [mark for mark, holds in marks.items() if holds]
 
 

@@ -37,8 +37,8 @@ def written_anew(h: Hole) -> Changes:
         lacks = f"`{{old}}` lacks the term `\x01{route}\x01`"
         kind = "missing-path" if h.text in route else "derivative"
         yield Change(route, cost, kind)
-        if not h.value.ndim:
-            yield Change(f"{text} * {held(route)}", cost, "missing-path", lacks.replace("term", "factor"))
+        product = f"{held(route)} * {text}" if h.value.ndim else f"{text} * {held(route)}"
+        yield Change(product, cost - 0.2, "missing-path", lacks.replace("term", "factor"))
         for count in list(scope.counts)[:3]:
             yield Change(f"{held(route)} / {count}", cost + 0.3, kind)
         if h.is_product:

@@ -69,6 +69,12 @@ class Scope:
             return [key for key in self.value(text) if isinstance(key, str)][: 4 * _MOST_ITEMS]
         return []
 
+    @cached_property
+    def convolves(self) -> bool:
+        return any(
+            re.search("conv|correl|flip|rot|kernel|filter", s.text.lower()) for s in self.unit.statements
+        )
+
     def has_the_word(self, word: str) -> bool:
         return any(getattr(node, "attr", "") == word for node in self.nodes)
 
@@ -164,6 +170,21 @@ class Scope:
         return {text: x for text in texts if (x := self.numbers(text)) is not None}
 
     @cached_property
+    def factors(self) -> list[str]:
+        """Single numbers that the code works out somewhere, such as `np.sqrt(d)` and `(1 - rate)`."""
+        nodes = [x for x in self._every_node if isinstance(x, ast.BinOp | ast.Call)]
+        texts = dict.fromkeys(text for x in nodes if _is_plain(x) and len(text := ast.unparse(x)) < 40)
+        values = {
+            x.item(): text
+            for text in list(texts)[::-1]
+            if (x := self.numbers(text)) is not None and not x.ndim
+        }
+        roots = [f"{self.np}sqrt({count})" for count in self.counts]
+        return [
+            f"({text})" if " " in text else text for x, text in values.items() if isinstance(x, float)
+        ] + roots
+
+    @cached_property
     def leaks(self) -> list[str]:
         """The small numbers that the code holds, one of which may be a leaky relu's slope."""
         nodes = self._every_node
@@ -219,6 +240,11 @@ def _writes_in_place(unit: Unit) -> bool:
     """As `x[x > 0] = 1` in a relu's derivative does, which must not reach the other edits on trial."""
     stores = [x for x in _nodes(unit) if isinstance(x, ast.Subscript) and isinstance(x.ctx, ast.Store)]
     return bool(stores) or any(isinstance(x, ast.AugAssign) for x in _nodes(unit))
+
+
+@lru_cache(maxsize=4096)
+def _is_plain(node: ast.AST) -> bool:
+    return all(callee(x) in ("sqrt", "len", "float") for x in ast.walk(node) if isinstance(x, ast.Call))
 
 
 def _is_look_up(node: ast.AST) -> bool:

@@ -176,7 +176,7 @@ class Stage:
             return edit
         factors = [best_factor(c.hand, autos[c.name]) for c in claims if self.marks[c.name] == 1]
         is_simple = bool(factors) and len(factors) == len(claims) and simple_fraction(factors[0])
-        if is_simple and (factors[0] < 0 or edit.kind == "derivative"):
+        if is_simple and (factors[0] < 0 or edit.kind in ("derivative", "loss", "missing-path")):
             return replace(edit, kind="sign" if factors[0] < 0 else "scale")
         return edit
 

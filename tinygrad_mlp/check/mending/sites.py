@@ -59,11 +59,6 @@ class Site:
             places += zip(table.values, table.keys, strict=True)
         return next((last_word(place) for node, place in places if node is self.node and place), "")
 
-    @cached_property
-    def is_handed_on(self) -> bool:
-        """Whether it only passes a variable along, as in `return dW` and `update(dW)`."""
-        return bool(last_word(self.node)) and not (self.is_value and self.target is not None)
-
     @property
     def is_written_into(self) -> bool:
         return self.node is getattr(self.target, "value", None)

@@ -23,6 +23,7 @@ from tinygrad_mlp.usercode.source import Statement
 _DEEPER = {
     "activation": ("activation", "softmax", "derivative"),
     "derivative": ("activation", "softmax", "derivative", "loss", "tie", "epsilon"),
+    "loss": ("activation", "softmax", "loss", "epsilon"),
     "wrong-operand": ("activation", "softmax"),
     "missing-path": ("missing-path", "activation", "softmax", "tie", "epsilon"),
     "axis": ("softmax",),
@@ -31,6 +32,7 @@ _OPENINGS = {
     "activation": "the activation's derivative is wrong: ",
     "axis": "a sum runs over the wrong axis: ",
     "derivative": "a derivative is wrong: ",
+    "loss": "the loss's derivative is wrong: ",
     "missing-path": "a path of the gradient is missing, or does not exist: ",
     "scale": "the gradient is off by a factor: ",
     "shape": "the gradient has the wrong shape: ",
