@@ -10,11 +10,12 @@ from tinygrad_mlp.check.comparison import SEARCH_SECONDS, checked_rate, examine
 from tinygrad_mlp.check.pair import Pair
 from tinygrad_mlp.check.report import Report
 from tinygrad_mlp.check.spelling import CACHE, INCOMING, RATE
-from tinygrad_mlp.check.steps import Offer, Values
+from tinygrad_mlp.check.steps import Values
+from tinygrad_mlp.check.wiring import Offer
 
 
 def compare_layer(
-    forward: Function, backward: Function, /, *inputs: Any, lr: float | None = None, **named: Any
+    forward: Function, backward: Function, *inputs: Any, lr: float | None = None, **named: Any
 ) -> Report:
     """`compare` for one layer: `out, cache = forward(*inputs)` and `backward(dout, cache)`, or two methods.
 
@@ -54,10 +55,13 @@ class Layer(Pair):
 
     def _choose_outputs(self, items: list[Any]) -> None:
         """One for each incoming gradient: `h` for `dh`, or else the first ones."""
-        steps, names = self.steps, needed(self.hand) if parameters_of(self.hand) is not None else ["dout"]
+        offers, names = (
+            self.steps.offers,
+            needed(self.hand) if parameters_of(self.hand) is not None else ["dout"],
+        )
         others = [n for n in names if not (n in self.names or CACHE.fullmatch(n) or RATE.fullmatch(n))]
         self._incoming = ([name for name in others if INCOMING.fullmatch(name)] or others[:1])[: len(items)]
-        said = {x.names[0]: x.paths[0][-1] for x in steps.results[1] if len(items) > 1 and not x.is_inside}
+        said = {x.names[0]: x.paths[0][-1] for x in offers.results[1] if len(items) > 1 and not x.is_inside}
         by_name = [said.get(name[1:].lstrip("_")) for name in self._incoming]
         self._outputs: list[Any] = by_name if None not in by_name else list(range(len(by_name)))
         self._outputs = self._outputs or [0]
@@ -65,11 +69,13 @@ class Layer(Pair):
             raise TypeError("forward must return its output, or (output, cache). Is a return missing?")
         if not self._incoming and np.size(items[0]) > 1:
             raise TypeError("backward takes no gradient of the output. Write it as backward(dout, cache).")
-        steps.output = Offer([(1, self._outputs[0])[: 1 + isinstance(self._values[1], tuple)]], ["out"])
-        steps.results[1] = [
-            x for x in steps.results[1] if len(items) > 1 and x.paths[0][1] not in self._outputs
+        offers.output = Offer([(1, self._outputs[0])[: 1 + isinstance(self._values[1], tuple)]], ["out"])
+        offers.results[1] = [
+            x for x in offers.results[1] if len(items) > 1 and x.paths[0][1] not in self._outputs
         ]
-        steps.results[2] = steps.incoming = [Offer([(2, i)], [name]) for i, name in enumerate(self._incoming)]
+        offers.results[2] = offers.incoming = [
+            Offer([(2, i)], [name]) for i, name in enumerate(self._incoming)
+        ]
 
     def _backward(self, values: Values) -> Any:
         pairs = zip(self._douts or (), values[2], strict=True)

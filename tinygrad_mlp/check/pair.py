@@ -20,8 +20,9 @@ from tinygrad_mlp.check.calls import Function, takes
 from tinygrad_mlp.check.claims import Array, is_numeric
 from tinygrad_mlp.check.spelling import LOSS
 from tinygrad_mlp.check.standard import StandardLoss
-from tinygrad_mlp.check.steps import Role, Steps, Values, names_of_arguments
+from tinygrad_mlp.check.steps import Steps, Values
 from tinygrad_mlp.check.verdicts import Precision
+from tinygrad_mlp.check.wiring import Offer, Offers, Role, names_of_arguments
 from tinygrad_mlp.explain.recorded import (
     Entry,
     Path,
@@ -106,35 +107,38 @@ class Pair:
         self.arguments = entries_of(dict(zip(self.names, args, strict=True)))
         objects = {e.name: e.value for e in self.arguments if _is_the_persons(e.value)}
         self._roots = {**owners, **objects, **steps}
-        self._as_found = self.state = State(self._roots)
-        self.program = Program(self.state.functions, known)
-        self.steps = Steps(self.program, self.names, positional, lr, len(self.losses) > 1)
+        self._as_found = State(self._roots)
+        self.program = Program(self._as_found.functions, known)
+        offers = [Offer([(0, i)], [name]) for i, name in enumerate(self.names)]
+        self.steps = Steps(self.program, Offers(offers, positional, in_steps=len(self.losses) > 1), lr)
         self._shared = {*objects, *(e.name for e in self.arguments if isinstance(e.value, _Live))}
-        self._name_the_entries()
+        self._start_from(self._as_found)
         self.base: dict[str, Any] = {}  # other values that every run starts from
         self.outcome: dict[str, Any] = {}
-        self._matters: dict[str, bool] = {}
         self._values: Values = []  # of the latest run of the loss
 
-    def _name_the_entries(self) -> None:
+    def _start_from(self, state: State) -> None:
+        self.state = state
+        self._matters: dict[str, bool] = {}
         self.held = _named(self.state.held, {e.name for e in self.arguments})
         self.entries = {e.name: e for e in self.arguments if is_numeric(e.value)} | {
             name: Entry(name, _readable(held.paths[0]), held.saved) for name, held in self.held.items()
         }
 
     def let_it_build(self) -> None:
-        """Start from after a first forward, if that makes weights which a second one keeps."""
-        known = {id(held.value) for held in self.state.held}
+        """Start from after a first forward, if that makes weights which a second one keeps and reads."""
+        before, known = self.state, {id(held.value) for held in self.state.held}
         self.forward()
         after = State(self._roots)
-        made = [held for held in after.held if id(held.value) not in known and np.size(held.value) > 1]
-        made = [held for held in made if holds_floats(held.saved)]
+        made = [held for held in after.held if id(held.value) not in known and np.ndim(held.saved)]
         if made:
             self._run_the_loss(AS_GIVEN)
             kept = {id(held.value) for held in State(self._roots).held}
-            if any(id(held.value) in kept for held in made):
-                self.state = after
-                self._name_the_entries()
+            made = [held for held in made if id(held.value) in kept and holds_floats(held.saved)]
+        if made:
+            self._start_from(after)
+            if not any(self.matters(name) for name, held in self.held.items() if held in made):
+                self._start_from(before)
 
     def _argument_names(self, count: int, keywords: Iterable[str]) -> list[str]:
         if len(self.losses) > 1:
@@ -181,9 +185,10 @@ class Pair:
 
     def _run_the_loss(self, point: Point) -> tuple[Any, Any]:
         self._values = [self._copied_arguments(point)]
-        roles: list[Role] = ["first", *["middle"] * len(self.losses[2:]), "criterion"]  # type: ignore[list-item]
-        results = [self.steps.run(f, self._values, role) for f, role in zip(self.losses, roles, strict=False)]
-        value, rest = self._value_and_the_rest(results[-1])
+        for i, f in enumerate(self.losses):
+            role: Role = "first" if i == 0 else "middle" if i + 1 < len(self.losses) else "criterion"
+            result = self.steps.run(f, self._values, role)
+        value, rest = self._value_and_the_rest(result)
         self.steps.note_the_loss(self._values, value)
         return value, rest
 

@@ -42,6 +42,10 @@ def as_a_target(name: str) -> int:
     )
 
 
+def is_an_output(name: str) -> bool:
+    return bool(OUTPUT.fullmatch(name)) and as_a_target(name) <= 0
+
+
 class Spelling(NamedTuple):
     words: frozenset[str]
     numbers: tuple[int, ...]

@@ -37,12 +37,12 @@ def _like(output: Any, targets: Any) -> Array:
     shape, targets = np.shape(output), as_array(targets)
     sides = [side for side in shape if side > 1]
     if list(targets.squeeze().shape) in (sides, sides[::-1]):
-        return (targets if list(targets.squeeze().shape) == sides else targets.T).reshape(shape)
+        return np.reshape(targets if list(targets.squeeze().shape) == sides else targets.T, shape)
     for axis in reversed(range(len(shape))):
         classes = np.arange(shape[axis])
         if targets.size * shape[axis] == np.size(output) and np.isin(targets, classes).all():
             labels = targets.reshape(shape[:axis] + shape[axis + 1 :])
-            return np.moveaxis(labels[..., None] == classes, -1, axis) * 1.0
+            return np.asarray(np.moveaxis(labels[..., None] == classes, -1, axis), float)
     raise ValueError(f"Targets of shape {targets.shape} do not go with an output of shape {shape}.")
 
 

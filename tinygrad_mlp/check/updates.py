@@ -133,9 +133,8 @@ def is_a_step(node: Any) -> bool:
     )
     if isinstance(value, ast.ListComp):
         return any(ast.unparse(part) in targets for part in ast.walk(value.generators[0].iter))
-    return isinstance(value, ast.BinOp) and bool(
-        targets & {ast.unparse(value.left), ast.unparse(value.right)}
-    )
+    parts = [value.left, value.right] if isinstance(value, ast.BinOp) else [value] * bool(targets)
+    return any(ast.unparse(part) in targets for part in parts if part)
 
 
 def hear(last: dict[int, Assignment], steps: dict[int, Assignment], assigned: Assignment) -> None:

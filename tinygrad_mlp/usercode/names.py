@@ -96,5 +96,5 @@ def returned_names(program: Program, f: Any, count: int) -> list[str]:
 
 def last_lines(program: Program, f: Any) -> dict[str, int]:
     """Where each variable of `f` is last assigned."""
-    nodes = [node for statement in _statements(program, f) for node in ast.walk(statement)]
+    nodes: list[Any] = [node for statement in _statements(program, f) for node in ast.walk(statement)]
     return {_name(node): node.lineno for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)}

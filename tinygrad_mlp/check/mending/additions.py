@@ -131,7 +131,7 @@ def missing_term(h: Hole) -> Changes:
     if not h.is_number or isinstance(h.parent, ast.Attribute):
         return
     text, lacks = held(h.text), "`{old}` lacks the term `%s`"
-    depth = 0 if h.above is None else 0.1
+    depth = 0 if h.above is None else 0.1 if h.is_product else 0.25
     yield Change(f"1 - {text}", 2, "derivative")
     yield Change(f"{text} ** 2", 2, "derivative")
     for new in (f"{text} - 1", f"{text} + 1", f"1 / {text}", f"{text} > 0"):
@@ -148,6 +148,10 @@ def missing_term(h: Hole) -> Changes:
         for axis, kind in itertools.product(range(x.ndim), ("mean", "sum")) if x.ndim > 1 else ():
             term = f"{name}.{kind}(axis={axis}{', keepdims=True' * bool(axis)})"
             yield Change(f"{text} - {term}", 2.8, "missing-path", lacks % term)
+    for epsilon in h.scope.epsilons if h.above is not None else ():
+        yield Change(
+            f"{text} + {epsilon}", 2, "epsilon", f"`{{old}}` lacks the forward's epsilon, `{epsilon}`"
+        )
     for term, cost in _penalties(h) if h.is_product or h.value.ndim else ():  # type: ignore[union-attr]
         yield Change(
             f"{text} + {term}", cost + 2 * depth + 0.4 * (not h.is_product), "missing-path", lacks % term
@@ -201,8 +205,8 @@ def missing_call(h: Hole) -> Changes:
 
 def missing_flip(h: Hole) -> Changes:
     """Of a convolution's kernel."""
-    for axes in _SIDES if h.is_number and h.value is not None and h.scope.convolves else ():
-        if h.value.ndim > max(1, *axes):
+    for axes in _SIDES if h.is_number and h.scope.convolves else ():
+        if h.value is not None and h.value.ndim > max(1, *axes):
             new = f"{h.scope.np}flip({held(h.text)}, {axes if axes[1:] else axes[0]})"
             yield Change(new, 1.9 - 0.1 * len(axes), "transpose", "`{old}` was not flipped")
 

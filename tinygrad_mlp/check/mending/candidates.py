@@ -137,6 +137,11 @@ class _Screen:
             origin=(self.suspect, self.holes.index(hole), change),
         )
 
+    def _takes_its_name(self, hole: Hole, change: Change) -> bool:
+        """As from `W2 = params["b2"]` to `W2 = params["W2"]`."""
+        name = self.site.name
+        return bool(name) and change.kind == "wrong-operand" and hole.above is None and name in change.new
+
     def _weighed(self, hole: Hole, change: Change, text: str, value: Array | None) -> Edit | None:
         old, known, tree = self.old, self.judge.known, self.site.tree
         if old is None or self.site.is_written_into:
@@ -168,13 +173,13 @@ class _Screen:
             is_new = not self.match or match.number != self.match.number or value.shape != old.shape
             is_exact = _is_one(match.factor) and not (self.match and _is_one(self.match.factor))
             is_turned = self.match is not None and self.match.factor < 0 < match.factor and t == -1
-            cost, is_promising = cost - 0.1 * is_new - 0.15 * is_exact, is_new or is_exact or is_turned
-        elif not (is_promising := is_a_new_slope):
+            is_promising = is_new or is_exact or is_turned
+        elif not (is_promising := is_a_new_slope or self._takes_its_name(hole, change)):
             is_reshaped = value.shape != old.shape and not isinstance(tree, ast.AugAssign)
             doubt += (
                 is_reshaped * (0.3 if self.judge.has_a_wrong_shape else 0.6) + 0.8 * self.suspect.is_cleared
             )
-        return replace(edit, cost=cost - 0.2 * is_a_new_slope, doubt=doubt, is_promising=is_promising)
+        return replace(edit, cost=cost, doubt=doubt, is_promising=is_promising)
 
 
 def _is_near(x: Array, y: Array) -> bool:

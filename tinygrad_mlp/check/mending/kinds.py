@@ -2,8 +2,10 @@
 
 import ast
 import itertools
+import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,30 +14,63 @@ from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.diagnosis.factors import best_factor
 from tinygrad_mlp.check.mending.holes import Change, Hole
 from tinygrad_mlp.check.mending.parentheses import held, runnable
+from tinygrad_mlp.check.mending.sites import last_word
 from tinygrad_mlp.check.spelling import RATE, as_a_target
 from tinygrad_mlp.usercode.effects import callee
+
+Levels = list[tuple[Hole, str]]
 
 _OPEN_KINDS = ("derivative", "wrong-operand", "missing-path", "sign", "scale", "activation")
 
 
 def kind_of(hole: Hole, change: Change) -> str:
-    """The change's own, unless its values say more."""
-    levels = list(_levels(hole, change.new))
-    if any(isinstance(h.node, ast.Call) and callee(h.node) == "clip" for h, _ in levels):
-        return "clipping"
-    swaps = change.kind == "wrong-operand" and not _is_a_setting(hole.value, hole.text)
-    masks = [h for h, _ in levels if isinstance(h.node, ast.Compare) and np.size(h.value) > 1]
-    if masks and not swaps and (masks[0] is not hole or hole.text not in change.new):
-        return (
-            "activation" if hole.scope.known.slopes.rows or not hole.scope.known.is_complete else change.kind
-        )
+    """The change's own, unless its place or its values say more."""
+    levels, scope = list(_levels(hole, change.new)), hole.scope
+    sides = [(hole.value, hole.text), (scope.numbers(runnable(change.new)), change.new)]
+    swaps = change.kind == "wrong-operand" and not all(_is_a_setting(*side) for side in sides)
+    if kind := _by_its_place(levels, change, swaps):
+        return kind
     if hole.is_index or change.kind not in _OPEN_KINDS:
         return change.kind
-    tree = hole.site.tree
-    # Whether it is a factor of all that is around it so far. The 1 of `p[y] -= 1` is a term.
-    is_a_factor = not (
-        isinstance(getattr(tree, "op", None), ast.Add | ast.Sub) and not np.ndim(levels[-1][0].value)
-    )
+    if kind := _by_its_values(levels, change, swaps):
+        return kind
+    can_tell = any(h.value is not None and h.value.size in scope.known.slopes.rows for h, _ in levels)
+    if not can_tell and not swaps and _seems_part_of_a_slope(hole, change):
+        return "activation"
+    names = [last_word(node) for node in ast.walk(hole.site.tree) if ast.unparse(node) in scope.values]
+    has_the_targets = any(as_a_target(name) > 0 for name in names if name != "t" or name in scope.arrays)
+    return "loss" if change.kind == "derivative" and has_the_targets else change.kind
+
+
+def _by_its_place(levels: Levels, change: Change, swaps: bool) -> str | None:
+    (hole, _), (whole, mended) = levels[0], levels[-1]
+    scope, known = hole.scope, hole.scope.known
+    result = scope.numbers(runnable(mended))
+    if any(isinstance(h.node, ast.Call) and callee(h.node) == "clip" for h, _ in levels):
+        return "clipping"
+    masks = [h for h, _ in levels if isinstance(h.node, ast.Compare) and np.ndim(h.value)]  # type: ignore[arg-type]
+    if masks and not swaps and (masks[0] is not hole or hole.text not in change.new):
+        return "activation" if known.slopes.rows or not known.is_complete else change.kind
+    is_reshaped = result is not None and whole.value is not None and whole.value.shape != result.shape
+    if change.kind == "scale" and is_reshaped:  # `X.shape[1]` may be a size as well as a count
+        return "shape"
+    if hole.in_a_slope and not swaps and result is not None and known.is_a_value(result):
+        return "activation"  # which is worked out again for its slope
+    if hole.operator is ast.Add and hole.site.source(hole.node.right) in scope.epsilons:
+        return "epsilon" if change.new == hole.part(hole.node.left) else None
+    is_the_one = _is_a_term(whole) and isinstance(hole.site.target, ast.Subscript) and change.number == 1
+    return "softmax" if is_the_one and change.kind == "derivative" else None  # of `p[rows, y] -= 1`
+
+
+def _is_a_term(whole: Hole) -> bool:
+    """Whether a single number is added to something, which no factor of it would scale."""
+    adds = isinstance(getattr(whole.site.tree, "op", None), ast.Add | ast.Sub)
+    return adds and whole.value is not None and not whole.value.ndim
+
+
+def _by_its_values(levels: Levels, change: Change, swaps: bool) -> str | None:
+    """From the inside out: the first value that becomes a slope, a multiple of itself, or is rearranged."""
+    hole, is_a_factor = levels[0][0], not _is_a_term(levels[-1][0])
     for h, text in levels:
         is_a_factor &= h.above is None or h.above.operator in (ast.Mult, ast.Div)
         old, new = h.value, h.scope.numbers(runnable(text))
@@ -49,20 +84,14 @@ def kind_of(hole: Hole, change: Change) -> str:
             return "sign" if t < 0 and (old.size > 1 or t == -1) else "scale"
         if old.size > 1 and np.array_equal(np.sort(old, None), np.sort(new, None)):
             return "transpose"
-    can_tell = any(h.value is not None and h.value.size in h.scope.known.slopes.rows for h, _ in levels)
-    if not can_tell and not swaps and _seems_part_of_a_slope(hole, change):
-        return "activation"
-    has_the_targets = any(
-        as_a_target(word) > 0 for word in re.findall(r"(?<!\[)\b[A-Za-z]\w*", hole.site.text)
-    )
-    return "loss" if change.kind == "derivative" and has_the_targets else change.kind
+    return None
 
 
-def _levels(hole: Hole | None, new: str) -> Iterator[tuple[Hole, str]]:
+def _levels(hole: Hole, new: str) -> Iterator[tuple[Hole, str]]:
     """The hole and all that is around it, each with its text after the change."""
-    while hole is not None:
-        yield hole, new
-        hole, new = hole.above, hole.above.with_part(hole.node, held(new)) if hole.above else ""
+    yield hole, new
+    if hole.above:
+        yield from _levels(hole.above, hole.above.with_part(hole.node, held(new)))
 
 
 def _is_a_setting(x: Array | None, text: str) -> bool:
@@ -98,14 +127,21 @@ def _factors(node: Any, power: int = 1) -> Iterator[tuple[str, int]]:
 
 def _makes_a_slope(h: Hole, text: str) -> bool:
     """Whether a factor that it gains or loses is an activation's slope, alone or with one other."""
-    before, after = (list(_factors(ast.parse(f"({x})", mode="eval").body)) for x in (h.text, runnable(text)))
+    sides = [_factors(ast.parse(f"({x})", mode="eval").body) for x in (h.text, runnable(text))]
+    before, after = ([(h.scope.numbers(name), power) for name, power in side] for side in sides)
     for own, other in ((after, before), (before, after)):
-        fresh = [factor for factor in own if own.count(factor) > other.count(factor)]
-        for group in [*zip(fresh), *itertools.product(fresh, own)]:
-            x = h.scope.numbers(" * ".join(f"({name})" for name, _ in group))
-            if x is not None and h.scope.known.slopes.match(x):
-                # The incoming gradient, put back beside a slope that was all there was, is no part of it.
-                return not (own is before and len(before) == 1 and len(after) > 1)
+        values = [x for x, _ in own if x is not None]
+        fresh = [
+            x
+            for x, power in own
+            if x is not None
+            and not any(k == power and y is not None and np.array_equal(x, y) for y, k in other)
+        ]
+        for group in [*zip(fresh), *itertools.product(fresh, values)]:
+            with suppress(ValueError):  # their shapes do not fit
+                if group[0].size > 1 and h.scope.known.slopes.match(np.asarray(math.prod(group), float)):
+                    # The incoming gradient, put back beside a slope that was all there was, is no part of it.
+                    return not (own is before and len(before) == 1 and len(after) > 1)
     return False
 
 

@@ -13,7 +13,7 @@ from tinygrad_mlp.check.truth import Truth
 from tinygrad_mlp.explain.recorded import Run
 from tinygrad_mlp.explain.steps import in_steps
 
-ERROR = "error"
+ERROR, DELTA = "err", "delta"
 _SHARE = "a share"  # in place of a name
 _LONGEST_TAPE = 2000  # records whose shares, values and slopes are kept as well
 
@@ -109,11 +109,11 @@ def _gradients(run: Run, with_shares: bool) -> list[tuple[Array, str]]:
 
 
 def _around_activations(run: Run) -> list[tuple[Array, str]]:
-    """People call the gradient of its output an error, and often keep the output's name for its input's."""
+    """Its output's gradient is called an error, and its input's a delta or by the output's name."""
     edges = [(node, node.parents[0]) for node in run.nodes if op_name(node) in ACTIVATIONS]
     pulled = Backward(run, []).pull({}, [node for edge in edges for node in edge if node])
     kept = [(pulled[z], run.origins[a].name) for a, z in edges if z and a in run.origins]
-    return kept + [(pulled[a], ERROR) for a, _ in edges]
+    return kept + [(pulled[a], ERROR) for a, _ in edges] + [(pulled[z], DELTA) for _, z in edges if z]
 
 
 def _slopes(run: Run) -> list[tuple[Array, str]]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.mending.judge import Judge
-from tinygrad_mlp.check.mending.known import ERROR, Known
+from tinygrad_mlp.check.mending.known import DELTA, ERROR, Known
 from tinygrad_mlp.check.mending.scope import numbers_of
 from tinygrad_mlp.check.mending.sites import Site, last_word, sites_of, watched
 from tinygrad_mlp.check.spelling import spelling
@@ -22,13 +22,13 @@ _SAMPLES = 3  # of a site's values
 
 # Fitted, with the edits' own costs as the unit, to which of several passing fixes undid a planted mistake.
 COSTS = {
-    "meaningless": 0.6,
+    "meaningless": 0.5,
     "transposed": 0.5,
     "idle": 0.6,
-    "one": 0.5,
+    "one": 0.4,
     "scaled": 0.1,
-    "well named": -0.3,
-    "an echo": -0.25,
+    "well named": -0.35,
+    "an echo": -0.2,
 }
 
 
@@ -64,7 +64,7 @@ def _of_a_value(site: Site, x: Array, known: Known) -> list[str]:
         return ["meaningless"]
     said, names = spelling((site.name,)), [spelling((name,)) for name in match.names]
     is_named = any((said.stems, said.numbers) == (name.stems, name.numbers) for name in names if name.stems)
-    is_named |= "err" in site.name.lower() and ERROR in match.names
+    is_named |= any(word in site.name.lower() and word in match.names for word in (ERROR, DELTA))
     is_scaled = abs(abs(match.factor) - 1) > 1e-6 and not is_a_step(site.tree)
     marks = {"scaled": is_scaled, "well named": is_named, "transposed": match.is_transposed}
     return [mark for mark, holds in marks.items() if holds]
@@ -79,7 +79,11 @@ def _is_idle(site: Site) -> bool:
         return len(unit.statements) == 1 and text in [x.arg for x in unit.function.args.args]
     old, new = spelling((last_word(site.node),)), spelling((site.name,))
     is_a_new_name = isinstance(site.target, ast.Name | ast.Attribute) and isinstance(site.node, ast.Name)
-    return is_a_new_name and (not new.stems & old.stems or text == site.source(site.target))
+    return (is_a_new_name and not new.stems & old.stems) or (site.is_value and text == _target_of(site))
+
+
+def _target_of(site: Site) -> str:
+    return site.source(site.target) if isinstance(site.tree, ast.Assign) else ""
 
 
 def _is_an_echo(site: Site) -> bool:

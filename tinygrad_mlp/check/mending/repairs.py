@@ -95,7 +95,7 @@ def other_constant(h: Hole) -> Changes:
         for k in dict.fromkeys(
             [c - 1, c + 1, 1, 2, 0, c / 2, 2 * c, 0.5, -c, c / 10, 10 * c, *written, *(-x for x in written)]
         ):
-            yield Change(like(c, k), 1, "derivative", number=k)
+            yield Change(like(c, k), 1 + 0.2 * (k < 0 < c), "sign" if k == -c else "derivative", number=k)
         yield from (Change(text, 1.5, "derivative") for text in h.scope.counts | h.scope.scalars)
 
 

@@ -67,7 +67,8 @@ def _routes(scope: Scope) -> dict[str, int]:
     uses: Counter[Any] = Counter()
 
     def kept(results: Iterator[tuple[str, Array]], steps: int) -> Values:
-        fresh, earlier = {}, set(uses)
+        fresh: Values = {}
+        earlier = set(uses)
         for text, x in results:
             match = known.gradients.match(x)
             if match and (key := (match.number, x.shape, abs(abs(match.factor) - 1) < 1e-6)) not in earlier:

@@ -185,13 +185,20 @@ class Scope:
         ] + roots
 
     @cached_property
+    def _small_numbers(self) -> dict[str, float]:
+        written = [
+            x.value for x in self._every_node if isinstance(x, ast.Constant) and type(x.value) is float
+        ]
+        return self.scalars | {repr(x): x for x in written}
+
+    @cached_property
     def leaks(self) -> list[str]:
-        """The small numbers that the code holds, one of which may be a leaky relu's slope."""
-        nodes = self._every_node
-        written = [x.value for x in nodes if isinstance(x, ast.Constant) and type(x.value) is float]
-        return [
-            text for text, x in (self.scalars | {repr(x): x for x in written}).items() if 0.001 <= x <= 0.3
-        ][:4]
+        """What may be a leaky relu's slope."""
+        return [text for text, x in self._small_numbers.items() if 0.001 <= x <= 0.3][:4]
+
+    @cached_property
+    def epsilons(self) -> list[str]:
+        return [text for text, x in self._small_numbers.items() if 0 < x <= 0.001][:3]
 
     @cached_property
     def axis_orders(self) -> list[tuple[int, ...]]:

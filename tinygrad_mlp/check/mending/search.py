@@ -30,9 +30,10 @@ _MOST_EDITS = 8
 _ANOTHER_EDIT = 1.5  # what it costs to suppose one more mistake
 _DEAREST = 5.0
 _DEAREST_OF_SEVERAL = 3.6  # or a chain of unlikely edits would write the formula anew
-_FOR_A_BETTER_ONE = 0.7  # seconds, once a fix of one edit is found
+_FOR_A_BETTER_ONE = 0.7  # seconds at least, once a fix of one edit is found
 
 _RIVALS = 1.2  # how much dearer a fix may be that leaves the code less odd
+_FOR_ONE_SITE = 0.15  # of the time that is left, as it may call something slow
 _LEAST = 1.0  # about what the likeliest edits cost
 
 Feeds = frozenset[str] | None  # the gradients that an edit can change, if that is known
@@ -53,7 +54,7 @@ class Search:
         self.habits = Habits(judge.pair.program)
         self.followed: set[tuple[Any, ...]] = set()
         self._queue: list[tuple[float, int, Stage, Step]] = []
-        self._order = itertools.count()
+        self._order, self._began = itertools.count(), time.perf_counter()
         self.first = Stage(self, (), 0)
 
     def run(self) -> list[Edit]:
@@ -72,7 +73,10 @@ class Search:
         oddness = sum(COSTS[name] * count for name, count in oddities(self.judge).items())
         self.passed.append((_cost(edits) + oddness, edits))
         self.bar = min(self.bar, _cost(edits) + _RIVALS)
-        self.deadline = min(self.deadline, time.perf_counter() + _FOR_A_BETTER_ONE * len(edits) ** 1.5)
+        now = time.perf_counter()
+        self.deadline = min(
+            self.deadline, now + max(_FOR_A_BETTER_ONE * len(edits) ** 1.5, now - self._began)
+        )
 
     @property
     def seconds_left(self) -> float:
@@ -88,7 +92,7 @@ class Stage:
         self.texts = {statement: text for edit in earlier for statement, text in edit.texts.items()}
         self.claims = self.judge.claims()
         self.marks = self.judge.marks(self.claims)
-        self.wrong = {name for name, faults in self.marks.items() if faults}
+        self.wrong = frozenset(name for name, faults in self.marks.items() if faults)
         self.suspects: list[Suspect] = []
 
     def begin(self) -> None:
@@ -131,8 +135,9 @@ class Stage:
     def _propose(self, suspect: Suspect, round_: int, doubt: float) -> None:
         if self._is_hopeless(0.5 * doubt + ROUNDS[round_][0] - _LEAST / 2):
             return
-        for edit in candidates(suspect, round_, self.judge, self.search.seconds_left):
-            cost = edit.cost + self.search.habits.cost(edit)
+        place = 1e-3 * self.suspects.index(suspect)  # of equals, the first wrong step is told
+        for edit in candidates(suspect, round_, self.judge, self.search.seconds_left * _FOR_ONE_SITE):
+            cost = edit.cost + self.search.habits.cost(edit) + place
             cost -= 0.3 * any(edit.kind == other.kind for other in self.earlier)
             # A promising edit is tried at once, and still has to be the likeliest of those that pass.
             turn = 0.1 * (cost + doubt) if edit.is_promising else cost + doubt + edit.doubt
@@ -175,7 +180,8 @@ class Stage:
         if any(claim.hand.shape != autos[claim.name].shape or claim.hand.size < 2 for claim in claims):
             return edit
         factors = [best_factor(c.hand, autos[c.name]) for c in claims if self.marks[c.name] == 1]
-        is_simple = bool(factors) and len(factors) == len(claims) and simple_fraction(factors[0])
+        simple = simple_fraction(factors[0]) if factors and len(factors) == len(claims) else None
+        is_simple = simple and np.allclose(factors, simple, 1e-6, 0)
         if is_simple and (factors[0] < 0 or edit.kind in ("derivative", "loss", "missing-path")):
             return replace(edit, kind="sign" if factors[0] < 0 else "scale")
         return edit

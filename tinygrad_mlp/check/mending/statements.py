@@ -59,7 +59,7 @@ def of_the_statement(site: Site) -> Iterator[Edit]:
         yield Edit(statement, new, 1.3, "wrong-operand", f"`{text[i:j]}` and `{text[k:l]}` change places")
     if columns := re.search(r"\[(?::,\s*)?([\w.]+)\]$", name):
         new = f"{name[: columns.start()]}[range(len({columns[1]})), {columns[1]}]{text[gap.start :]}"
-        yield Edit(statement, new, 1.3, "loss", f"`{name}` picks more than one entry for each example")
+        yield Edit(statement, new, 1.3, "softmax", f"`{name}` picks more than one entry for each example")
     if was in ("+=", "-=") and isinstance(target, ast.Subscript) and ":" not in name:
         parts = site.source(target.value), held(site.source(target.slice)), site.source(tree.value)
         new = f"np.{'add' if was == '+=' else 'subtract'}.at({', '.join(parts)})"

@@ -32,12 +32,13 @@ _OPENINGS = {
     "activation": "the activation's derivative is wrong: ",
     "axis": "a sum runs over the wrong axis: ",
     "derivative": "a derivative is wrong: ",
+    "epsilon": "an epsilon is on one side only: ",
     "loss": "the loss's derivative is wrong: ",
     "missing-path": "a path of the gradient is missing, or does not exist: ",
     "scale": "the gradient is off by a factor: ",
     "shape": "the gradient has the wrong shape: ",
     "sign": "a sign is wrong: ",
-    "softmax": "the softmax's Jacobian is wrong: ",
+    "softmax": "the softmax's gradient is wrong: ",
     "transpose": "a transpose is wrong: ",
     "wrong-operand": "the wrong value is used: ",
 }
@@ -88,6 +89,8 @@ def _deeper(cause: Cause, story: Cause, edit: Edit, is_alone: bool) -> Cause:
     """The tape's story, if the edit bears it out. Several can give the same numbers, and the code decides."""
     if "result is multiplied by" in story.text:  # their 1/m may only stand elsewhere
         return cause
+    if "was updated" in story.text and is_alone:  # the edit only takes the update back
+        return story
     shrinks = len(tidy(edit.text)) < len(edit.statement.text)
     if story.kind in _DEEPER.get(cause.kind, ()) and not (shrinks and _OMISSION.search(story.text)):
         return story if is_alone else Cause(story.kind, cause.text)
@@ -133,7 +136,7 @@ def _without_a_fix(report: Report, stage: Stage) -> None:
 
 def _the_one_left(stage: Stage) -> Statement | None:
     """The one statement that feeds just the wrong gradients, and makes a wrong value out of right ones."""
-    exact = [s for s in stage.suspects if s.feeds == frozenset(stage.wrong) and not s.feeds_the_loss]
+    exact = [s for s in stage.suspects if s.feeds == stage.wrong and not s.feeds_the_loss]
     last_cleared = max((i for i, suspect in enumerate(exact) if suspect.is_cleared), default=-1)
     computing = [s for s in exact[last_cleared + 1 :] if _computes(s.site)]
     computing = [s for s in computing if not is_a_step(s.site.tree) or s is computing[0]]

@@ -1,0 +1,225 @@
+"""Which value each parameter of a step gets: by its name, by what its name sounds like, or in order."""
+
+import difflib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tinygrad_mlp.check.calls import Function, needed, parameters_of, settings, takes
+from tinygrad_mlp.check.spelling import CACHE, DATA, INCOMING, LOSS, PREDICTION, as_a_target, is_an_output
+from tinygrad_mlp.explain.recorded import Path
+from tinygrad_mlp.usercode.state import at
+
+Role = Literal["first", "middle", "criterion", "backward"]
+
+
+@dataclass(eq=False)
+class Offer:
+    """A value of a run, with the names that it has gone by. Several `paths` make a tuple."""
+
+    paths: list[Path]
+    names: list[str]
+    is_inside: bool = False  # of a dict or a list that was returned
+
+    def of(self, values: list[Any]) -> Any:
+        found = tuple(at(values, path) for path in self.paths)
+        return found if len(found) > 1 else found[0]
+
+    def is_named(self, test: Callable[[str], Any]) -> bool:
+        return any(map(test, self.names))
+
+
+Plan = dict[str, Offer]  # by parameter
+
+
+@dataclass
+class Offers:
+    """All that is at hand. The first `positional` arguments came without a keyword."""
+
+    arguments: list[Offer]
+    positional: int
+    in_steps: bool  # whether the loss is several functions
+    results: dict[int, list[Offer]] = field(default_factory=dict)  # by step, the last computed first
+    incoming: list[Offer] = field(default_factory=list)  # gradients, for the next step of the backprop
+    output: Offer | None = None  # the forward's
+    used: set[Offer] = field(default_factory=set)
+    plans: dict[int, Plan] = field(default_factory=dict)  # of the forward of each object, by its id
+
+    @property
+    def target(self) -> Offer | None:
+        targets = [x for x in self.arguments[::-1] if as_a_target(x.names[0]) > 0]
+        return max(targets, key=lambda x: as_a_target(x.names[0]), default=None)
+
+    @property
+    def latest_first(self) -> list[Offer]:
+        return [offer for step in sorted(self.results, reverse=True) for offer in self.results[step]]
+
+
+class Wiring:
+    """The `plan` for calling `f`, if `output` is the forward's; and the settings that are `fixed` besides."""
+
+    def __init__(
+        self, f: Function, role: Role, offers: Offers, output: Offer | None, lr: float | None
+    ) -> None:
+        self.f, self.role, self.offers, self.output = f, role, offers, output
+        self.follows = role in ("middle", "criterion")
+        self.plan: Plan = {}
+        self.fixed: dict[str, Any] = {}
+        if (parameters := parameters_of(f)) is None:
+            self.plan = {str(i): offer for i, offer in enumerate(self._as_usual()) if offer}
+            return
+        for p in parameters:
+            self._by_name(p.name, is_needed=p.default is p.empty)
+        self.fixed = settings([p for p in parameters if p.name not in self.plan], lr)
+        self.wanted = [name for name in needed(f) if name not in self.fixed]
+        self._hand_the_output_on()
+        named = dict(self.plan)
+        self._by_role()
+        if self._takes_just_the_arguments(named):
+            self.plan = dict(zip((p.name for p in parameters), offers.arguments, strict=False))
+            self.fixed = settings(parameters[offers.positional :], lr)
+        else:
+            self._in_order()
+
+    @property
+    def _open(self) -> list[str]:
+        return [name for name in self.wanted if name not in self.plan]
+
+    def _free(self, offers: Iterable[Offer | None]) -> list[Offer]:
+        return [offer for offer in offers if offer and offer not in self.plan.values()]
+
+    def _give(self, names: Iterable[str], offers: Iterable[Offer | None]) -> None:
+        self.plan.update(
+            zip([name for name in names if name not in self.plan], self._free(offers), strict=False)
+        )
+
+    def _as_usual(self) -> Sequence[Offer | None]:
+        """For a function whose parameters have no names."""
+        offers = self.offers
+        if self.follows:
+            return [self.output, offers.target if self.role == "criterion" else None]
+        if not offers.incoming:
+            return offers.arguments[: offers.positional]
+        return [*_whole(offers.incoming), *([] if offers.in_steps else _whole(offers.results[1]))]
+
+    def _by_name(self, name: str, is_needed: bool) -> None:
+        """What its object's forward got under that name; else the value of that name, in that case first."""
+        offers = self.offers
+        forward = (
+            offers.plans.get(id(getattr(self.f, "__self__", None)), {}) if self.role == "backward" else {}
+        )
+        earlier = offers.incoming if offers.incoming and INCOMING.fullmatch(name) else offers.latest_first
+        every = [*offers.arguments, *(earlier if is_needed else ())]
+        found = [
+            forward.get(name),
+            *(x for x in every if name == x.names[0]),
+            *(x for x in every if name in x.names),
+            *(x for x in every if name.lower() in map(str.lower, x.names)),
+        ]
+        if offer := next(filter(None, found), None):
+            self.plan[name] = offer
+
+    def _hand_the_output_on(self) -> None:
+        """`layer2.forward(x)` wants what the first layer made of x."""
+        offers = self.offers
+        if (
+            not self.follows
+            or not self.output
+            or set(offers.results[max(offers.results)]) & {*self.plan.values()}
+        ):
+            return
+        inputs = [name for name, x in self.plan.items() if x in offers.used and x is not offers.target]
+        if inputs and all(as_a_target(name) > 0 for name in self._open):
+            self.plan[inputs[0]] = self.output
+
+    def _by_role(self) -> None:
+        offers, give = self.offers, self._give
+        give(filter(INCOMING.fullmatch, self._open), _whole(offers.incoming))
+        rest = [name for name in self._open if not (self.role == "backward" and INCOMING.fullmatch(name))]
+        give(self._for_the_targets(rest), [offers.target])
+        results = [x for x in offers.latest_first if not x.is_inside and not x.is_named(LOSS.fullmatch)]
+        give(filter(CACHE.fullmatch, rest), (x for x in results if x.is_named(CACHE.fullmatch)))
+        give(filter(is_an_output, rest), [self.output])
+        give((name for name in rest if self.follows and not self._alike(name)), [self.output])
+        caches = self._free(x for x in results if x is not self.output or len(results) == 1)
+        give(filter(CACHE.fullmatch, rest), _as_one(caches))
+        for name in rest:
+            give([name], self._alike(name))
+        give((name for name in self._open if not DATA.fullmatch(name)), _whole(offers.incoming))
+
+    def _for_the_targets(self, names: list[str]) -> list[str]:
+        """Those that may want them, the likeliest first."""
+        offers, likeliest = self.offers, sorted(names, key=as_a_target)[::-1]
+        if (
+            self.role == "criterion"
+            and offers.target not in offers.used
+            and not all(map(is_an_output, names))
+        ):
+            return likeliest
+        # In `train(inputs, outputs)` they are the outputs that are wanted.
+        is_a_pair = self.role == "backward" and len(names) <= 2 and any(map(DATA.fullmatch, self.wanted))
+        outputs = [name for name in likeliest if is_an_output(name) and not PREDICTION.search(name)]
+        return [name for name in likeliest if as_a_target(name) > 0] + outputs * is_a_pair
+
+    def _alike(self, name: str) -> list[Offer]:
+        """The arguments with a name like this one: `params` for `parameters`, or `X` for `inputs`."""
+
+        def is_alike(other: str) -> bool:
+            are_inputs = all(DATA.fullmatch(x) and as_a_target(x) <= 0 for x in (name, other))
+            return are_inputs or difflib.SequenceMatcher(None, name.lower(), other.lower()).ratio() >= 0.75
+
+        return [offer for offer in self.offers.arguments if offer.is_named(is_alike)]
+
+    def _takes_just_the_arguments(self, named: Plan) -> bool:
+        """Then it gets them in order, unless its names are theirs in another order."""
+        offers, count = self.offers, self.offers.positional
+        fits = len(self.wanted) == count or (
+            len(self.wanted) < count and takes(self.f, count) and not offers.in_steps
+        )
+        unnamed = [name for name in self.wanted if name not in named]
+        wants_more = self.follows or (offers.output and any(map(INCOMING.fullmatch, unnamed)))
+        if (
+            wants_more
+            or count < len(offers.arguments)
+            or not set(self.plan.values()) <= set(offers.arguments)
+        ):
+            return False
+        return fits and len(named) != count and bool(unnamed or not self.fixed)
+
+    def _in_order(self) -> None:
+        """The arguments that are left, and after them the forward's results."""
+        offers, what = self.offers, getattr(self.f, "__name__", "The function")
+        if (gradients := list(filter(INCOMING.fullmatch, self._open))) and offers.in_steps:
+            raise TypeError(
+                f"{what} needs the incoming gradient, {gradients[0]}. Put the step that gives it first, "
+                f"as in (loss_gradient, {what}), or check the network alone with compare_layer."
+            )
+        self._give(self._open, offers.arguments[: offers.positional])
+        left = self._free(x for x in _whole(offers.latest_first) if not x.is_named(LOSS.fullmatch))
+        left = _as_one(left) if len(self._open) == 1 else left
+        if len(self._open) > len(left):
+            raise TypeError(
+                f"{what} needs {', '.join(self._open)}, and nothing was given for that. Pass it by name, as "
+                f"{self._open[0]}=..., after the other arguments."
+            )
+        self._give(self._open[::-1], left[::-1])
+
+
+def _whole(offers: list[Offer]) -> list[Offer]:
+    """In the order in which they were returned, without what is inside them."""
+    return sorted((offer for offer in offers if not offer.is_inside), key=lambda offer: offer.paths)
+
+
+def _as_one(offers: list[Offer]) -> list[Offer]:
+    return offers if len(offers) < 2 else [Offer([offer.paths[0] for offer in _whole(offers)], [""])]
+
+
+def names_of_arguments(steps: Sequence[Function], count: int, keywords: Iterable[str]) -> list[str]:
+    """For a loss in steps. The first names those that it takes, and the last of any others is the targets."""
+    taken, parameters = set(keywords), parameters_of(steps[0])
+    has_targets = any(as_a_target(name) > 0 for name in [*taken, *needed(steps[0])])
+    own = count if has_targets else max(count - 1, min(count, len(set(needed(steps[0])) - taken)))
+    names = [p.name for p in parameters or () if p.name not in taken][:own]
+    later = [name for f in steps[1:] for name in needed(f) if as_a_target(name) > 0]
+    target = max((name for name in later if name not in [*taken, *names]), key=as_a_target, default="y")
+    return [*names, *(f"arg{i}" for i in range(len(names), count - 1)), target][:count]
