@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -163,7 +163,9 @@ class Reader:
         self._forget_leftovers(updated, stored)
         if not (updated or stored) and (self.result is None or pair.is_layer):
             stored = self._namesakes()
-        if any(source.name in pair.held for source in updated):  # what it returns may be an output or a log
+        is_the_loss = is_numeric(self.result) and np.array_equal(self.result, quantities.value)
+        # What a step returns may be an output or a log.
+        if any(source.name in pair.held for source in updated) or (updated and is_the_loss):
             return list(map(self._with_the_returned, self._of_an_update(updated, stored)))
         if stepped := self._returned_updates():
             return [*self._of_an_update(stepped, stored), *self._as_returned(self._placements())]
@@ -176,7 +178,7 @@ class Reader:
             placements = []
         if updated:  # it wrote to its arguments, and may return gradients or a loss
             return [*self._as_returned([p for p in placements if not p.misfit]), *of_the_update]
-        if stored and not any(map(self._has_parameters, placements)):
+        if stored and not any(self._has_parameters(placement, len(stored)) for placement in placements):
             return [self._with_the_returned(Reading(quantities, stored))]
         return self._as_returned(placements)
 
@@ -199,9 +201,10 @@ class Reader:
             p.sources = [source for source in p.sources if not source.intermediate]
         return [Reading(self.quantities, p.sources, p.loss, notes.on_unknown(p.unknown)) for p in placements]
 
-    def _has_parameters(self, placement: Placement) -> bool:
-        is_sure = not placement.misfit or placement.is_by_name
-        return is_sure and any(source.name in self.pair.held for source in placement.sources)
+    def _has_parameters(self, placement: Placement, stored: int) -> bool:
+        """Whether what is returned stands for the held weights, rather than so many `stored` gradients."""
+        held = sum(source.name in self.pair.held for source in placement.sources)
+        return held > 0 if placement.is_by_name else held >= stored and not placement.misfit
 
     def _is_parameter(self, name: str) -> bool:
         return name in self.quantities.parameters and self.pair.is_trained(name) and self.pair.matters(name)
@@ -209,7 +212,7 @@ class Reader:
     def _names(self) -> dict[int, str]:
         return {key: assigned.name for key, assigned in self._variables.items()}
 
-    def _placements(self) -> list[Placement]:
+    def _placements(self, taken: Container[str] = ()) -> list[Placement]:
         only_the_loss = self.pair.is_joint and is_numeric(self.result)
         if self.result is None or only_the_loss:
             raise TypeError(
@@ -217,7 +220,7 @@ class Reader:
                 "name such as dW, and changed nothing that the loss reads. Is a return missing? If the "
                 "gradients have other names, pass a function that calls it and returns them: {'dW': ...}."
             )
-        return self.quantities.placements(
+        return self.quantities.without(taken).placements(
             self.result, self._names(), None if self.pair.is_layer else self._forward_values
         )
 
@@ -226,7 +229,7 @@ class Reader:
         with suppress(ValueError, TypeError):
             if self.pair.is_layer:
                 taken = {source.name for source in reading.sources}
-                more = [source for source in self._placements()[0].sources if source.name not in taken]
+                more = [source for source in self._placements(taken)[0].sources if source.name not in taken]
                 return replace(reading, sources=[*more, *reading.sources])
         return reading
 

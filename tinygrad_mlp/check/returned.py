@@ -1,11 +1,12 @@
 """Which quantity each gradient that `hand` returns belongs to: by position, by key, by name or by shape."""
 
+import copy
 import difflib
 import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -88,6 +89,12 @@ class Quantities:
         for entry in self.all.values():
             for ending in endings(entry.path):
                 self._by_ending[ending].append(entry.name)
+
+    def without(self, names: Container[str]) -> "Quantities":
+        """Without these held parameters."""
+        fewer = copy.copy(self)
+        fewer.parameters = {n: e for n, e in self.parameters.items() if n in self.arguments or n not in names}
+        return fewer
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(np.shape(self.all[name].value if name in self.all else self.variables[name]))

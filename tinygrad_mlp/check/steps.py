@@ -14,7 +14,7 @@ import numpy as np
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.check.calls import Function, by_keyword, parameters_of
 from tinygrad_mlp.check.claims import is_numeric
-from tinygrad_mlp.check.spelling import CACHE, INCOMING, LOSS, is_an_output
+from tinygrad_mlp.check.spelling import CACHE, DATA, INCOMING, LOSS, is_an_output
 from tinygrad_mlp.check.wiring import Offer, Offers, Role, Wiring
 from tinygrad_mlp.usercode.names import last_lines, returned_names
 from tinygrad_mlp.usercode.source import Program
@@ -103,7 +103,10 @@ class Steps:
             if name.lower() not in map(str.lower, offer.names) and not name.isdigit():
                 what = "the output" if offer is output else offer.names[0] or "an earlier step's result"
                 guess = f"{getattr(f, '__name__', 'a function')} got {what} as {name}"
-                self.guesses += [guess] * (offer is not output or not is_an_output(name))
+                is_plain = (
+                    is_an_output(name) if offer is output else DATA.fullmatch(name) and DATA.fullmatch(what)
+                )
+                self.guesses += [guess] * (not is_plain)
                 offer.names.append(name)
 
     def _stored_output(self, f: Function, step: int) -> Any:

@@ -156,6 +156,10 @@ class Wiring:
             and not all(map(is_an_output, names))
         ):
             return likeliest
+        is_alone = self.wanted == names[:1] and not (offers.incoming or any(map(is_an_output, names)))
+        if self.role == "backward" and offers.in_steps and is_alone:
+            # The forward has kept its inputs, so what a backprop still lacks is the targets.
+            return [n for n in names if not (CACHE.fullmatch(n) or set(self._alike(n)) - {offers.target})]
         # In `train(inputs, outputs)` they are the outputs that are wanted.
         is_a_pair = self.role == "backward" and len(names) <= 2 and any(map(DATA.fullmatch, self.wanted))
         outputs = [name for name in likeliest if is_an_output(name) and not PREDICTION.search(name)]

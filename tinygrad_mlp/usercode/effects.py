@@ -15,7 +15,7 @@ _OUTPUT = re.compile(
 _WRITING = re.compile(r"(f|fh|fp|sys\.std\w+|tqdm|[\w.]*(file|log)\w*)\.write")
 _OUTSIDE = re.compile(
     r"(os(?!\.path)|subprocess|shutil|socket|requests|urllib|multiprocessing)\..*|"
-    rf"(.*\.)?(system|Popen|unlink|mkdir|touch|{_SAVING}|write|input|exec|eval)"
+    rf"(.*\.)?(system|Popen|unlink|mkdir|touch|{_SAVING}|write)|input|exec|eval"
 )
 _PLOTTING = {"plt", "pyplot", "pylab", "sns"}
 _FORMATTING = {"print", "str", "repr", "format", "round", "float", "int", "len", "abs", "sum", "item"}

@@ -196,7 +196,7 @@ def _cancels(hole: Hole, new: str) -> bool:
     while (parent := hole.above) and re.search("[-/]|divide", hole.site.text):
         if parent.operator in (ast.Sub, ast.Div) or "divide(" in parent.text[:16]:
             others = [hole.site.source(x) for x in operands_of(parent.node) if x is not hole.node]
-            if _bare(new) in map(_bare, others):
+            if _bare(new).lstrip("-") in map(_bare, others):
                 return True
         hole, new = parent, parent.with_part(hole.node, new)
     return False

@@ -164,7 +164,9 @@ class Hole:
             return self.above is None or self.above.operator is not ast.Div
         if self.above is None:
             names = f"{unit.owner} {unit.name}"
-            return bool(ACTIVATION.search(names)) and not re.search("cost|loss|mse|err", names, re.IGNORECASE)
+            return bool(ACTIVATION.search(names)) and not re.search(
+                "cost|loss|mse|err|entropy|nll", names, re.IGNORECASE
+            )
         return self.above.in_a_slope or any(
             f"1-{self.text}" in re.sub(r"\s|\.0?\b", "", x) for x in [self.above.text]
         )

@@ -14,7 +14,6 @@ from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.diagnosis.factors import best_factor
 from tinygrad_mlp.check.mending.holes import Change, Hole
 from tinygrad_mlp.check.mending.parentheses import held, runnable
-from tinygrad_mlp.check.mending.sites import last_word
 from tinygrad_mlp.check.spelling import RATE, as_a_target
 from tinygrad_mlp.usercode.effects import callee
 
@@ -37,9 +36,11 @@ def kind_of(hole: Hole, change: Change) -> str:
     can_tell = any(h.value is not None and h.value.size in scope.known.slopes.rows for h, _ in levels)
     if not can_tell and not swaps and _seems_part_of_a_slope(hole, change):
         return "activation"
-    names = [last_word(node) for node in ast.walk(hole.site.tree) if ast.unparse(node) in scope.values]
-    has_the_targets = any(as_a_target(name) > 0 for name in names if name != "t" or name in scope.arrays)
-    return "loss" if change.kind == "derivative" and has_the_targets else change.kind
+    words = re.findall(r"(?<!len\()\b[A-Za-z][\w.]*", f"{(hole.above or hole).text} {change.new}")
+    targets = [word for word in words if word in scope.values and as_a_target(word.rpartition(".")[2]) > 0]
+    has_the_targets = any(word != "t" or word in scope.arrays for word in targets)
+    is_the_first_step = has_the_targets and not re.search(r"@|dot\(|matmul\(", hole.site.text)
+    return "loss" if change.kind == "derivative" and is_the_first_step else change.kind
 
 
 def _by_its_place(levels: Levels, change: Change, swaps: bool) -> str | None:
@@ -78,6 +79,8 @@ def _by_its_values(levels: Levels, change: Change, swaps: bool) -> str | None:
             continue
         if _makes_a_slope(h, text):
             return "wrong-operand" if swaps and not _are_of_one_layer(hole, change) else "activation"
+        if not swaps and old.shape != new.shape and np.array_equal(old.ravel(), new.ravel()):
+            return "shape"
         if swaps or old.shape != new.shape or np.array_equal(old, new):
             continue
         if (t := _ratio(new, old)) and (old.size > 1 or (is_a_factor and _is_plain(hole, change))):
@@ -139,7 +142,9 @@ def _makes_a_slope(h: Hole, text: str) -> bool:
         ]
         for group in [*zip(fresh), *itertools.product(fresh, values)]:
             with suppress(ValueError):  # their shapes do not fit
-                if group[0].size > 1 and h.scope.known.slopes.match(np.asarray(math.prod(group), float)):
+                if (group[0].ndim or not h.room) and h.scope.known.slopes.match(
+                    np.asarray(math.prod(group), float)
+                ):
                     # The incoming gradient, put back beside a slope that was all there was, is no part of it.
                     return not (own is before and len(before) == 1 and len(after) > 1)
     return False

@@ -29,7 +29,7 @@ class Match(NamedTuple):
 
 
 class Table:
-    """Arrays, to be found again whatever their scale, and also transposed."""
+    """Arrays, to be found again at any scale, and also transposed. Single numbers have to be equal."""
 
     def __init__(self, named: list[tuple[Array, str]]) -> None:
         by_size: dict[int, list[tuple[Array, str, bool]]] = defaultdict(list)
@@ -37,6 +37,7 @@ class Table:
             if x.size > 1 and np.isfinite(x).all() and np.ptp(x * 1.0) > 0:
                 layouts = [x, x.T] if sum(side > 1 for side in x.shape) > 1 else [x]
                 by_size[x.size] += [(layout.ravel() * 1.0, name, layout is not x) for layout in layouts]
+        self._singles = np.array([x.item() for x, _ in named if x.size == 1 and x.item() % 0.5], float)
         self._entries = by_size
         self._lengths = {
             size: np.linalg.norm([x for x, *_ in rows], axis=1) for size, rows in by_size.items()
@@ -47,6 +48,9 @@ class Table:
         }
 
     def match(self, x: Array) -> Match | None:
+        if x.size == 1:
+            equal = np.flatnonzero(np.abs(self._singles - x.item()) < 1e-9 * abs(x.item()))
+            return Match(int(equal[0]), 1, frozenset(), False, False) if equal.size else None
         if x.size not in self.rows:
             return None
         x = x.ravel() * 1.0

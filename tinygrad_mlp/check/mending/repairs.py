@@ -174,7 +174,11 @@ def other_operator(h: Hole) -> Changes:
             yield Change(spaced.join([left, sign, right]), cost, kind, words)
     if own in "-/@" and (own != "@" or h.may_reshape):
         kind = {"-": "sign", "/": "derivative", "@": "transpose"}[own]
-        yield Change(spaced.join([right, own, left]), 1 if isinstance(node.left, ast.Constant) else 0.8, kind)
+        yield Change(
+            spaced.join([right, own, left]),
+            1 if isinstance(node.left, ast.Constant) or h.text[0] == "-" else 0.8,
+            kind,
+        )
     if own == "*" and h.may_reshape and not h.is_index:
         for name in ("dot", "outer")[: 1 + h.joins_vectors]:
             yield Change(f"{h.scope.np}{name}({left}, {right})", 1.3, "derivative")
@@ -225,19 +229,19 @@ def other_transpose(h: Hole) -> Changes:
 
 
 def other_axis_order(h: Hole) -> Changes:
-    """A transpose of many axes that the code makes somewhere, undone here."""
+    """A transpose of many axes. The likeliest undo one that the code makes somewhere."""
     if h.value is None or h.value.ndim < 3 or h.is_index:
         return
     is_one = isinstance(h.node, ast.Call) and callee(h.node) == "transpose"
     arrays = [x for x in operands_of(h.node) if h.scope.numbers(h.site.source(x)) is not None]
     array = h.part(arrays[0]) if is_one and arrays else held(h.text)
-    for order in h.scope.axis_orders:
+    undone = [tuple(map(order.index, range(len(order)))) for order in h.scope.axis_orders]
+    others = list(itertools.permutations(range(h.value.ndim)))[1:] if h.value.ndim < 5 else []
+    cost = 1.1 if is_one else 1.2 if _is_reference(h.node) else 1.4
+    for order in [*undone, *others]:
         if len(order) == h.value.ndim:
-            undone = tuple(map(order.index, range(len(order))))
-            cost = 1.1 if is_one else 1.2 if _is_reference(h.node) else 1.4
-            yield Change(
-                f"{array}.transpose{undone}", cost, "transpose", "`{old}` has its axes in the wrong order"
-            )
+            words = "`{old}` has its axes in the wrong order"
+            yield Change(f"{array}.transpose{order}", cost + 0.5 * (order not in undone), "transpose", words)
 
 
 def _matrix_factors(h: Hole) -> list[ast.expr] | None:

@@ -29,7 +29,7 @@ Values = dict[str, Array]
 
 
 def written_anew(h: Hole) -> Changes:
-    if not h.is_number or h.value is None or (h.above is not None and not h.value.ndim):
+    if not h.is_number or h.value is None or (h.above is not None and not h.value.ndim and not h.room):
         return
     scope, text = h.scope, held(h.text)
     for route, steps in _routes(scope).items():

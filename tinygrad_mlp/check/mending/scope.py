@@ -21,6 +21,7 @@ from tinygrad_mlp.usercode.state import is_own, parts
 
 _MOST_ITEMS = 12  # of one container
 _COMPUTING_LIBRARIES = ("numpy", "scipy", "math", "torch")
+_STEM = re.compile(r"^(f?')[A-Za-z_]+")  # of a key such as 'W' + str(l)
 _COUNT = re.compile(r"(.*\.)?(m|n|N|M|B|bs|.*(batch|sample|example|train|data|num|size|len|count).*)")
 
 
@@ -118,8 +119,16 @@ class Scope:
             return
         if isinstance(x, list | tuple | dict):
             named = [repr(key) for key in x if isinstance(key, str)] if isinstance(x, dict) else []
-            keys = self._indices or list(map(str, range(min(len(x), _MOST_ITEMS))))
-            yield from (f"{text}[{key}]" for key in [*named[: 4 * _MOST_ITEMS], *keys])
+            keys = list(self._indices) or list(map(str, range(min(len(x), _MOST_ITEMS))))
+            # With `cache["A" + str(l)]` in the code, `cache["Z" + str(l)]` is one slip away.
+            stems = dict.fromkeys(key.strip("'").rstrip("0123456789") for key in named if key[-2].isdigit())
+            keys += [
+                _STEM.sub(rf"\g<1>{stem}", key)
+                for key in self._computed_keys
+                for stem in stems
+                if stem.isidentifier()
+            ]
+            yield from (f"{text}[{key}]" for key in [*keys, *named[: 4 * _MOST_ITEMS]])
         elif is_own(type(x)):
             for name, part in parts(x).items():
                 yield from self._inside(f"{text}.{name}", part, depth - 1)
@@ -129,6 +138,12 @@ class Scope:
         slices = [node.slice for node in self.nodes if isinstance(node, ast.Subscript) and _is_look_up(node)]
         single = [ast.unparse(x) for x in slices if not isinstance(x, ast.Tuple | ast.Slice)]
         return list(dict.fromkeys(single))[:_MOST_ITEMS]
+
+    @cached_property
+    def _computed_keys(self) -> list[str]:
+        slices = [x.slice for x in self._every_node if isinstance(x, ast.Subscript)]
+        keys = (ast.unparse(x) for x in slices if isinstance(x, ast.BinOp | ast.JoinedStr))
+        return list({_STEM.sub(r"\1", key): key for key in keys if _STEM.match(key)}.values())[:_MOST_ITEMS]
 
     @cached_property
     def arrays(self) -> dict[str, Array]:

@@ -1,0 +1,152 @@
+"""Of the places that could take a mend, the one where the mistake was made; and its kind."""
+
+import runpy
+
+import numpy as np
+import pytest
+
+import tinygrad_mlp as tm
+
+SOURCE = """\
+import numpy as np
+
+def slope(a):
+    return a * (1 - a)
+
+def cost(params, X, y):
+    cache = {"A0": X}
+    for l in (1, 2, 3):
+        cache["Z" + str(l)] = cache["A" + str(l - 1)] @ params["W" + str(l)]
+        cache["A" + str(l)] = 1 / (1 + np.exp(-cache["Z" + str(l)]))
+    loss = np.sum((cache["A3"] - y) ** 2) / len(X)
+    return loss, cache
+
+def backward(params, cache, y):
+    m = len(y)
+    dA = 2 * (cache["A3"] - y) / m
+    grads = {}
+    for l in (3, 2, 1):
+        W = params["W" + str(l)]
+        dZ = dA * slope(cache["A" + str(l)])
+        dW = cache["A" + str(l - 1)].T @ dZ
+        grads["W" + str(l)] = dW
+        dA = dZ @ W.T
+    return grads
+"""
+rng = np.random.default_rng(0)
+PARAMS = {f"W{l}": rng.normal(size=(4, 4)) for l in (1, 2, 3)}
+X, y = rng.normal(size=(2, 6, 4))
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "kind"),
+    [
+        ("return a * (1 - a)", "return 1 - a", "activation"),
+        ("return a * (1 - a)", "return a / (1 - a)", "activation"),
+        ('dZ = dA * slope(cache["A" + str(l)])', "dZ = dA", "activation"),
+        ('dA * slope(cache["A" + str(l)])', "dA * slope(dA)", "activation wrong-operand"),
+        ('dA * slope(cache["A" + str(l)])', 'dA * slope(cache["Z" + str(l)])', "activation"),
+        ('dW = cache["A" + str(l - 1)].T @ dZ', 'dW = dZ.T @ cache["A" + str(l - 1)]', "transpose"),
+        ('dW = cache["A" + str(l - 1)].T @ dZ', "dW = W", "derivative missing-path wrong-operand"),
+        ("- y) / m", "- y) / m / m", "scale"),
+        ("- y) / m", "- y) * m", "scale"),
+        ('2 * (cache["A3"] - y)', '2 * np.abs(cache["A3"] - y)', "loss"),
+    ],
+)
+def test_the_line_that_was_changed_is_named(right, wrong, kind, tmp_path):
+    (path := tmp_path / "net.py").write_text(source := SOURCE.replace(right, wrong))
+    program = runpy.run_path(str(path))
+    report = tm.compare(program["cost"], program["backward"], PARAMS, X, y)
+    assert report.fix and wrong in source.splitlines()[report.location.line - 1], report
+    assert report.cause.kind in kind.split(), report
+
+
+def test_a_slope_that_writes_into_its_argument_spoils_no_other_edit():
+    def slope(z):
+        z[z > 0], z[z <= 0] = 1, 0
+        return z
+
+    def hand(w, x):
+        z = w * x
+        other = z + 1
+        g = slope(other) * x
+        return g
+
+    report = tm.compare(lambda w, x: np.sum(np.maximum(w * x, 0)), hand, X[0] / 3, X[1])
+    assert report.fix in ("g = slope(z) * x", "other = z")
+
+
+def test_gradients_laid_out_by_columns():
+    def hand(theta):
+        A, B = theta[:6].reshape(2, 3), theta[6:].reshape(3, 2)
+        return np.concatenate((np.ravel(2 * A, order="F"), np.ravel(3 * B**2, order="F")))
+
+    report = tm.compare(lambda theta: np.sum(theta[:6] ** 2) + np.sum(theta[6:] ** 3), hand, X.ravel()[:12])
+    assert (report.cause.kind, report.fix) == (
+        "transpose",
+        "return np.concatenate((np.ravel(2 * A), np.ravel(3 * B**2)))",
+    )
+
+
+def test_two_mistakes_in_a_network_of_single_numbers():
+    def loss(u, v, w):
+        return (w * np.tanh(u) + w * w * np.sin(v)) ** 2 / 2
+
+    def hand(u, v, w):
+        a, b = np.tanh(u), np.sin(v)
+        error = w * a + w * w * b
+        da = error + w
+        db = error + w * w
+        return da * (1 - a**2), db * np.cos(v), error * (a + 2 * w * b)
+
+    report = tm.compare(loss, hand, 0.3, -0.8, 1.7)
+    assert sorted(mistake.fix.partition(" =")[0] for mistake in report.mistakes) == ["da", "db"]
+
+
+def test_a_bare_row_passes_with_a_note_and_a_bare_column_does_not():
+    def loss(b):
+        return np.sum(b**2)
+
+    report = tm.compare(loss, lambda b: 2 * b.ravel(), X[:1])
+    assert report and "db has shape (4,) for (1, 4)" in str(report)
+    assert tm.compare(loss, lambda b: 2 * b.ravel(), X[:, :1]).cause.kind == "shape"
+
+
+def test_a_misshapen_gradient_stays_with_its_weight():
+    class Net:
+        def __init__(self):
+            self.W, self.b, self.rate = PARAMS["W1"].copy(), np.ones(4), 0.5
+
+        def cost(self, x):
+            return self.rate * np.sum((x @ self.W + self.b) ** 2)
+
+        def gradients(self, x):
+            d = 2 * self.rate * (x @ self.W + self.b)
+            return [x.T @ d, d.sum()]
+
+    net = Net()
+    report = tm.compare(net.cost, net.gradients, X)
+    assert (report.first_wrong, report.fix) == ("db", "return [x.T @ d, d.sum(axis=0)]")
+
+
+def test_an_output_of_any_name_is_no_gradient():
+    def run(U, start):
+        carry = np.tanh(U @ start)
+        loss = np.sum(carry)
+        dU = np.outer(1 - carry**2, start)
+        return loss, dU, carry
+
+    report = tm.compare(run, run, PARAMS["W1"], X[0])
+    assert report and [row.name for row in report.rows] == ["dU"]
+
+
+def test_a_step_that_returns_its_loss_gives_no_gradient_of_an_index():
+    def loss(i, E):
+        return np.sum(E[i] ** 2)
+
+    def step(i, E):
+        before = loss(i, E)
+        E[i] -= 0.1 * 2 * E[i]
+        return before
+
+    assert tm.compare(loss, step, 2, X, lr=0.1)
