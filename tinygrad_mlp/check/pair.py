@@ -282,7 +282,9 @@ class Pair:
     def paths(self, name: str) -> list[Path]:
         """Where an entry is in what `run` gives."""
         if name in self.held:
-            return [("held", *path) for path in self.held[name].paths]
+            paths = [("held", *path) for path in self.held[name].paths]
+            # `self.W = self.W - step` leaves a weight of the class alone, and gives the object its own.
+            return paths + [(*path[:-2], path[-1]) for path in paths if isinstance(path[-2], type)]
         return [("arguments", *self.entries[name].path)]
 
     def changed_at(self, name: str, outcome: dict[str, Any], point: Point = AS_GIVEN) -> Path | None:

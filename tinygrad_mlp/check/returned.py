@@ -62,6 +62,7 @@ class Placement:
     misfit: int = 0
     loss: Path | None = None  # where `hand` returns a loss of its own
     unknown: list[str] = field(default_factory=list)
+    misfits_the_data: bool = False  # whether one of those shapes is taken for a gradient of the data
     is_by_name: bool = False  # whether each part is named as the gradient that it is taken for
 
 
@@ -140,11 +141,7 @@ class Quantities:
         if len(self.parameters) > len(
             self.arguments
         ):  # the weights are held, and the data is no likely guess
-            found = [
-                p
-                for p in found
-                if p.is_by_name or not (p.misfit and any(DATA.fullmatch(s.name) for s in p.sources))
-            ]
+            found = [p for p in found if p.is_by_name or not p.misfits_the_data]
         if not found:
             raise refusals[0] if refusals else self._ambiguous()
         fitting = [p for p in found if p.misfit == min(p.misfit for p in found)]
@@ -284,16 +281,17 @@ class Quantities:
         return self._placed(found, unknown)
 
     def _placed(self, found: Mapping[str, Part], unknown: list[str]) -> Placement:
-        misfit, outputs = 0, self.value.shape if self.value.size > 1 else ()
+        misfit, of_the_data, outputs = 0, False, self.value.shape if self.value.size > 1 else ()
         for name, part in found.items():
             try:
                 hand, shape = as_numbers(part.value), outputs + self.shape(name)
             except UnsupportedError as error:
                 raise TypeError(f"hand's gradient for {name} is not an array of real numbers.") from error
             misfit += (hand.shape != shape) + (hand.size != math.prod(shape))
+            of_the_data |= hand.size != math.prod(shape) and bool(DATA.fullmatch(name))
         sources = [Source(name, part.path, name not in self.parameters) for name, part in found.items()]
         by_name = all(name in self.all and _is_about(part, self.all[name]) for name, part in found.items())
-        return Placement(sources, misfit, unknown=unknown, is_by_name=by_name)
+        return Placement(sources, misfit, unknown=unknown, misfits_the_data=of_the_data, is_by_name=by_name)
 
     def _find(self, path: Path) -> str | None:
         spellings = [

@@ -110,8 +110,18 @@ class Wiring:
         )
         earlier = offers.incoming if offers.incoming and INCOMING.fullmatch(name) else offers.latest_first
         every = [*offers.arguments, *(earlier if is_needed else ())]
+        # An output may be called `y` too, which does not make it what `backward(y_pred, y)` means by that.
+        others = [other for other in needed(self.f) if other != name]
+        is_for_the_targets = (
+            is_needed
+            and as_a_target(name) > max([0, *map(as_a_target, others)])
+            and any(map(is_an_output, others))
+        )
         found = [
             forward.get(name),
+            offers.target
+            if is_for_the_targets and not any(name == x.names[0] for x in offers.arguments)
+            else None,
             *(x for x in every if name == x.names[0]),
             *(x for x in every if name in x.names),
             *(x for x in every if name.lower() in map(str.lower, x.names)),

@@ -203,6 +203,19 @@ def missing_call(h: Hole) -> Changes:
             yield Change(f"{function}({held(h.text)})", 2 if function in single else 2.3, kind, words)
 
 
+def formula_from_elsewhere(h: Hole) -> Changes:
+    """Backprop often works a value of the forward out again."""
+    for text in h.scope.formulas if h.above is None and h.is_number else ():
+        yield Change(text, 2.4, "derivative")
+
+
+def missing_start(h: Hole) -> Changes:
+    """At t = 0, `h[t - 1]` is the last state, and not the zeros before the first."""
+    if isinstance(h.node, ast.Subscript) and h.is_number and (step := re.search(r"\[(\w+) ?- ?1\]$", h.text)):
+        words = f"at {step[1]} = 0, `{{old}}` wraps round to the last one"
+        yield Change(f"{h.text} * ({step[1]} > 0)", 1.9, "wrong-operand", words)
+
+
 def missing_flip(h: Hole) -> Changes:
     """Of a convolution's kernel."""
     for axes in _SIDES if h.is_number and h.scope.convolves else ():

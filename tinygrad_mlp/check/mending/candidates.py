@@ -126,6 +126,9 @@ class _Screen:
     def _edit(self, hole: Hole, change: Change, text: str) -> Edit:
         words = change.words.replace("{old}", hole.text).replace("{new}", "\x01" + change.new + "\x01")
         cost = change.cost + 0.5 * self.site.is_written_into + 0.5 * self.suspect.is_forward
+        cost += 0.3 * (
+            isinstance(self.site.node, ast.Constant) and not isinstance(self.site.tree, ast.AugAssign)
+        )
         cost += 0.3 * (self.is_a_step and change.kind == "shape") + 0.8 * bool(RATE.fullmatch(self.site.name))
         cost += 0.5 * (hole.is_handed_on and change.kind != "wrong-operand") + 0.2 * (not self.site.is_value)
         return Edit(

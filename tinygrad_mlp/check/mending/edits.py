@@ -41,6 +41,8 @@ ROUNDS: list[tuple[float, list[Family]]] = [
             additions.missing_term,
             additions.bias_left_out,
             additions.missing_call,
+            additions.formula_from_elsewhere,
+            additions.missing_start,
             additions.missing_flip,
             additions.other_slope,
             additions.softmax_rule,

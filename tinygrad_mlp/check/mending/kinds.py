@@ -40,7 +40,10 @@ def kind_of(hole: Hole, change: Change) -> str:
     targets = [word for word in words if word in scope.values and as_a_target(word.rpartition(".")[2]) > 0]
     has_the_targets = any(word != "t" or word in scope.arrays for word in targets)
     is_the_first_step = has_the_targets and not re.search(r"@|dot\(|matmul\(", hole.site.text)
-    return "loss" if change.kind == "derivative" and is_the_first_step else change.kind
+    is_weighed_by_them = any(change.words.endswith(f"factor `{word}`") for word in targets)
+    return (
+        "loss" if is_the_first_step and (change.kind == "derivative" or is_weighed_by_them) else change.kind
+    )
 
 
 def _by_its_place(levels: Levels, change: Change, swaps: bool) -> str | None:

@@ -27,6 +27,7 @@ COSTS = {
     "idle": 0.6,
     "one": 0.4,
     "scaled": 0.1,
+    "negated": 0.2,
     "well named": -0.35,
     "an echo": -0.2,
 }
@@ -57,7 +58,7 @@ def oddities(judge: Judge) -> Counter[str]:
 
 def _of_a_value(site: Site, x: Array, known: Known) -> list[str]:
     if x.size < 2:
-        return ["one"] * bool(x.size and x.item() == 1)
+        return ["one"] * bool(x.size and x.item() == 1 and not isinstance(site.node, ast.Constant))
     if x.min() == x.max() or known.is_a_slope(x) or known.is_a_value(x):
         return []
     if (match := known.gradients.match(x)) is None:
@@ -66,7 +67,15 @@ def _of_a_value(site: Site, x: Array, known: Known) -> list[str]:
     is_named = any((said.stems, said.numbers) == (name.stems, name.numbers) for name in names if name.stems)
     is_named |= any(word in site.name.lower() and word in match.names for word in (ERROR, DELTA))
     is_scaled = abs(abs(match.factor) - 1) > 1e-6 and not is_a_step(site.tree)
-    marks = {"scaled": is_scaled, "well named": is_named, "transposed": match.is_transposed}
+    is_negated = match.factor < 0 and not (
+        is_a_step(site.tree) or re.search(f"{ERROR}|{DELTA}", site.name.lower())
+    )
+    marks = {
+        "negated": is_negated,
+        "scaled": is_scaled,
+        "well named": is_named,
+        "transposed": match.is_transposed,
+    }
     return [mark for mark, holds in marks.items() if holds]
 
 

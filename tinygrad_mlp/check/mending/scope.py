@@ -22,6 +22,7 @@ from tinygrad_mlp.usercode.state import is_own, parts
 _MOST_ITEMS = 12  # of one container
 _COMPUTING_LIBRARIES = ("numpy", "scipy", "math", "torch")
 _STEM = re.compile(r"^(f?')[A-Za-z_]+")  # of a key such as 'W' + str(l)
+_HARMLESS = {"len", "float", "sqrt", "exp", "log", "tanh", "maximum", "where", "sum", "dot", "power"}
 _COUNT = re.compile(r"(.*\.)?(m|n|N|M|B|bs|.*(batch|sample|example|train|data|num|size|len|count).*)")
 
 
@@ -31,6 +32,8 @@ def numbers_of(value: Any) -> Array | None:
         value = value.detach().numpy()
     if not isinstance(value, int | float | np.ndarray | np.generic):
         return None
+    if getattr(value, "dtype", None) == object and all(isinstance(x, int | float) for x in np.ravel(value)):
+        return np.array(value, float)
     return array if (array := np.asarray(value)).dtype.kind in "fiub" else None
 
 
@@ -185,6 +188,18 @@ class Scope:
         return {text: x for text in texts if (x := self.numbers(text)) is not None}
 
     @cached_property
+    def formulas(self) -> list[str]:
+        """What the other functions assign or return, if it only computes."""
+        others = [s.node for s in self.program.statements if s.unit is not self.unit and not s.is_header]
+        values = [
+            x.value
+            for x in others
+            if isinstance(x, ast.Assign | ast.Return)
+            if isinstance(x.value, ast.BinOp | ast.Call)
+        ]
+        return list(dict.fromkeys(ast.unparse(x) for x in values if _is_plain(x)))
+
+    @cached_property
     def factors(self) -> list[str]:
         """Single numbers that the code works out somewhere, such as `np.sqrt(d)` and `(1 - rate)`."""
         nodes = [x for x in self._every_node if isinstance(x, ast.BinOp | ast.Call)]
@@ -266,7 +281,7 @@ def _writes_in_place(unit: Unit) -> bool:
 
 @lru_cache(maxsize=4096)
 def _is_plain(node: ast.AST) -> bool:
-    return all(callee(x) in ("sqrt", "len", "float") for x in ast.walk(node) if isinstance(x, ast.Call))
+    return all(callee(x) in _HARMLESS for x in ast.walk(node) if isinstance(x, ast.Call))
 
 
 def _is_look_up(node: ast.AST) -> bool:

@@ -23,7 +23,7 @@ from tinygrad_mlp.check.mending.judge import Judge, Marks
 from tinygrad_mlp.check.mending.oddness import COSTS, oddities
 from tinygrad_mlp.check.mending.parentheses import held, tidy
 from tinygrad_mlp.check.mending.repairs import like
-from tinygrad_mlp.check.mending.statements import Edit, early_returns
+from tinygrad_mlp.check.mending.statements import Edit, early_returns, other_targets
 from tinygrad_mlp.check.mending.suspects import Suspect, executed, trace
 
 _MOST_EDITS = 8
@@ -53,25 +53,29 @@ class Search:
         self.bar = math.inf  # the cost that a fix has to stay under
         self.habits = Habits(judge.pair.program)
         self.followed: set[tuple[Any, ...]] = set()
-        self._queue: list[tuple[float, int, Stage, Step]] = []
+        self._queue: list[tuple[float, int, Stage, Step, str]] = []
         self._order, self._began = itertools.count(), time.perf_counter()
         self.first = Stage(self, (), 0)
 
     def run(self) -> list[Edit]:
         self.first.begin()
         while self._queue and self._queue[0][0] < self.bar and self.seconds_left > 0:
-            _, _, stage, step = heapq.heappop(self._queue)
+            _, _, stage, step, _ = heapq.heappop(self._queue)
             with self.judge.pair.program.editing(stage.texts):
                 step()
         return min(self.passed, key=lambda fix: fix[0], default=(0, []))[1]
 
-    def push(self, cost: float, stage: "Stage", step: Step) -> None:
-        heapq.heappush(self._queue, (cost, next(self._order), stage, step))
+    def push(self, cost: float, stage: "Stage", step: Step, kind: str) -> None:
+        heapq.heappush(self._queue, (cost, next(self._order), stage, step, kind))
 
     def accept(self, edits: list[Edit]) -> None:
         """They have passed, and stand in the code now."""
         oddness = sum(COSTS[name] * count for name, count in oddities(self.judge).items())
         self.passed.append((_cost(edits) + oddness, edits))
+        # The same mend at another place is the likeliest rival, and time is short now.
+        kinds = {edit.kind for edit in edits}
+        self._queue = [(turn - _RIVALS * (kind in kinds), *rest, "") for turn, *rest, kind in self._queue]  # type: ignore[misc]
+        heapq.heapify(self._queue)
         self.bar = min(self.bar, _cost(edits) + _RIVALS)
         now = time.perf_counter()
         self.deadline = min(
@@ -96,16 +100,19 @@ class Stage:
         self.suspects: list[Suspect] = []
 
     def begin(self) -> None:
-        for suspect in executed(self.judge):
+        every = executed(self.judge)
+        for suspect in every:
             if suspect.is_forward:  # a wrong value in a cache is rare, and there are many to try
                 self._push(2, partial(self._consider, suspect))
             elif self.search.seconds_left > 0:
                 self._consider(suspect)
-        for edit in filter(self._may_follow, early_returns(self.program)):
+        # What these mend feeds no gradient yet, so no nudge can find it.
+        lost = [edit for s in every if s.site.is_value and not s.is_forward for edit in other_targets(s.site)]
+        for edit in filter(self._may_follow, [*early_returns(self.program), *lost]):
             self._push(edit.cost, partial(self._try, None, edit))
 
-    def _push(self, cost: float, step: Step) -> None:
-        self.search.push(self.delay + cost, self, step)
+    def _push(self, cost: float, step: Step, kind: str = "") -> None:
+        self.search.push(self.delay + cost, self, step, kind)
 
     def _is_hopeless(self, cost: float) -> bool:
         """Whether a last edit of this cost would lose to the best fix so far."""
@@ -144,7 +151,7 @@ class Stage:
             if max(cost, turn) < (_DEAREST_OF_SEVERAL if self.earlier else _DEAREST) and self._may_follow(
                 edit
             ):
-                self._push(turn, partial(self._try, suspect.feeds, replace(edit, cost=cost, doubt=doubt)))
+                self._push(turn, partial(self._try, suspect.feeds, replace(edit, cost=cost)), edit.kind)
 
     def _may_follow(self, edit: Edit) -> bool:
         """A statement gets a second edit only if one of the two is slight."""

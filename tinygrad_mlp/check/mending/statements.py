@@ -1,6 +1,7 @@
 """An edited statement, and the edits that are about a whole one: its operator, its targets and its place."""
 
 import ast
+import difflib
 import itertools
 import re
 from collections.abc import Iterator
@@ -59,7 +60,13 @@ def of_the_statement(site: Site) -> Iterator[Edit]:
         yield Edit(statement, new, 1.3, "wrong-operand", f"`{text[i:j]}` and `{text[k:l]}` change places")
     if columns := re.search(r"\[(?::,\s*)?([\w.]+)\]$", name):
         new = f"{name[: columns.start()]}[range(len({columns[1]})), {columns[1]}]{text[gap.start :]}"
-        yield Edit(statement, new, 1.3, "softmax", f"`{name}` picks more than one entry for each example")
+        yield Edit(
+            statement,
+            new,
+            1.3,
+            "softmax" if was == "-=" else "axis",
+            f"`{name}` picks more than one entry for each example",
+        )
     if was in ("+=", "-=") and isinstance(target, ast.Subscript) and ":" not in name:
         parts = site.source(target.value), held(site.source(target.slice)), site.source(tree.value)
         new = f"np.{'add' if was == '+=' else 'subtract'}.at({', '.join(parts)})"
@@ -73,6 +80,25 @@ def of_the_statement(site: Site) -> Iterator[Edit]:
     if was != "=" or name in site.source(tree.value) or isinstance(target, ast.Subscript):
         kind = "scale" if was in ("*=", "/=") else "missing-path"
         yield Edit(statement, "pass", 1.35, kind, f"the step `{text}` does not belong")
+
+
+def other_targets(site: Site) -> Iterator[Edit]:
+    """A result that nothing reads may have been meant for another variable of a like name."""
+    if not isinstance(site.tree, ast.Assign) or not isinstance(site.target, ast.Name | ast.Attribute):
+        return
+    name, nodes = (
+        site.source(site.target),
+        [x for s in site.statement.unit.statements for x in ast.walk(s.node)],
+    )
+    references = [(ast.unparse(x), type(x.ctx)) for x in nodes if isinstance(x, ast.Name | ast.Attribute)]
+    for other, use in dict.fromkeys(references) if (name, ast.Load) not in references else ():
+        if (
+            use is ast.Store
+            and (other, ast.Load) in references
+            and difflib.SequenceMatcher(None, name, other).ratio() > 0.6
+        ):
+            words = f"the result goes to `{name}`, which nothing here reads, and not to `{other}`"
+            yield Edit(site.statement, site.text.replace(name, other, 1), 1.6, "wrong-operand", words)
 
 
 def early_returns(program: Program) -> Iterator[Edit]:
