@@ -150,3 +150,17 @@ def test_a_step_that_returns_its_loss_gives_no_gradient_of_an_index():
         return before
 
     assert tm.compare(loss, step, 2, X, lr=0.1)
+
+
+def test_no_edit_reads_past_the_end_of_an_array():
+    def windows(x, count):
+        return np.lib.stride_tricks.as_strided(x, (count, 2), x.strides * 2)
+
+    def hand(w, x):
+        far, count = 10**7, len(x) - 1
+        return np.sum(windows(x, count), axis=0) * np.exp(w) + 0 * far
+
+    report = tm.compare(lambda w, x: np.sum((x[:-1] * w[0] + x[1:] * w[1]) ** 2), hand, X[0, :2], X[1])
+    assert report.verdict == "fail"
+    with pytest.raises(ValueError, match="past the end"):
+        tm.compare(lambda w: w @ w, lambda w: windows(w, 10**7).sum(axis=0), X[0, :2])

@@ -79,3 +79,56 @@ def test_an_error_in_it_is_raised_and_nothing_is_left_changed():
     with pytest.raises(KeyError, match="theirs"):
         tm.compare_training(train, W)
     assert not W.any()
+
+
+def test_a_weight_that_has_a_gradient_and_never_moves_fails():
+    net = Net()
+    net.W, net.b = net.params.values()
+
+    def step(X, y):
+        delta = 2 * (net.predict(X) - y) * (1 - net.out**2)
+        dW, db = X.T @ delta, delta.sum(axis=0)
+        net.W -= 0.1 * dW
+        db -= 0.1 * db
+
+    assert tm.compare(net.cost, step, X, y, lr=0.1).first_wrong == "db"
+
+
+def test_data_that_is_scaled_first_is_not_taken_for_weights():
+    def train(X, y):
+        X = X / np.abs(X).max()
+        W = np.full((3, 1), 0.3)
+        for _ in range(2):
+            error = X @ W - y
+        W -= 0.1 * X.T @ error
+
+    report = tm.compare_training(train, X, y, loss="np.sum(error**2) / 2")
+    assert report and [row.name for row in report.rows] == ["dW"]
+
+
+def test_adagrad_is_checked_by_its_gradients_however_small():
+    def train(X, y):
+        W, memory = np.full((3, 1), 0.3), np.zeros((3, 1))
+        for _ in range(9):
+            loss = np.sum((X @ W - y) ** 2) * 1e-6
+            dW = 2e-6 * X.T @ (X @ W - y)
+            memory += dW * dW
+            W -= 0.1 * dW / np.sqrt(memory + 1e-8)
+        return loss
+
+    assert "stored gradients were checked" in str(report := tm.compare_training(train, X, y)) and report
+
+
+def test_weights_that_the_class_holds_and_an_output_called_y():
+    class Shared:
+        w = np.full((3, 1), 0.3)
+
+        def forward(self, x):
+            self.y = x @ self.w
+            return self.y
+
+        def backward(self, x, y_pred, y):
+            self.w = self.w - 0.1 * x.T @ (y_pred - y)
+
+    net = Shared()
+    assert tm.compare((net.forward, "mse"), net.backward, X, y) and vars(net) == {}

@@ -37,7 +37,7 @@ SEVERAL_STEPS = (
     "for a part of the batch. Pass the function that makes one step, or one example only."
 )
 ADAPTIVE = (
-    "The update moves every weight equally far, as Adam's first does, so it hides the gradients. Pass the "
+    "The update scales each weight's step, as Adam's first does, so it hides the gradients. Pass the "
     "function that computes them, or store them under names such as dW."
 )
 ADAPTIVE_AND_STORED = (

@@ -4,8 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Container, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from tinygrad_mlp.check.spelling import LOSS, OPTIMISER_STATE, beside, spelling
 from tinygrad_mlp.explain.recorded import Entry, Path, entries_of, holds_floats, with_arrays
 from tinygrad_mlp.usercode.names import Assignment, listening
 from tinygrad_mlp.usercode.source import Clock, Stop
-from tinygrad_mlp.usercode.state import State, at, is_number
+from tinygrad_mlp.usercode.state import State, at, is_number, parts
 
 _MOST_ROWS, _MOST_ENTRIES = 10_000, 25_000_000  # of a Jacobian
 _MOST_HELD = 400  # arrays and numbers for which it is tried whether the loss reads them
@@ -90,6 +91,7 @@ class Reader:
         self._forward_values = list(map(np.array, self._forward_values[-_MOST_HELD:]))
         named = [] if pair.is_joint else entries_of(with_arrays(dict(named_by(results))))
         caches = set() if pair.is_joint else {name for name in pair.held if self._is_rewritten(name)}
+        self._caches = caches
         self._watch_hand(caches)
         pair.steps.refuse_idle_keywords()
         self.quantities = Quantities(pair.arguments, self._held_parameters(caches), named, variables, value)
@@ -106,7 +108,8 @@ class Reader:
         kept = [path for path, (x, _) in before.items() if path in self.after and self.after[path][0] is x]
         kept = [path for path in kept if np.array_equal(before[path][1], self.after[path][1])]
         self.written = {path for path in self.after if path[0] == "held"} - set(kept)
-        changed = {name: path for name, (path, _) in updates.stepped(pair, steps).items()}
+        self._steps = updates.stepped(pair, steps)
+        changed = {name: path for name, (path, _) in self._steps.items()}
         changed |= {name: path for name in pair.entries if (path := pair.changed_at(name, pair.outcome))}
         names = [name for name in pair.entries if name in changed and name not in caches]
         self.changed = {name: changed[name] for name in names if not LOSS.fullmatch(name)}
@@ -147,10 +150,24 @@ class Reader:
         found = self._readings()
         yield found
         with suppress(Exception):  # it needs the loss's cache
+            if self._reads_a_cache(found[0]):
+                return
             alone = [replace(reading, alone=True) for reading in found]
             pairs = zip(found[0].claims(self.pair), alone[0].claims(self.pair), strict=True)
             if not all(np.array_equal(a.hand, b.hand, equal_nan=True) for a, b in pairs):
                 yield alone
+
+    def _reads_a_cache(self, reading: Reading) -> bool:
+        """Whether `hand` on its own would use what some earlier forward has left."""
+        pair = self.pair
+        stale = {
+            n: pair.start(n) * np.nan
+            for n in self._caches
+            if holds_floats(pair.start(n)) and not pair.matters(n)
+        }
+        return bool(stale) and any(
+            np.isnan(c.hand).any() for c in replace(reading, alone=True).claims(pair, stale)
+        )
 
     def _readings(self) -> list[Reading]:
         pair, quantities = self.pair, self.quantities
@@ -189,7 +206,25 @@ class Reader:
         views = {
             name for name in names if name in held and id(getattr(held[name].value, "base", None)) in wholes
         }
-        return [Source(name, self.changed[name], is_update=True) for name in names if name not in views]
+        paths = {name: self.changed[name] for name in names if name not in views}
+        for name in filter(self._is_left_behind, self.quantities.parameters) if paths else ():
+            paths.setdefault(name, self.changed.get(name, self.pair.paths(name)[0]))
+        return [Source(name, path, is_update=True) for name, path in paths.items()]
+
+    def _is_left_behind(self, name: str) -> bool:
+        """Whether it is a weight that `hand` overwrites or has a gradient for, and so meant to step too."""
+        entry = self.quantities.parameters[name]
+        own = spelling(tuple(key for key in entry.path if isinstance(key, str))[-1:])
+        if not own.is_a_weight or np.ndim(entry.value) == 0 or getattr(entry.value, "base", None) is not None:
+            return False
+        alike = [
+            a.name
+            for a in self._variables.values()
+            if getattr(a.value, "shape", None) == np.shape(entry.value)
+        ]
+        said = [spelling((name.partition("[")[0],)) for name in alike]
+        is_meant = name in self.changed or any(x.stems and x.is_gradient_of(own) for x in said)
+        return is_meant and self.pair.matters(name)
 
     def _as_returned(self, placements: list[Placement]) -> list[Reading]:
         def is_ignored(p: Placement) -> bool:
@@ -306,8 +341,10 @@ class Reader:
     def _of_an_update(self, sources: list[Source], stored: list[Source]) -> list[Reading]:
         pair = self.pair
         turns = updates.first_step(pair, [s.name for s in sources if s.path[0] != "returned"])
+        written = [self._steps[s.name][1] for s in sources if s.name in self._steps]
         first = Reading(self.quantities, sources, notes=[notes.FIRST_STEP] * bool(turns), turns=turns)
-        if updates.is_adaptive(first.claims(pair)):
+        if updates.is_adaptive(first.claims(pair), written):
+            stored = [source for source in stored if source.name in {step.name for step in sources}]
             if not stored:
                 return [replace(first, obstacle=notes.ADAPTIVE)]
             return [replace(first, sources=stored, notes=[notes.ADAPTIVE_AND_STORED])]
@@ -321,8 +358,8 @@ def _numbers(roots: dict[str, Any]) -> dict[Path, tuple[Any, Any]]:
 
 def _frozen(x: Any, variables: dict[int, Assignment]) -> Any:
     """A copy that the next run cannot change, whose parts keep their names."""
-    if isinstance(x, dict):
-        new: Any = {key: _frozen(item, variables) for key, item in x.items()}
+    if is_dataclass(x) or isinstance(x, dict | SimpleNamespace):
+        new: Any = {key: _frozen(item, variables) for key, item in parts(x).items()}
     elif isinstance(x, list | tuple):
         items = [_frozen(item, variables) for item in x]
         new = items if isinstance(x, list) else tuple.__new__(type(x), items)

@@ -250,7 +250,7 @@ class _Stretches:
             (file, x.lineno): block[i:]
             for file, block in blocks
             for i, x in enumerate(block)
-            if isinstance(x, ast.Assign | ast.Expr) and not is_output(x)
+            if isinstance(x, ast.Assign | ast.Expr | ast.For) and not is_output(x)
         }
 
     def on_call(self, frame: FrameType, event: str, _: Any) -> Any:

@@ -15,7 +15,7 @@ PREDICTION = re.compile(r"pred|hat|guess|prob|logit|score|estim", re.I)
 OUTPUT = re.compile(rf".*(out|{PREDICTION.pattern}).*|a_?(\d+|l|last)?|[op]", re.I)
 RATE = re.compile(r"lr|eta|alpha|step(_?size)?|l(earn(ing)?)?_?rate|rate", re.I)
 EPOCHS = re.compile(
-    r"(n|num|nb|no|max|n_of)?_?(epoch|iter|iteration|step)s|(n|num|max)_?(epoch|iter)|epoch", re.I
+    r"(n|num|nb|no|max|n_of)?_?(epoch|iter|iteration|step|passe)s|(n|num|max)_?(epoch|iter)|epoch", re.I
 )
 CACHE = re.compile(r".*(cache|memory|saved|ctx|activations|intermediate).*", re.I)
 INCOMING = re.compile(
@@ -55,6 +55,10 @@ class Spelling(NamedTuple):
         """The words without what marks a gradient."""
         bare = (_AFFIXES.sub("", word) for word in self.words if not _MARKS.fullmatch(word))
         return frozenset(_SAME.get(word, word) for word in bare) - _EMPTY
+
+    @property
+    def is_a_weight(self) -> bool:
+        return bool(self.stems & {"w", "b", "theta"})
 
     def is_about(self, other: "Spelling") -> bool:
         return self.numbers == other.numbers and self.stems <= other.words | other.stems

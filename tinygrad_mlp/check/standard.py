@@ -8,6 +8,7 @@ import numpy as np
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.convert import as_array
 from tinygrad_mlp.check.claims import Array
+from tinygrad_mlp.explain.recorded import with_arrays
 
 _Formula = Callable[[Any, Array], Any]
 
@@ -34,7 +35,7 @@ class StandardLoss:
 
 def _like(output: Any, targets: Any) -> Array:
     """The targets in the output's layout; class numbers as one-hot."""
-    shape, targets = np.shape(output), as_array(targets)
+    shape, targets = np.shape(output), as_array(with_arrays(targets))
     sides = [side for side in shape if side > 1]
     if list(targets.squeeze().shape) in (sides, sides[::-1]):
         return np.reshape(targets if list(targets.squeeze().shape) == sides else targets.T, shape)

@@ -59,16 +59,17 @@ class Steps:
         for output in self._outputs(values, role) or [None]:  # type: ignore[list-item]
             wiring = Wiring(f, role, self.offers, output, self.lr)
             call = partial(_call, wiring, parameters_of(f))
+            failure = None
             try:
-                result = call(values)
+                return call(values)
             except Exception as error:
-                errors.append(error)
+                errors.append(failure := error)
                 if output not in wiring.plan.values():
                     break
-            else:
-                self._calls[len(values)] = call
-                self._keep(wiring)
-                return result
+            finally:  # also if it was stopped, as an endless loop is
+                if failure is None:
+                    self._calls[len(values)] = call
+                    self._keep(wiring)
         raise errors[0]
 
     def _outputs(self, values: Values, role: Role) -> list[Offer]:

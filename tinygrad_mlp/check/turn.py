@@ -122,10 +122,11 @@ class Turn(Pair):
             return any(np.isnan(as_numbers(at(outcome, path))).any() for path in self.paths(name))
         return True
 
-    @property
-    def steps_written(self) -> int:
-        """How many of its updates are spelled as such."""
-        return sum(any(is_a_step(s.node) for s in statements) for statements in self.updates.values())
+    def _written(self) -> list[str]:
+        """The entries whose update is spelled as a step."""
+        return [
+            name for name, statements in self.updates.items() if any(is_a_step(s.node) for s in statements)
+        ]
 
     def is_whole(self) -> bool:
         """Whether its step follows the weights. Not so in an inner loop that only hands out the updates."""
@@ -178,7 +179,9 @@ class Turn(Pair):
         self.program.added = {place: ast.Expr(call(partial(self._passed, s))) for s, place in places.items()}
         with suppress(Exception), self.program.changed(self.program.added):
             value = self.value()
-            return bool(np.isfinite(value) and value == self.value()) and any(map(self.matters, self.updates))
+            if np.isfinite(value) and value == self.value():
+                self.steps_written = sum(map(self.matters, self._written()))  # on what the loss reads
+                return bool(self.steps_written) if self._written() else any(map(self.matters, self.updates))
         return False
 
     def _evaluated(self, frame: FrameType) -> Any:

@@ -3,7 +3,8 @@
 import ast
 import dataclasses
 import itertools
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -98,8 +99,10 @@ def rates_in(pair: Pair) -> list[float]:
     return [float(rate) for rate in [*passed, *named] if is_numeric(rate) and rate > 0]
 
 
-def is_adaptive(claims: list[Claim]) -> bool:
-    """Whether every weight moved equally far, as in the first step of Adam, RMSprop or Adagrad."""
+def is_adaptive(claims: list[Claim], statements: Iterable[Statement]) -> bool:
+    """Whether a step is divided by a root, or moved every weight equally far: Adam, RMSprop or Adagrad."""
+    if any(re.search(r"/.*(sqrt\(|\*\* ?0?\.5)", statement.text, re.DOTALL) for statement in statements):
+        return True
     steps = [claim.hand[claim.hand != 0] for claim in claims]
     moved = np.concatenate(steps)
     is_even = all(np.mean(np.abs(step) > 0.95 * largest(moved)) > 0.5 for step in steps if step.size)
@@ -127,13 +130,18 @@ def is_a_step(node: Any) -> bool:
     """Whether a statement is written as one: `W -= ...`, `W = W - ...` or `Ws = [W - ... for W in Ws]`."""
     if isinstance(node, ast.AugAssign):
         return True
+    value: Any
     targets, value = (
         {ast.unparse(target) for target in getattr(node, "targets", ())},
         getattr(node, "value", None),
     )
     if isinstance(value, ast.ListComp):
         return any(ast.unparse(part) in targets for part in ast.walk(value.generators[0].iter))
-    parts = [value.left, value.right] if isinstance(value, ast.BinOp) else [value] * bool(targets)
+    parts = (
+        [value.left, value.right]
+        if isinstance(getattr(value, "op", None), ast.Add | ast.Sub)
+        else [value] * bool(targets)
+    )
     return any(ast.unparse(part) in targets for part in parts if part)
 
 

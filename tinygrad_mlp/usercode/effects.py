@@ -1,10 +1,14 @@
-"""Which calls only compute, and which reach outside the program."""
+"""Which calls only compute, and which reach outside the program or an array."""
 
 import ast
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+STRIDED = "as_strided"
 
 # Not `save_for_backward` or `save_cache`, which the arithmetic needs.
 _SAVING = r"save(z|z_compressed|txt|fig|_(model|weights|params|parameters|checkpoint|to_\w+))?|dump|tofile"
@@ -34,6 +38,22 @@ def callee(node: ast.Call) -> str:
 
 def only_computes(node: ast.Call) -> bool:
     return callee(node) in _COMPUTING and not _OUTPUT.fullmatch(callee(node))
+
+
+def within_bounds(as_strided: Callable[..., Any]) -> Callable[..., Any]:
+    """NumPy's checks nothing, so an edited shape could end the process."""
+
+    def checked(x: Any, *args: Any, **options: Any) -> Any:
+        view, whole = as_strided(x, *args, **options), x
+        while isinstance(getattr(whole, "base", None), np.ndarray):
+            whole = whole.base
+        if isinstance(whole, np.ndarray) and view.size:
+            (low, high), (first, last) = byte_bounds(whole), byte_bounds(view)
+            if first < low or last > high:
+                raise ValueError("This as_strided reaches past the end of its array.")
+        return view
+
+    return checked
 
 
 def _opens_to_write(node: Any) -> bool:

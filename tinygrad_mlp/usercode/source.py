@@ -17,7 +17,7 @@ from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
-from tinygrad_mlp.usercode.effects import is_output
+from tinygrad_mlp.usercode.effects import STRIDED, callee, is_output, within_bounds
 
 Rewrite = Callable[["Statement", Any], ast.stmt]  # from a statement and its tree to another tree
 
@@ -154,6 +154,7 @@ class Unit:
         self.name = getattr(function, "name", "<lambda>")
         body = [ast.Return(function.body)] if isinstance(function, ast.Lambda) else function.body
         self._module = _module_around(function, body, list(free), owner)
+        self._strided: list[Statement] = []
         self.as_written = self.compiled({})
         self.statements: list[Statement] = []
         self.outputs: list[ast.stmt] = []  # the statements that its copies leave out
@@ -163,6 +164,7 @@ class Unit:
             self._add_header(body[0], "value")
         else:
             self._gather(body)
+        self._strided = [statement for statement in self.statements if STRIDED in statement.text]
         self.code = self.compiled({})
 
     def _add_header(self, node: Any, name: str) -> None:
@@ -197,8 +199,10 @@ class Unit:
                 node.body = [_located(ast.Expr(call(Clock.look)), node), _around(node.body)]
 
     def compiled(self, changes: Mapping[Statement, ast.stmt]) -> CodeType:
+        changes = {s: s.parsed() for s in self._strided} | dict(changes)
         try:
             for statement, new in changes.items():
+                new = _Bounded().visit(new) if self._strided else new
                 _located(new, statement.node)
                 statement.holder[statement.key] = vars(new)["value"] if statement.is_header else new
             code = compile(self._module, self.file, "exec", dont_inherit=True)
@@ -214,6 +218,13 @@ class Unit:
         return self.compiled(
             {statement: rewrite(statement, statement.parsed()) for statement in self.statements}
         )
+
+
+class _Bounded(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> ast.Call:
+        self.generic_visit(node)
+        node.func = call(within_bounds, node.func) if callee(node) == STRIDED else node.func
+        return node
 
 
 def _is_comment(node: ast.stmt) -> bool:

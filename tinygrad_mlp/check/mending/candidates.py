@@ -29,6 +29,7 @@ from tinygrad_mlp.check.spelling import RATE
 from tinygrad_mlp.check.updates import is_a_step
 from tinygrad_mlp.usercode.source import Clock, Stop
 
+_LARGEST_EXPONENT = 16
 _FAR_FETCHED = 2.65  # a dearer edit has to give a true gradient
 
 
@@ -106,7 +107,12 @@ class _Screen:
             Clock.look()
             a, b = self.site.span(hole.node)
             new = text[:a] + held(change.new) + text[b:]
-            if _bare(change.new) == _bare(hole.text) or new in seen or _cancels(hole, change.new):
+            if (
+                _bare(change.new) == _bare(hole.text)
+                or new in seen
+                or _cancels(hole, change.new)
+                or _is_a_huge_exponent(hole, change.new)
+            ):
                 continue
             seen.add(new)
             try:
@@ -189,11 +195,18 @@ def _is_near(x: Array, y: Array) -> bool:
     return bool(np.abs(x - y).max() <= 1e-10 * np.abs(y).max())
 
 
+def _is_a_huge_exponent(hole: Hole, new: str) -> bool:
+    """Python would work out `10 ** epochs` digit by digit, and no clock could stop it."""
+    is_one = hole.above is not None and hole.above.operator is ast.Pow and hole.parent.right is hole.node
+    x = hole.scope.numbers(runnable(new)) if is_one else 0
+    return x is None or bool(np.any(np.abs(x * 1.0) > _LARGEST_EXPONENT))
+
+
 def _cancels(hole: Hole, new: str) -> bool:
     """Whether `new` in its place makes an `a - a`, an `a / a` or a `return a, a`, which nobody means."""
     items = getattr(getattr(hole.site.tree, "value", None), "elts", ())
     if (hole.node in items and new in map(hole.site.source, items)) or re.fullmatch(
-        r"(\w+)[-/]\1", _bare(new)
+        r"([\w.]+)[-/]\1", _bare(new)
     ):
         return True
     while (parent := hole.above) and re.search("[-/]|divide", hole.site.text):

@@ -14,6 +14,7 @@ from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.diagnosis.factors import best_factor
 from tinygrad_mlp.check.mending.holes import Change, Hole
 from tinygrad_mlp.check.mending.parentheses import held, runnable
+from tinygrad_mlp.check.mending.scope import ACTIVATION
 from tinygrad_mlp.check.spelling import RATE, as_a_target
 from tinygrad_mlp.usercode.effects import callee
 
@@ -33,8 +34,12 @@ def kind_of(hole: Hole, change: Change) -> str:
         return change.kind
     if kind := _by_its_values(levels, change, swaps):
         return kind
-    can_tell = any(h.value is not None and h.value.size in scope.known.slopes.rows for h, _ in levels)
-    if not can_tell and not swaps and _seems_part_of_a_slope(hole, change):
+    can_tell = bool(scope.known.slopes.rows) and any(
+        h.value is not None and h.value.size > 1 for h, _ in levels
+    )
+    if not swaps and (
+        _loses_a_call_of_a_slope(hole, change) or (not can_tell and _seems_part_of_a_slope(hole, change))
+    ):
         return "activation"
     words = re.findall(r"(?<!len\()\b[A-Za-z][\w.]*", f"{(hole.above or hole).text} {change.new}")
     targets = [word for word in words if word in scope.values and as_a_target(word.rpartition(".")[2]) > 0]
@@ -62,6 +67,9 @@ def _by_its_place(levels: Levels, change: Change, swaps: bool) -> str | None:
         return "activation"  # which is worked out again for its slope
     if hole.operator is ast.Add and hole.site.source(hole.node.right) in scope.epsilons:
         return "epsilon" if change.new == hole.part(hole.node.left) else None
+    is_in_a_factor = len(levels) > 2 and (levels[1][0].operator, levels[2][0].operator) == (ast.Sub, ast.Mult)
+    if is_in_a_factor and change.number == 1 and hole.parent.left is hole.node and "/" not in whole.text:
+        return "activation"  # the 1 of `g * (1 - a**2)`
     is_the_one = _is_a_term(whole) and isinstance(hole.site.target, ast.Subscript) and change.number == 1
     return "softmax" if is_the_one and change.kind == "derivative" else None  # of `p[rows, y] -= 1`
 
@@ -161,6 +169,13 @@ def _are_of_one_layer(hole: Hole, change: Change) -> bool:
     return any(
         np.all(np.diff(y.ravel()[np.argsort(x, None)] * 1.0) >= 0) for x, y in ((old, new), (new, old))
     )
+
+
+def _loses_a_call_of_a_slope(hole: Hole, change: Change) -> bool:
+    """One that does not belong is no slope of the forward, so only its name can tell."""
+    calls = [callee(x) for x in ast.walk(hole.node) if isinstance(x, ast.Call)]
+    lost = [name for name in calls if name not in change.new and not re.search("loss|cost|err|entropy", name)]
+    return "does not belong" in change.words and any(map(ACTIVATION.search, lost))
 
 
 def _seems_part_of_a_slope(hole: Hole, change: Change) -> bool:

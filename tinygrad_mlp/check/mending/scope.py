@@ -15,7 +15,7 @@ import numpy as np
 
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.mending.known import Known
-from tinygrad_mlp.usercode.effects import callee, only_computes
+from tinygrad_mlp.usercode.effects import STRIDED, callee, only_computes
 from tinygrad_mlp.usercode.source import TURN, Program, Unit
 from tinygrad_mlp.usercode.state import is_own, parts
 
@@ -32,7 +32,11 @@ def numbers_of(value: Any) -> Array | None:
         value = value.detach().numpy()
     if not isinstance(value, int | float | np.ndarray | np.generic):
         return None
-    if getattr(value, "dtype", None) == object and all(isinstance(x, int | float) for x in np.ravel(value)):
+    if (
+        isinstance(value, np.ndarray)
+        and value.dtype.kind == "O"
+        and all(isinstance(x, int | float) for x in np.ravel(value))
+    ):
         return np.array(value, float)
     return array if (array := np.asarray(value)).dtype.kind in "fiub" else None
 
@@ -53,6 +57,8 @@ class Scope:
         self.np += "." if self.np else ""
 
     def value(self, text: str) -> Any:
+        if STRIDED in text:
+            raise ValueError("Only a compiled copy checks its bounds.")
         if not any(name in text for name in self._writers):
             return eval(f"({text})", self.variables)
         saved = [(x, x.copy()) for x in self.arrays.values() if x.flags.writeable]

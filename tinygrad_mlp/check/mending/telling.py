@@ -24,7 +24,7 @@ _DEEPER = {
     "activation": ("activation", "softmax", "derivative"),
     "derivative": ("activation", "softmax", "derivative", "loss", "tie", "epsilon"),
     "loss": ("activation", "softmax", "loss", "epsilon"),
-    "wrong-operand": ("activation", "softmax"),
+    "wrong-operand": ("activation",),
     "missing-path": ("missing-path", "activation", "softmax", "tie", "epsilon"),
     "axis": ("softmax",),
 }
