@@ -73,6 +73,8 @@ class Layer(Pair):
         if not self._incoming and np.size(items[0]) > 1:
             raise TypeError("backward takes no gradient of the output. Write it as backward(dout, cache).")
         offers.output = Offer([(1, self._outputs[0])[: 1 + isinstance(self._values[1], tuple)]], ["out"])
+        if not any(name.lower() in ("out", "output", "y", "a") for name in names):
+            offers.output = None  # a `pool_out` is more likely what this layer was given
         offers.results[1] = [
             x for x in offers.results[1] if len(items) > 1 and x.paths[0][1] not in self._outputs
         ]

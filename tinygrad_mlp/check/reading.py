@@ -343,7 +343,8 @@ class Reader:
         turns = updates.first_step(pair, [s.name for s in sources if s.path[0] != "returned"])
         written = [self._steps[s.name][1] for s in sources if s.name in self._steps]
         first = Reading(self.quantities, sources, notes=[notes.FIRST_STEP] * bool(turns), turns=turns)
-        if updates.is_adaptive(first.claims(pair), written):
+        fitting = [c for c in first.claims(pair) if c.hand.shape == self.quantities.shape(c.name)]
+        if fitting and updates.is_adaptive(fitting, written):
             stored = [source for source in stored if source.name in {step.name for step in sources}]
             if not stored:
                 return [replace(first, obstacle=notes.ADAPTIVE)]

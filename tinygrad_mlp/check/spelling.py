@@ -15,7 +15,10 @@ PREDICTION = re.compile(r"pred|hat|guess|prob|logit|score|estim", re.I)
 OUTPUT = re.compile(rf".*(out|{PREDICTION.pattern}).*|a_?(\d+|l|last)?|[op]", re.I)
 RATE = re.compile(r"lr|eta|alpha|step(_?size)?|l(earn(ing)?)?_?rate|rate", re.I)
 EPOCHS = re.compile(
-    r"(n|num|nb|no|max|n_of)?_?(epoch|iter|iteration|step|passe)s|(n|num|max)_?(epoch|iter)|epoch", re.I
+    r".*(epoch|iter|iteration|passe)s|(n|num|nb|no|max)?_?steps|(n|num|max)_?(epoch|iter)|epoch", re.I
+)
+SETTING = re.compile(
+    rf"{RATE.pattern}|.*(reg|lam|lmb|l2|decay|scale|beta|keep|drop|batch|num|size).*|[mn]", re.I
 )
 CACHE = re.compile(r".*(cache|memory|saved|ctx|activations|intermediate).*", re.I)
 INCOMING = re.compile(

@@ -77,7 +77,7 @@ class Steps:
         offers = self.offers
         if role == "backward" and offers.output:
             return [offers.output]
-        latest = [x for x in offers.latest_first if not x.is_named(LOSS.fullmatch)]
+        latest = [x for x in offers.latest_first if role != "backward" or not x.is_named(LOSS.fullmatch)]
         latest = [x for x in latest if x.paths[0][0] == latest[0].paths[0][0]]
         target = offers.target.of(values) if offers.target else ()
 

@@ -171,7 +171,11 @@ class Wiring:
             # The forward has kept its inputs, so what a backprop still lacks is the targets.
             return [n for n in names if not (CACHE.fullmatch(n) or set(self._alike(n)) - {offers.target})]
         # In `train(inputs, outputs)` they are the outputs that are wanted.
-        is_a_pair = self.role == "backward" and len(names) <= 2 and any(map(DATA.fullmatch, self.wanted))
+        is_a_pair = (
+            self.role == "backward"
+            and len(names) <= 2
+            and any(DATA.fullmatch(n) or "input" in n for n in self.wanted)
+        )
         outputs = [name for name in likeliest if is_an_output(name) and not PREDICTION.search(name)]
         return [name for name in likeliest if as_a_target(name) > 0] + outputs * is_a_pair
 

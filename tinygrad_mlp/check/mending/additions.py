@@ -31,7 +31,7 @@ def missing_scale(h: Hole) -> Changes:
     for name, count in h.scope.counts.items():
         cost = depth + 0.1 * (count == 2) + 0.1 * ("shape" in name or ".size" in name)
         yield Change(f"{text} / {name}", 1.2 + cost, "scale", lacks + f"the division by `{name}`")
-        yield Change(f"{text} * {name}", 1.5 + cost, "scale", lacks + f"the factor `{name}`")
+        yield Change(f"{text} * {name}", 1.75 + cost, "scale", lacks + f"the factor `{name}`")
         yield Change(f"2 * {text} / {name}", 1.7 + cost, "scale", lacks + f"the factor `2 / {name}`")
     for name in h.scope.scalars:
         yield Change(

@@ -70,11 +70,10 @@ class Hole:
         if self.value is not None and self.value.dtype.kind == "f":
             return False
         if self.above is None:
-            return (
-                not (self.site.is_value or self.site.name)
-                and self.value is not None
-                and self.value.dtype.kind == "i"
+            is_a_result = (
+                self.site.is_value or self.site.name or self.node in getattr(self.site.tree.value, "elts", ())
             )
+            return not is_a_result and self.value is not None and self.value.dtype.kind == "i"
         picks = getattr(self.parent, "slice", None) is self.node or isinstance(self.parent, ast.Tuple)
         is_no_arithmetic = self.above.value is None and not isinstance(self.parent, ast.List)
         return self.above.is_index or picks or is_no_arithmetic or self.is_axis
@@ -91,7 +90,8 @@ class Hole:
     def is_handed_on(self) -> bool:
         """Whether it is a variable that is only passed along, as in `return dW` and `self.backward(dk)`."""
         is_an_argument = isinstance(self.parent, ast.Call) and not only_computes(self.parent)
-        is_stored = self.site.is_value and self.site.target is not None
+        is_all_it_does = len(self.site.statement.unit.statements) == 1
+        is_stored = self.site.is_value and (self.site.target is not None or is_all_it_does)
         return bool(last_word(self.node)) and (is_an_argument or (self.above is None and not is_stored))
 
     @property

@@ -15,7 +15,7 @@ from tinygrad_mlp.check.diagnosis.factors import best_factor
 from tinygrad_mlp.check.mending.holes import Change, Hole
 from tinygrad_mlp.check.mending.parentheses import held, runnable
 from tinygrad_mlp.check.mending.scope import ACTIVATION
-from tinygrad_mlp.check.spelling import RATE, as_a_target
+from tinygrad_mlp.check.spelling import SETTING, as_a_target
 from tinygrad_mlp.usercode.effects import callee
 
 Levels = list[tuple[Hole, str]]
@@ -34,6 +34,8 @@ def kind_of(hole: Hole, change: Change) -> str:
         return change.kind
     if kind := _by_its_values(levels, change, swaps):
         return kind
+    if change.kind == "scale" and "lacks the factor" in change.words and not _is_plain(hole, change):
+        return "missing-path"
     can_tell = bool(scope.known.slopes.rows) and any(
         h.value is not None and h.value.size > 1 for h, _ in levels
     )
@@ -94,7 +96,8 @@ def _by_its_values(levels: Levels, change: Change, swaps: bool) -> str | None:
             return "shape"
         if swaps or old.shape != new.shape or np.array_equal(old, new):
             continue
-        if (t := _ratio(new, old)) and (old.size > 1 or (is_a_factor and _is_plain(hole, change))):
+        is_of_arrays = hole.value is None or hole.value.size > 1
+        if (t := _ratio(new, old)) and (is_of_arrays or (is_a_factor and _is_plain(hole, change))):
             return "sign" if t < 0 and (old.size > 1 or t == -1) else "scale"
         if old.size > 1 and np.array_equal(np.sort(old, None), np.sort(new, None)):
             return "transpose"
@@ -113,7 +116,7 @@ def _is_a_setting(x: Array | None, text: str) -> bool:
     return (
         x is not None
         and not x.ndim
-        and (x.dtype.kind != "f" or bool(RATE.fullmatch(text.rpartition(".")[2])))
+        and (x.dtype.kind != "f" or bool(SETTING.fullmatch(text.rpartition(".")[2])))
     )
 
 
@@ -125,8 +128,9 @@ def _ratio(new: Array, old: Array) -> float:
 
 def _is_plain(hole: Hole, change: Change) -> bool:
     """Any two numbers are multiples of each other. It is a scale only among constants, counts and rates."""
-    in_arrays = bool(hole.room) or any(h.value is not None and h.value.size > 1 for h, _ in _levels(hole, ""))
-    return change.kind != "sign" and (in_arrays or change.number is not None or change.kind == "scale")
+    before, after = (set(re.findall(r"[A-Za-z_][\w.]*", text)) for text in (hole.text, change.new))
+    names = [name for name in before ^ after if not re.search(r"\b(shape|size|len|sqrt|e)$", name)]
+    return change.kind != "sign" and all(_is_a_setting(hole.scope.numbers(name), name) for name in names)
 
 
 def _factors(node: Any, power: int = 1) -> Iterator[tuple[str, int]]:

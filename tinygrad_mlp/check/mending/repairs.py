@@ -45,7 +45,10 @@ def other_variable(h: Hole) -> Changes:
         alike = [
             name for name, x in h.scope.locals.items() if type(x) is kind and kind in (tuple, list, dict)
         ]
-        yield from (Change(name, 1.3, "wrong-operand", words) for name in alike)
+        # A list that is put into itself can keep NumPy busy for minutes.
+        yield from (
+            Change(name, 1.3, "wrong-operand", words) for name in alike if f"{name}." not in h.site.text
+        )
         return
     for text, x in h.scope.values.items():
         cost = 1 + 0.5 * _unlike(h.text, text)
@@ -208,7 +211,8 @@ def part_removed(h: Hole) -> Changes:
         for operand in operands_of(node)[:2] if h.may_reshape else ():
             yield Change(h.part(operand), 1.15, kind, f"`{callee(node)}` does not belong in `{{old}}`")
     if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice | ast.Tuple) and h.may_reshape:
-        yield Change(h.part(node.value), 1.3, "shape")
+        is_an_array = h.scope.numbers(h.site.source(node.value)) is not None  # and no `np.r_`
+        yield from [Change(h.part(node.value), 1.3, "shape")] * is_an_array
 
 
 def other_transpose(h: Hole) -> Changes:
@@ -269,15 +273,21 @@ def other_call(h: Hole) -> Changes:
                 yield Change(new, 1, kind, words.replace("{called}", other))
     if name in ("dot", "matmul", "outer") and h.may_reshape and (factors := _matrix_factors(h)):
         yield Change(" * ".join(map(h.part, factors)), 1.2, "derivative")
-    for other, parameters in h.scope.functions.items():
+    for other, parameters in (
+        h.scope.functions.items() if h.value is not None or not h.site.statement.is_header else ()
+    ):
         if sum(p.default is p.empty for p in parameters) <= len(node.args) <= len(parameters):
             kind = "activation" if ACTIVATION.search(other) else "derivative"
             cost = 1 + 0.3 * _unlike(function, other)
             yield Change(h.with_part(node.func, other), cost, kind, words.replace("{called}", other))
+    if name == "rot90" and len(node.args) == 1 and not node.keywords:
+        yield Change(
+            f"{h.text[:-1]}, 2)", 1, "transpose", "`{old}` makes a quarter turn, where a half belongs"
+        )
     for p in h.scope.functions.get(function, [])[len(node.args) :]:
         if p.default is False and not node.keywords:
             yield Change(f"{h.text[:-1]}, {p.name}=True)", 1, "activation")
-    for a, b in itertools.combinations(node.args[:3], 2) if h.may_reshape else ():
+    for a, b in itertools.combinations(node.args[:3], 2) if h.may_reshape and name != "range" else ():
         kind = "transpose" if name in ("dot", "matmul", "outer") else "wrong-operand"
         new = _with_factors(h, [a, b], h.site.source(b), h.site.source(a))
         yield Change(new, 1, kind, "the arguments of `{old}` are in the wrong order")

@@ -171,8 +171,9 @@ class Scope:
         plain = {text: x for text, x in self.arrays.items() if "[" not in text}
         sides = {f"{text}.shape[{i}]": n for text, x in plain.items() for i, n in enumerate(x.shape)}
         sizes = {f"{text}.size": x.size for text, x in plain.items()}
+        lengths = {f"len({name})": len(x) for name, x in self.locals.items() if isinstance(x, list)}
         found: dict[float, str] = {}
-        for text, count in (named | sides | sizes).items():
+        for text, count in (named | sides | lengths | sizes).items():
             if count > 1 and count == round(count):
                 found.setdefault(count, text)
         return {text: count for count, text in found.items()}
