@@ -164,3 +164,27 @@ def test_no_edit_reads_past_the_end_of_an_array():
     assert report.verdict == "fail"
     with pytest.raises(ValueError, match="past the end"):
         tm.compare(lambda w: w @ w, lambda w: windows(w, 10**7).sum(axis=0), X[0, :2])
+
+
+def test_an_update_before_the_return_that_reads_the_weight(tmp_path):
+    source = """\
+class Dense:
+    def forward(self, x):
+        self.x = x
+        return x @ self.W
+
+    def backward(self, dout):
+        self.W -= 0.5 * self.x.T @ dout
+        self.calls = 1
+        return dout @ self.W.T
+"""
+
+    def checked(text):
+        (path := tmp_path / f"layer{len(text)}.py").write_text(text)
+        layer = runpy.run_path(str(path))["Dense"]()
+        layer.W = PARAMS["W1"].copy()
+        return tm.compare_layer(layer.forward, layer.backward, X, lr=0.5)
+
+    report = checked(source)
+    assert (report.location.line, report.cause.kind) == (7, "wrong-operand")
+    assert checked(source.replace(report.location.source, report.fix))

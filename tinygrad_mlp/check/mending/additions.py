@@ -110,6 +110,14 @@ def missing_factor(h: Hole) -> Changes:
     if not h.is_product:
         return
     depth = 0 if h.above is None else 0.15
+    for name, x in h.scope.arrays.items() if len(h.room) == 2 else ():
+        if x.shape == h.room[:1]:
+            yield Change(
+                f"{h.as_factor} * {name}[:, None]",
+                2.3 + depth,
+                "missing-path",
+                f"`{{old}}` lacks the factor `{name}`",
+            )
     for name, x in h.fitting().items():
         cost, lacks = 2 + depth + 0.1 * (x.shape != h.room), "`{old}` lacks the factor `%s`"
         yield Change(f"{h.as_factor} * {name}", cost + 0.1, "missing-path", lacks % name)

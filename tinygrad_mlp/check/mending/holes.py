@@ -73,7 +73,11 @@ class Hole:
             is_a_result = (
                 self.site.is_value or self.site.name or self.node in getattr(self.site.tree.value, "elts", ())
             )
-            return not is_a_result and self.value is not None and self.value.dtype.kind == "i"
+            return (
+                (self.site.picks_entries or not is_a_result)
+                and self.value is not None
+                and self.value.dtype.kind == "i"
+            )
         picks = getattr(self.parent, "slice", None) is self.node or isinstance(self.parent, ast.Tuple)
         is_no_arithmetic = self.above.value is None and not isinstance(self.parent, ast.List)
         return self.above.is_index or picks or is_no_arithmetic or self.is_axis

@@ -57,7 +57,8 @@ def _by_its_place(levels: Levels, change: Change, swaps: bool) -> str | None:
     (hole, _), (whole, mended) = levels[0], levels[-1]
     scope, known = hole.scope, hole.scope.known
     result = scope.numbers(runnable(mended))
-    if any(isinstance(h.node, ast.Call) and callee(h.node) == "clip" for h, _ in levels):
+    around = [*(h.node for h, _ in levels), *([hole.site.tree.value] * isinstance(hole.site.tree, ast.Expr))]
+    if any(isinstance(node, ast.Call) and callee(node) == "clip" for node in around):
         return "clipping"
     masks = [h for h, _ in levels if isinstance(h.node, ast.Compare) and np.ndim(h.value)]  # type: ignore[arg-type]
     if masks and not swaps and (masks[0] is not hole or hole.text not in change.new):
@@ -96,7 +97,7 @@ def _by_its_values(levels: Levels, change: Change, swaps: bool) -> str | None:
             return "shape"
         if swaps or old.shape != new.shape or np.array_equal(old, new):
             continue
-        is_of_arrays = hole.value is None or hole.value.size > 1
+        is_of_arrays = (hole.value is None or hole.value.size > 1) and not _divides_by_an_entry(hole)
         if (t := _ratio(new, old)) and (is_of_arrays or (is_a_factor and _is_plain(hole, change))):
             return "sign" if t < 0 and (old.size > 1 or t == -1) else "scale"
         if old.size > 1 and np.array_equal(np.sort(old, None), np.sort(new, None)):
@@ -126,11 +127,22 @@ def _ratio(new: Array, old: Array) -> float:
     return t if np.allclose(new, t * old, 1e-6, 0) else 0
 
 
+def _divides_by_an_entry(hole: Hole) -> bool:
+    """`W / dZ[i, j]` is a multiple of `W * dZ[i, j]` too, but another in each turn of the loop."""
+    return (
+        hole.operator is ast.Div and isinstance(hole.node.right, ast.Subscript) and ".shape" not in hole.text
+    )
+
+
 def _is_plain(hole: Hole, change: Change) -> bool:
     """Any two numbers are multiples of each other. It is a scale only among constants, counts and rates."""
     before, after = (set(re.findall(r"[A-Za-z_][\w.]*", text)) for text in (hole.text, change.new))
     names = [name for name in before ^ after if not re.search(r"\b(shape|size|len|sqrt|e)$", name)]
-    return change.kind != "sign" and all(_is_a_setting(hole.scope.numbers(name), name) for name in names)
+    return (
+        change.kind != "sign"
+        and not _divides_by_an_entry(hole)
+        and all(_is_a_setting(hole.scope.numbers(name), name) for name in names)
+    )
 
 
 def _factors(node: Any, power: int = 1) -> Iterator[tuple[str, int]]:

@@ -25,6 +25,7 @@ from tinygrad_mlp.check.mending.parentheses import held, tidy
 from tinygrad_mlp.check.mending.repairs import like
 from tinygrad_mlp.check.mending.statements import Edit, early_returns, other_targets
 from tinygrad_mlp.check.mending.suspects import Suspect, executed, trace
+from tinygrad_mlp.usercode.source import Statement
 
 _MOST_EDITS = 8
 _ANOTHER_EDIT = 1.5  # what it costs to suppose one more mistake
@@ -98,10 +99,12 @@ class Stage:
         self.marks = self.judge.marks(self.claims)
         self.wrong = frozenset(name for name, faults in self.marks.items() if faults)
         self.suspects: list[Suspect] = []
+        self._feeds: dict[Statement, Feeds] = {}  # of whole values
 
     def begin(self) -> None:
         every = executed(self.judge)
-        for suspect in every:
+        first = {suspect.site.statement: i for i, suspect in reversed(list(enumerate(every)))}
+        for suspect in sorted(every, key=lambda s: (first[s.site.statement], not s.site.is_value)):
             if suspect.is_forward:  # a wrong value in a cache is rare, and there are many to try
                 self._push(2, partial(self._consider, suspect))
             elif self.search.seconds_left > 0:
@@ -120,6 +123,10 @@ class Stage:
 
     def _consider(self, suspect: Suspect) -> None:
         trace(suspect, self.judge, self.claims)
+        if suspect.site.is_value:
+            self._feeds[suspect.site.statement] = suspect.feeds
+        elif suspect.feeds is None:  # an index cannot be nudged, and reaches what its statement does
+            suspect.feeds = self._feeds.get(suspect.site.statement) or None
         feeds = suspect.feeds
         if feeds is not None and not feeds & self.wrong and not self._step_is_open(feeds):
             return

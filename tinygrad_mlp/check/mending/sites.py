@@ -59,6 +59,13 @@ class Site:
             places += zip(table.values, table.keys, strict=True)
         return next((last_word(place) for node, place in places if node is self.node and place), "")
 
+    @cached_property
+    def picks_entries(self) -> bool:
+        """Whether its variable goes on to stand in a slice, as the `start` of `x[start:end]` does."""
+        nodes = [x for statement in self.statement.unit.statements for x in ast.walk(statement.node)]
+        indices = [part for x in nodes if isinstance(x, ast.Slice) for part in ast.walk(x)]
+        return any(isinstance(part, ast.Name) and part.id == self.name for part in indices)
+
     @property
     def is_written_into(self) -> bool:
         return self.node is getattr(self.target, "value", None)

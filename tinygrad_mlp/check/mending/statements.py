@@ -14,6 +14,8 @@ from tinygrad_mlp.check.mending.sites import Site
 from tinygrad_mlp.check.updates import is_a_step
 from tinygrad_mlp.usercode.source import Program, Statement
 
+KEPT = "passed_back"
+
 
 @dataclass(frozen=True, eq=False)
 class Edit:
@@ -28,11 +30,15 @@ class Edit:
     doubt: float = 0  # that it will pass, which makes it wait longer than it costs
     is_promising: bool = False  # whether it turns the value into a true gradient
     constant: tuple[str, float, str] | None = None  # a number that it raises by 1, between its texts
+    returned: Statement | None = None  # a later `return`, whose value is worked out before the statement
     origin: tuple[Any, int, Change] | None = None  # the suspect, the number of its hole, and what goes there
 
     @property
     def texts(self) -> dict[Statement, str]:
         text = runnable(self.text)
+        if self.returned:
+            early = self.returned.text.replace("return", f"{KEPT} =", 1)
+            return {self.statement: early, self.statement.later()[0]: text, self.returned: f"return {KEPT}"}
         return {self.statement: "pass", self.moved_to: text} if self.moved_to else {self.statement: text}
 
 
@@ -67,8 +73,13 @@ def of_the_statement(site: Site) -> Iterator[Edit]:
             "softmax" if was == "-=" else "axis",
             f"`{name}` picks more than one entry for each example",
         )
-    if was in ("+=", "-=") and isinstance(target, ast.Subscript) and ":" not in name:
-        parts = site.source(target.value), held(site.source(target.slice)), site.source(tree.value)
+    if was in ("+=", "-=") and isinstance(target, ast.Subscript):
+        index = site.source(target.slice)
+        parts = (
+            site.source(target.value),
+            f"np.s_[{index}]" if ":" in index else held(index),
+            site.source(tree.value),
+        )
         new = f"np.{'add' if was == '+=' else 'subtract'}.at({', '.join(parts)})"
         yield Edit(
             statement,
@@ -119,6 +130,11 @@ def moves(site: Site) -> Iterator[Edit]:
     root = re.match(r"[\w.]*", name)
     used = re.compile(rf"(?<![\w.]){re.escape(root[0] if root else name)}(?!\w)")
     for place in statement.later()[1:]:
-        if used.search(place.text) and not place.text.startswith("return"):
-            words = f"`{name}` is changed before line {place.line} has used its old value"
+        words = f"`{name}` is changed before line {place.line} has used its old value"
+        if used.search(place.text) and place.text.startswith("return"):
+            last = [
+                s for s in statement.unit.statements if s.holder is place.holder and s.key == place.key - 1
+            ]
+            yield from (Edit(statement, site.text, 0.9, "wrong-operand", words, returned=s) for s in last)
+        elif used.search(place.text):
             yield Edit(statement, site.text, 0.75, "wrong-operand", words, moved_to=place)

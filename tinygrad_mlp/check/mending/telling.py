@@ -75,7 +75,7 @@ def _with_a_fix(report: Report, edits: list[Edit]) -> None:
     for own in by_statement.values():
         words = "; and ".join(_sentence(edit) for edit in own) + "."
         cause = Cause(own[0].kind, words)
-        if story and is_one_kind and len(own) == 1 and not own[0].moved_to:
+        if story and is_one_kind and len(own) == 1 and not (own[0].moved_to or own[0].returned):
             cause = _deeper(cause, story, own[0], len(edits) == 1)
         if cause.text == words and not words.startswith(("the activation", "the softmax", "only the")):
             cause = Cause(cause.kind, _OPENINGS.get(cause.kind, "") + words)
@@ -104,6 +104,14 @@ def _sentence(edit: Edit) -> str:
 
 def _shown(edit: Edit) -> tuple[Location, str]:
     statement = edit.statement
+    if edit.returned:
+        first, last = statement.node, edit.returned.node
+        lines = [line.rstrip() for line in statement.unit.lines[first.lineno - 1 : last.end_lineno]]
+        indent, texts = lines[0][: first.col_offset], edit.texts
+        mended = [texts[statement], *lines[: last.lineno - first.lineno], indent + texts[edit.returned]]
+        return Location(
+            statement.unit.file, statement.line, "\n".join(lines).strip(), first.col_offset
+        ), "\n".join(mended)
     if edit.moved_to is None:
         return _location(statement), statement.shown(tidy(edit.text))
     first, last = statement.node, edit.moved_to.node
