@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import linecache
 import re
 import sys
 import textwrap
@@ -39,8 +40,10 @@ def test_code_runs(page, tmp_path, monkeypatch):
         if block[2] == "python":
             # Blank lines in front make a traceback name the page's own line.
             source = "\n" * text.count("\n", 0, block.start(3)) + textwrap.dedent(block[3])
+            cell = f"{page}:{block.start()}"  # whose source the checker can read, as in a notebook
+            linecache.cache[cell] = (len(source), None, source.splitlines(keepends=True), cell)
             try:
-                exec(compile(source, str(page), "exec"), vars(module))
+                exec(compile(source, cell, "exec"), vars(module))
             except ModuleNotFoundError as error:
                 if error.name not in ("torch", "jax", "onnxruntime"):
                     raise

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.core.op import EachInput, Rules, Value
+from tinygrad_mlp.autograd.core.op import EachInput, Op, Rules, Value
 from tinygrad_mlp.autograd.core.runner import switched
 from tinygrad_mlp.autograd.core.tape import Node, Pull, Shares, Walk, walk
 from tinygrad_mlp.autograd.ops.corners import corner
@@ -61,12 +61,20 @@ def _add(node: Node, total: Value, share: Value) -> Value:
     return share if total is None else total + share
 
 
+def is_a_loop(op: Op) -> bool:
+    return op.kind == "opaque" and op.keeps_zeros
+
+
+def rules_with(op: Any, **options: Any) -> Rules:
+    return EachInput(lambda position, *args, **params: op.rules[position](*args, **options, **params))
+
+
 def _rules(node: Node) -> Rules | None:
     """How an op passes uses on to its inputs. None stands for all entries, if any of its own is used."""
     op: Any = node.op
     own: Rules = op.rules
-    if op.kind == "opaque" and op.keeps_zeros:  # a loop, which has this walk go through each step
-        return EachInput(lambda position, *args, **params: own[position](*args, counting=True, **params))
+    if is_a_loop(op):  # which has this walk go through each step
+        return rules_with(op, counting=True)
     if op.name in ("matmul", "sparing_matmul"):
         return EachInput(_by_product)
     if op is corner or (op.kind in ("elementwise", "reduce") and not op.selects):

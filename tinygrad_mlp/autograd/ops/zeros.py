@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.autograd import quick
-from tinygrad_mlp.autograd.core.op import EachInput, Op, Rule, Rules, Value
+from tinygrad_mlp.autograd.core.op import Op, Rule, Rules, Value
 from tinygrad_mlp.autograd.core.tape import Node, Pull, Shares
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.autograd.ops.batching import multiplying
 from tinygrad_mlp.autograd.ops.corners import corner, minding_corners
 from tinygrad_mlp.autograd.ops.primitives import matmul_op
-from tinygrad_mlp.autograd.ops.usage import Saved, Usage
+from tinygrad_mlp.autograd.ops.usage import Saved, Usage, is_a_loop, rules_with
 
 # Where an op's slope by its first input is infinite.
 _POLES = {
@@ -50,11 +50,8 @@ def sparing_zeros(pull: Pull, seeds: Mapping[Node, Value]) -> Pull:
 def _sparing_rules(node: Any, usage: Usage) -> Rules | None:
     if node.op is matmul_op:  # its sums would spread a NaN before it could be mended
         return sparing_matmul.rules
-    if node.op.kind == "opaque" and node.op.keeps_zeros:  # a loop, whose steps may need to know
-        uses = partial(usage, node)
-        return EachInput(
-            lambda position, *args, **params: node.op.rules[position](*args, uses=uses, **params)
-        )
+    if is_a_loop(node.op):  # whose steps may need to know
+        return rules_with(node.op, uses=partial(usage, node))
     return None if node.op.keeps_zeros else _Mended(node, usage)
 
 
