@@ -132,3 +132,18 @@ def test_weights_that_the_class_holds_and_an_output_called_y():
 
     net = Shared()
     assert tm.compare((net.forward, "mse"), net.backward, X, y) and vars(net) == {}
+
+
+def test_an_output_is_not_taken_for_the_loss():
+    def train(X):
+        W = np.full((3, 1), 0.3)
+        for _ in range(3):
+            e = np.exp(X @ W)
+            W -= 0.1 * X.T @ (e - 1)
+
+    assert "no variable in it looks like their loss" in str(tm.compare_training(train, X))
+    net = Net()
+    with pytest.raises(TypeError, match="add its loss as a step"):
+        tm.compare(net.predict, net.fit, X, y=y)
+    with pytest.raises(TypeError, match="mse needs targets"):
+        tm.compare((net.predict, "mse"), net.fit, X)

@@ -177,6 +177,11 @@ class Reader:
                 "functions, or pass methods of the object that holds them."
             )
         updated, stored = self._updates(), self._stored()
+        if updated and quantities.value.size > 1 and self.result is None:
+            raise TypeError(
+                f"The loss returned shape {quantities.value.shape}, and an update follows one number. If "
+                'that is the output, add its loss as a step: compare((forward, "mse"), train, X, y).'
+            )
         self._forget_leftovers(updated, stored)
         if not (updated or stored) and (self.result is None or pair.is_layer):
             stored = self._namesakes()

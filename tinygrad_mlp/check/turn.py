@@ -26,7 +26,7 @@ from tinygrad_mlp.usercode.state import at, put_at
 from tinygrad_mlp.usercode.taping import taped_expression
 
 _PLAINLY = re.compile(r"loss|cost|J|L|mse|objective|nll", re.I)
-_ERROR = re.compile(r"(?!d_?e|.*(grad|delta|hidden)).*err.*|E|sse", re.I)
+_ERROR = re.compile(r"(?!d_?e|.*(grad|delta|hidden)).*err.*|(?-i:E)|sse", re.I)
 _ANOTHER = re.compile(r"val|test|smooth|best|prev|old|min_|last", re.I)
 _STEPPING = re.compile(r"update|step|descen|optim|sgd", re.I)
 _SHOWING = ("print", "str", "format", "round")

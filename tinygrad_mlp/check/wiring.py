@@ -212,7 +212,8 @@ class Wiring:
                 f"{what} needs the incoming gradient, {gradients[0]}. Put the step that gives it first, "
                 f"as in (loss_gradient, {what}), or check the network alone with compare_layer."
             )
-        self._give(self._open, offers.arguments[: offers.positional])
+        spare = [x for x in offers.arguments[: offers.positional] if not (self.follows and x in offers.used)]
+        self._give(self._open, spare)
         left = self._free(x for x in _whole(offers.latest_first) if not x.is_named(LOSS.fullmatch))
         left = _as_one(left) if len(self._open) == 1 else left
         if len(self._open) > len(left):
