@@ -1,11 +1,14 @@
 """Of the places that could take a mend, the one where the mistake was made; and its kind."""
 
 import runpy
+import sys
 
 import numpy as np
 import pytest
 
 import tinygrad_mlp as tm
+from tinygrad_mlp.check.mending.scope import Scope
+from tinygrad_mlp.usercode.source import Program
 
 SOURCE = """\
 import numpy as np
@@ -74,6 +77,27 @@ def test_a_slope_that_writes_into_its_argument_spoils_no_other_edit():
 
     report = tm.compare(lambda w, x: np.sum(np.maximum(w * x, 0)), hand, X[0] / 3, X[1])
     assert report.fix in ("g = slope(z) * x", "other = z")
+
+
+def test_a_function_on_trial_leaves_the_arrays_in_scope_as_they_were():
+    def slope(a):
+        a *= 1 - a
+        return a
+
+    a, program = np.array([0.5, 0.25]), Program([slope])
+    scope = Scope(sys._getframe(), next(iter(program.functions)), program, None)
+    assert scope.value("slope(a)").tolist() == [0.25, 0.1875] and a.tolist() == [0.5, 0.25]
+
+
+def test_a_missing_slope_belongs_in_the_step_that_does_nothing():
+    def hand(W, X):
+        h = np.tanh(X @ W)
+        u = 2 * h @ W.T @ W
+        v = u
+        return X.T @ v + 2 * (h @ W.T).T @ h
+
+    report = tm.compare(lambda W, X: np.sum((np.tanh(X @ W) @ W.T) ** 2), hand, PARAMS["W1"] / 2, X)
+    assert report.fix == "v = u * (1 - h ** 2)"
 
 
 def test_gradients_laid_out_by_columns():

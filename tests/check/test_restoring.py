@@ -1,8 +1,10 @@
 """Whatever happens, the person's things are as they were."""
 
+import gc
 import pickle
 import random
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -61,3 +63,19 @@ def test_after_an_error_or_an_interrupt(error, after):
     with pytest.raises(error):
         tm.compare(net.cost, net.step, lr=0.1)
     assert picture(net) == before
+
+
+def test_a_search_for_a_fix_keeps_none_of_their_arrays():
+    def checked():
+        x = np.array([0.3, -1.0, 2.0])
+
+        def hand(w):
+            a = np.tanh(w * x)
+            return x * (1 - a)
+
+        assert tm.compare(lambda w: np.sum(np.tanh(w * x)), hand, np.array([0.5, 1.5, -0.2])).fix
+        return weakref.ref(x)
+
+    kept = checked()
+    gc.collect()
+    assert kept() is None

@@ -72,9 +72,9 @@ class Layer(Pair):
             raise TypeError("forward must return its output, or (output, cache). Is a return missing?")
         if not self._incoming and np.size(items[0]) > 1:
             raise TypeError("backward takes no gradient of the output. Write it as backward(dout, cache).")
-        offers.output = Offer([(1, self._outputs[0])[: 1 + isinstance(self._values[1], tuple)]], ["out"])
-        if not any(name.lower() in ("out", "output", "y", "a") for name in names):
-            offers.output = None  # a `pool_out` is more likely what this layer was given
+        # Not by any name that sounds like one: a `pool_out` is more likely what this layer was given.
+        if any(name.lower() in ("out", "output", "y", "a") for name in names):
+            offers.output = Offer([(1, self._outputs[0])[: 1 + isinstance(self._values[1], tuple)]], ["out"])
         offers.results[1] = [
             x for x in offers.results[1] if len(items) > 1 and x.paths[0][1] not in self._outputs
         ]

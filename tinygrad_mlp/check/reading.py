@@ -90,20 +90,19 @@ class Reader:
         self._forward_values = [a.value for a in heard[: max(ends, default=0)] if is_number(a.value)]
         self._forward_values = list(map(np.array, self._forward_values[-_MOST_HELD:]))
         named = [] if pair.is_joint else entries_of(with_arrays(dict(named_by(results))))
-        caches = set() if pair.is_joint else {name for name in pair.held if self._is_rewritten(name)}
-        self._caches = caches
-        self._watch_hand(caches)
+        self._caches = set() if pair.is_joint else {name for name in pair.held if self._is_rewritten(name)}
+        self._watch_hand()
         pair.steps.refuse_idle_keywords()
-        self.quantities = Quantities(pair.arguments, self._held_parameters(caches), named, variables, value)
+        self.quantities = Quantities(pair.arguments, self._held_parameters(), named, variables, value)
 
-    def _watch_hand(self, caches: set[str]) -> None:
+    def _watch_hand(self) -> None:
         """Note its `result`, the numbers there are `after` it, and what it has `written` and `changed`."""
         pair = self.pair
         before = {} if pair.is_joint else _numbers({"held": pair.state.roots})
         self._variables: dict[int, Assignment] = {}
         steps: dict[int, Assignment] = {}
         with listening(pair.program, partial(updates.hear, self._variables, steps)):
-            self.is_endless = not self._finishes(caches)
+            self.is_endless = not self._finishes()
         self.after = _numbers({key: pair.outcome[key] for key in ("held", "arguments")})
         kept = [path for path, (x, _) in before.items() if path in self.after and self.after[path][0] is x]
         kept = [path for path in kept if np.array_equal(before[path][1], self.after[path][1])]
@@ -111,15 +110,15 @@ class Reader:
         self._steps = updates.stepped(pair, steps)
         changed = {name: path for name, (path, _) in self._steps.items()}
         changed |= {name: path for name in pair.entries if (path := pair.changed_at(name, pair.outcome))}
-        names = [name for name in pair.entries if name in changed and name not in caches]
+        names = [name for name in pair.entries if name in changed and name not in self._caches]
         self.changed = {name: changed[name] for name in names if not LOSS.fullmatch(name)}
         self.result = _frozen(pair.outcome["returned"], self._variables)
 
-    def _held_parameters(self, caches: set[str]) -> list[Entry]:
+    def _held_parameters(self) -> list[Entry]:
         """What is held, and read by the loss. A bias may be a whole number until its first update."""
         pair = self.pair
         floats = [name for name in pair.held if holds_floats(pair.start(name)) or name in self.changed]
-        floats = [name for name in floats if name not in caches]
+        floats = [name for name in floats if name not in self._caches]
         likeliest = set(sorted(floats, key=lambda name: name not in self.changed)[:_MOST_HELD])
         return [pair.entries[name] for name in floats if name in likeliest and pair.matters(name)]
 
@@ -131,13 +130,13 @@ class Reader:
             return rebound or pair.changed_at(name, outcome) is not None
         return True
 
-    def _finishes(self, caches: set[str]) -> bool:
+    def _finishes(self) -> bool:
         pair = self.pair
         with suppress(Stop), Clock.limited(_PATIENCE):
             pair.run()
             return True
         changed = [
-            name for name in pair.entries if name not in caches and pair.changed_at(name, pair.outcome)
+            name for name in pair.entries if name not in self._caches and pair.changed_at(name, pair.outcome)
         ]
         if any(map(pair.matters, changed)):
             pair.run_for(updates.first_step(pair, [name for name in changed if pair.matters(name)]))

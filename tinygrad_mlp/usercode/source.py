@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -166,6 +166,11 @@ class Unit:
             self._gather(body)
         self._strided = [statement for statement in self.statements if STRIDED in statement.text]
         self.code = self.compiled({})
+
+    @cached_property
+    def nodes(self) -> list[Any]:
+        """All that its statements are made of."""
+        return [node for statement in self.statements for node in ast.walk(statement.node)]
 
     def _add_header(self, node: Any, name: str) -> None:
         expression = getattr(node, name)

@@ -4,14 +4,13 @@ import ast
 import itertools
 import re
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.check.mending.holes import Change, Changes, Hole
 from tinygrad_mlp.check.mending.parentheses import held
-from tinygrad_mlp.check.mending.scope import ACTIVATION, Scope
+from tinygrad_mlp.check.mending.scope import ACTIVATION, Scope, once_for_a_scope
 from tinygrad_mlp.check.spelling import OUTPUT, RATE
 from tinygrad_mlp.check.updates import is_a_step
 
@@ -65,7 +64,7 @@ def missing_scales(h: Hole) -> Changes:
             )
 
 
-@lru_cache(maxsize=128)
+@once_for_a_scope
 def slopes_at(scope: Scope, name: str) -> list[tuple[str, float]]:
     """Derivatives of an activation, written with the variable `name`: those that the forward has, if it is
     known, and the person's own."""

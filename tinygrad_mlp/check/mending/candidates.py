@@ -19,6 +19,7 @@ from tinygrad_mlp.check.mending.edits import ROUNDS
 from tinygrad_mlp.check.mending.holes import Change, Hole, holes, operands_of
 from tinygrad_mlp.check.mending.judge import Judge
 from tinygrad_mlp.check.mending.kinds import kind_of
+from tinygrad_mlp.check.mending.known import is_exact
 from tinygrad_mlp.check.mending.parentheses import held, runnable
 from tinygrad_mlp.check.mending.repairs import other_variable
 from tinygrad_mlp.check.mending.scope import Scope, numbers_of
@@ -180,9 +181,9 @@ class _Screen:
             doubt += 0.8 * (not is_promising)
         elif match:
             is_new = not self.match or match.number != self.match.number or value.shape != old.shape
-            is_exact = _is_one(match.factor) and not (self.match and _is_one(self.match.factor))
+            is_now_exact = is_exact(match) and not is_exact(self.match)
             is_turned = self.match is not None and self.match.factor < 0 < match.factor and t == -1
-            is_promising = is_new or is_exact or is_turned
+            is_promising = is_new or is_now_exact or is_turned
         elif not (is_promising := is_a_new_slope or self._takes_its_name(hole, change)):
             is_reshaped = value.shape != old.shape and not isinstance(tree, ast.AugAssign)
             doubt += (
@@ -216,10 +217,6 @@ def _cancels(hole: Hole, new: str) -> bool:
                 return True
         hole, new = parent, parent.with_part(hole.node, new)
     return False
-
-
-def _is_one(factor: float) -> bool:
-    return abs(factor - 1) < 1e-6
 
 
 def _print_of(x: Array) -> tuple[Any, ...]:

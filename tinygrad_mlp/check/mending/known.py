@@ -27,6 +27,11 @@ class Match(NamedTuple):
     is_a_share: bool  # and no whole gradient
     is_transposed: bool
 
+    @property
+    def is_scaled(self) -> bool:
+        """Other than by a sign."""
+        return abs(abs(self.factor) - 1) > 1e-6
+
 
 class Table:
     """Arrays, to be found again at any scale, and also transposed. Single numbers have to be equal."""
@@ -87,14 +92,14 @@ class Known:
         self.slopes = Table(_slopes(steps) if steps else [])
 
     def is_a_slope(self, x: Array) -> bool:
-        return _is_exact(self.slopes.match(x))
+        return is_exact(self.slopes.match(x))
 
     def is_a_value(self, x: Array) -> bool:
-        return _is_exact(self.values.match(x))
+        return is_exact(self.values.match(x))
 
 
-def _is_exact(match: Match | None) -> bool:
-    return match is not None and abs(match.factor - 1) < 1e-6
+def is_exact(match: Match | None) -> bool:
+    return match is not None and match.factor > 0 and not match.is_scaled
 
 
 def _gradients(run: Run, with_shares: bool) -> list[tuple[Array, str]]:

@@ -20,7 +20,8 @@ from tinygrad_mlp.check.updates import is_a_step
 
 _SAMPLES = 3  # of a site's values
 
-# Fitted, with the edits' own costs as the unit, to which of several passing fixes undid a planted mistake.
+# In the unit of the edits' own costs. Rounded from a fit to which of several passing fixes undid a planted
+# mistake, but for "negated", which is a guess.
 COSTS = {
     "meaningless": 0.5,
     "transposed": 0.5,
@@ -66,7 +67,7 @@ def _of_a_value(site: Site, x: Array, known: Known) -> list[str]:
     said, names = spelling((site.name,)), [spelling((name,)) for name in match.names]
     is_named = any((said.stems, said.numbers) == (name.stems, name.numbers) for name in names if name.stems)
     is_named |= any(word in site.name.lower() and word in match.names for word in (ERROR, DELTA))
-    is_scaled = abs(abs(match.factor) - 1) > 1e-6 and not is_a_step(site.tree)
+    is_scaled = match.is_scaled and not is_a_step(site.tree)
     is_negated = match.factor < 0 and not (
         is_a_step(site.tree) or re.search(f"{ERROR}|{DELTA}", site.name.lower())
     )

@@ -9,7 +9,6 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.mending.additions import slopes_at
 from tinygrad_mlp.check.mending.holes import Change, Changes, Hole
 from tinygrad_mlp.check.mending.parentheses import held, runnable
-from tinygrad_mlp.check.mending.scope import Scope
+from tinygrad_mlp.check.mending.scope import Scope, once_for_a_scope
 from tinygrad_mlp.check.spelling import INCOMING
 from tinygrad_mlp.usercode.source import Clock
 
@@ -48,7 +47,7 @@ def written_anew(h: Hole) -> Changes:
                 yield Change(f"{text} {sign} {term}", cost + 0.2 * (term in scaled), "missing-path", lacks)
 
 
-@lru_cache(maxsize=1)
+@once_for_a_scope
 def _routes(scope: Scope) -> dict[str, int]:
     """Spellings of true gradients, each with its number of operations."""
     known = scope.known
@@ -71,7 +70,7 @@ def _routes(scope: Scope) -> dict[str, int]:
         earlier = set(uses)
         for text, x in results:
             match = known.gradients.match(x)
-            if match and (key := (match.number, x.shape, abs(abs(match.factor) - 1) < 1e-6)) not in earlier:
+            if match and (key := (match.number, x.shape, match.is_scaled)) not in earlier:
                 uses[key] += 1
                 fresh |= {text: x} if uses[key] <= _SPELLINGS or not steps else {}
         found.update(dict.fromkeys(fresh, steps))

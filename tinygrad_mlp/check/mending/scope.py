@@ -5,11 +5,11 @@ import copy
 import inspect
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, wraps
 from types import FrameType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from tinygrad_mlp.check.mending.known import Known
 from tinygrad_mlp.usercode.effects import STRIDED, callee, only_computes
 from tinygrad_mlp.usercode.source import TURN, Program, Unit
 from tinygrad_mlp.usercode.state import is_own, parts
+
+T = TypeVar("T")
 
 _MOST_ITEMS = 12  # of one container
 _COMPUTING_LIBRARIES = ("numpy", "scipy", "math", "torch")
@@ -50,9 +52,10 @@ class Scope:
             self.locals = frame.f_back.f_locals | self.locals
         self.variables = frame.f_globals | self.locals
         self.unit, self.program, self.known = unit, program, known
-        self.nodes = _nodes(unit)
+        self.nodes = unit.nodes
+        self.answers: dict[Any, Any] = {}  # for `once_for_a_scope`
         self._writers = [f"{other.name}(" for other in program.functions if _writes_in_place(other)]
-        self._every_node = [node for other in program.functions for node in _nodes(other)]
+        self._every_node = [node for other in program.functions for node in other.nodes]
         self.np = next((name for name, x in self.variables.items() if x is np), "")
         self.np += "." if self.np else ""
 
@@ -240,8 +243,9 @@ class Scope:
     @cached_property
     def axis_orders(self) -> list[tuple[int, ...]]:
         """Those that the code's transposes spell out."""
-        nodes = self._every_node
-        calls = [ast.unparse(x) for x in nodes if isinstance(x, ast.Call) and callee(x) == "transpose"]
+        calls = [
+            ast.unparse(x) for x in self._every_node if isinstance(x, ast.Call) and callee(x) == "transpose"
+        ]
         written = [re.search(r"((\d, )+\d)[])]+$", text) for text in calls]
         orders = [tuple(map(int, found[1].split(","))) for found in written if found]
         return [order for order in dict.fromkeys(orders) if sorted(order) == list(range(len(order)))]
@@ -274,16 +278,24 @@ class Scope:
         return unit is not None and _is_formula(unit)
 
 
-@lru_cache(maxsize=256)
-def _nodes(unit: Unit) -> list[Any]:
-    return [node for statement in unit.statements for node in ast.walk(statement.node)]
+def once_for_a_scope(f: Callable[..., T]) -> Callable[..., T]:
+    """A cache that ends with the scope. One in a module would keep the person's arrays after the check."""
+
+    @wraps(f)
+    def cached(scope: Scope, *args: str) -> T:
+        if (f, args) not in scope.answers:
+            scope.answers[f, args] = f(scope, *args)
+        answer: T = scope.answers[f, args]
+        return answer
+
+    return cached
 
 
 @lru_cache(maxsize=256)
 def _writes_in_place(unit: Unit) -> bool:
     """As `x[x > 0] = 1` in a relu's derivative does, which must not reach the other edits on trial."""
-    stores = [x for x in _nodes(unit) if isinstance(x, ast.Subscript) and isinstance(x.ctx, ast.Store)]
-    return bool(stores) or any(isinstance(x, ast.AugAssign) for x in _nodes(unit))
+    stores = [x for x in unit.nodes if isinstance(x, ast.Subscript) and isinstance(x.ctx, ast.Store)]
+    return bool(stores) or any(isinstance(x, ast.AugAssign) for x in unit.nodes)
 
 
 @lru_cache(maxsize=4096)

@@ -62,8 +62,9 @@ class Site:
     @cached_property
     def picks_entries(self) -> bool:
         """Whether its variable goes on to stand in a slice, as the `start` of `x[start:end]` does."""
-        nodes = [x for statement in self.statement.unit.statements for x in ast.walk(statement.node)]
-        indices = [part for x in nodes if isinstance(x, ast.Slice) for part in ast.walk(x)]
+        indices = [
+            part for x in self.statement.unit.nodes if isinstance(x, ast.Slice) for part in ast.walk(x)
+        ]
         return any(isinstance(part, ast.Name) and part.id == self.name for part in indices)
 
     @property

@@ -97,10 +97,7 @@ def other_targets(site: Site) -> Iterator[Edit]:
     """A result that nothing reads may have been meant for another variable of a like name."""
     if not isinstance(site.tree, ast.Assign) or not isinstance(site.target, ast.Name | ast.Attribute):
         return
-    name, nodes = (
-        site.source(site.target),
-        [x for s in site.statement.unit.statements for x in ast.walk(s.node)],
-    )
+    name, nodes = site.source(site.target), site.statement.unit.nodes
     references = [(ast.unparse(x), type(x.ctx)) for x in nodes if isinstance(x, ast.Name | ast.Attribute)]
     for other, use in dict.fromkeys(references) if (name, ast.Load) not in references else ():
         if (

@@ -103,26 +103,23 @@ def _sentence(edit: Edit) -> str:
 
 
 def _shown(edit: Edit) -> tuple[Location, str]:
-    statement = edit.statement
-    if edit.returned:
-        first, last = statement.node, edit.returned.node
-        lines = [line.rstrip() for line in statement.unit.lines[first.lineno - 1 : last.end_lineno]]
-        indent, texts = lines[0][: first.col_offset], edit.texts
-        mended = [texts[statement], *lines[: last.lineno - first.lineno], indent + texts[edit.returned]]
-        return Location(
-            statement.unit.file, statement.line, "\n".join(lines).strip(), first.col_offset
-        ), "\n".join(mended)
-    if edit.moved_to is None:
+    statement, other = edit.statement, edit.returned or edit.moved_to
+    if other is None:
         return _location(statement), statement.shown(tidy(edit.text))
-    first, last = statement.node, edit.moved_to.node
+    first, last = statement.node, other.node
     if last.lineno < first.lineno:  # out of the loop that starts there
         fix = statement.shown()
         source = " " * (first.col_offset - last.col_offset) + fix
         return Location(statement.unit.file, statement.line, source, last.col_offset), fix
     lines = [line.rstrip() for line in statement.unit.lines[first.lineno - 1 : last.end_lineno]]
-    count = first.end_lineno - first.lineno + 1
-    source, fix = "\n".join(lines).strip(), "\n".join([*lines[count:], *lines[:count]]).strip()
-    return Location(statement.unit.file, statement.line, source, first.col_offset), fix
+    if edit.returned:
+        indent, texts = lines[0][: first.col_offset], edit.texts
+        mended = [texts[statement], *lines[: last.lineno - first.lineno], indent + texts[other]]
+    else:
+        count = first.end_lineno - first.lineno + 1
+        mended = [*lines[count:], *lines[:count]]
+    location = Location(statement.unit.file, statement.line, "\n".join(lines).strip(), first.col_offset)
+    return location, "\n".join(mended).strip()
 
 
 def _location(statement: Statement) -> Location:
