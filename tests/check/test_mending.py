@@ -94,7 +94,7 @@ def test_an_early_update_is_moved(written):
     assert report.fix.startswith("dhidden =") and report.fix.endswith("W2 -= 0.1 * dW2")
 
 
-def test_a_line_is_named_when_no_edit_mends_it():
+def test_a_step_that_no_edit_mends_is_printed_from_the_tape():
     def loss(w):
         return np.sum(np.arcsinh(w))
 
@@ -103,7 +103,7 @@ def test_a_line_is_named_when_no_edit_mends_it():
         return slope
 
     report = tm.compare(loss, hand, np.array([0.5, -1.0, 2.0]))
-    assert (report.location.source, report.fix, report.cause) == ("slope = 1 / w", None, None)
+    assert (report.location.source, report.fix) == ("slope = 1 / w", "slope = 1 / np.hypot(w, 1)")
 
 
 def test_an_edit_that_is_right_only_at_this_point_is_no_fix():

@@ -50,7 +50,7 @@ X, y = rng.normal(size=(2, 6, 4))
         ('dA * slope(cache["A" + str(l)])', "dA * slope(dA)", "activation wrong-operand"),
         ('dA * slope(cache["A" + str(l)])', 'dA * slope(cache["Z" + str(l)])', "activation"),
         ('dW = cache["A" + str(l - 1)].T @ dZ', 'dW = dZ.T @ cache["A" + str(l - 1)]', "transpose"),
-        ('dW = cache["A" + str(l - 1)].T @ dZ', "dW = W", "derivative missing-path wrong-operand"),
+        ('dW = cache["A" + str(l - 1)].T @ dZ', "dW = W", "other"),
         ("- y) / m", "- y) / m / m", "scale"),
         ("- y) / m", "- y) * m", "scale"),
         ('2 * (cache["A3"] - y)', '2 * np.abs(cache["A3"] - y)', "loss"),

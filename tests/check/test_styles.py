@@ -126,7 +126,7 @@ def test_of_several_steps_the_first_is_checked():
     assert tm.compare(net.cost, by_example, X[:1], y[:1])
 
 
-def test_momentum_starts_from_rest_and_adam_needs_stored_gradients():
+def test_momentum_starts_from_rest_and_adam_is_run_without_its_root():
     net = Linear()
     net.velocity = np.ones((3, 2))
 
@@ -141,8 +141,12 @@ def test_momentum_starts_from_rest_and_adam_needs_stored_gradients():
 
     assert tm.compare(net.cost, with_momentum, X, y, lr=0.1).unchecked == ["X", "y", "b"]
     assert tm.compare(net.cost, with_momentum, X, y, lr=0.1)
-    assert "as Adam's first" in str(report := tm.compare(net.cost, adam, X, y))
-    assert report.verdict == "inconclusive"
+
+    def by_signs(X, y):
+        net.W -= 0.1 * np.sign(net.gradients(X, y)[0])
+
+    assert "1 for its square root" in str(report := tm.compare(net.cost, adam, X, y)) and report
+    assert tm.compare(net.cost, by_signs, X, y).verdict == "inconclusive"
     assert names(tm.compare(net.cost, functools.partial(adam, keep=True), X, y)) == ["dW"]
 
 

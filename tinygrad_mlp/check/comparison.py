@@ -4,11 +4,13 @@ import math
 import time
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.check import notes
+from tinygrad_mlp.check.adaptive import ROOT, without_roots
 from tinygrad_mlp.check.calls import Function
 from tinygrad_mlp.check.mending import mend
 from tinygrad_mlp.check.pair import Pair, as_numbers, in_float64, precision_of
@@ -71,13 +73,30 @@ def examine(pair: Pair, seconds: float, mending: bool = True) -> Report:
     deadline = time.perf_counter() + seconds
     with pair.borrowed():
         pair.let_it_build()
-        on_the_tape = seconds * (_SHARE_OF_THE_TAPE if pair.program.functions and mending else 1)
-        report, truth = _at_every_precision(pair, on_the_tape)
-        if truth is not None and report.verdict == "fail" and seconds and mending:
-            mend(report, truth, max(deadline, time.perf_counter() + seconds / 2))
-        if truth is not None and truth.reading.turns and report.verdict == "fail" and not report.fix:
-            return unjudged(truth.claims, notes.SEVERAL_STEPS)
-        return report
+        report = _judged(pair, seconds, deadline if mending else None)
+        if notes.ADAPTIVE not in report.notes:
+            return report
+        plain = without_roots(pair.program, partial(next(Reader(pair).readings())[0].claims, pair))
+        pair.has_no_scale = True
+        with pair.program.editing(plain):
+            second = _judged(pair, seconds, deadline if mending else None)
+        second.notes = [notes.WITHOUT_ROOTS if note == notes.NO_SCALE else note for note in second.notes]
+        # It is not their update any more, so only a fix of something else shows that the mistake is theirs.
+        is_theirs = second.fix and not any(
+            ROOT.search(mistake.location.source) for mistake in second.mistakes
+        )
+        return second if second or is_theirs else report
+
+
+def _judged(pair: Pair, seconds: float, deadline: float | None) -> Report:
+    """Without a deadline, no edits are tried."""
+    on_the_tape = seconds * (_SHARE_OF_THE_TAPE if pair.program.functions and deadline else 1)
+    report, truth = _at_every_precision(pair, on_the_tape)
+    if truth is not None and report.verdict == "fail" and seconds and deadline:
+        mend(report, truth, max(deadline, time.perf_counter() + seconds / 2))
+    if truth is not None and truth.reading.turns and report.verdict == "fail" and not report.fix:
+        return unjudged(truth.claims, notes.SEVERAL_STEPS)
+    return report
 
 
 def _at_every_precision(pair: Pair, seconds: float) -> Finding:

@@ -40,6 +40,10 @@ ADAPTIVE = (
     "The update scales each weight's step, as Adam's first does, so it hides the gradients. Pass the "
     "function that computes them, or store them under names such as dW."
 )
+WITHOUT_ROOTS = (
+    "The update is an adaptive one, such as Adam's. It was run with 1 for its square root, so a factor "
+    "common to all gradients went unchecked."
+)
 ADAPTIVE_AND_STORED = (
     "The update is an adaptive one, such as Adam's. The stored gradients were checked, not it."
 )

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.check import notes, updates
+from tinygrad_mlp.check.adaptive import is_adaptive
 from tinygrad_mlp.check.claims import Array, Claim, Source, is_numeric
 from tinygrad_mlp.check.pair import AS_GIVEN, Pair, Point, as_numbers, named_by
 from tinygrad_mlp.check.returned import Placement, Quantities
@@ -345,12 +346,12 @@ class Reader:
     def _of_an_update(self, sources: list[Source], stored: list[Source]) -> list[Reading]:
         pair = self.pair
         turns = updates.first_step(pair, [s.name for s in sources if s.path[0] != "returned"])
-        written = [self._steps[s.name][1] for s in sources if s.name in self._steps]
+        written = [pair.program.text(self._steps[s.name][1]) for s in sources if s.name in self._steps]
         first = Reading(self.quantities, sources, notes=[notes.FIRST_STEP] * bool(turns), turns=turns)
         fitting = [c for c in first.claims(pair) if c.hand.shape == self.quantities.shape(c.name)]
-        if fitting and updates.is_adaptive(fitting, written):
+        if fitting and is_adaptive(fitting, written):
             stored = [source for source in stored if source.name in {step.name for step in sources}]
-            if not stored:
+            if len(stored) < len(sources):
                 return [replace(first, obstacle=notes.ADAPTIVE)]
             return [replace(first, sources=stored, notes=[notes.ADAPTIVE_AND_STORED])]
         return [first, Reading(self.quantities, sources)][: 1 + bool(turns and not self.is_endless)]

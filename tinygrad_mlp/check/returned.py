@@ -159,8 +159,10 @@ class Quantities:
         """Beside what it names as gradients, a function may return its output, a state or an accuracy."""
         items = whole.inside(variables)
         others = [part for part in items if not _is_named_as_a_gradient(part, variables)]
+        weights = [e for e in self.parameters.values() if holds_floats(e.value) and np.ndim(e.value)]
+        left = [e for e in weights if not any(_is_about(part, e) for part in items)]
         shapes = {
-            np.shape(e.value) for e in self.parameters.values() if holds_floats(e.value) and np.ndim(e.value)
+            np.shape(e.value) for e in left if spelling(e.path).is_a_weight or len(left) == len(weights)
         }
 
         def is_an_output(part: Part) -> bool:

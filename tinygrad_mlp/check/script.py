@@ -9,7 +9,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import FrameType, FunctionType, ModuleType
@@ -164,17 +163,44 @@ def _first_line(loop: Any) -> int:
     return int((running or loop.body)[0].lineno)
 
 
-@dataclass
 class _Begun:
-    """Some statements as a function, and the state in which they began."""
+    """Some statements, and the variables of the frame as they were when those began."""
 
-    line: int
-    step: FunctionType
-    unit: Unit
-    state: State
+    def __init__(self, line: int, statements: list[Any], frame: FrameType) -> None:
+        self.line, self._statements, self._code = line, statements, frame.f_code
+        at_top = frame.f_locals is frame.f_globals
+        self._variables = frame.f_globals if at_top else {**frame.f_globals, **frame.f_locals}
+        self._step = self._function(statements)
+        self.state = State({"turn": self._step[0]})
 
     def turn(self, loss: str | None, lr: float | None) -> Turn:
-        return Turn(self.step, self.unit, self.line, loss, lr)
+        """A loop that ends with the forward for its next turn is begun there."""
+        turn = Turn(*self._step, lr)
+        cut = sum(x.lineno <= turn.last_update for x in self._statements)
+        if 0 < cut < len(self._statements):
+            with suppress(Exception):  # its end needs what its start makes
+                rotated = Turn(*self._function(self._statements[cut:] + self._statements[:cut]), lr)
+                turn = rotated if rotated.is_fresher_than(turn) else turn
+        turn.find_the_loss(loss, self.line)
+        return turn
+
+    def _function(self, statements: list[Any]) -> tuple[FunctionType, Unit]:
+        """The statements as a function whose globals are the frame's variables."""
+        body = copied(statements)
+        nodes = [node for statement in body for node in ast.walk(statement)]
+        stored = {x.id for x in nodes if isinstance(x, ast.Name) and not isinstance(x.ctx, ast.Load)}
+        for node in nodes:
+            if isinstance(node, ast.AnnAssign):
+                node.simple = 0  # or it could not be a global
+        function: Any = ast.parse(
+            f"def {TURN}():\n global {', '.join(stored | {'_'})}\n for __once in [0]: pass"
+        ).body[0]
+        once = function.body[1]
+        once.body = body
+        once.iter.end_lineno += 1  # so that it is not taken for a header of the person's
+        file, owner = self._code.co_filename, re.search(r"(\w+)\.\w+$", self._code.co_qualname)
+        unit = Unit(file, linecache.getlines(file), function, owner=owner[1] if owner else "_")
+        return FunctionType(unit.code, self._variables), unit
 
 
 class _Watcher:
@@ -212,7 +238,7 @@ class _Watcher:
                     waiting.add(loop)
                 else:
                     self._seen.add(loop)
-                    begun.append((loop, _begin(loop.lineno, loop.body, frame)))
+                    begun.append((loop, _Begun(loop.lineno, loop.body, frame)))
             return on_line
 
         return on_line
@@ -259,7 +285,7 @@ class _Stretches:
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
         if event == "line" and (rest := self._rests.pop((frame.f_code.co_filename, frame.f_lineno), None)):
             try:
-                begun = _begin(frame.f_lineno, rest, frame)
+                begun = _Begun(frame.f_lineno, rest, frame)
                 with Clock.limited(_PATIENCE / 6):
                     turn = begun.turn(self.loss, self.lr)
                 if self.best is None or turn.steps_written > self.best[1].steps_written:
@@ -273,24 +299,3 @@ class _Stretches:
 
 def _is_over(loop: Any, line: int) -> bool:
     return not loop.body[0].lineno <= line <= loop.body[-1].end_lineno or line == loop.lineno
-
-
-def _begin(line: int, statements: list[Any], frame: FrameType) -> _Begun:
-    """The statements as a function whose globals are the frame's variables."""
-    body = copied(statements)
-    nodes = [node for statement in body for node in ast.walk(statement)]
-    stored = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
-    for node in nodes:
-        if isinstance(node, ast.AnnAssign):
-            node.simple = 0  # or it could not be a global
-    function: Any = ast.parse(
-        f"def {TURN}():\n global {', '.join(stored | {'_'})}\n for __once in [0]: pass"
-    ).body[0]
-    once = function.body[1]
-    once.body = body
-    once.iter.end_lineno += 1  # so that it is not taken for a header of the person's
-    file, owner = frame.f_code.co_filename, re.search(r"(\w+)\.\w+$", frame.f_code.co_qualname)
-    unit = Unit(file, linecache.getlines(file), function, owner=owner[1] if owner else "_")
-    at_top = frame.f_locals is frame.f_globals
-    step = FunctionType(unit.code, frame.f_globals if at_top else {**frame.f_globals, **frame.f_locals})
-    return _Begun(line, step, unit, State({"turn": step}))

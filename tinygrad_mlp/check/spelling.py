@@ -28,7 +28,9 @@ INCOMING = re.compile(
 OPTIMISER_STATE = re.compile(r"[vms]_?([dwb].*)?|.*(veloc|moment|prev|old|mem|cache|acc).*", re.I)
 
 _WORD = re.compile(r"[A-Za-z]+|\d+")
-_MARKS = re.compile(r"grad(ient)?s?|nabla|deltas?|der(iv\w*)?|partial|wrt|[dglj]|d([ljec]|loss|cost|error)")
+_MARKS = re.compile(
+    r"grad(ient)?s?|nabla|deltas?|der(iv\w*)?|diff|partial|wrt|[dglj]|d([ljec]|loss|cost|error)"
+)
 _AFFIXES = re.compile(r"^(d([ljec]|loss|cost)d|grad(ient)?|delta|nabla|[dg])|grad(ient)?s?$")
 _EMPTY = {"self", "param", "params", "parameters", "data", "value", "new", "updated", "next"}
 _SAME = {"weight": "w", "weights": "w", "ws": "w", "bias": "b", "biases": "b", "bs": "b", "inputs": "input"}

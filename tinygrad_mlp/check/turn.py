@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_mlp.autograd.core.tensor import Tensor
-from tinygrad_mlp.check.claims import is_numeric
+from tinygrad_mlp.check.claims import Array, is_numeric
 from tinygrad_mlp.check.diagnosis.factors import best_factor
 from tinygrad_mlp.check.pair import AS_GIVEN, Pair, Point, as_numbers
 from tinygrad_mlp.check.spelling import LOSS
-from tinygrad_mlp.check.updates import hear, is_a_step, stepped
-from tinygrad_mlp.explain.recorded import holds_floats
+from tinygrad_mlp.check.updates import hear, is_a_step, renamed_by_a_step, stepped
+from tinygrad_mlp.explain.recorded import Path, holds_floats
 from tinygrad_mlp.usercode.effects import callee
 from tinygrad_mlp.usercode.names import Assignment, listening
 from tinygrad_mlp.usercode.source import TURN, Statement, Stop, Unit, block, call
@@ -56,17 +56,21 @@ class _Measured(Stop):
 class Turn(Pair):
     """`expression` is the loss. It is taken where it has its last value, with any earlier update undone."""
 
-    def __init__(self, step: FunctionType, unit: Unit, line: int, loss: str | None, lr: float | None) -> None:
+    def __init__(self, step: FunctionType, unit: Unit, lr: float | None) -> None:
         super().__init__(step, step, (), lr, known={step.__code__: unit})
         self._point: Point | None = None  # that of the run, while the loss is being measured
         self._counts: Counter[Statement] = Counter()
         self._statements = [
             s for s in self.program.statements if not s.is_header and not isinstance(s.node, ast.Return)
         ]
+        self._successors = _successors(unit)
         with self.borrowed():
             self.updates = self._find_updates()
-            if not self.updates:
-                raise CannotTell
+        if not self.updates:
+            raise CannotTell
+
+    def find_the_loss(self, loss: str | None, line: int) -> None:
+        with self.borrowed():
             for expression in [loss] if loss else self._likely_losses():
                 self.expression = expression
                 if self._measures():
@@ -75,13 +79,17 @@ class Turn(Pair):
             raise CannotTell(_BAD_LOSS.format(line, loss) if loss else _NO_LOSS.format(line))
         raise CannotTell
 
-    def _after_each(self, listener: Callable[[Statement, FrameType], None]) -> None:
+    def paths(self, name: str) -> list[Path]:
+        own = super().paths(name)
+        return own + [(*path[:-1], new) for path in own for new in self._successors.get(path[-1], ())]
+
+    def _after_each(self, listener: Callable[[Statement, FrameType], None], point: Point = AS_GIVEN) -> None:
         def heard(statement: Statement) -> None:
             listener(statement, sys._getframe(1))
 
         trees = {s: block(s.parsed(), ast.Expr(call(partial(heard, s)))) for s in self._statements}
         with self.program.changed(trees):
-            self.run()
+            self.run(point)
 
     def _find_updates(self) -> dict[str, list[Statement]]:
         """The entries that the turn moves by a step, each with the statements that do it."""
@@ -95,6 +103,7 @@ class Turn(Pair):
         last = {name: np.array(self.start(name)) for name in moved}
         changes: dict[Statement, list[tuple[str, Any, Any]]] = {}
         self._ran: dict[Statement, int] = {}  # how often, in the order of their last runs
+        self._lines: dict[str, int] = {}  # of the turn itself, where each entry last changed
 
         def listener(statement: Statement, frame: FrameType) -> None:
             self._ran[statement] = self._ran.pop(statement, 0) + 1
@@ -103,7 +112,7 @@ class Turn(Pair):
                     now := as_numbers_at(self.outcome, path)
                 ):
                     changes.setdefault(statement, []).append((name, last[name], now))
-                    last[name] = now
+                    last[name], self._lines[name] = now, _line_of_the_turn(frame)
 
         self._after_each(listener)
         found: dict[str, list[Statement]] = {}
@@ -128,20 +137,41 @@ class Turn(Pair):
             name for name, statements in self.updates.items() if any(is_a_step(s.node) for s in statements)
         ]
 
+    @property
+    def last_update(self) -> int:
+        """Its line in the turn."""
+        return max(self._lines.get(name, 0) for name in self._written() or self.updates)
+
     def is_whole(self) -> bool:
         """Whether its step follows the weights. Not so in an inner loop that only hands out the updates."""
-        rng = np.random.default_rng(0)
         with self.borrowed(), suppress(Exception):
             names = [name for name in self.updates if self.matters(name)]
-            shifts = {name: 0.01 * rng.normal(size=np.shape(self.start(name))) for name in names}
-            ends = []
-            for point in ({}, {name: self.start(name) + shift for name, shift in shifts.items()}):
-                outcome = self.run(point)
-                paths = [self.changed_at(name, outcome, point) or self.paths(name)[0] for name in names]
-                ends.append(np.concatenate([as_numbers(at(outcome, path)).ravel() for path in paths]))
-            moved, shift = ends[1] - ends[0], np.concatenate([x.ravel() for x in shifts.values()])
+            point = self._shifted(names)
+            moved = self._after(names, point) - self._after(names, AS_GIVEN)
+            shift = np.concatenate([np.ravel(point[name] - self.start(name)) for name in names])
             return shift.size == 1 or not np.allclose(moved, best_factor(moved, shift) * shift, 0, 1e-12)
         return True
+
+    def is_fresher_than(self, other: "Turn") -> bool:
+        """Whether it makes the other's step, but not by using what was worked out for earlier weights."""
+        with suppress(Exception):
+            names = other._written() or list(other.updates)
+            point, ends = self._shifted(names), []
+            for turn in (self, other):
+                with turn.borrowed():
+                    ends.append((turn._after(names, AS_GIVEN), turn._after(names, point)))
+            return [np.array_equal(a, b) for a, b in zip(*ends, strict=True)] == [True, False]
+        return False
+
+    def _shifted(self, names: list[str]) -> Point:
+        rng, starts = np.random.default_rng(0), {name: self.start(name) for name in names}
+        return {name: x + 0.01 * rng.normal(size=np.shape(x)) for name, x in starts.items()}
+
+    def _after(self, names: list[str], point: Point) -> Array:
+        """These entries in one row, after a turn."""
+        outcome = self.run(point)
+        paths = [self.changed_at(name, outcome, point) or self.paths(name)[0] for name in names]
+        return np.concatenate([as_numbers(at(outcome, path)).ravel() for path in paths])
 
     def let_it_build(self) -> None:
         """A turn is taken as it stands."""
@@ -213,7 +243,8 @@ class Turn(Pair):
             busy.clear()
 
         self.program.added = {}
-        self._after_each(listener)
+        # With other weights, or a forward that was already run for these would seem to do nothing.
+        self._after_each(listener, self._shifted(self._written()))
         # `dscores = probs; dscores[rows, y] -= 1` changes what a loss made of `probs` would be.
         while len(moments) > 1 and _writes_to_another(moments[-1][0].statement.node, words):
             moments.pop()
@@ -247,6 +278,23 @@ class Turn(Pair):
             raise _Measured(np.sum(value) if np.ndim(value) else value)
 
 
+def _line_of_the_turn(frame: FrameType) -> int:
+    return (
+        frame.f_lineno
+        if frame.f_code.co_name == TURN or not frame.f_back
+        else _line_of_the_turn(frame.f_back)
+    )
+
+
+def _successors(unit: Unit) -> dict[str, list[str]]:
+    """The variables that take the weights after their step, as in `w1_new = w1 - lr * dw1`."""
+    found: dict[str, list[str]] = {}
+    for statement in unit.statements:
+        if names := renamed_by_a_step(statement.node):
+            found.setdefault(names[0], []).append(names[1])
+    return found
+
+
 def as_numbers_at(outcome: dict[str, Any], path: tuple[Any, ...]) -> Any:
     with suppress(Exception):
         return as_numbers(at(outcome, path))
@@ -262,7 +310,8 @@ def _is_a_step(statement: Statement, changes: list[tuple[str, Any, Any]]) -> boo
 
 def _has_steps_beside(statement: Statement, changes: Mapping[Statement, Any]) -> bool:
     """Among updates, `W = lr * dW` is one that went wrong."""
-    others = [s for s in changes if s.holder is statement.holder and is_a_step(s.node)]
+    steps = [s for s, made in changes.items() if is_a_step(s.node) and holds_floats(made[0][2])]
+    others = [s for s in steps if s.holder is statement.holder]
     computes = isinstance(getattr(statement.node, "value", None), ast.BinOp | ast.Call)
     return computes and any(abs(s.key - statement.key) <= _NEARBY for s in others)
 

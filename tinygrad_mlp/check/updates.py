@@ -3,8 +3,7 @@
 import ast
 import dataclasses
 import itertools
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -99,16 +98,6 @@ def rates_in(pair: Pair) -> list[float]:
     return [float(rate) for rate in [*passed, *named] if is_numeric(rate) and rate > 0]
 
 
-def is_adaptive(claims: list[Claim], statements: Iterable[Statement]) -> bool:
-    """Whether a step is divided by a root, or moved every weight equally far: Adam, RMSprop or Adagrad."""
-    if any(re.search(r"/.*(sqrt\(|\*\* ?0?\.5)", statement.text, re.DOTALL) for statement in statements):
-        return True
-    steps = [claim.hand[claim.hand != 0] for claim in claims]
-    moved = np.concatenate(steps)
-    is_even = all(np.mean(np.abs(step) > 0.95 * largest(moved)) > 0.5 for step in steps if step.size)
-    return len(moved) >= 4 and is_even and moved.min() < 0 < moved.max()
-
-
 def are_new_values(returned: list[tuple[Entry, Array, Path]], lr: float | None) -> bool:
     """Whether these are the parameters after a step: by their variables, or as they lie near the old ones."""
     said = [(entry, spelling(variable)) for entry, _, variable in returned]
@@ -128,7 +117,7 @@ def are_new_values(returned: list[tuple[Entry, Array, Path]], lr: float | None) 
 @lru_cache(maxsize=1024)
 def is_a_step(node: Any) -> bool:
     """Whether a statement is written as one: `W -= ...`, `W = W - ...` or `Ws = [W - ... for W in Ws]`."""
-    if isinstance(node, ast.AugAssign):
+    if isinstance(node, ast.AugAssign) or renamed_by_a_step(node):
         return True
     value: Any
     targets, value = (
@@ -143,6 +132,15 @@ def is_a_step(node: Any) -> bool:
         else [value] * bool(targets)
     )
     return any(ast.unparse(part) in targets for part in parts if part)
+
+
+def renamed_by_a_step(node: Any) -> tuple[str, str] | None:
+    """The old name and the new, in `w1_new = w1 - lr * dw1`."""
+    match node:
+        case ast.Assign([ast.Name(new)], ast.BinOp(ast.Name(old), ast.Add() | ast.Sub())):
+            is_renamed = old in new and old != new and spelling((old,)) == spelling((new,))
+            return (old, new) if is_renamed else None
+    return None
 
 
 def hear(last: dict[int, Assignment], steps: dict[int, Assignment], assigned: Assignment) -> None:

@@ -32,6 +32,8 @@ def missing_scale(h: Hole) -> Changes:
         yield Change(f"{text} / {name}", 1.2 + cost, "scale", lacks + f"the division by `{name}`")
         yield Change(f"{text} * {name}", 1.75 + cost, "scale", lacks + f"the factor `{name}`")
         yield Change(f"2 * {text} / {name}", 1.7 + cost, "scale", lacks + f"the factor `2 / {name}`")
+    for rate in dict.fromkeys(h.scope.written) if h.above is None or h.above.above is None else ():
+        yield Change(f"{rate} * {text}", 1.5 + depth, "scale", lacks + f"the factor `{rate}`")
     for name in h.scope.scalars:
         yield Change(
             f"{name} * {text}",
@@ -234,7 +236,9 @@ def missing_flip(h: Hole) -> Changes:
 def other_slope(h: Hole) -> Changes:
     """Another activation's derivative in place of a whole factor, or of the last two of a product."""
     is_returned = h.above is None and isinstance(h.site.tree, ast.Return)
-    if not h.is_number or (isinstance(h.node, ast.Constant | ast.Name) and not is_returned and h.text != "1"):
+    is_a_factor = h.above is not None and h.above.operator is ast.Mult and isinstance(h.node, ast.Name)
+    is_bare = isinstance(h.node, ast.Constant | ast.Name) and not (is_returned or h.text == "1")
+    if not h.is_number or (is_bare and not (is_a_factor and h.scope.known.is_a_value(h.value))):  # type: ignore[arg-type]
         return
     kept = [""]
     if h.operator is ast.Mult and isinstance(h.node.left, ast.BinOp) and isinstance(h.node.left.op, ast.Mult):

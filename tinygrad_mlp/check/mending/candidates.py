@@ -18,10 +18,9 @@ from tinygrad_mlp.check.diagnosis.factors import best_factor
 from tinygrad_mlp.check.mending.edits import ROUNDS
 from tinygrad_mlp.check.mending.holes import Change, Hole, holes, operands_of
 from tinygrad_mlp.check.mending.judge import Judge
-from tinygrad_mlp.check.mending.kinds import kind_of
 from tinygrad_mlp.check.mending.known import is_exact
 from tinygrad_mlp.check.mending.parentheses import held, runnable
-from tinygrad_mlp.check.mending.repairs import other_variable
+from tinygrad_mlp.check.mending.repairs import other_variable, part_removed
 from tinygrad_mlp.check.mending.scope import Scope, numbers_of
 from tinygrad_mlp.check.mending.sites import watched
 from tinygrad_mlp.check.mending.statements import Edit, moves, of_the_statement
@@ -47,21 +46,6 @@ def candidates(suspect: Suspect, round_: int, judge: Judge, seconds: float) -> l
     with Clock.limited(seconds):
         waiting_at(suspect, judge, screen)
     return [*found.values(), *(moves(suspect.site) if is_first else ())]
-
-
-def with_its_kind(edit: Edit, judge: Judge) -> Edit:
-    """The edit, with the kind that the values at its place show."""
-    if edit.origin is None:
-        return edit
-    suspect, number, change = edit.origin
-    kinds = []
-
-    def look(scope: Scope, value: Any) -> None:
-        kinds.append(kind_of(list(holes(suspect.site, scope))[number], change))
-
-    waiting_at(suspect, judge, look)
-    kinds.sort(key=lambda kind: (kind != "activation", kind == change.kind))
-    return replace(edit, kind=next(iter(kinds), change.kind))
 
 
 def waiting_at(suspect: Suspect, judge: Judge, look: Callable[[Scope, Any], None]) -> None:
@@ -102,24 +86,29 @@ class _Screen:
     def edits(self, round_: int) -> Iterator[Edit]:
         families = [other_variable] * (not round_) if self.site.is_written_into else ROUNDS[round_][1]
         changes = [(h, c) for h in self.holes for f in families for c in f(h)]
-        start, end = self.site.span(self.site.node)
         text, seen = self.site.text, {_bare(self.site.text)}
+        removals = [(h, c, self._value_with(h, c)) for h in self.holes for c in part_removed(h)]
+        plainest = {
+            _print_of(x): (h, c) for h, c, x in removals[::-1] if x is not None and part_removed in families
+        }
         for hole, change in sorted(changes, key=lambda pair: pair[1].cost):
             Clock.look()
-            a, b = self.site.span(hole.node)
-            new = text[:a] + held(change.new) + text[b:]
             if (
                 _bare(change.new) == _bare(hole.text)
-                or new in seen
+                or self._text_with(hole, change) in seen
                 or _cancels(hole, change.new)
                 or _is_a_huge_exponent(hole, change.new)
             ):
                 continue
-            seen.add(new)
+            seen.add(self._text_with(hole, change))
             try:
-                value = numbers_of(self.scope.value(runnable(new[start : len(new) - len(text) + end])))
+                value = self._evaluated(hole, change)
             except Exception:  # the person could not have run that either
                 continue
+            # `x + 0` and `a * (1 / a)` are ways to take a part out, and nobody would write them.
+            if value is not None and (removal := plainest.get(_print_of(value))) and _is_padded(hole, change):
+                hole, change = removal[0], removal[1]._replace(cost=min(change.cost, removal[1].cost))
+            (a, b), new = self.site.span(hole.node), self._text_with(hole, change)
             if (edit := self._weighed(hole, change, new, value)) is None:
                 continue
             number = None if hole.value is None or change.number is None else hole.value.item()
@@ -129,6 +118,19 @@ class _Screen:
                 if is_next and number is not None
                 else edit
             )
+
+    def _text_with(self, hole: Hole, change: Change) -> str:
+        a, b = self.site.span(hole.node)
+        return self.site.text[:a] + held(change.new) + self.site.text[b:]
+
+    def _evaluated(self, hole: Hole, change: Change) -> Array | None:
+        new, (start, end) = self._text_with(hole, change), self.site.span(self.site.node)
+        return numbers_of(self.scope.value(runnable(new[start : len(new) - len(self.site.text) + end])))
+
+    def _value_with(self, hole: Hole, change: Change) -> Array | None:
+        with suppress(Exception):
+            return self._evaluated(hole, change)
+        return None
 
     def _edit(self, hole: Hole, change: Change, text: str) -> Edit:
         words = change.words.replace("{old}", hole.text).replace("{new}", "\x01" + change.new + "\x01")
@@ -190,6 +192,16 @@ class _Screen:
                 is_reshaped * (0.3 if self.judge.has_a_wrong_shape else 0.6) + 0.8 * self.suspect.is_cleared
             )
         return replace(edit, cost=cost, doubt=doubt, is_promising=is_promising)
+
+
+def _is_padded(hole: Hole, change: Change) -> bool:
+    """Whether it may be equal to a removal at every visit, as another index or variable may not."""
+    return (
+        change.number is not None
+        or change.kind != "wrong-operand"
+        or change.new in ("0", "1")
+        or bool(hole.value is not None and hole.value.ndim)
+    )
 
 
 def _is_near(x: Array, y: Array) -> bool:

@@ -5,7 +5,7 @@ To add one, write a function from a `Hole` to its `Change`s in `repairs` or `add
 
 from collections.abc import Callable
 
-from tinygrad_mlp.check.mending import additions, repairs, routes
+from tinygrad_mlp.check.mending import additions, derived, repairs, routes
 from tinygrad_mlp.check.mending.holes import Changes, Hole
 
 Family = Callable[[Hole], Changes]
@@ -15,6 +15,7 @@ ROUNDS: list[tuple[float, list[Family]]] = [
     (
         0.0,
         [
+            repairs.part_removed,
             repairs.other_variable,
             repairs.other_index,
             repairs.other_constant,
@@ -23,7 +24,7 @@ ROUNDS: list[tuple[float, list[Family]]] = [
             repairs.other_slice,
             repairs.other_window,
             repairs.other_operator,
-            repairs.part_removed,
+            repairs.other_grouping,
             repairs.other_transpose,
             repairs.other_axis_order,
             repairs.other_call,
@@ -48,5 +49,5 @@ ROUNDS: list[tuple[float, list[Family]]] = [
             additions.softmax_rule,
         ],
     ),
-    (2.8, [routes.written_anew, additions.missing_product]),
+    (2.8, [routes.written_anew, additions.missing_product, derived.from_the_tape]),
 ]

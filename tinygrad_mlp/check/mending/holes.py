@@ -11,6 +11,7 @@ from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.mending.parentheses import held
 from tinygrad_mlp.check.mending.scope import ACTIVATION, Scope
 from tinygrad_mlp.check.mending.sites import SCOPES, Site, last_word
+from tinygrad_mlp.check.spelling import as_a_target
 from tinygrad_mlp.usercode.effects import callee, only_computes
 
 SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.MatMult: "@", ast.Pow: "**"}
@@ -27,6 +28,7 @@ class Change(NamedTuple):
     kind: str
     words: str = "`{old}` was written where `{new}` belongs"
     number: float | None = None  # if it puts this in place of another
+    is_anew: bool = False  # whether it keeps nothing of the hole
 
 
 Changes = Iterator[Change]
@@ -134,7 +136,8 @@ class Hole:
         if self.above is None:  # a whole expression may have lost what gave it its shape
             found |= {text: x for text, x in self.scope.arrays.items() if _stretches(self.room, x.shape)}
         if self.value is not None and not self.value.ndim:
-            found |= {text: x for text, x in self.scope.values.items() if not x.ndim and x.dtype.kind == "f"}
+            singles = {text: x for text, x in self.scope.values.items() if not x.ndim}
+            found |= {text: x for text, x in singles.items() if x.dtype.kind == "f" or as_a_target(text) > 0}
         return found
 
     @cached_property

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable, Container
 from contextlib import suppress
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from tinygrad_mlp.check.claims import Array, Claim
 from tinygrad_mlp.check.diagnosis.factors import best_factor
 from tinygrad_mlp.check.mending.known import Known
 from tinygrad_mlp.check.rounding import largest
+from tinygrad_mlp.check.spelling import DATA, as_a_target
 from tinygrad_mlp.check.truth import Truth
 from tinygrad_mlp.usercode.source import Clock, Stop
 
@@ -21,6 +23,7 @@ Marks = dict[str, int]  # for each gradient, how many things are wrong with it
 
 _CLIPPED_GRADIENT = re.compile(r"clip\w*\((self\.)?(d|g\b|\w*grad)")  # which larger weights would reach
 _CLOSE = 1e-7  # relative. Nearer than that, the full comparison is asked
+_A_PART = 0.15  # of a gradient's entries
 _EXCUSING = 0.05  # seconds for the full comparison to see that a tiny difference is harmless
 
 
@@ -56,6 +59,14 @@ class Judge:
         versions = self.truth.gradients(claims)
         return {c.name: min(self._faults(c, autos[c.name]) for autos in versions) for c in claims}
 
+    def right_entries(self, claims: list[Claim]) -> dict[str, Array]:
+        """Of the wrong gradients that have many right entries, as weights that are laid out in one row do."""
+        claims, found = self.truth.prepared(claims), {}
+        autos = self.truth.gradients(claims)[0]
+        for claim in [claim for claim in claims if claim.hand.shape == autos[claim.name].shape]:
+            found[claim.name] = np.isclose(claim.hand, autos[claim.name], _CLOSE, 0) & (claim.hand != 0)
+        return {name: mask for name, mask in found.items() if _A_PART < np.mean(mask) < 1}
+
     def _faults(self, claim: Claim, auto: Array) -> int:
         """0 if it is right, 1 for a factor or a shape, 2 for both, 3 if it is near, and more if it is not."""
         hand, misshapen = claim.hand, claim.hand.shape != auto.shape
@@ -70,7 +81,7 @@ class Judge:
             is_convention = claim.intermediate and t > 1 and abs(t - round(t)) < 1e-6
             return misshapen + (not is_convention)
         is_far = largest(hand - auto) > 0.03 * largest(auto) or np.isnan(t)
-        in_part = np.mean((np.abs(hand - auto) <= allowed) & (np.abs(auto) > allowed)) > 0.15
+        in_part = np.mean((np.abs(hand - auto) <= allowed) & (np.abs(auto) > allowed)) > _A_PART
         return 3 + misshapen + int(is_far) * (2 - int(in_part))
 
     def share_of_the_way(self, before: list[Claim], after: list[Claim], names: Container[str]) -> float:
@@ -91,15 +102,38 @@ class Judge:
         gaps = [abs(math.log2(step / rate)) for rate in self.truth.rates]
         return 0.15 * min(*gaps, 3) if gaps else 0.04 * max(0, 4 + math.log10(step))
 
+    @cached_property
+    def _on_other_data(self) -> Truth | None:
+        """The inputs moved a little. Not the targets or the settings, which right code may rely on."""
+        pair, rng = self.pair, np.random.default_rng(2)
+        claimed = {claim.name for claim in self.truth.claims}
+        inputs = {n: pair.start(n) for n in self.reading.quantities.parameters if n not in claimed}
+        inputs = {
+            n: x
+            for n, x in inputs.items()
+            if DATA.fullmatch(n.rstrip("0123456789")) and as_a_target(n[:1]) <= 0 >= as_a_target(n)
+        }
+        moved = {
+            n: x + rng.uniform(0.05, 0.2, np.shape(x)) * (largest(np.asarray(x)) or 1)
+            for n, x in inputs.items()
+        }
+        with suppress(Exception):  # they may be indices
+            return Truth(pair, self.reading, {**self.point, **moved}) if moved else None
+        return None
+
+    def leans_on_the_data(self) -> bool:
+        """Whether the code as it now stands fails on other inputs, as `x` for `x**2` passes on 0s and 1s."""
+        truth = self._on_other_data
+        return truth is not None and self.attempt(partial(self._passes_at, truth)) is False
+
+    def _passes_at(self, truth: Truth) -> bool:
+        claims = self.reading.claims(self.pair, truth.point)
+        return truth.has_the_same_loss() and truth.report(claims, _EXCUSING).verdict == "pass"
+
     def passes(self) -> bool:
         """Whether the code as it now stands has the loss it had, and passes in full at both points."""
-
-        def passes_at(truth: Truth) -> bool:
-            claims = self.reading.claims(self.pair, truth.point)
-            return truth.has_the_same_loss() and truth.report(claims, _EXCUSING).verdict == "pass"
-
         with suppress(Exception, Stop):
-            return len(self.truths) > 1 and all(map(passes_at, self.truths))
+            return len(self.truths) > 1 and all(map(self._passes_at, self.truths))
         return False
 
 

@@ -10,17 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.diagnosis.factors import best_factor
 from tinygrad_mlp.check.mending.holes import Change, Hole
 from tinygrad_mlp.check.mending.parentheses import held, runnable
 from tinygrad_mlp.check.mending.scope import ACTIVATION
-from tinygrad_mlp.check.spelling import SETTING, as_a_target
+from tinygrad_mlp.check.spelling import SETTING
 from tinygrad_mlp.usercode.effects import callee
 
 Levels = list[tuple[Hole, str]]
 
-_OPEN_KINDS = ("derivative", "wrong-operand", "missing-path", "sign", "scale", "activation")
+GARBLED = "derivative"  # the kind of a change that says only that some formula was wrong
+_OPEN_KINDS = (GARBLED, "wrong-operand", "missing-path", "scale", "activation")
+_LARGEST_EPSILON = 0.1
 
 
 def kind_of(hole: Hole, change: Change) -> str:
@@ -34,23 +37,25 @@ def kind_of(hole: Hole, change: Change) -> str:
         return change.kind
     if kind := _by_its_values(levels, change, swaps):
         return kind
-    if change.kind == "scale" and "lacks the factor" in change.words and not _is_plain(hole, change):
-        return "missing-path"
-    can_tell = bool(scope.known.slopes.rows) and any(
-        h.value is not None and h.value.size > 1 for h, _ in levels
-    )
-    if not swaps and (
-        _loses_a_call_of_a_slope(hole, change) or (not can_tell and _seems_part_of_a_slope(hole, change))
+    if (
+        change.kind == "scale"
+        and _names_in(change.new) > _names_in(hole.text)
+        and not _is_plain(hole, change)
     ):
+        return "missing-path"
+    if not swaps and (_loses_a_slope(hole, change) or (not scope.known.is_complete and hole.in_a_slope)):
         return "activation"
-    words = re.findall(r"(?<!len\()\b[A-Za-z][\w.]*", f"{(hole.above or hole).text} {change.new}")
-    targets = [word for word in words if word in scope.values and as_a_target(word.rpartition(".")[2]) > 0]
-    has_the_targets = any(word != "t" or word in scope.arrays for word in targets)
-    is_the_first_step = has_the_targets and not re.search(r"@|dot\(|matmul\(", hole.site.text)
-    is_weighed_by_them = any(change.words.endswith(f"factor `{word}`") for word in targets)
-    return (
-        "loss" if is_the_first_step and (change.kind == "derivative" or is_weighed_by_them) else change.kind
-    )
+    return change.kind
+
+
+def first_gradient(hole: Hole, change: Change) -> list[Node]:
+    """From the inside out, the first true gradient that the change makes, as the records that have it."""
+    for h, text in _levels(hole, change.new):
+        new, known = h.scope.numbers(runnable(text)), h.scope.known
+        records = [] if new is None or known.is_a_slope(new) else known.records_with(new)
+        if records and (h.value is None or records != known.records_with(h.value)):
+            return records
+    return []
 
 
 def _by_its_place(levels: Levels, change: Change, swaps: bool) -> str | None:
@@ -60,6 +65,9 @@ def _by_its_place(levels: Levels, change: Change, swaps: bool) -> str | None:
     around = [*(h.node for h, _ in levels), *([hole.site.tree.value] * isinstance(hole.site.tree, ast.Expr))]
     if any(isinstance(node, ast.Call) and callee(node) == "clip" for node in around):
         return "clipping"
+    if hole.site.statement.key == "iter" and hasattr(turns := scope.value(runnable(mended)), "__len__"):
+        is_as_long = not hasattr(were := scope.value(whole.text), "__len__") or len(were) == len(turns)
+        return "wrong-operand" if is_as_long else "missing-path"
     masks = [h for h, _ in levels if isinstance(h.node, ast.Compare) and np.ndim(h.value)]  # type: ignore[arg-type]
     if masks and not swaps and (masks[0] is not hole or hole.text not in change.new):
         return "activation" if known.slopes.rows or not known.is_complete else change.kind
@@ -68,13 +76,29 @@ def _by_its_place(levels: Levels, change: Change, swaps: bool) -> str | None:
         return "shape"
     if hole.in_a_slope and not swaps and result is not None and known.is_a_value(result):
         return "activation"  # which is worked out again for its slope
-    if hole.operator is ast.Add and hole.site.source(hole.node.right) in scope.epsilons:
-        return "epsilon" if change.new == hole.part(hole.node.left) else None
-    is_in_a_factor = len(levels) > 2 and (levels[1][0].operator, levels[2][0].operator) == (ast.Sub, ast.Mult)
-    if is_in_a_factor and change.number == 1 and hole.parent.left is hole.node and "/" not in whole.text:
-        return "activation"  # the 1 of `g * (1 - a**2)`
-    is_the_one = _is_a_term(whole) and isinstance(hole.site.target, ast.Subscript) and change.number == 1
-    return "softmax" if is_the_one and change.kind == "derivative" else None  # of `p[rows, y] -= 1`
+    if change.kind == "wrong-operand" and isinstance(hole.node, ast.Subscript) and "," in hole.text:
+        old, new = (re.findall(r"\w+", text) for text in (hole.text, change.new))
+        if sorted(old) == sorted(new) and (old != new or is_reshaped):
+            return "shape" if old == new else "transpose"  # another end of a slice; `g[j, i]` for `g[i, j]`
+    return "epsilon" if _is_of_an_epsilon(hole, change) else None
+
+
+def _names_in(text: str) -> set[str]:
+    return set(re.findall(r"[A-Za-z_][\w.]*", text))
+
+
+def _is_of_an_epsilon(hole: Hole, change: Change) -> bool:
+    """Whether a small number that is added to an array is taken out, or becomes another."""
+
+    def is_small(text: str) -> bool:
+        x = hole.scope.numbers(runnable(text))
+        is_fixed = text in hole.scope.epsilons or "eps" in text or not _names_in(text.replace("e-", ""))
+        return is_fixed and x is not None and not x.ndim and 0 < x <= _LARGEST_EPSILON
+
+    if hole.operator is ast.Add and change.new == hole.part(hole.node.left):
+        return is_small(hole.site.source(hole.node.right))
+    is_a_term = hole.above is not None and hole.above.operator is ast.Add
+    return is_a_term and is_small(hole.text) and is_small(change.new)
 
 
 def _is_a_term(whole: Hole) -> bool:
@@ -129,15 +153,14 @@ def _ratio(new: Array, old: Array) -> float:
 
 def _divides_by_an_entry(hole: Hole) -> bool:
     """`W / dZ[i, j]` is a multiple of `W * dZ[i, j]` too, but another in each turn of the loop."""
-    return (
-        hole.operator is ast.Div and isinstance(hole.node.right, ast.Subscript) and ".shape" not in hole.text
-    )
+    is_computed = hole.operator is ast.Div and isinstance(hole.node.right, ast.Subscript | ast.Call)
+    return is_computed and not re.search(r"shape|len\(|float\(|sqrt\(", hole.site.source(hole.node.right))
 
 
 def _is_plain(hole: Hole, change: Change) -> bool:
     """Any two numbers are multiples of each other. It is a scale only among constants, counts and rates."""
-    before, after = (set(re.findall(r"[A-Za-z_][\w.]*", text)) for text in (hole.text, change.new))
-    names = [name for name in before ^ after if not re.search(r"\b(shape|size|len|sqrt|e)$", name)]
+    changed = _names_in(hole.text) ^ _names_in(change.new)
+    names = [name for name in changed if not re.search(r"\b(shape|size|len|sqrt|e)$", name)]
     return (
         change.kind != "sign"
         and not _divides_by_an_entry(hole)
@@ -187,18 +210,11 @@ def _are_of_one_layer(hole: Hole, change: Change) -> bool:
     )
 
 
-def _loses_a_call_of_a_slope(hole: Hole, change: Change) -> bool:
-    """One that does not belong is no slope of the forward, so only its name can tell."""
-    calls = [callee(x) for x in ast.walk(hole.node) if isinstance(x, ast.Call)]
-    lost = [name for name in calls if name not in change.new and not re.search("loss|cost|err|entropy", name)]
-    return "does not belong" in change.words and any(map(ACTIVATION.search, lost))
-
-
-def _seems_part_of_a_slope(hole: Hole, change: Change) -> bool:
-    """By its spelling, for where the forward's slopes are not known."""
-    around = hole.above.text if hole.above else hole.text
-    is_complemented = any(re.search(r"\(1(\.0?)? ?- ?\w", text) for text in (around, change.new))
-    is_of_a_loss = bool(re.search(r"\(1(\.0?)? ?- ?[yt]\)", around, re.IGNORECASE))
-    if added := re.search(r"lacks the \w+ `(.*)`", change.words):
-        return hole.in_a_slope and (hole.above is not None or added[1] in hole.text)
-    return hole.in_a_slope or (is_complemented and not is_of_a_loss and change.kind == "derivative")
+def _loses_a_slope(hole: Hole, change: Change) -> bool:
+    """One that does not belong is no slope of the forward, so only its function's name can tell."""
+    calls = [x for x in ast.walk(hole.node) if isinstance(x, ast.Call) and len(x.args) == 1]
+    lost = [name for x in calls if (name := callee(x)) not in change.new]
+    is_a_factor = hole.operator is ast.Mult or hole.text.partition("(")[0].endswith("multiply")
+    return is_a_factor and any(
+        ACTIVATION.search(name) and not re.search("loss|cost|err|entropy", name) for name in lost
+    )

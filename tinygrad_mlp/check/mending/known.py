@@ -1,10 +1,12 @@
 """The values that a right backprop passes through, to recognise the person's by."""
 
 from collections import defaultdict
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from tinygrad_mlp.autograd.core.tape import Node
 from tinygrad_mlp.check.backward import Backward, inputs_of, op_name, own_rule
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.diagnosis.curves import with_curves
@@ -42,7 +44,8 @@ class Table:
             if x.size > 1 and np.isfinite(x).all() and np.ptp(x * 1.0) > 0:
                 layouts = [x, x.T] if sum(side > 1 for side in x.shape) > 1 else [x]
                 by_size[x.size] += [(layout.ravel() * 1.0, name, layout is not x) for layout in layouts]
-        self._singles = np.array([x.item() for x, _ in named if x.size == 1 and x.item() % 0.5], float)
+        singles = [(x.item(), name) for x, name in named if x.size == 1 and x.item() % 0.5]
+        self._singles, self._single_names = np.array([x for x, _ in singles], float), [n for _, n in singles]
         self._entries = by_size
         self._lengths = {
             size: np.linalg.norm([x for x, *_ in rows], axis=1) for size, rows in by_size.items()
@@ -55,7 +58,8 @@ class Table:
     def match(self, x: Array) -> Match | None:
         if x.size == 1:
             equal = np.flatnonzero(np.abs(self._singles - x.item()) < 1e-9 * abs(x.item()))
-            return Match(int(equal[0]), 1, frozenset(), False, False) if equal.size else None
+            names = frozenset(self._single_names[i] for i in equal)
+            return Match(int(equal[0]), 1, names - {"", _SHARE}, False, False) if equal.size else None
         if x.size not in self.rows:
             return None
         x = x.ravel() * 1.0
@@ -90,6 +94,23 @@ class Known:
         operands = {id(x): x for node in (whole.nodes if whole else ()) for x in [node.out, *inputs_of(node)]}
         self.values = Table([(x, "") for x in operands.values() if isinstance(x, np.ndarray)])
         self.slopes = Table(_slopes(steps) if steps else [])
+        self.steps = steps and Backward(with_curves(steps) or steps, [])
+
+    @cached_property
+    def by_record(self) -> dict[Node, Array]:
+        """The gradients of `steps`, in forward order."""
+        pulled = self.steps.pull({}, self.steps.nodes) if self.steps else {}
+        return dict(sorted(pulled.items(), key=lambda item: item[0].seq))
+
+    @cached_property
+    def _numbered(self) -> tuple[list[Node], Table]:
+        return list(self.by_record), Table([(g, str(i)) for i, g in enumerate(self.by_record.values())])
+
+    def records_with(self, gradient: Array) -> list[Node]:
+        """Those of `steps` whose gradient it is, at any scale, in forward order."""
+        nodes, table = self._numbered
+        match = table.match(gradient) or table.match(-1.0 * gradient)
+        return [nodes[i] for i in sorted(map(int, match.names if match else ()))]
 
     def is_a_slope(self, x: Array) -> bool:
         return is_exact(self.slopes.match(x))

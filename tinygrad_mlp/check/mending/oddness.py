@@ -5,6 +5,7 @@ called what they are.
 """
 
 import ast
+import itertools
 import re
 from collections import Counter, defaultdict
 from functools import partial
@@ -21,7 +22,7 @@ from tinygrad_mlp.check.updates import is_a_step
 _SAMPLES = 3  # of a site's values
 
 # In the unit of the edits' own costs. Rounded from a fit to which of several passing fixes undid a planted
-# mistake, but for "negated", which is a guess.
+# mistake, but for "negated" and "rescaled", which are guesses.
 COSTS = {
     "meaningless": 0.5,
     "transposed": 0.5,
@@ -29,6 +30,7 @@ COSTS = {
     "one": 0.4,
     "scaled": 0.1,
     "negated": 0.2,
+    "rescaled": 0.25,
     "well named": -0.35,
     "an echo": -0.2,
 }
@@ -39,22 +41,35 @@ def oddities(judge: Judge) -> Counter[str]:
     program = judge.pair.program
     every = [site for statement in program.statements for site in sites_of(program, statement)]
     values: dict[Site, list[Array]] = defaultdict(list)
+    in_order: list[tuple[Site, Array]] = []
 
     def note(site: Site, value: Any) -> Any:
         if len(values[site]) < _SAMPLES and (x := numbers_of(value)) is not None:
             values[site].append(x.copy())
+            in_order.append((site, values[site][-1]))
         return value
 
     with program.changed(
         watched({site: partial(note, site) for site in every if site.is_value or site.name})
     ):
         judge.attempt(judge.claims)
-    found: Counter[str] = Counter()
+    found: Counter[str] = Counter(rescaled=_changes_of_scale(in_order, judge))
     for site, seen in values.items():
         found.update({"idle": _is_idle(site), "an echo": _is_an_echo(site)} if seen else {})
         for x in seen:
             found.update(dict.fromkeys(_of_a_value(site, x, judge.known), 1 / len(seen)))
     return found
+
+
+def _changes_of_scale(values: list[tuple[Site, Array]], judge: Judge) -> int:
+    """People keep the gradients that they pass back at one scale, and those of the weights at one."""
+    weights = {claim.name for claim in judge.truth.claims if not claim.intermediate}
+    scales: dict[bool, list[str]] = {True: [], False: []}
+    for site, x in values:
+        match = judge.known.gradients.match(x) if x.size > 1 and not is_a_step(site.tree) else None
+        if match and not match.is_a_share and not judge.known.is_a_value(x):
+            scales[match.names.isdisjoint(weights)].append(f"{abs(match.factor):.5g}")
+    return sum(a != b for a, b in itertools.pairwise(scales[True])) + len(set(scales[False]))
 
 
 def _of_a_value(site: Site, x: Array, known: Known) -> list[str]:

@@ -93,6 +93,8 @@ def other_constant(h: Hole) -> Changes:
         kind = "scale" if is_a_size else "wrong-operand"
         words = "`{old}` was written where `{new}` belongs" + (f", in `{h.above.text}`" if h.above else "")
         yield from (Change(str(k), 1, kind, words) for k in dict.fromkeys([c - 1, c + 1, 0, -1, -c]))
+        counters = [name for name, x in h.scope.locals.items() if type(x) is int and name in h.scope.counters]
+        yield from (Change(name, 1.3, "wrong-operand", words) for name in counters if not is_a_size)
     else:
         written = [x.value for x in h.scope.nodes if isinstance(x, ast.Constant) and type(x.value) is float]
         for k in dict.fromkeys(
@@ -116,12 +118,15 @@ def other_key(h: Hole) -> Changes:
 
 
 def other_slice(h: Hole) -> Changes:
-    """Which end of an array is dropped, as for the column of a bias."""
-    for end in (
-        re.finditer(r"(?<=[\[, ])(1:|:-1|:)(?=\s*[\],])", h.text) if isinstance(h.node, ast.Subscript) else ()
-    ):
-        for other in ("1:", ":-1", ":", "::-1"):
-            yield Change(h.text[: end.start()] + other + h.text[end.end() :], 1.1, "wrong-operand")
+    """Which end of an array is kept or dropped, as for the column of a bias."""
+    index = h.node.slice if isinstance(h.node, ast.Subscript) else None
+    for part in getattr(index, "elts", [index]):
+        if isinstance(part, ast.Slice) and not part.step:
+            bounds = [h.part(x.operand if _is_negated(x) else x) for x in (part.lower, part.upper) if x]  # type: ignore[attr-defined]
+            a, b = (bounds or ["1"])[0], (bounds or ["1"])[-1]
+            others = [f"{a}:-{b}"] if bounds[1:] else [f"{a}:", f":-{a}", f":{a}", f"-{a}:", ":", "::-1"]
+            for i, other in enumerate(others):
+                yield Change(h.with_part(part, other), 1.1 + 0.1 * (i in (2, 3)), "wrong-operand")
 
 
 def other_window(h: Hole) -> Changes:
@@ -199,20 +204,43 @@ def part_removed(h: Hole) -> Changes:
             extra = h.site.source(lost)
             is_term = h.operator in (ast.Add, ast.Sub)
             kind = "wrong-operand" if h.is_index else "missing-path" if is_term else "derivative"
-            words = f"the {'term' if is_term else 'factor'} `{extra}` does not belong in `{{old}}`"
+            what = "term" if is_term else "power" if h.operator is ast.Pow else "factor"
+            words = f"the {what} `{extra}` does not belong in `{{old}}`"
             # Leaving a factor out is a commoner slip than putting one in.
             yield Change(h.part(kept), 1.05 if h.is_index else 1.3, kind, words)
+        if h.operator in (ast.Mult, ast.Div) and isinstance(
+            getattr(node.left, "op", None), ast.Mult | ast.Div
+        ):
+            extra = h.text[h.site.span(node.left.right)[0] - h.site.span(node)[0] :]
+            extra = "(" * (extra.count(")") - extra.count("(")) + extra
+            yield Change(
+                h.part(node.left.left), 1.45, "derivative", f"`{extra}` does not belong in `{{old}}`"
+            )
     elif _is_negated(node):
         yield Change(h.part(node.operand), 0.8, "sign", "the minus in `{old}` does not belong")
     elif isinstance(node, ast.UnaryOp):
         yield Change(h.part(node.operand), 1, "derivative")
     elif isinstance(node, ast.Call):
-        kind = "axis" if callee(node) in REDUCTIONS else "derivative"
+        kind = "wrong-operand" if h.is_index else "axis" if callee(node) in REDUCTIONS else "derivative"
         for operand in operands_of(node)[:2] if h.may_reshape else ():
             yield Change(h.part(operand), 1.15, kind, f"`{callee(node)}` does not belong in `{{old}}`")
     if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice | ast.Tuple) and h.may_reshape:
         is_an_array = h.scope.numbers(h.site.source(node.value)) is not None  # and no `np.r_`
         yield from [Change(h.part(node.value), 1.3, "shape")] * is_an_array
+
+
+def other_grouping(h: Hole) -> Changes:
+    """`a / b * c` for `a / (b * c)`, `2 * p - y` for `2 * (p - y)`, and the other way round."""
+    if h.operator not in SIGNS or h.is_index:
+        return
+    words, sign = "the brackets are wrong in `{old}`", SIGNS[h.operator]
+    left, right = h.node.left, h.node.right
+    if inner := SIGNS.get(type(getattr(left, "op", None))):  # type: ignore[arg-type]
+        new = f"{h.part(left.left)} {inner} ({h.part(left.right)} {sign} {h.part(right)})"
+        yield Change(new, 1.2, "derivative", words)
+    if inner := SIGNS.get(type(getattr(right, "op", None))):  # type: ignore[arg-type]
+        new = f"{held(f'{h.part(left)} {sign} {h.part(right.left)}')} {inner} {h.part(right.right)}"
+        yield Change(new, 1.2, "derivative", words)
 
 
 def other_transpose(h: Hole) -> Changes:
@@ -280,15 +308,24 @@ def other_call(h: Hole) -> Changes:
             kind = "activation" if ACTIVATION.search(other) else "derivative"
             cost = 1 + 0.3 * _unlike(function, other)
             yield Change(h.with_part(node.func, other), cost, kind, words.replace("{called}", other))
-    if name == "rot90" and len(node.args) == 1 and not node.keywords:
+    if name == "rot90" and len(node.args) == 1 and all(x.arg != "k" for x in node.keywords):
         yield Change(
-            f"{h.text[:-1]}, 2)", 1, "transpose", "`{old}` makes a quarter turn, where a half belongs"
+            h.with_part(node.args[0], f"{h.site.source(node.args[0])}, 2"),
+            1,
+            "transpose",
+            "`{old}` makes a quarter turn, where a half belongs",
         )
     for p in h.scope.functions.get(function, [])[len(node.args) :]:
         if p.default is False and not node.keywords:
             yield Change(f"{h.text[:-1]}, {p.name}=True)", 1, "activation")
     for a, b in itertools.combinations(node.args[:3], 2) if h.may_reshape and name != "range" else ():
-        kind = "transpose" if name in ("dot", "matmul", "outer") else "wrong-operand"
+        kind = (
+            "transpose"
+            if name in ("dot", "matmul", "outer")
+            else "shape"
+            if name == "reshape"
+            else "wrong-operand"
+        )
         new = _with_factors(h, [a, b], h.site.source(b), h.site.source(a))
         yield Change(new, 1, kind, "the arguments of `{old}` are in the wrong order")
 

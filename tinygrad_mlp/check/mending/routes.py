@@ -35,11 +35,11 @@ def written_anew(h: Hole) -> Changes:
         cost = 3.3 + 0.15 * steps + 0.1 * (h.above is not None)
         lacks = f"`{{old}}` lacks the term `\x01{route}\x01`"
         kind = "missing-path" if h.text in route else "derivative"
-        yield Change(route, cost, kind)
+        yield Change(route, cost, kind, is_anew=h.text not in route)
         product = f"{held(route)} * {text}" if h.value.ndim else f"{text} * {held(route)}"
         yield Change(product, cost - 0.2, "missing-path", lacks.replace("term", "factor"))
         for count in list(scope.counts)[:3]:
-            yield Change(f"{held(route)} / {count}", cost + 0.3, kind)
+            yield Change(f"{held(route)} / {count}", cost + 0.3, kind, is_anew=h.text not in route)
         if h.is_product:
             scaled = [f"{held(route)} / {count}" for count in scope.counts]
             scaled += [f"{name} * {held(route)}" for name in scope.scalars]

@@ -182,6 +182,12 @@ class Scope:
         return {text: count for count, text in found.items()}
 
     @cached_property
+    def counters(self) -> set[str]:
+        """The variables of the function's loops."""
+        loops = [x for x in ast.walk(self.unit.function) if isinstance(x, ast.For | ast.comprehension)]
+        return {x.id for loop in loops for x in ast.walk(loop.target) if isinstance(x, ast.Name)}
+
+    @cached_property
     def switches(self) -> list[str]:
         """The words that the code compares something with, as in `activation == "relu"`."""
         tests = [x for x in self._every_node if isinstance(x, ast.Compare)]
@@ -225,11 +231,13 @@ class Scope:
         ] + roots
 
     @cached_property
+    def written(self) -> list[float]:
+        """The floats that the code spells out, anywhere."""
+        return [x.value for x in self._every_node if isinstance(x, ast.Constant) and type(x.value) is float]
+
+    @cached_property
     def _small_numbers(self) -> dict[str, float]:
-        written = [
-            x.value for x in self._every_node if isinstance(x, ast.Constant) and type(x.value) is float
-        ]
-        return self.scalars | {repr(x): x for x in written}
+        return self.scalars | {repr(x): x for x in self.written}
 
     @cached_property
     def leaks(self) -> list[str]:
@@ -327,5 +335,5 @@ def _is_formula(unit: Unit) -> bool:
 
 
 ACTIVATION = re.compile(
-    r"sig|tanh|relu|elu|logistic|softplus|activ|nonlin|prime|deriv|transfer", re.IGNORECASE
+    r"sig(?!n)|tanh|relu|elu|logistic|softplus|activ|nonlin|prime|deriv|transfer", re.IGNORECASE
 )

@@ -16,7 +16,7 @@ import numpy as np
 
 from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.diagnosis.factors import best_factor, simple_fraction
-from tinygrad_mlp.check.mending.candidates import candidates, with_its_kind
+from tinygrad_mlp.check.mending.candidates import candidates
 from tinygrad_mlp.check.mending.edits import ROUNDS
 from tinygrad_mlp.check.mending.habits import Habits
 from tinygrad_mlp.check.mending.judge import Judge, Marks
@@ -34,6 +34,7 @@ _DEAREST_OF_SEVERAL = 3.6  # or a chain of unlikely edits would write the formul
 _FOR_A_BETTER_ONE = 0.7  # seconds at least, once a fix of one edit is found
 
 _RIVALS = 1.2  # how much dearer a fix may be that leaves the code less odd
+_LEANING = 1.5  # what it costs to pass on the person's data alone
 _FOR_ONE_SITE = 0.15  # of the time that is left, as it may call something slow
 _LEAST = 1.0  # about what the likeliest edits cost
 
@@ -98,6 +99,7 @@ class Stage:
         self.claims = self.judge.claims()
         self.marks = self.judge.marks(self.claims)
         self.wrong = frozenset(name for name, faults in self.marks.items() if faults)
+        self._right = {n: x for n, x in self.judge.right_entries(self.claims).items() if n in self.wrong}
         self.suspects: list[Suspect] = []
         self._feeds: dict[Statement, Feeds] = {}  # of whole values
 
@@ -122,7 +124,7 @@ class Stage:
         return _cost(self.earlier) + _ANOTHER_EDIT + cost >= self.search.bar
 
     def _consider(self, suspect: Suspect) -> None:
-        trace(suspect, self.judge, self.claims)
+        trace(suspect, self.judge, self.claims, self._right)
         if suspect.site.is_value:
             self._feeds[suspect.site.statement] = suspect.feeds
         elif suspect.feeds is None:  # an index cannot be nudged, and reaches what its statement does
@@ -137,6 +139,7 @@ class Stage:
         doubt = (
             0 if feeds and self._step_is_open(feeds) and feeds == self.marks.keys() - self.wrong else doubt
         )
+        doubt += 0.6 * suspect.spills
         for round_, (least, _) in enumerate(ROUNDS[: 1 if suspect.feeds_the_loss else None]):
             cleared = 0.5 * suspect.is_cleared * round_
             self._push(doubt + 0.5 * least + cleared, partial(self._propose, suspect, round_, doubt))
@@ -178,27 +181,14 @@ class Stage:
                 if claims and marks and not any(marks.values()):
                     edit = replace(edit, cost=edit.cost + judge.oddness_of_the_step(claims))
                     if not self._is_hopeless(edit.cost) and judge.passes():
-                        self.search.accept([*self.earlier, self._as_it_shows(edit, marks)])
+                        edit = replace(edit, cost=edit.cost + _LEANING * judge.leans_on_the_data())
+                        self.search.accept([*self.earlier, edit])
                     return
         except SyntaxError:
             return
         if claims and marks:
             self._fit_the_constant(feeds, edit, claims)
             self._keep_in_mind(feeds, edit, marks)
-
-    def _as_it_shows(self, edit: Edit, marks: Marks) -> Edit:
-        """The edit, with its kind: that of its place, unless the gradients it mends are only scaled."""
-        edit, truth = with_its_kind(edit, self.judge), self.judge.truth
-        claims = [c for c in truth.prepared(self.claims) if marks[c.name] < self.marks[c.name]]
-        autos = truth.gradients(claims)[0]
-        if any(claim.hand.shape != autos[claim.name].shape or claim.hand.size < 2 for claim in claims):
-            return edit
-        factors = [best_factor(c.hand, autos[c.name]) for c in claims if self.marks[c.name] == 1]
-        simple = simple_fraction(factors[0]) if factors and len(factors) == len(claims) else None
-        is_simple = simple and np.allclose(factors, simple, 1e-6, 0)
-        if is_simple and (factors[0] < 0 or edit.kind in ("derivative", "loss", "missing-path")):
-            return replace(edit, kind="sign" if factors[0] < 0 else "scale")
-        return edit
 
     def _fit_the_constant(self, feeds: Feeds, edit: Edit, claims: list[Claim]) -> None:
         """Two values of a number that the gradients are linear in give its right value."""
@@ -245,7 +235,7 @@ class Stage:
         if outcome in self.search.followed or self._is_hopeless(edit.cost + _ANOTHER_EDIT + _LEAST / 2):
             return
         self.search.followed.add(outcome)
-        edit = self._as_it_shows(replace(edit, text=tidy(edit.text)), marks)
+        edit = replace(edit, text=tidy(edit.text))
         with self.program.editing(edit.texts):
             if self.judge.attempt(self.judge.truth.has_the_same_loss):
                 Stage(self.search, (*self.earlier, edit), self.delay + max(turn - _LEAST, 0)).begin()

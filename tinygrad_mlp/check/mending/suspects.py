@@ -28,6 +28,7 @@ class Suspect:
     known: dict[int, bool] = field(default_factory=dict)  # by run: whether its value is a right one
     feeds: frozenset[str] | None = None  # None if it could not be nudged
     feeds_the_loss: bool = False
+    spills: bool = False  # whether it also feeds the right entries of a wrong gradient
     wanted: float | None = None  # for a single number, the value that would mend all that it feeds
     is_forward: bool = False  # whether it runs only while the loss is computed
 
@@ -71,8 +72,8 @@ def executed(judge: Judge) -> list[Suspect]:
     return list(seen.values())
 
 
-def trace(suspect: Suspect, judge: Judge, before: list[Claim]) -> None:
-    """Find what the suspect feeds."""
+def trace(suspect: Suspect, judge: Judge, before: list[Claim], right: dict[str, Array]) -> None:
+    """Find what the suspect feeds. `right` marks the entries that are right already."""
     nudged: list[Array] = []
 
     def nudge(value: Any) -> Any:
@@ -80,7 +81,7 @@ def trace(suspect: Suspect, judge: Judge, before: list[Claim]) -> None:
             x.dtype.kind in "iu" and not x.ndim and not suspect.site.is_value
         ):
             return value
-        nudged.append(x.copy())
+        nudged.extend([x.copy()] * bool(x.size))
         if x.dtype == bool:
             return not value if isinstance(value, bool) else ~value
         size = float(np.abs(x).max(initial=0))
@@ -103,6 +104,8 @@ def trace(suspect: Suspect, judge: Judge, before: list[Claim]) -> None:
         suspect.feeds = frozenset(
             a.name for a, b in pairs if not np.array_equal(a.hand, b.hand, equal_nan=True)
         )
+        alike = [(a, b) for a, b in pairs if a.name in right and a.hand.shape == b.hand.shape]
+        suspect.spills = any(np.mean((a.hand != b.hand)[right[a.name]]) > 0.5 for a, b in alike)
         if suspect.feeds and suspect.runs == 1 == nudged[0].size and nudged[0].dtype.kind == "f":
             was = nudged[0].item()
             share = judge.share_of_the_way(before, claims, suspect.feeds)

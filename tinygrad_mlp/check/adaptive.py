@@ -1,0 +1,49 @@
+"""Updates such as Adam's and Adagrad's, which divide each step by a root and so hide the gradients.
+
+With 1 in place of that root, their first step is one of plain descent.
+"""
+
+import ast
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import numpy as np
+
+from tinygrad_mlp.check.claims import Claim
+from tinygrad_mlp.check.rounding import largest
+from tinygrad_mlp.usercode.effects import callee
+from tinygrad_mlp.usercode.source import Program, Statement
+
+ROOT = re.compile(r"sqrt\(|\*\* ?0?\.5")
+
+
+def is_adaptive(claims: list[Claim], updates: Iterable[str]) -> bool:
+    """Whether a step is divided by a root, or moved every weight equally far."""
+    if any(ROOT.search(text.partition("/")[2]) for text in updates):
+        return True
+    steps = [claim.hand[claim.hand != 0] for claim in claims]
+    moved = np.concatenate(steps)
+    is_even = all(np.mean(np.abs(step) > 0.95 * largest(moved)) > 0.5 for step in steps if step.size)
+    return len(moved) >= 4 and is_even and moved.min() < 0 < moved.max()
+
+
+def without_roots(program: Program, steps: Callable[[], list[Claim]]) -> dict[Statement, str]:
+    """The statements whose roots set the size of a step, without them. Other roots can only turn its sign."""
+    before, found = steps(), {}
+    for statement in [s for s in program.statements if ROOT.search(s.text)]:
+        text = ast.unparse(_WithoutRoots().visit(statement.parsed()))
+        with suppress(Exception), program.editing({statement: text}):
+            sizes = [(np.abs(a.hand), np.abs(b.hand)) for a, b in zip(before, steps(), strict=True)]
+            if any(np.mean(~np.isclose(a, b, 0.01, 0)[a > 0]) > 0.5 for a, b in sizes if a.any()):
+                found[statement] = text
+    return found
+
+
+class _WithoutRoots(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        return ast.Constant(1.0) if callee(node) == "sqrt" else self.generic_visit(node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        is_a_root = isinstance(node.op, ast.Pow) and getattr(node.right, "value", None) == 0.5
+        return ast.Constant(1.0) if is_a_root else self.generic_visit(node)

@@ -1,0 +1,145 @@
+"""Why the code was wrong, told from the edits that mend it."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from tinygrad_mlp.check.claims import Claim
+from tinygrad_mlp.check.diagnosis.factors import best_factor, simple_fraction
+from tinygrad_mlp.check.mending.candidates import waiting_at
+from tinygrad_mlp.check.mending.holes import Hole, holes
+from tinygrad_mlp.check.mending.judge import Judge, Marks
+from tinygrad_mlp.check.mending.kinds import GARBLED, first_gradient, kind_of
+from tinygrad_mlp.check.mending.parentheses import tidy
+from tinygrad_mlp.check.mending.passages import Arrival, arrivals, passage
+from tinygrad_mlp.check.mending.scope import Scope
+from tinygrad_mlp.check.mending.statements import Edit
+from tinygrad_mlp.check.report import Cause
+from tinygrad_mlp.usercode.source import Statement
+
+OTHER = "other"
+
+_OPENINGS = {
+    "activation": "the activation's derivative is wrong: ",
+    "axis": "a sum runs over the wrong axis: ",
+    "derivative": "a derivative is wrong: ",
+    "epsilon": "an epsilon is not the forward's: ",
+    "loss": "the loss's derivative is wrong: ",
+    "missing-path": "a path of the gradient is missing, or does not exist: ",
+    "scale": "the gradient is off by a factor: ",
+    "shape": "the gradient has the wrong shape: ",
+    "sign": "a sign is wrong: ",
+    "softmax": "the softmax's gradient is wrong: ",
+    "transpose": "a transpose is wrong: ",
+    "wrong-operand": "the wrong value is used: ",
+}
+_OF_A_STEP = ("activation", "softmax", "loss")
+_DEEPER = (*_OF_A_STEP, "derivative", "missing-path", "tie", "epsilon")  # in the tape's words than in ours
+_OMISSION = re.compile(r"left out|lacks|lost|ignored|was not|did not|only one")
+
+
+def causes(judge: Judge, edits: list[Edit], story: Cause | None) -> Iterator[tuple[Edit, Cause]]:
+    """For each statement, its last edit and its cause. `story` is the tape's, if it gives their numbers."""
+    texts: dict[Statement, str] = {}
+    by_statement: dict[Statement, list[_Mend]] = {}
+    for edit in edits:
+        with judge.pair.program.editing(texts):
+            by_statement.setdefault(edit.statement, []).append(_Mend(judge, edit))
+        texts |= edit.texts
+    for mends in by_statement.values():
+        found = [mend.cause(story, is_alone=len(edits) == 1) for mend in mends]
+        if all(mend.stands_alone for mend in mends[:-1]):
+            found.sort(key=lambda cause: cause.kind == "shape")  # wrong numbers matter more
+            yield mends[-1].edit, Cause(found[0].kind, "; and ".join(cause.text for cause in found) + ".")
+        else:
+            kind = found[-1].kind if found[-1].kind in _OF_A_STEP else OTHER
+            yield mends[-1].edit, Cause(kind, _OPENINGS.get(kind, "") + "this step needs another formula.")
+
+
+class _Mend:
+    """An edit, and what the code does without it and with it."""
+
+    def __init__(self, judge: Judge, edit: Edit) -> None:
+        self.judge, self.edit = judge, edit
+        claims = judge.claims()
+        self.before, wrong = judge.marks(claims), arrivals(judge)
+        with judge.pair.program.editing(edit.texts):
+            self.after, mended = judge.marks(judge.claims()), arrivals(judge)
+        self.factor = _common_factor(judge, claims, self.before, self.after)
+        self.kinds: list[str] = []
+        self.lost: list[Arrival] = []
+        if edit.origin:
+            waiting_at(edit.origin[0], judge, self._look)
+        kept = {node for nodes in wrong for node in nodes}
+        self.lost += [nodes for nodes in mended if kept.isdisjoint(nodes)]
+        self.passage = passage(judge, next(filter(None, self.lost), []), mended)
+
+    def _look(self, scope: Scope, value: object) -> None:
+        assert self.edit.origin is not None
+        suspect, number, change = self.edit.origin
+        hole: Hole = list(holes(suspect.site, scope))[number]
+        self.kinds.append(kind_of(hole, change))
+        self.lost.append(first_gradient(hole, change))
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether it leaves no more than a factor or a shape. If not, it was only a way to the next edit."""
+        return any(faults < self.before[name] and faults <= 2 for name, faults in self.after.items())
+
+    def cause(self, story: Cause | None, is_alone: bool) -> Cause:
+        story = story if story and _bears_out(self.edit, story) else None
+        kind, words = self._kind(story.kind if story else ""), _sentence(self.edit)
+        if story and is_alone and story.kind == kind and (kind in _DEEPER or "was updated" in story.text):
+            return Cause(kind, story.text.removesuffix("."))
+        if not words.startswith(("the activation", "the softmax", "only the")):
+            words = _OPENINGS.get(kind, "") + words
+        line = self.passage.line if kind == self.passage.kind else ""
+        return Cause(kind, f"{words} ({line})" if line else words)
+
+    def _kind(self, told: str) -> str:
+        """From three witnesses: what the edit does to the values, its passage, and what the tape `told`."""
+        ranked = sorted(
+            self.kinds, key=lambda kind: (kind != "activation", kind in (self.edit.kind, GARBLED))
+        )
+        kind, place = next(iter(ranked), self.edit.kind), self.passage.kind
+        if self.factor < 0 or (self.factor and kind in (GARBLED, "missing-path")):
+            return "sign" if self.factor < 0 else "scale"
+        if kind == GARBLED and told in ("tie", "epsilon"):
+            return told
+        if self.edit.origin and self.edit.origin[2].is_anew:  # it says nothing of what was there
+            return place if place in ("loss", "softmax") else told or OTHER
+        if kind == GARBLED:
+            return told if told in ("activation", "softmax") and place != "softmax" else place or OTHER
+        if place == "softmax" and kind in ("activation", "missing-path", "scale"):
+            return place
+        if place == "loss" and kind in ("missing-path", "scale"):
+            return place
+        is_disputed = {kind, place} in ({"activation", "loss"}, {"activation", "missing-path"})
+        return OTHER if is_disputed and told != kind else kind
+
+
+def _bears_out(edit: Edit, story: Cause) -> bool:
+    """Several stories can give the same numbers, and the code decides."""
+    shrinks = len(tidy(edit.text)) < len(edit.statement.text)
+    is_moved = edit.moved_to or edit.returned
+    # With a factor to spare, their 1/m may only stand elsewhere.
+    return not (
+        is_moved or "result is multiplied by" in story.text or (shrinks and _OMISSION.search(story.text))
+    )
+
+
+def _common_factor(judge: Judge, claims: list[Claim], before: Marks, after: Marks) -> float:
+    """The simple fraction that all the mended gradients were off by; 0 if there is none."""
+    claims = [c for c in judge.truth.prepared(claims) if after[c.name] < before[c.name]]
+    autos = judge.truth.gradients(claims)[0]
+    if any(c.hand.shape != autos[c.name].shape or c.hand.size < 2 or before[c.name] != 1 for c in claims):
+        return 0
+    factors = [best_factor(c.hand, autos[c.name]) for c in claims]
+    simple = simple_fraction(factors[0]) if factors else None
+    return simple if simple and np.allclose(factors, simple, 1e-6, 0) else 0
+
+
+def _sentence(edit: Edit) -> str:
+    words = re.sub("\x01(.*?)\x01", lambda new: tidy(new[1]), edit.words, flags=re.DOTALL)
+    return re.sub(r"(?<=\() ", "", re.sub(r"\s+", " ", words))
