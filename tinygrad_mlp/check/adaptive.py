@@ -18,14 +18,18 @@ from tinygrad_mlp.usercode.source import Program, Statement
 ROOT = re.compile(r"sqrt\(|\*\* ?0?\.5")
 
 
-def is_adaptive(claims: list[Claim], updates: Iterable[str]) -> bool:
-    """Whether a step is divided by a root, or moved every weight equally far."""
-    if any(ROOT.search(text.partition("/")[2]) for text in updates):
+def is_adaptive(program: Program, claims: list[Claim], updates: Iterable[Statement]) -> bool:
+    """Whether a step is divided by a root, or moved the weights equally far."""
+    if any(ROOT.search(program.text(statement).partition("/")[2]) for statement in updates):
         return True
     steps = [claim.hand[claim.hand != 0] for claim in claims]
     moved = np.concatenate(steps)
-    is_even = all(np.mean(np.abs(step) > 0.95 * largest(moved)) > 0.5 for step in steps if step.size)
-    return len(moved) >= 4 and is_even and moved.min() < 0 < moved.max()
+    is_even = [np.mean(np.abs(step) > 0.95 * largest(moved)) > 0.5 for step in steps if step.size]
+    if any(ROOT.search(program.text(statement)) for statement in program.statements):
+        # A gradient that is as small as the epsilon beside the root moves its weight less.
+        steps = [step for step in steps if step.size >= 4 and step.min() < 0 < step.max()]
+        is_even = [True] if any(np.mean(np.abs(x) > 0.95 * largest(moved)) > 0.75 for x in steps) else is_even
+    return len(moved) >= 4 and all(is_even) and moved.min() < 0 < moved.max()
 
 
 def without_roots(program: Program, steps: Callable[[], list[Claim]]) -> dict[Statement, str]:

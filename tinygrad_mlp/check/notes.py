@@ -48,6 +48,7 @@ ADAPTIVE_AND_STORED = (
     "The update is an adaptive one, such as Adam's. The stored gradients were checked, not it."
 )
 REACHES_OUTSIDE = "No edits were tried, since line {} may write a file or start a program."
+NOT_BORNE_OUT = "Your numbers would fit this, but no edit of your code bore it out: {}"
 SEARCH_FAILED = "The search for a fix was stopped by {!r}."
 _GUESSES = ("This would explain", "One number fits", "The search for a cause")
 _FLAT = 1e-4  # a slope that passes next to nothing
@@ -66,7 +67,7 @@ def on_a_constant_loss(names: list[str]) -> str:
 
 
 def on_unknown(keys: list[str]) -> list[str]:
-    return [f"No variable of the forward goes with {listed(keys)}, so that is not checked."] * bool(keys)
+    return [f"Nothing in the forward goes with {listed(keys)}, so that is not checked."] * bool(keys)
 
 
 def on_guesses(guesses: list[str]) -> list[str]:

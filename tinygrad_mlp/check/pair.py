@@ -34,7 +34,7 @@ from tinygrad_mlp.explain.recorded import (
 )
 from tinygrad_mlp.usercode.names import returned_names
 from tinygrad_mlp.usercode.source import Clock, Program, Statement, Stop, Unit, block, call
-from tinygrad_mlp.usercode.state import Held, State, at, is_number, is_own, parts
+from tinygrad_mlp.usercode.state import Held, State, at, is_number, is_own, is_set, parts
 
 Point = Mapping[str, Any]  # other values for some entries, by name
 AS_GIVEN: Point = {}
@@ -284,14 +284,17 @@ class Pair:
         if name in self.held:
             paths = [("held", *path) for path in self.held[name].paths]
             # `self.W = self.W - step` leaves a weight of the class alone, and gives the object its own.
-            return paths + [(*path[:-2], path[-1]) for path in paths if isinstance(path[-2], type)]
+            own = [(*path[:-2], path[-1]) for path in paths if isinstance(path[-2], type)]
+            return paths + [p for p in own if not any(p[1:] in x.paths for x in self.held.values())]
         return [("arguments", *self.entries[name].path)]
 
     def changed_at(self, name: str, outcome: dict[str, Any], point: Point = AS_GIVEN) -> Path | None:
         """Where the entry now has other numbers than at the start, if anywhere."""
         for path in self.paths(name):
             with suppress(LookupError, TypeError, ValueError):
-                if not np.array_equal(at(outcome, path), self.start(name, point), equal_nan=True):
+                if is_set(now := at(outcome, path)) and not np.array_equal(
+                    now, self.start(name, point), equal_nan=True
+                ):
                     return path
         return None
 

@@ -1,6 +1,7 @@
 """Where a person's gradients are once `hand` has run: returned, stored, or only in an update."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Container, Iterator
 from contextlib import suppress
@@ -212,9 +213,15 @@ class Reader:
             name for name in names if name in held and id(getattr(held[name].value, "base", None)) in wholes
         }
         paths = {name: self.changed[name] for name in names if name not in views}
-        for name in filter(self._is_left_behind, self.quantities.parameters) if paths else ():
+        is_an_update = paths or any(map(self._is_rebound, self.quantities.parameters))
+        for name in filter(self._is_left_behind, self.quantities.parameters) if is_an_update else ():
             paths.setdefault(name, self.changed.get(name, self.pair.paths(name)[0]))
         return [Source(name, path, is_update=True) for name, path in paths.items()]
+
+    def _is_rebound(self, name: str) -> bool:
+        """Whether `hand` put another array in a weight's place, even if with a step of 0."""
+        path = self.pair.paths(name)[0]
+        return path in self.written and not self.pair.is_joint and spelling(path[-2:]).is_a_weight
 
     def _is_left_behind(self, name: str) -> bool:
         """Whether it is a weight that `hand` overwrites or has a gradient for, and so meant to step too."""
@@ -228,7 +235,11 @@ class Reader:
             if getattr(a.value, "shape", None) == np.shape(entry.value)
         ]
         said = [spelling((name.partition("[")[0],)) for name in alike]
-        is_meant = name in self.changed or any(x.stems and x.is_gradient_of(own) for x in said)
+        is_meant = (
+            name in self.changed
+            or self._is_rebound(name)
+            or any(x.stems and x.is_gradient_of(own) for x in said)
+        )
         return is_meant and self.pair.matters(name)
 
     def _as_returned(self, placements: list[Placement]) -> list[Reading]:
@@ -244,7 +255,9 @@ class Reader:
     def _has_parameters(self, placement: Placement, stored: int) -> bool:
         """Whether what is returned stands for the held weights, rather than so many `stored` gradients."""
         held = sum(source.name in self.pair.held for source in placement.sources)
-        return held > 0 if placement.is_by_name else held >= stored and not placement.misfit
+        if placement.is_by_name:
+            return held >= (stored if placement.misfit else 1)
+        return held >= stored and not placement.misfit
 
     def _is_parameter(self, name: str) -> bool:
         return name in self.quantities.parameters and self.pair.is_trained(name) and self.pair.matters(name)
@@ -278,6 +291,7 @@ class Reader:
         parameters = self.quantities.parameters
         own = {path for name in parameters for path in self.pair.paths(name)}
         found: dict[str, Source] = {}
+        misshapen: list[Source] = []
         for path in sorted(
             self.after.keys() - own, key=lambda path: (path not in self.written, len(path), str(path))
         ):
@@ -285,10 +299,16 @@ class Reader:
             if said.stems == said.words or path[0] != "held":
                 continue
             about = [name for name in parameters if self._is_gradient(path, name)]
+            if self.result is not None and not said.stems:  # a bare `grad` may be the one that came in
+                about = [name for name in about if name in self.pair.held]
             same = [name for name in about if np.shape(self.after[path][1]) == self.quantities.shape(name)]
             about = [n for n in about if self.pair.paths(n)[0][-1] == path[-1]] or about
             if len(names := same or about * self._says_whose(path, about)) == 1:
                 found.setdefault(names[0], Source(names[0], path))
+            elif len(about) == 1:
+                misshapen.append(Source(about[0], path))
+        keys = {source.path[-1] for source in found.values()}  # a bare `grad` will do where others have one
+        found = {s.name: s for s in misshapen if s.path[-1] in keys and s.path in self.written} | found
         wrote = any(source.path in self.written for source in found.values())
         return [found[name] for name in parameters if name in found and wrote]
 
@@ -298,15 +318,15 @@ class Reader:
         return any(said.stems or said.numbers for said in spellings)
 
     def _namesakes(self) -> list[Source]:
-        """What `hand` wrote beside a parameter under all but its name, as `w_` or `_w`, if it is no copy."""
-        return [
-            Source(name, path)
-            for name in self.quantities.parameters
-            for own in self.pair.paths(name)[:1]
-            for path in sorted(self.written - {own}, key=str)
-            if [str(key).strip("_") for key in path] == [str(key) for key in own]
-            and not np.array_equal(self.after[path][1], self.pair.start(name))
-        ]
+        """What `hand` wrote beside a parameter under its name and more, as `w_` or `slope_w`: no copy."""
+        found = []
+        for name in self.quantities.parameters:
+            own = self.pair.paths(name)[0]
+            beside_it = [path for path in self.written - {own} if path[:-1] == own[:-1]]
+            alike = [p for p in beside_it if re.search(f"(^|_){re.escape(str(own[-1]))}($|_)", str(p[-1]))]
+            alike = [p for p in alike if not np.array_equal(self.after[p][1], self.pair.start(name))]
+            found += [Source(name, path) for path in alike if len(alike) == 1]
+        return found
 
     def _is_gradient(self, path: Path, name: str) -> bool:
         pairs = [beside(path, other) for other in self.pair.paths(name)]
@@ -346,10 +366,10 @@ class Reader:
     def _of_an_update(self, sources: list[Source], stored: list[Source]) -> list[Reading]:
         pair = self.pair
         turns = updates.first_step(pair, [s.name for s in sources if s.path[0] != "returned"])
-        written = [pair.program.text(self._steps[s.name][1]) for s in sources if s.name in self._steps]
+        written = [self._steps[s.name][1] for s in sources if s.name in self._steps]
         first = Reading(self.quantities, sources, notes=[notes.FIRST_STEP] * bool(turns), turns=turns)
         fitting = [c for c in first.claims(pair) if c.hand.shape == self.quantities.shape(c.name)]
-        if fitting and is_adaptive(fitting, written):
+        if fitting and is_adaptive(pair.program, fitting, written):
             stored = [source for source in stored if source.name in {step.name for step in sources}]
             if len(stored) < len(sources):
                 return [replace(first, obstacle=notes.ADAPTIVE)]

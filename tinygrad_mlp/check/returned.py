@@ -7,7 +7,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,7 +47,7 @@ class Part(NamedTuple):
     def leaves(self, variables: Mapping[int, str] = {}) -> list["Part"]:
         if isinstance(self.value, dict | list | tuple) and not is_table(self.value):
             return [leaf for part in self.inside(variables) for leaf in part.leaves(variables)]
-        return [] if self.value is None else [self]
+        return [] if self.value is None or isinstance(self.value, bool) else [self]
 
 
 def _label(x: Any, variables: Mapping[int, str]) -> Path:
@@ -64,6 +64,10 @@ class Placement:
     unknown: list[str] = field(default_factory=list)
     misfits_the_data: bool = False  # whether one of those shapes is taken for a gradient of the data
     is_by_name: bool = False  # whether each part is named as the gradient that it is taken for
+    is_literal: bool = False  # whether it goes by the places of the arguments
+
+    def covers(self, names: set[str]) -> bool:
+        return names <= {source.name for source in self.sources}
 
 
 Pairs = list[tuple[Path, Part]]  # each part with the path of the quantity that it is taken for
@@ -115,39 +119,53 @@ class Quantities:
         refusals: list[ValueError] = []
         for part, loss in self._with_and_without_a_loss(whole, variables):
             try:
-                literal = self._by_position(part)
+                own = self._ways_to_read(part, variables)
             except ValueError as refusal:
-                literal, refusals = [], [*refusals, refusal]
-            guessed = []
-            is_of_data = bool(literal) and any(DATA.fullmatch(source.name) for source in literal[0].sources)
-            if len(self.parameters) > len(self.arguments) or not literal or literal[0].misfit or is_of_data:
-                leaves = part.leaves(variables)
-                are_entries = (
-                    part.path and len(leaves) > 1 and all(isinstance(x.value, float) for x in leaves)
-                )
-                guessed = self.by_name_or_shape(leaves)
-                guessed += [
-                    p
-                    for p in self.by_name_or_shape(
-                        [part._replace(value=list(part.value))] if are_entries else []
-                    )
-                    if not p.misfit
-                ]
-            if guessed and is_of_data and len(self.parameters) == len(self.arguments):
-                literal = []  # their names say otherwise
-            for placement in [*guessed, *literal]:
-                placement.loss = loss
-                found.append(placement)
-        if len(self.parameters) > len(
-            self.arguments
-        ):  # the weights are held, and the data is no likely guess
-            found = [p for p in found if p.is_by_name or not p.misfits_the_data]
+                own, refusals = [], [*refusals, refusal]
+            found += [replace(placement, loss=loss) for placement in own]
+        if self._holds_weights:  # and then the data is no likely guess
+            found = [p for p in found if p.is_by_name or not self._is_of_the_data(p)]
         if not found:
             raise refusals[0] if refusals else self._ambiguous()
         fitting = [p for p in found if p.misfit == min(p.misfit for p in found)]
-        is_by_position = any(p is fitting[0] for p in literal)
-        others = [p for p in literal if p.misfit > fitting[0].misfit and is_by_position]
+        others = [p for p in found if p.is_literal and p.misfit > fitting[0].misfit and fitting[0].is_literal]
         return list({tuple(p.sources): p for p in [*fitting, *others]}.values())
+
+    @property
+    def _holds_weights(self) -> bool:
+        return len(self.parameters) > len(self.arguments)
+
+    def _is_of_the_data(self, placement: Placement) -> bool:
+        """Whether it gives the data a gradient that does not fit, or that some weight lacks."""
+        held = {
+            n for n, e in self.parameters.items() if n not in self.arguments and spelling(e.path).is_a_weight
+        }
+        has_data = any(DATA.fullmatch(source.name) for source in placement.sources)
+        return placement.misfits_the_data or (has_data and not placement.covers(held))
+
+    def _ways_to_read(self, whole: Part, variables: Mapping[int, str]) -> list[Placement]:
+        """By the names, if each part has a parameter's. Else by position, and by likely names and shapes."""
+        leaves = whole.leaves(variables)
+        named = [(e.name, leaf) for leaf in leaves for e in self.parameters.values() if _names_just(leaf, e)]
+        meant, refusal = set(dict(named)), None
+        if len(meant) == len(named) == len(leaves) > 0:
+            return [self._placed(dict(named), [])]
+        try:
+            literal = [replace(p, is_literal=True) for p in self._by_position(whole) if p.covers(meant)]
+        except ValueError as error:
+            literal, refusal = [], error
+        is_of_data = bool(literal) and any(DATA.fullmatch(source.name) for source in literal[0].sources)
+        if literal and not (self._holds_weights or literal[0].misfit or is_of_data):
+            return literal
+        guessed = self.by_name_or_shape(leaves)
+        if whole.path and len(leaves) > 1 and all(isinstance(x.value, float) for x in leaves):
+            as_entries = self.by_name_or_shape([whole._replace(value=list(whole.value))])
+            guessed += [p for p in as_entries if not p.misfit]
+        if refusal and not (guessed and (self._holds_weights or guessed[0].is_by_name)):
+            raise refusal
+        if is_of_data and not self._holds_weights and any(p.is_by_name for p in guessed):
+            literal = []  # their names say otherwise
+        return [p for p in guessed if p.covers(meant)] + literal or guessed
 
     def _ambiguous(self) -> ValueError:
         return ValueError(
@@ -165,13 +183,15 @@ class Quantities:
             np.shape(e.value) for e in left if spelling(e.path).is_a_weight or len(left) == len(weights)
         }
 
+        losses = [part for part in items if part.label and LOSS.fullmatch(str(part.label[0]))]
+        the_loss = max(losses, key=lambda part: np.array_equal(part.value, self.value), default=None)
+
         def is_an_output(part: Part) -> bool:
             leaves = [leaf.value for leaf in part.leaves()]
-            if part.value is None or (part.label and LOSS.fullmatch(str(part.label[0]))):
+            if part.value is None or part is the_loss:
                 return False
-            if not all(map(is_numeric, leaves)) or any(
-                _is_among(x, forward) for x in leaves if np.size(x) > 1
-            ):
+            is_of_the_forward = any(_is_among(x, forward) for x in leaves if np.size(x) > 1 or part.label)
+            if is_of_the_forward or not all(map(is_numeric, leaves)):
                 return True
             is_a_misfit = not any(np.shape(x) in shapes for x in leaves)
             return (
@@ -268,11 +288,14 @@ class Quantities:
                 unknown.append(spelled(path))
             elif found.setdefault(name, part) is not part:
                 raise ValueError(f"hand gives two gradients for {name}; the second is {spelled(path)!r}.")
+        if any(part.path[-1:] != (name,) for name, part in found.items()):
+            # Among keys such as "dZ1", an "A0" is the value itself.
+            found = {n: part for n, part in found.items() if n in self.parameters or part.path[-1:] != (n,)}
         left = [f"d{name}" for name in self.all if name not in found]
         for key in unknown:
-            close = difflib.get_close_matches(key, left, n=1, cutoff=0.7)
-            # dA2 of a loop's second turn has no variable of its own, and that is no mistake.
-            if close or not found or not re.fullmatch(r"d_?[A-Za-z]\w*", key):
+            close = difflib.get_close_matches(key.rpartition(".")[2], left, n=1, cutoff=0.7)
+            # A count may stand beside them, or the dA2 of a loop's second turn, which has no variable.
+            if close or not found or key.endswith("]"):
                 raise ValueError(
                     f"hand's {key!r} matches no argument and no named intermediate. "
                     + (f"Did you mean {close[0]!r}? " if close else "")
@@ -326,11 +349,10 @@ class Quantities:
             [e for e in same if e in named] or named or same or like or pool
             for named, same, like in zip(about, shaped, sized, strict=True)
         ]
-        has_parameters = len(self.parameters) > len(self.arguments)
-        if not has_parameters and not all(about):
-            return []
         found = [self._placed(chosen, []) for chosen in _choices(leaves, likeliest)]
-        if has_parameters and not any(placement.misfit == 0 for placement in found):
+        if not self._holds_weights and not all(about):  # arguments have an order, unless the shapes are plain
+            return [placement for placement in found if not placement.misfit and len(leaves) > 1]
+        if self._holds_weights and not any(placement.misfit == 0 for placement in found):
             found += [self._placed(chosen, []) for chosen in _choices(leaves, shaped)]
         return found
 
@@ -347,6 +369,13 @@ def _is_among(x: Any, values: list[Array]) -> bool:
 def _is_about(leaf: Part, entry: Entry) -> bool:
     said = spelling(leaf.label)
     return bool(said.stems) and any(said.is_about(spelling(entry.path[i:])) for i in range(len(entry.path)))
+
+
+def _names_just(leaf: Part, entry: Entry) -> bool:
+    """Whether it is called `dW1`, or has the key "W1", where that is the entry's own name."""
+    said, name = str(leaf.label[-1]) if leaf.label else "", entry.path[-1]
+    is_a_key = leaf.path[-1:] == (name,)
+    return name == entry.name and (is_a_key or any(name == p.sub("", said) != said for p in _DECORATIONS))
 
 
 def _choices(leaves: list[Part], candidates: list[list[Entry]]) -> Iterator[dict[str, Part]]:

@@ -16,18 +16,19 @@ from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.check.claims import Array, is_numeric
 from tinygrad_mlp.check.diagnosis.factors import best_factor
 from tinygrad_mlp.check.pair import AS_GIVEN, Pair, Point, as_numbers
-from tinygrad_mlp.check.spelling import LOSS
+from tinygrad_mlp.check.spelling import DATA, LOSS, is_an_output, spelling
 from tinygrad_mlp.check.updates import hear, is_a_step, renamed_by_a_step, stepped
 from tinygrad_mlp.explain.recorded import Path, holds_floats
 from tinygrad_mlp.usercode.effects import callee
 from tinygrad_mlp.usercode.names import Assignment, listening
-from tinygrad_mlp.usercode.source import TURN, Statement, Stop, Unit, block, call
-from tinygrad_mlp.usercode.state import at, put_at
+from tinygrad_mlp.usercode.source import TURN, Program, Statement, Stop, Unit, block, call
+from tinygrad_mlp.usercode.state import State, at, put_at
 from tinygrad_mlp.usercode.taping import taped_expression
 
 _PLAINLY = re.compile(r"loss|cost|J|L|mse|objective|nll", re.I)
 _ERROR = re.compile(r"(?!d_?e|.*(grad|delta|hidden)).*err.*|(?-i:E)|sse", re.I)
 _ANOTHER = re.compile(r"val|test|smooth|best|prev|old|min_|last", re.I)
+_OF_OTHER_DATA = re.compile(r"(?<![a-z])(val|valid\w*|test|dev)(?![a-z])|[xy](val|test)", re.I)
 _STEPPING = re.compile(r"update|step|descen|optim|sgd", re.I)
 _SHOWING = ("print", "str", "format", "round")
 _NEARBY = 4  # places in a block, of which each statement has two
@@ -70,9 +71,14 @@ class Turn(Pair):
             raise CannotTell
 
     def find_the_loss(self, loss: str | None, line: int) -> None:
+        expression = FunctionType(compile(loss or "0", "<loss>", "eval"), self.hand.__globals__)
+        self.program.functions = (
+            Program(State({"loss": expression}).functions).functions | self.program.functions
+        )
         with self.borrowed():
-            for expression in [loss] if loss else self._likely_losses():
-                self.expression = expression
+            for text in [loss] if loss else self._likely_losses():
+                self.expression = text
+                self.updates.pop(text, None)  # a running total of the loss looks like a weight
                 if self._measures():
                     return
         if any(np.size(self.start(name)) > 1 for name in self.updates) or loss:
@@ -119,17 +125,27 @@ class Turn(Pair):
         firsts = {name: s for s, made in reversed(changes.items()) for name, *_ in made}
         for statement, made in changes.items():
             for name in dict.fromkeys(name for name, _, new in made if holds_floats(new)):
-                is_step = _is_a_step(firsts[name], changes[firsts[name]]) and self._builds_on(name)
-                if is_step or (_has_steps_beside(firsts[name], changes)):
+                first = firsts[name]
+                if self._is_a_step(name, first, changes[first]) or _has_steps_beside(first, changes):
                     found.setdefault(name, []).append(statement)
         return found | idle
 
-    def _builds_on(self, name: str) -> bool:
-        """An activation that is computed again moves a little too, but forgets what it was."""
+    def _is_a_step(self, name: str, statement: Statement, changes: list[tuple[str, Any, Any]]) -> bool:
+        """Whether it adds to what was there. An activation that is worked out again forgets what it was."""
+        old, new = next((old, new) for changed, old, new in changes if changed == name)
+        is_said = is_a_step(statement.node) or bool(_STEPPING.search(statement.text))
+        is_said |= spelling(self.entries[name].path[-2:]).is_a_weight
+        is_small = old.shape == new.shape and np.linalg.norm(new - old) < 0.5 * np.linalg.norm(old)
+        # What a forward hands from block to block may keep most of what it was, too.
+        is_handed_on = bool(DATA.fullmatch(name)) or is_an_output(name) or name == "h"
+        if not (is_said or ((is_small or new.size == 1) and not is_handed_on)):
+            return False
         with suppress(Exception):
-            outcome = self.run({name: self.start(name) * np.nan})
-            return any(np.isnan(as_numbers(at(outcome, path))).any() for path in self.paths(name))
-        return True
+            point = self._shifted([name])
+            moved = self._after([name], point) - self._after([name], AS_GIVEN)
+            kept = best_factor(moved, np.ravel(point[name] - self.start(name)))
+            return bool(moved.any()) if is_said else 0.5 < kept < 1.5
+        return is_said
 
     def _written(self) -> list[str]:
         """The entries whose update is spelled as a step."""
@@ -196,7 +212,7 @@ class Turn(Pair):
                 wider += totals[::-1] if own in repeated and own not in totals else []
                 yield from [*filter(None, (_loss_assigned(node, LOSS) for node in wider)), name]
             for node in [*ran[::-1], *idle, *printed]:
-                yield from _losses_given(node, pattern)
+                yield from (text for text in _losses_given(node, pattern) if not _OF_OTHER_DATA.search(text))
 
     def _measures(self) -> bool:
         """Prepare to measure `expression`, and say whether the weights bear on it."""
@@ -211,7 +227,8 @@ class Turn(Pair):
             value = self.value()
             if np.isfinite(value) and value == self.value():
                 self.steps_written = sum(map(self.matters, self._written()))  # on what the loss reads
-                return bool(self.steps_written) if self._written() else any(map(self.matters, self.updates))
+                is_plain = any(np.size(self.start(name)) > 1 for name in self._written())  # and no total
+                return bool(self.steps_written) or (not is_plain and any(map(self.matters, self.updates)))
         return False
 
     def _evaluated(self, frame: FrameType) -> Any:
@@ -299,13 +316,6 @@ def as_numbers_at(outcome: dict[str, Any], path: tuple[Any, ...]) -> Any:
     with suppress(Exception):
         return as_numbers(at(outcome, path))
     return None
-
-
-def _is_a_step(statement: Statement, changes: list[tuple[str, Any, Any]]) -> bool:
-    """Whether a statement adds to what was there, rather than putting something else in its place."""
-    alike = [(old, new) for _, old, new in changes if old.shape == new.shape and old.size > 1]
-    is_small = any(np.linalg.norm(new - old) < 0.5 * np.linalg.norm(old) for old, new in alike)
-    return is_small or is_a_step(statement.node) or bool(_STEPPING.search(statement.text))
 
 
 def _has_steps_beside(statement: Statement, changes: Mapping[Statement, Any]) -> bool:

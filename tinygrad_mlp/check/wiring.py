@@ -212,10 +212,14 @@ class Wiring:
                 f"{what} needs the incoming gradient, {gradients[0]}. Put the step that gives it first, "
                 f"as in (loss_gradient, {what}), or check the network alone with compare_layer."
             )
-        spare = [x for x in offers.arguments[: offers.positional] if not (self.follows and x in offers.used)]
-        self._give(self._open, spare)
-        left = self._free(x for x in _whole(offers.latest_first) if not x.is_named(LOSS.fullmatch))
-        left = _as_one(left) if len(self._open) == 1 else left
+        results = self._free(x for x in _whole(offers.latest_first) if not x.is_named(LOSS.fullmatch))
+        is_given_its_cache = self.follows or (offers.incoming and not offers.in_steps and results)
+        spare = [
+            x for x in offers.arguments[: offers.positional] if not (is_given_its_cache and x in offers.used)
+        ]
+        self._give(self._open, spare if self.follows or len(self._open) > 1 or not is_given_its_cache else [])
+        unused = [x for x in results if x not in offers.used]
+        left = _as_one(unused or results) if len(self._open) == 1 else results
         if len(self._open) > len(left):
             raise TypeError(
                 f"{what} needs {', '.join(self._open)}, and nothing was given for that. Pass it by name, as "

@@ -128,6 +128,11 @@ def at(x: Any, path: Path) -> Any:
     return x
 
 
+def is_set(x: Any) -> bool:
+    """Not so for what `at` finds in a variable that has no value yet."""
+    return x is not _MISSING
+
+
 def put_at(x: Any, path: Path, value: Any) -> None:
     _put(at(x, path[:-1]), path[-1], value)
 

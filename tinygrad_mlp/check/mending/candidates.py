@@ -25,6 +25,7 @@ from tinygrad_mlp.check.mending.scope import Scope, numbers_of
 from tinygrad_mlp.check.mending.sites import watched
 from tinygrad_mlp.check.mending.statements import Edit, moves, of_the_statement
 from tinygrad_mlp.check.mending.suspects import Suspect
+from tinygrad_mlp.check.pair import Point
 from tinygrad_mlp.check.spelling import RATE
 from tinygrad_mlp.check.updates import is_a_step
 from tinygrad_mlp.usercode.source import Clock, Stop
@@ -48,7 +49,9 @@ def candidates(suspect: Suspect, round_: int, judge: Judge, seconds: float) -> l
     return [*found.values(), *(moves(suspect.site) if is_first else ())]
 
 
-def waiting_at(suspect: Suspect, judge: Judge, look: Callable[[Scope, Any], None]) -> None:
+def waiting_at(
+    suspect: Suspect, judge: Judge, look: Callable[[Scope, Any], None], point: Point | None = None
+) -> None:
     """Run the code, and call `look` with the scope and the site's value at each of its telling runs."""
     site, visits, runs = suspect.site, itertools.count(1), suspect.telling_runs
     busy = threading.Lock()  # the site's own function may be called on trial
@@ -64,7 +67,7 @@ def waiting_at(suspect: Suspect, judge: Judge, look: Callable[[Scope, Any], None
 
     # Calling the person's functions on trial can raise anything, and other sites are still worth a look.
     with suppress(Stop, Exception), judge.pair.program.changed(watched({site: visit})):
-        judge.claims()
+        judge.reading.claims(judge.pair, judge.point if point is None else point)
 
 
 def _rank(edit: Edit) -> tuple[bool, float]:
@@ -195,13 +198,8 @@ class _Screen:
 
 
 def _is_padded(hole: Hole, change: Change) -> bool:
-    """Whether it may be equal to a removal at every visit, as another index or variable may not."""
-    return (
-        change.number is not None
-        or change.kind != "wrong-operand"
-        or change.new in ("0", "1")
-        or bool(hole.value is not None and hole.value.ndim)
-    )
+    """Whether it may be equal to a removal at every visit, as another index may not."""
+    return not hole.is_index or isinstance(hole.parent, ast.BinOp if change.new == "0" else ast.Slice)
 
 
 def _is_near(x: Array, y: Array) -> bool:

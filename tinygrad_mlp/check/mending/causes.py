@@ -1,22 +1,26 @@
 """Why the code was wrong, told from the edits that mend it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
 from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.diagnosis.factors import best_factor, simple_fraction
 from tinygrad_mlp.check.mending.candidates import waiting_at
-from tinygrad_mlp.check.mending.holes import Hole, holes
+from tinygrad_mlp.check.mending.holes import Change, Hole, holes
 from tinygrad_mlp.check.mending.judge import Judge, Marks
-from tinygrad_mlp.check.mending.kinds import GARBLED, first_gradient, kind_of
+from tinygrad_mlp.check.mending.kinds import GARBLED, factor_of, first_gradient, kind_of
 from tinygrad_mlp.check.mending.parentheses import tidy
-from tinygrad_mlp.check.mending.passages import Arrival, arrivals, passage
+from tinygrad_mlp.check.mending.passages import arrivals, passage
 from tinygrad_mlp.check.mending.scope import Scope
 from tinygrad_mlp.check.mending.statements import Edit
+from tinygrad_mlp.check.pair import Point
 from tinygrad_mlp.check.report import Cause
 from tinygrad_mlp.usercode.source import Statement
+
+T = TypeVar("T")
 
 OTHER = "other"
 
@@ -67,20 +71,30 @@ class _Mend:
         with judge.pair.program.editing(edit.texts):
             self.after, mended = judge.marks(judge.claims()), arrivals(judge)
         self.factor = _common_factor(judge, claims, self.before, self.after)
-        self.kinds: list[str] = []
-        self.lost: list[Arrival] = []
-        if edit.origin:
-            waiting_at(edit.origin[0], judge, self._look)
+        self.kinds, self.lost = self._seen(kind_of), self._seen(first_gradient)
+        if {"scale", "sign"} & {*self.kinds} and edit.kind != "sign" and not self._is_a_fixed_factor():
+            self.kinds = ["missing-path" if edit.kind == "scale" else edit.kind]
         kept = {node for nodes in wrong for node in nodes}
         self.lost += [nodes for nodes in mended if kept.isdisjoint(nodes)]
         self.passage = passage(judge, next(filter(None, self.lost), []), mended)
 
-    def _look(self, scope: Scope, value: object) -> None:
-        assert self.edit.origin is not None
-        suspect, number, change = self.edit.origin
-        hole: Hole = list(holes(suspect.site, scope))[number]
-        self.kinds.append(kind_of(hole, change))
-        self.lost.append(first_gradient(hole, change))
+    def _seen(self, look: Callable[[Hole, Change], T], point: Point | None = None) -> list[T]:
+        """What `look` finds at the edit's place, at each telling run."""
+        found: list[T] = []
+        if self.edit.origin:
+            suspect, number, change = self.edit.origin
+
+            def visit(scope: Scope, _: object) -> None:
+                found.append(look(list(holes(suspect.site, scope))[number], change))
+
+            waiting_at(suspect, self.judge, visit, point)
+        return found
+
+    def _is_a_fixed_factor(self) -> bool:
+        """Any two single numbers are multiples of each other, but not by the same one at every point."""
+        truths = [*self.judge.truths, *filter(None, [self.judge.on_other_data])]
+        factors = [self._seen(factor_of, truth.point)[:1] for truth in truths]
+        return bool(np.allclose(every := [t for found in factors for t in found if t], every[:1], 1e-5, 0))
 
     @property
     def stands_alone(self) -> bool:
@@ -110,22 +124,32 @@ class _Mend:
         if self.edit.origin and self.edit.origin[2].is_anew:  # it says nothing of what was there
             return place if place in ("loss", "softmax") else told or OTHER
         if kind == GARBLED:
-            return told if told in ("activation", "softmax") and place != "softmax" else place or OTHER
-        if place == "softmax" and kind in ("activation", "missing-path", "scale"):
+            # At the loss, only a slope that is taken out shows that the tape's story of one is so.
+            is_deeper = place not in ("softmax", "loss") or (place == "loss" and _shrinks(self.edit))
+            return told if told in ("activation", "softmax") and is_deeper else place or OTHER
+        if kind == "sign" and place == "activation":
             return place
-        if place == "loss" and kind in ("missing-path", "scale"):
+        is_a_part = kind == "missing-path" or (kind == "scale" and self.edit.kind == GARBLED)
+        if (place == "softmax" and kind in ("activation", "scale")) or (
+            place in ("softmax", "loss") and is_a_part
+        ):
             return place
         is_disputed = {kind, place} in ({"activation", "loss"}, {"activation", "missing-path"})
         return OTHER if is_disputed and told != kind else kind
 
 
+def _shrinks(edit: Edit) -> bool:
+    return len(tidy(edit.text)) < len(edit.statement.text)
+
+
 def _bears_out(edit: Edit, story: Cause) -> bool:
     """Several stories can give the same numbers, and the code decides."""
-    shrinks = len(tidy(edit.text)) < len(edit.statement.text)
     is_moved = edit.moved_to or edit.returned
     # With a factor to spare, their 1/m may only stand elsewhere.
     return not (
-        is_moved or "result is multiplied by" in story.text or (shrinks and _OMISSION.search(story.text))
+        is_moved
+        or "result is multiplied by" in story.text
+        or (_shrinks(edit) and _OMISSION.search(story.text))
     )
 
 

@@ -46,7 +46,7 @@ def _formulas(scope: Scope) -> list[tuple[str, tuple[int, ...]]]:
 
 
 def _at_a_scale(scope: Scope, steps: Backward, factor: float) -> Iterator[tuple[str, tuple[int, ...]]]:
-    symbols, root, true = Symbols(), steps.run.root, scope.known.by_record
+    symbols, root, true = Symbols(), steps.run.root, steps.pull({}, steps.nodes)
     assert root is not None
     called = {node: _spelling(scope, node.out) for node in steps.nodes}
     leaves = {node: variable(node.out) for node in steps.nodes if called[node] or node.op is None}
@@ -86,11 +86,12 @@ class _Printer(NumpyPrinter):
 
 
 def _spelling(scope: Scope, value: Array) -> str:
-    """The shortest for this value."""
+    """The shortest for this value; in a loop, one that follows its turns."""
     alike = [
         (text, x) for text, x in scope.values.items() if x.shape == np.shape(value) and x.dtype.kind == "f"
     ]
-    return min((text for text, x in alike if np.allclose(x, value, 1e-9, 0)), key=len, default="")
+    equal = [text for text, x in alike if np.allclose(x, value, 1e-9, 0)]
+    return min(equal, key=lambda x: (bool(scope.counters and re.search(r"\d'?]", x)), len(x)), default="")
 
 
 def _constants(scope: Scope, nodes: list[Node]) -> dict[str, Array]:

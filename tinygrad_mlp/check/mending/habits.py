@@ -8,6 +8,7 @@ from functools import lru_cache
 from tinygrad_mlp.check.mending.statements import Edit
 from tinygrad_mlp.usercode.source import Program, Statement
 
+_CURVE = re.compile("sigm|tanh|relu")
 _VARIABLE = re.compile(r"(?<![\w.])(?:self\.)?[A-Za-z_]\w*")
 
 
@@ -19,7 +20,7 @@ class Habits:
         self._unshared: dict[Statement, tuple[set[str], set[str]]] = {}
 
     def cost(self, edit: Edit) -> float:
-        return self._of_its_form(edit) + self._of_its_variables(edit)
+        return self._of_its_form(edit) + self._of_its_variables(edit) + _of_its_function(edit)
 
     def _of_its_form(self, edit: Edit) -> float:
         """People write like steps alike."""
@@ -40,6 +41,14 @@ class Habits:
         lonely, before = self._unshared[statement]
         after = _read(edit.text)
         return 0.5 * len(lonely & before - after) - 0.3 * bool(lonely & after - before)
+
+
+def _of_its_function(edit: Edit) -> float:
+    """A `tanh_grad` is not mended by making it the sigmoid's."""
+    own, before, after = (
+        set(_CURVE.findall(x.lower())) for x in (edit.statement.unit.name, edit.statement.text, edit.text)
+    )
+    return 0.8 * bool(own and after - before - own)
 
 
 def _assigned(node: ast.AST) -> set[str]:

@@ -103,7 +103,7 @@ class Judge:
         return 0.15 * min(*gaps, 3) if gaps else 0.04 * max(0, 4 + math.log10(step))
 
     @cached_property
-    def _on_other_data(self) -> Truth | None:
+    def on_other_data(self) -> Truth | None:
         """The inputs moved a little. Not the targets or the settings, which right code may rely on."""
         pair, rng = self.pair, np.random.default_rng(2)
         claimed = {claim.name for claim in self.truth.claims}
@@ -123,7 +123,7 @@ class Judge:
 
     def leans_on_the_data(self) -> bool:
         """Whether the code as it now stands fails on other inputs, as `x` for `x**2` passes on 0s and 1s."""
-        truth = self._on_other_data
+        truth = self.on_other_data
         return truth is not None and self.attempt(partial(self._passes_at, truth)) is False
 
     def _passes_at(self, truth: Truth) -> bool:

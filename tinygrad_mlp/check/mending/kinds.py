@@ -16,7 +16,7 @@ from tinygrad_mlp.check.diagnosis.factors import best_factor
 from tinygrad_mlp.check.mending.holes import Change, Hole
 from tinygrad_mlp.check.mending.parentheses import held, runnable
 from tinygrad_mlp.check.mending.scope import ACTIVATION
-from tinygrad_mlp.check.spelling import SETTING
+from tinygrad_mlp.check.spelling import RATE, SETTING
 from tinygrad_mlp.usercode.effects import callee
 
 Levels = list[tuple[Hole, str]]
@@ -37,12 +37,6 @@ def kind_of(hole: Hole, change: Change) -> str:
         return change.kind
     if kind := _by_its_values(levels, change, swaps):
         return kind
-    if (
-        change.kind == "scale"
-        and _names_in(change.new) > _names_in(hole.text)
-        and not _is_plain(hole, change)
-    ):
-        return "missing-path"
     if not swaps and (_loses_a_slope(hole, change) or (not scope.known.is_complete and hole.in_a_slope)):
         return "activation"
     return change.kind
@@ -51,11 +45,22 @@ def kind_of(hole: Hole, change: Change) -> str:
 def first_gradient(hole: Hole, change: Change) -> list[Node]:
     """From the inside out, the first true gradient that the change makes, as the records that have it."""
     for h, text in _levels(hole, change.new):
+        if any(RATE.fullmatch(name.rpartition(".")[2]) for name in _names_in(text)):
+            break  # this is the update
         new, known = h.scope.numbers(runnable(text)), h.scope.known
         records = [] if new is None or known.is_a_slope(new) else known.records_with(new)
         if records and (h.value is None or records != known.records_with(h.value)):
             return records
     return []
+
+
+def factor_of(hole: Hole, change: Change) -> float:
+    """From the inside out, the first number that the change multiplies a value by; 0 if there is none."""
+    for h, text in _levels(hole, change.new):
+        old, new = h.value, h.scope.numbers(runnable(text))
+        if old is not None and new is not None and old.shape == new.shape and (t := _ratio(new, old)):
+            return t
+    return 0
 
 
 def _by_its_place(levels: Levels, change: Change, swaps: bool) -> str | None:
@@ -121,8 +126,7 @@ def _by_its_values(levels: Levels, change: Change, swaps: bool) -> str | None:
             return "shape"
         if swaps or old.shape != new.shape or np.array_equal(old, new):
             continue
-        is_of_arrays = (hole.value is None or hole.value.size > 1) and not _divides_by_an_entry(hole)
-        if (t := _ratio(new, old)) and (is_of_arrays or (is_a_factor and _is_plain(hole, change))):
+        if (t := _ratio(new, old)) and (is_a_factor or hole.value is None or hole.value.size > 1):
             return "sign" if t < 0 and (old.size > 1 or t == -1) else "scale"
         if old.size > 1 and np.array_equal(np.sort(old, None), np.sort(new, None)):
             return "transpose"
@@ -149,23 +153,6 @@ def _ratio(new: Array, old: Array) -> float:
     """0 unless `new` is a multiple of `old`."""
     t = best_factor(new.ravel() * 1.0, old.ravel() * 1.0)
     return t if np.allclose(new, t * old, 1e-6, 0) else 0
-
-
-def _divides_by_an_entry(hole: Hole) -> bool:
-    """`W / dZ[i, j]` is a multiple of `W * dZ[i, j]` too, but another in each turn of the loop."""
-    is_computed = hole.operator is ast.Div and isinstance(hole.node.right, ast.Subscript | ast.Call)
-    return is_computed and not re.search(r"shape|len\(|float\(|sqrt\(", hole.site.source(hole.node.right))
-
-
-def _is_plain(hole: Hole, change: Change) -> bool:
-    """Any two numbers are multiples of each other. It is a scale only among constants, counts and rates."""
-    changed = _names_in(hole.text) ^ _names_in(change.new)
-    names = [name for name in changed if not re.search(r"\b(shape|size|len|sqrt|e)$", name)]
-    return (
-        change.kind != "sign"
-        and not _divides_by_an_entry(hole)
-        and all(_is_a_setting(hole.scope.numbers(name), name) for name in names)
-    )
 
 
 def _factors(node: Any, power: int = 1) -> Iterator[tuple[str, int]]:

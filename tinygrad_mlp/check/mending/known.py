@@ -94,20 +94,21 @@ class Known:
         operands = {id(x): x for node in (whole.nodes if whole else ()) for x in [node.out, *inputs_of(node)]}
         self.values = Table([(x, "") for x in operands.values() if isinstance(x, np.ndarray)])
         self.slopes = Table(_slopes(steps) if steps else [])
-        self.steps = steps and Backward(with_curves(steps) or steps, [])
+        self.steps = steps and Backward(steps, [])
 
     @cached_property
-    def by_record(self) -> dict[Node, Array]:
-        """The gradients of `steps`, in forward order."""
-        pulled = self.steps.pull({}, self.steps.nodes) if self.steps else {}
-        return dict(sorted(pulled.items(), key=lambda item: item[0].seq))
+    def with_curves(self) -> Backward | None:
+        """`steps`, in which a function such as a leaky relu is one step too."""
+        return self.steps and Backward(with_curves(self.steps.run) or self.steps.run, [])
 
     @cached_property
     def _numbered(self) -> tuple[list[Node], Table]:
-        return list(self.by_record), Table([(g, str(i)) for i, g in enumerate(self.by_record.values())])
+        nodes = self.with_curves.nodes if self.with_curves else []
+        pulled = self.with_curves.pull({}, nodes) if self.with_curves else {}
+        return nodes, Table([(pulled[node], str(i)) for i, node in enumerate(nodes)])
 
     def records_with(self, gradient: Array) -> list[Node]:
-        """Those of `steps` whose gradient it is, at any scale, in forward order."""
+        """Those of `with_curves` whose gradient it is, at any scale, in forward order."""
         nodes, table = self._numbered
         match = table.match(gradient) or table.match(-1.0 * gradient)
         return [nodes[i] for i in sorted(map(int, match.names if match else ()))]

@@ -104,6 +104,7 @@ def _is_idle(site: Site) -> bool:
         return len(unit.statements) == 1 and text in [x.arg for x in unit.function.args.args]
     old, new = spelling((last_word(site.node),)), spelling((site.name,))
     is_a_new_name = isinstance(site.target, ast.Name | ast.Attribute) and isinstance(site.node, ast.Name)
+    is_a_new_name &= not new.is_a_weight  # one example's `db = dz` is all there is to it
     return (is_a_new_name and not new.stems & old.stems) or (site.is_value and text == _target_of(site))
 
 

@@ -72,7 +72,7 @@ def arrivals(judge: Judge) -> list[Arrival]:
 
 
 def passage(judge: Judge, lost: Arrival, mended: list[Arrival]) -> Passage:
-    if (backward := judge.known.steps) is None or not lost:
+    if (backward := judge.known.with_curves) is None or not lost:
         return Passage()
     others = {node for nodes in mended for node in nodes} - set(lost)
     found, stack = set[Node](), lost[-1:]

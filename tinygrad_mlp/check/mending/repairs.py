@@ -217,7 +217,8 @@ def part_removed(h: Hole) -> Changes:
                 h.part(node.left.left), 1.45, "derivative", f"`{extra}` does not belong in `{{old}}`"
             )
     elif _is_negated(node):
-        yield Change(h.part(node.operand), 0.8, "sign", "the minus in `{old}` does not belong")
+        cost, kind = (1.1, "wrong-operand") if h.is_index else (0.8, "sign")
+        yield Change(h.part(node.operand), cost, kind, "the minus in `{old}` does not belong")
     elif isinstance(node, ast.UnaryOp):
         yield Change(h.part(node.operand), 1, "derivative")
     elif isinstance(node, ast.Call):
@@ -226,7 +227,11 @@ def part_removed(h: Hole) -> Changes:
             yield Change(h.part(operand), 1.15, kind, f"`{callee(node)}` does not belong in `{{old}}`")
     if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice | ast.Tuple) and h.may_reshape:
         is_an_array = h.scope.numbers(h.site.source(node.value)) is not None  # and no `np.r_`
-        yield from [Change(h.part(node.value), 1.3, "shape")] * is_an_array
+        is_a_flip = "::-1" in h.site.source(node.slice)
+        kind, what = ("transpose", "flip") if is_a_flip else ("shape", "slice")
+        yield from [
+            Change(h.part(node.value), 1.3, kind, f"the {what} in `{{old}}` does not belong")
+        ] * is_an_array
 
 
 def other_grouping(h: Hole) -> Changes:
@@ -308,6 +313,10 @@ def other_call(h: Hole) -> Changes:
             kind = "activation" if ACTIVATION.search(other) else "derivative"
             cost = 1 + 0.3 * _unlike(function, other)
             yield Change(h.with_part(node.func, other), cost, kind, words.replace("{called}", other))
+    if name == "tile" and len(node.args) == 2 and isinstance(node.args[1], ast.Tuple) and h.may_reshape:
+        times = [(h.site.source(x), axis) for axis, x in enumerate(node.args[1].elts)]
+        new = h.part(node.args[0]) + "".join(f".repeat({n}, axis={axis})" for n, axis in times if n != "1")
+        yield Change(new, 1.2, "transpose", "`{old}` repeats the whole, where each entry has to be repeated")
     if name == "rot90" and len(node.args) == 1 and all(x.arg != "k" for x in node.keywords):
         yield Change(
             h.with_part(node.args[0], f"{h.site.source(node.args[0])}, 2"),
@@ -326,6 +335,7 @@ def other_call(h: Hole) -> Changes:
             if name == "reshape"
             else "wrong-operand"
         )
+        kind = "derivative" if name == "where" else kind
         new = _with_factors(h, [a, b], h.site.source(b), h.site.source(a))
         yield Change(new, 1, kind, "the arguments of `{old}` are in the wrong order")
 

@@ -265,7 +265,11 @@ class Scope:
         for name in self._names:
             if is_own(type(x := self.variables[name])):
                 methods = [key for kind in type(x).__mro__ for key in parts(kind) if not key.startswith("__")]
-                found |= {f"{name}.{key}": inspect.getattr_static(x, key) for key in [*methods, *parts(x)]}
+                found |= {
+                    f"{name}.{key}": inspect.getattr_static(x, key)
+                    for key in [*methods, *parts(x)]
+                    if isinstance(key, str)
+                }
         short = {
             f.__code__.co_name
             for unit, functions in self.program.functions.items()

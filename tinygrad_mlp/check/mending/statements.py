@@ -10,7 +10,7 @@ from typing import Any
 
 from tinygrad_mlp.check.mending.holes import SIGNS, Change
 from tinygrad_mlp.check.mending.parentheses import held, runnable
-from tinygrad_mlp.check.mending.sites import Site
+from tinygrad_mlp.check.mending.sites import Site, last_word
 from tinygrad_mlp.check.updates import is_a_step
 from tinygrad_mlp.usercode.source import Program, Statement
 
@@ -60,6 +60,9 @@ def of_the_statement(site: Site) -> Iterator[Edit]:
         if sign != was:
             cost = 0.9 if kind != "missing-path" or "+=" in (was, sign) else 1.1
             yield Edit(statement, new, cost, kind, words or f"`{was}` was written where `{sign}` belongs")
+    if was == "=" and last_word(tree.value) and not isinstance(tree.value, ast.Constant):
+        words = f"`{name}` is no copy of `{site.source(tree.value)}`, so a change in place reaches both"
+        yield Edit(statement, f"{text}.copy()", 1.3, "wrong-operand", words)
     for a, b in itertools.combinations(getattr(target, "elts", ()), 2):
         (i, j), (k, l) = site.span(a), site.span(b)
         new = text[:i] + text[k:l] + text[j:k] + text[i:j] + text[l:]

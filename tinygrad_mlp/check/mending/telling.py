@@ -15,6 +15,9 @@ from tinygrad_mlp.check.truth import Truth
 from tinygrad_mlp.usercode.effects import callee, reaches_outside
 from tinygrad_mlp.usercode.source import Statement
 
+# The kinds of story that say what the numbers are, or that hardly any other mistake gives.
+_OF_THE_NUMBERS = ("scale", "sign", "shape", "axis", "softmax", "tie", "epsilon")
+
 
 def mend(report: Report, truth: Truth, deadline: float) -> None:
     """`deadline` is on the clock of `time.perf_counter`."""
@@ -68,13 +71,14 @@ def _location(statement: Statement) -> Location:
 
 
 def _without_a_fix(report: Report, stage: Stage) -> None:
-    # An involved story can match the numbers and not be so. Had it been, an edit would have borne it out.
+    """A story can give their numbers and not be so. Had it been, an edit would have borne it out."""
     story = report.cause if report.match is not None else None
-    is_involved = story and (
-        report.changes > 1 or story.kind == "wrong-operand" or "multiplied by" in story.text
+    is_a_fact = (
+        story and story.kind in _OF_THE_NUMBERS and report.changes == 1 and "multiplied by" not in story.text
     )
-    if is_involved and any(_computes(suspect.site) for suspect in stage.suspects):
-        report.cause, report.match, report.right = None, None, None
+    if story and not is_a_fact and any(_computes(suspect.site) for suspect in stage.suspects):
+        report.cause, report.match = None, None
+        report.notes.append(notes.NOT_BORNE_OUT.format(story.text))
 
 
 def _is_blank(node: ast.expr) -> bool:
