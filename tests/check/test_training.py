@@ -147,3 +147,87 @@ def test_an_output_is_not_taken_for_the_loss():
         tm.compare(net.predict, net.fit, X, y=y)
     with pytest.raises(TypeError, match="mse needs targets"):
         tm.compare((net.predict, "mse"), net.fit, X)
+
+
+def forward_last(X, y, two):
+    W = np.full((3, 1), 0.3)
+    out = X @ W
+    for _ in range(100):
+        W = W - 0.1 * X.T @ (two * out - 2 * y)
+        out = X @ W
+        loss = np.sum((out - y) ** 2)
+    return loss
+
+
+def one_step_into_new_names(X, y, two):
+    w, b = 0.5, 0.2
+    miss = w * X[0, 0] + b - y[0, 0]
+    loss = miss**2
+    w_new = w - 0.1 * two * miss * X[0, 0]
+    b_new = b - 0.1 * 2 * miss
+    return loss, w_new, b_new
+
+
+def through_temporaries(X, y, two):
+    u, v, total = 0.5, 0.2, 0.0
+    for row, target in zip(X, y, strict=True):
+        loss = (u * row[0] + v - target[0]) ** 2
+        total += loss
+        first = u - 0.1 * two * (u * row[0] + v - target[0]) * row[0]
+        second = v - 0.1 * 2 * (u * row[0] + v - target[0])
+        u = first
+        v = second
+
+
+def with_a_counter_and_validation(X, y, two):
+    W, done, history = np.full((3, 1), 0.3), 0, {"loss": []}
+    while done < 100:
+        train_cost, size = np.sum((X @ W - y) ** 2), len(X)
+        W -= 0.1 * X.T @ (two * X @ W - 2 * y)
+        val_cost = np.sum((2 * X @ W - y) ** 2) / size
+        done += 1
+        history["loss"].append((train_cost, val_cost))
+
+
+def with_residual_blocks(X, y, two):
+    blocks = [np.eye(3) / 20, np.eye(3) / 30]
+    for _ in range(100):
+        out, inputs = X, []
+        for W in blocks:
+            inputs.append(out)
+            out = out + out @ W
+        g = two * out - 2 * y
+        for W, x in zip(blocks[::-1], inputs[::-1], strict=True):
+            dW, g = x.T @ g, g + g @ W.T
+            W -= 0.1 * dW
+        loss = np.sum((out - y) ** 2)
+    return loss
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        forward_last,
+        one_step_into_new_names,
+        through_temporaries,
+        with_a_counter_and_validation,
+        with_residual_blocks,
+    ],
+)
+def test_other_ways_to_lay_out_a_turn(train):
+    assert (report := tm.compare_training(train, X, y, 2, lr=0.1)), report
+    assert (report := tm.compare_training(train, X, y, 3, lr=0.1)).fix, report
+
+
+def test_a_weight_of_the_class_that_the_object_hides():
+    class Model:
+        W = np.zeros((3, 1))
+
+        def __init__(self):
+            self.W = np.full((3, 1), 0.3)
+
+        def step(self, X, y):
+            miss = X @ self.W - y
+            self.W = self.W - 0.1 * X.T @ miss
+
+    assert tm.compare_training(Model().step, X, y, loss="np.sum(miss**2) / 2", lr=0.1)

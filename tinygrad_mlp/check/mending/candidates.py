@@ -174,7 +174,9 @@ class _Screen:
         self.values.add(mark)
         t = best_factor(value.ravel() * 1.0, old.ravel() * 1.0) if value.shape == old.shape else 0
         is_multiple = bool(t) and old.size > 1 and abs(t - 1) > 1e-9 and _is_near(value, t * old)
-        if (is_repeated and self.suspect.runs == 1) or (
+        # Two variables may be equal on their data alone.
+        is_another_name = change.kind == "wrong-operand" and not np.array_equal(value, old)
+        if (is_repeated and self.suspect.runs == 1 and not is_another_name) or (
             self.suspect.feeds_the_loss and not (is_multiple and t == -1)
         ):
             return None

@@ -43,15 +43,16 @@ def kind_of(hole: Hole, change: Change) -> str:
 
 
 def first_gradient(hole: Hole, change: Change) -> list[Node]:
-    """From the inside out, the first true gradient that the change makes, as the records that have it."""
+    """Of the true gradients that the change makes, the one nearest the loss, as the records that have it."""
+    made = []
     for h, text in _levels(hole, change.new):
         if any(RATE.fullmatch(name.rpartition(".")[2]) for name in _names_in(text)):
             break  # this is the update
         new, known = h.scope.numbers(runnable(text)), h.scope.known
         records = [] if new is None or known.is_a_slope(new) else known.records_with(new)
         if records and (h.value is None or records != known.records_with(h.value)):
-            return records
-    return []
+            made.append(records)
+    return max(made, key=lambda records: records[-1].seq, default=[])
 
 
 def factor_of(hole: Hole, change: Change) -> float:
@@ -68,8 +69,10 @@ def _by_its_place(levels: Levels, change: Change, swaps: bool) -> str | None:
     scope, known = hole.scope, hole.scope.known
     result = scope.numbers(runnable(mended))
     around = [*(h.node for h, _ in levels), *([hole.site.tree.value] * isinstance(hole.site.tree, ast.Expr))]
-    if any(isinstance(node, ast.Call) and callee(node) == "clip" for node in around):
-        return "clipping"
+    for clip in [node for node in around if isinstance(node, ast.Call) and callee(node) == "clip"]:
+        bounds = [*clip.args[-2:], *(keyword.value for keyword in clip.keywords)]
+        if any(node in bounds for node in around) or hole.node is clip:
+            return "clipping"
     if hole.site.statement.key == "iter" and hasattr(turns := scope.value(runnable(mended)), "__len__"):
         is_as_long = not hasattr(were := scope.value(whole.text), "__len__") or len(were) == len(turns)
         return "wrong-operand" if is_as_long else "missing-path"

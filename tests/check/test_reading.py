@@ -1,0 +1,144 @@
+"""Right code is not failed for how it hands its gradients over, and a mistake does not hide a weight."""
+
+import numpy as np
+import pytest
+
+import tinygrad_mlp as tm
+
+rng = np.random.default_rng(0)
+A, B, X, y = rng.normal(size=(4, 3, 3))
+c = rng.normal(size=3)
+
+
+def loss(A, B, c, X, y):
+    return np.sum((X @ A @ B + c - y) ** 2) / 2
+
+
+def names(report):
+    assert report, report
+    return sorted(row.name for row in report.rows)
+
+
+def test_names_outrank_the_order_of_the_arguments():
+    def backward(A, B, c, X, y):
+        d = X @ A @ B + c - y
+        dB, dA = (X @ A).T @ d, X.T @ d @ B.T
+        return dB, dA
+
+    assert names(tm.compare(loss, backward, A, B, c, X, y)) == ["dA", "dB"]
+
+
+def test_plain_shapes_outrank_it_too():
+    def cost(A, narrow, X, y):
+        return np.sum((X @ A @ narrow - y) ** 2) / 2
+
+    def hand(A, narrow, X, y):
+        d = X @ A @ narrow - y
+        return (X @ A).T @ d, X.T @ d @ narrow.T
+
+    assert names(tm.compare(cost, hand, A, B[:, :2], np.r_[X, X[:2]], np.r_[y, y[:2]][:, :2])) == [
+        "dA",
+        "dnarrow",
+    ]
+
+
+def test_counts_states_and_second_losses_beside_the_gradients():
+    def both(A, B, c, X, y):
+        d = X @ A @ B + c - y
+        J, rmse = np.sum(d**2) / 2, np.sqrt(np.mean(d**2))
+        dA, dB = X.T @ d @ B.T, (X @ A).T @ d
+        last = d[-1] + 1
+        return J, rmse, dA, dB, last
+
+    def keyed(A, B, c, X, y):
+        d = X @ A @ B + c - y
+        return {"dA": X.T @ d @ B.T, "dc": d.sum(axis=0), "rows": len(X)}
+
+    assert names(tm.compare(both, both, A, B, c, X, y)) == ["dA", "dB"]
+    assert names(tm.compare(loss, keyed, A, B, c, X, y)) == ["dA", "dc"]
+
+
+def test_a_value_of_the_forward_among_the_keys_is_no_gradient():
+    def forward(A, X):
+        return np.sum((H1 := X @ A) ** 2), {"H0": X, "H1": H1}
+
+    def backward(A, X, cache):
+        return {"H0": X, "dH1": 2 * cache["H1"], "dA": 2 * X.T @ cache["H1"]}
+
+    assert names(tm.compare(forward, backward, A, X)) == ["dA", "dH1"]
+
+
+def test_a_misshapen_gradient_is_not_taken_for_that_of_a_setting():
+    def both(W, X, reg):
+        dW = np.sum(2 * X.T @ X @ W)
+        return np.sum((X @ W) ** 2) + reg * np.sum(W), dW
+
+    assert tm.compare(both, both, A, X, 0.0).first_wrong == "dW"
+
+
+class Scale:
+    def __init__(self):
+        self.gain = c.copy()
+
+    def forward(self, x):
+        self.x = x
+        return x * self.gain
+
+    def backward(self, incoming):
+        self.grad = incoming
+        self.slope_gain = np.sum(incoming * self.x, axis=0)
+        return incoming * self.gain
+
+
+def test_a_stored_incoming_gradient_and_a_name_with_another_prefix():
+    layer = Scale()
+    assert names(tm.compare_layer(layer.forward, layer.backward, X)) == ["dgain", "dx"]
+
+
+def test_a_layers_cache_may_have_any_name():
+    assert tm.compare_layer(
+        lambda x, w: (x @ w, (x, w)), lambda dy, mem: (dy @ mem[1].T, mem[0].T @ dy), X, A
+    )
+
+
+def test_a_weight_that_is_rebound_with_no_step_fails():
+    class Layer:
+        def __init__(self):
+            self.W = A.copy()
+
+        def forward(self, x):
+            return x @ self.W
+
+        def backward(self, dout):
+            self.W = np.subtract(self.W, 0)
+            return dout @ self.W.T
+
+    layer = Layer()
+    assert tm.compare_layer(layer.forward, layer.backward, X).first_wrong == "dW"
+
+
+def test_a_misshapen_bare_grad_counts_where_its_neighbours_have_one():
+    weights = [{"value": A.copy(), "grad": None}, {"value": c.copy(), "grad": None}]
+
+    def miss(X):
+        return X @ weights[0]["value"] + weights[1]["value"]
+
+    def backward(X):
+        weights[0]["grad"], weights[1]["grad"] = X.T @ miss(X), miss(X).sum(axis=1)
+
+    assert not tm.compare(lambda X: np.sum(miss(X) ** 2) / 2, backward, np.r_[X, y])
+
+
+@pytest.mark.parametrize("power", [2, 3])
+def test_adam_is_checked_through_its_update(power):
+    state = {"m": np.zeros((3, 3)), "v": np.zeros((3, 3))}
+
+    def step(W, X):
+        out = np.tanh(X @ W)
+        g = X.T @ (1 - out**power)
+        state["m"], state["v"] = 0.9 * state["m"] + 0.1 * g, 0.999 * state["v"] + 0.001 * g**2
+        change = 0.01 * (state["m"] / 0.1) / (np.sqrt(state["v"] / 0.001) + 1e-8)
+        W -= change
+
+    report = tm.compare(lambda W, X: np.sum(np.tanh(X @ W)), step, A, X, lr=0.01)
+    assert report if power == 2 else report.location.source.startswith("g = ") and report.fix
