@@ -115,3 +115,42 @@ def test_without_a_fix_a_story_is_only_a_note(monkeypatch):
     report = tm.compare(lambda z: np.sum(np.tanh(z)), gradient, W)
     assert (report.verdict, report.location, report.cause) == ("fail", None, None)
     assert "no edit of your code bore it out: the tanh's derivative" in str(report)
+
+
+def test_a_division_that_is_indented_into_the_loop():
+    def gradient(w, X):
+        total = np.zeros(3)
+        for row in X:
+            total += 2 * (row @ w) * row
+            total /= len(X)
+        return total
+
+    report = tm.compare(lambda w, X: np.mean((X @ w) ** 2), gradient, X[0], X)
+    assert (report.fix, report.cause.kind) == ("total /= len(X)", "scale") and "inside the loop" in str(
+        report
+    )
+
+
+def test_an_update_in_two_statements_is_moved_down_whole():
+    def with_a_cache(u, v, x):
+        hidden = u * x
+        delta = 2 * (v @ hidden)
+        v[0] -= 0.1 * delta * hidden[0]
+        v[1] -= 0.1 * delta * hidden[1]
+        u -= 0.1 * delta * v * x
+
+    report = tm.compare(lambda u, v, x: (v @ (u * x)) ** 2, with_a_cache, *V[:3], lr=0.1)
+    assert [line.split()[0] for line in report.fix.splitlines()] == ["u", "v[0]", "v[1]"]
+
+
+def test_a_count_that_is_wrong_in_two_terms():
+    def backward(dout, x):
+        n = len(x)
+        dout = dout.reshape(n, 2, 5)
+        return (
+            dout - dout.sum(axis=(0, 2), keepdims=True) / n - dout[::-1].sum(axis=(0, 2), keepdims=True) / n
+        )
+
+    images = rng.normal(size=(3, 2, 5))
+    report = tm.compare_layer(lambda x: x - 2 * x.mean(axis=(0, 2), keepdims=True), backward, images)
+    assert report.cause.kind == "scale" and report.fix.count("size // ") == 2

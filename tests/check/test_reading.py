@@ -142,3 +142,35 @@ def test_adam_is_checked_through_its_update(power):
 
     report = tm.compare(lambda W, X: np.sum(np.tanh(X @ W)), step, A, X, lr=0.01)
     assert report if power == 2 else report.location.source.startswith("g = ") and report.fix
+
+
+def test_dy_is_not_taken_for_the_gradient_of_the_targets():
+    def backward(out, y):
+        dy = 2 * (out - y)
+        return dy
+
+    assert names(tm.compare(lambda out, y: np.sum((out - y) ** 2), backward, A, y)) == ["dout"]
+
+
+def test_one_function_for_each_gradient():
+    def grad_A(A, B, c, X, y):
+        return X.T @ (X @ A @ B + c - y) @ B
+
+    def grad_c(A, B, c, X, y):
+        return np.sum(X @ A @ B + c - y, axis=0)
+
+    report = tm.compare(loss, (grad_A, grad_c), A=A, B=B, c=c, X=X, y=y)
+    assert report.first_wrong == "dA" and report.fix.endswith("@ B.T")
+
+
+def test_arrays_that_fit_nothing_are_not_called_wrong():
+    report = tm.compare(loss, lambda *_: (np.ones(5), np.ones(7)), A, B, c, X, y)
+    assert report.verdict == "inconclusive" and "Return them as a dict" in str(report)
+
+
+def test_a_tiny_epsilon_of_the_backprop_alone_passes_and_a_large_one_does_not():
+    def gradient(p, eps):
+        return (1 + eps) / np.sqrt(p) / 2
+
+    assert tm.compare(lambda p, eps: np.sum(np.sqrt(p)), gradient, np.abs(A), 1e-8)
+    assert not tm.compare(lambda p, eps: np.sum(np.sqrt(p)), gradient, np.abs(A), 1e-3)

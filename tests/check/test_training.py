@@ -182,10 +182,10 @@ def through_temporaries(X, y, two):
 def with_a_counter_and_validation(X, y, two):
     W, done, history = np.full((3, 1), 0.3), 0, {"loss": []}
     while done < 100:
-        train_cost, size = np.sum((X @ W - y) ** 2), len(X)
-        W -= 0.1 * X.T @ (two * X @ W - 2 * y)
-        val_cost = np.sum((2 * X @ W - y) ** 2) / size
         done += 1
+        train_cost, size = np.sum((X @ W - y) ** 2), len(X)
+        W -= 0.1 / done * X.T @ (two * X @ W - 2 * y)
+        val_cost = np.sum((2 * X @ W - y) ** 2) / size
         history["loss"].append((train_cost, val_cost))
 
 

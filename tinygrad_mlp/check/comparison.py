@@ -94,8 +94,12 @@ def _judged(pair: Pair, seconds: float, deadline: float | None) -> Report:
     report, truth = _at_every_precision(pair, on_the_tape)
     if truth is not None and report.verdict == "fail" and seconds and deadline:
         mend(report, truth, max(deadline, time.perf_counter() + seconds / 2))
-    if truth is not None and truth.reading.turns and report.verdict == "fail" and not report.fix:
+    if truth is None or report.verdict != "fail" or report.fix:
+        return report
+    if truth.reading.turns:
         return unjudged(truth.claims, notes.SEVERAL_STEPS)
+    if truth.reading.is_a_guess and sum(row.hand.size != row.auto.size for row in report.rows) > 1:
+        return unjudged(truth.claims, notes.WHOSE)
     return report
 
 

@@ -60,9 +60,9 @@ class Layer(Pair):
             needed(self.hand) if parameters_of(self.hand) is not None else ["dout"],
         )
         others = [n for n in names if not (n in self.names or CACHE.fullmatch(n) or RATE.fullmatch(n))]
-        others = others or [name for name in names if name not in self.names][:1] * (
-            len(names) == 1 == len(items)
-        )
+        # An `eta` beside an `lr` is no second rate.
+        is_first = len(names) == 1 == len(items) or sum(map(bool, map(RATE.fullmatch, names))) > 1
+        others = others or [name for name in names if name not in self.names][:1] * is_first
         self._incoming = ([name for name in others if INCOMING.fullmatch(name)] or others[:1])[: len(items)]
         said = {x.names[0]: x.paths[0][-1] for x in offers.results[1] if len(items) > 1 and not x.is_inside}
         by_name = [said.get(name[1:].lstrip("_")) for name in self._incoming]

@@ -36,6 +36,10 @@ SEVERAL_STEPS = (
     "Your code makes several steps, and the first is not along the gradient of this loss, as it would not be "
     "for a part of the batch. Pass the function that makes one step, or one example only."
 )
+WHOSE = (
+    "Several of the arrays that are returned fit none of the parameters that they were taken for. Return "
+    "them as a dict, with keys such as 'dW'."
+)
 ADAPTIVE = (
     "The update scales each weight's step, as Adam's first does, so it hides the gradients. Pass the "
     "function that computes them, or store them under names such as dW."

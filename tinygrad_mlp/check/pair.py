@@ -277,7 +277,10 @@ class Pair:
         return True
 
     def _backward(self, values: Values) -> Any:
-        return [self.steps.run(f, values, "first" if self.is_joint else "backward") for f in self.hands][-1]
+        results = [self.steps.run(f, values, "first" if self.is_joint else "backward") for f in self.hands]
+        if len(results) > 1 and all(map(is_numeric, results)) and self.steps.are_apart(len(results)):
+            return {getattr(f, "__name__", str(f)): x for f, x in zip(self.hands, results, strict=True)}
+        return results[-1]
 
     def paths(self, name: str) -> list[Path]:
         """Where an entry is in what `run` gives."""

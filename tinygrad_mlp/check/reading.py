@@ -37,6 +37,7 @@ class Reading:
     loss: Path | None = None  # where it returns a loss of its own
     notes: list[str] = field(default_factory=list)
     obstacle: str | None = None  # why its numbers cannot be judged
+    is_a_guess: bool = False  # whether their names do not say whose gradients they return
     alone: bool = False
     turns: int | None = None
     as_rows: frozenset[str] = frozenset()  # gradients of shape (n,) that stand for (1, n)
@@ -221,7 +222,8 @@ class Reader:
     def _is_rebound(self, name: str) -> bool:
         """Whether `hand` put another array in a weight's place, even if with a step of 0."""
         path = self.pair.paths(name)[0]
-        return path in self.written and not self.pair.is_joint and spelling(path[-2:]).is_a_weight
+        is_ours = self.pair.is_joint or name in self.pair.base  # then every run has another array there
+        return path in self.written and not is_ours and spelling(path[-2:]).is_a_weight
 
     def _is_left_behind(self, name: str) -> bool:
         """Whether it is a weight that `hand` overwrites or has a gradient for, and so meant to step too."""
@@ -250,7 +252,12 @@ class Reader:
         placements = list(filter(is_ignored, placements))[:1] or placements
         for p in placements if self.pair.has_no_scale else ():  # an intermediate may have a scale of its own
             p.sources = [source for source in p.sources if not source.intermediate]
-        return [Reading(self.quantities, p.sources, p.loss, notes.on_unknown(p.unknown)) for p in placements]
+        return [
+            Reading(
+                self.quantities, p.sources, p.loss, notes.on_unknown(p.unknown), is_a_guess=not p.is_by_name
+            )
+            for p in placements
+        ]
 
     def _has_parameters(self, placement: Placement, stored: int) -> bool:
         """Whether what is returned stands for the held weights, rather than so many `stored` gradients."""

@@ -8,15 +8,15 @@ import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.autograd.errors import UnsupportedError
 from tinygrad_mlp.check.claims import Array, Source, is_numeric
 from tinygrad_mlp.check.pair import as_numbers
-from tinygrad_mlp.check.spelling import DATA, LOSS, spelling
+from tinygrad_mlp.check.parts import Part, is_about, with_and_without_a_loss, without_outputs
+from tinygrad_mlp.check.spelling import DATA, as_a_target, spelling
 from tinygrad_mlp.explain.recorded import Entry, Path, endings, holds_floats, spelled
 from tinygrad_mlp.usercode.state import is_table
 
@@ -24,34 +24,6 @@ _DECORATIONS = [
     re.compile(pattern) for pattern in (r"^d_?", r"^d[A-Za-z]+?_?d_?", r"^g(rad)?_?", r"_?grads?$")
 ]
 _MOST_PLACEMENTS, _MOST_GUESSES = 500, 8
-
-
-class Part(NamedTuple):
-    """Something that `hand` returned, where it stands in the result, and what their code calls it."""
-
-    value: Any
-    path: Path
-    label: Path = ()
-
-    def inside(self, variables: Mapping[int, str] = {}) -> list["Part"]:
-        if not isinstance(self.value, dict | list | tuple):
-            return []
-        keys = getattr(self.value, "_fields", None) or [key for key, _ in tree.entries(self.value)]
-        found = []
-        for key, (_, x) in zip(keys, tree.entries(self.value), strict=True):
-            # A place in the outermost tuple says less than the variable that was put there.
-            label = (*self.label, key) if self.label or isinstance(key, str) else ()
-            found.append(Part(x, (*self.path, key), label or _label(x, variables)))
-        return found
-
-    def leaves(self, variables: Mapping[int, str] = {}) -> list["Part"]:
-        if isinstance(self.value, dict | list | tuple) and not is_table(self.value):
-            return [leaf for part in self.inside(variables) for leaf in part.leaves(variables)]
-        return [] if self.value is None or isinstance(self.value, bool) else [self]
-
-
-def _label(x: Any, variables: Mapping[int, str]) -> Path:
-    return (variables[id(x)],) if id(x) in variables else ()
 
 
 @dataclass
@@ -62,7 +34,7 @@ class Placement:
     misfit: int = 0
     loss: Path | None = None  # where `hand` returns a loss of its own
     unknown: list[str] = field(default_factory=list)
-    misfits_the_data: bool = False  # whether one of those shapes is taken for a gradient of the data
+    misfits_the_data: bool = False  # whether such a shape is taken for a gradient of data or of a setting
     is_by_name: bool = False  # whether each part is named as the gradient that it is taken for
     is_literal: bool = False  # whether it goes by the places of the arguments
 
@@ -111,13 +83,14 @@ class Quantities:
 
         `forward` holds values that the loss computed on its way; None if it returns only gradients.
         """
-        whole = Part(
-            result, ("returned",), () if isinstance(result, tuple | dict) else _label(result, variables)
-        )
-        whole = whole if forward is None else self._without_outputs(whole, variables, forward)
+        whole = Part.of(result, variables)
+        if forward is not None:
+            whole = without_outputs(whole, variables, forward, list(self.parameters.values()), self.value)
         found: list[Placement] = []
         refusals: list[ValueError] = []
-        for part, loss in self._with_and_without_a_loss(whole, variables):
+        for part, loss in with_and_without_a_loss(
+            whole, variables, list(self.arguments.values()), self.value
+        ):
             try:
                 own = self._ways_to_read(part, variables)
             except ValueError as refusal:
@@ -125,6 +98,7 @@ class Quantities:
             found += [replace(placement, loss=loss) for placement in own]
         if self._holds_weights:  # and then the data is no likely guess
             found = [p for p in found if p.is_by_name or not self._is_of_the_data(p)]
+        found = [p for p in found if not p.misfits_the_data] or found
         if not found:
             raise refusals[0] if refusals else self._ambiguous()
         fitting = [p for p in found if p.misfit == min(p.misfit for p in found)]
@@ -148,12 +122,12 @@ class Quantities:
         leaves = whole.leaves(variables)
         named = [(e.name, leaf) for leaf in leaves for e in self.parameters.values() if _names_just(leaf, e)]
         meant, refusal = set(dict(named)), None
-        if len(meant) == len(named) == len(leaves) > 0:
-            return [self._placed(dict(named), [])]
         try:
             literal = [replace(p, is_literal=True) for p in self._by_position(whole) if p.covers(meant)]
         except ValueError as error:
             literal, refusal = [], error
+        if len(meant) == len(named) == len(leaves) > 0:
+            return [self._placed(dict(named), []), *(p for p in literal if not p.misfit)]
         is_of_data = bool(literal) and any(DATA.fullmatch(source.name) for source in literal[0].sources)
         if literal and not (self._holds_weights or literal[0].misfit or is_of_data):
             return literal
@@ -172,63 +146,6 @@ class Quantities:
             "It is not clear whose gradients hand returns. Return them as a dict, with keys among "
             f"{', '.join(f'd{name}' for name in list(self.parameters)[:30])}."
         )
-
-    def _without_outputs(self, whole: Part, variables: Mapping[int, str], forward: list[Array]) -> Part:
-        """Beside what it names as gradients, a function may return its output, a state or an accuracy."""
-        items = whole.inside(variables)
-        others = [part for part in items if not _is_named_as_a_gradient(part, variables)]
-        weights = [e for e in self.parameters.values() if holds_floats(e.value) and np.ndim(e.value)]
-        left = [e for e in weights if not any(_is_about(part, e) for part in items)]
-        shapes = {
-            np.shape(e.value) for e in left if spelling(e.path).is_a_weight or len(left) == len(weights)
-        }
-
-        losses = [part for part in items if part.label and LOSS.fullmatch(str(part.label[0]))]
-        the_loss = max(losses, key=lambda part: np.array_equal(part.value, self.value), default=None)
-
-        def is_an_output(part: Part) -> bool:
-            leaves = [leaf.value for leaf in part.leaves()]
-            if part.value is None or part is the_loss:
-                return False
-            is_of_the_forward = any(_is_among(x, forward) for x in leaves if np.size(x) > 1 or part.label)
-            if is_of_the_forward or not all(map(is_numeric, leaves)):
-                return True
-            is_a_misfit = not any(np.shape(x) in shapes for x in leaves)
-            return (
-                bool(part.label)
-                and is_a_misfit
-                and not any(_is_about(part, e) for e in self.parameters.values())
-            )
-
-        kept = [part for part in items if not any(part is other and is_an_output(part) for other in others)]
-        if not isinstance(whole.value, tuple | list) or len(items) in (len(kept), len(others)):
-            return whole
-        return _Gathered(tuple(kept)) if len(kept) > 1 else kept[0]
-
-    def _with_and_without_a_loss(
-        self, whole: Part, variables: Mapping[int, str]
-    ) -> list[tuple[Part, Path | None]]:
-        """The result as it is, or without the loss that it also holds."""
-        items = whole.inside(variables)
-        single = [
-            part for part in items if is_numeric(part.value) and np.size(part.value) == 1 == self.value.size
-        ]
-        named = [part for part in single if part.label and LOSS.fullmatch(str(part.label[0]))]
-        equal = [part for part in single if self.value.any() and np.allclose(part.value, self.value, 1e-6, 0)]
-        # A first number that nothing marks is a loss, unless it could be the gradient of a single number.
-        could_be_one = any(
-            np.size(e.value) == 1 and holds_floats(e.value) for e in list(self.arguments.values())[:1]
-        )
-        is_apart = len(single) < len(items) and not could_be_one
-        unnamed = [part for part in single[:1] if part is items[0] and not part.label and is_apart]
-        if len(items) < 2 or not (losses := named or equal or unnamed):
-            return [(whole, None)]
-        rest = [part for part in items if part is not losses[0]]
-        if isinstance(whole.value, dict):
-            without: Part = _Gathered({part.path[-1]: part for part in rest})
-        else:
-            without = rest[0] if len(rest) == 1 else _Gathered(tuple(rest))
-        return [(without, losses[0].path)] if named else [(without, losses[0].path), (whole, None)]
 
     def _by_position(self, whole: Part) -> list[Placement]:
         found, refusals = [], []
@@ -295,7 +212,12 @@ class Quantities:
         for key in unknown:
             close = difflib.get_close_matches(key.rpartition(".")[2], left, n=1, cutoff=0.7)
             # A count may stand beside them, or the dA2 of a loop's second turn, which has no variable.
-            if close or not found or key.endswith("]"):
+            if (
+                close
+                or not found
+                or key.endswith("]")
+                or any(key == e.path[0] for e in self.arguments.values())
+            ):
                 raise ValueError(
                     f"hand's {key!r} matches no argument and no named intermediate. "
                     + (f"Did you mean {close[0]!r}? " if close else "")
@@ -313,9 +235,9 @@ class Quantities:
             except UnsupportedError as error:
                 raise TypeError(f"hand's gradient for {name} is not an array of real numbers.") from error
             misfit += (hand.shape != shape) + (hand.size != math.prod(shape))
-            of_the_data |= hand.size != math.prod(shape) and bool(DATA.fullmatch(name))
+            of_the_data |= hand.size != math.prod(shape) and bool(DATA.fullmatch(name) or not shape)
         sources = [Source(name, part.path, name not in self.parameters) for name, part in found.items()]
-        by_name = all(name in self.all and _is_about(part, self.all[name]) for name, part in found.items())
+        by_name = all(name in self.all and is_about(part, self.all[name]) for name, part in found.items())
         return Placement(sources, misfit, unknown=unknown, misfits_the_data=of_the_data, is_by_name=by_name)
 
     def _find(self, path: Path) -> str | None:
@@ -334,12 +256,17 @@ class Quantities:
                     )
         return next((key for key in spellings[-1][1:] if key != path[-1] and key in self.variables), None)
 
+    def _skips_about(self, placement: Placement) -> bool:
+        """Whether it goes through the layers neither from the first nor from the last."""
+        layers = [spelling(self.all[source.name].path).numbers[:1] for source in placement.sources]
+        return sorted(layers) not in (layers, layers[::-1])
+
     def by_name_or_shape(self, leaves: list[Part]) -> list[Placement]:
         """By their names where those tell. Else by shape: in order, from the last layer back, or anyhow."""
         if not leaves or not all(is_numeric(leaf.value) or is_table(leaf.value) for leaf in leaves):
             return []
         pool = [e for e in self.parameters.values() if holds_floats(e.value) or e.name not in self.arguments]
-        about = [[e for e in pool if _is_about(leaf, e)] for leaf in leaves]
+        about = [[e for e in pool if is_about(leaf, e)] for leaf in leaves]
         # A gradient of the wrong shape may happen to fit the data, or a setting.
         weights = [e for e in pool if np.ndim(e.value) and not DATA.fullmatch(e.name)]
         pool = weights if len(weights) >= len(leaves) else pool
@@ -350,6 +277,7 @@ class Quantities:
             for named, same, like in zip(about, shaped, sized, strict=True)
         ]
         found = [self._placed(chosen, []) for chosen in _choices(leaves, likeliest)]
+        found.sort(key=self._skips_about)
         if not self._holds_weights and not all(about):  # arguments have an order, unless the shapes are plain
             return [placement for placement in found if not placement.misfit and len(leaves) > 1]
         if self._holds_weights and not any(placement.misfit == 0 for placement in found):
@@ -357,25 +285,15 @@ class Quantities:
         return found
 
 
-def _is_named_as_a_gradient(part: Part, variables: Mapping[int, str]) -> bool:
-    labels = [spelling(x.label) for x in [part, *part.inside(variables)]]
-    return any(said.stems != said.words for said in labels)
-
-
-def _is_among(x: Any, values: list[Array]) -> bool:
-    return bool(np.any(x)) and any(np.array_equal(x, value) for value in values)
-
-
-def _is_about(leaf: Part, entry: Entry) -> bool:
-    said = spelling(leaf.label)
-    return bool(said.stems) and any(said.is_about(spelling(entry.path[i:])) for i in range(len(entry.path)))
-
-
 def _names_just(leaf: Part, entry: Entry) -> bool:
-    """Whether it is called `dW1`, or has the key "W1", where that is the entry's own name."""
+    """Whether it is called `dW1`, or has the key "W1", where that is the entry's own name.
+
+    A `dy` is more often the output's gradient than that of the targets `y`.
+    """
     said, name = str(leaf.label[-1]) if leaf.label else "", entry.path[-1]
     is_a_key = leaf.path[-1:] == (name,)
-    return name == entry.name and (is_a_key or any(name == p.sub("", said) != said for p in _DECORATIONS))
+    is_decorated = any(name == p.sub("", said) != said for p in _DECORATIONS)
+    return name == entry.name and (is_a_key or (is_decorated and as_a_target(name) <= 0))
 
 
 def _choices(leaves: list[Part], candidates: list[list[Entry]]) -> Iterator[dict[str, Part]]:
@@ -396,16 +314,6 @@ def _choices(leaves: list[Part], candidates: list[list[Entry]]) -> Iterator[dict
     ways = itertools.chain(itertools.islice(forward, 1), itertools.islice(backward, 1), forward)
     for chosen in itertools.islice(ways, _MOST_GUESSES):
         yield {chosen[i]: leaf for i, leaf in enumerate(leaves)}
-
-
-class _Gathered(Part):
-    """Some parts of the result, as if they were all of it."""
-
-    def __new__(cls, items: Any) -> "_Gathered":
-        return super().__new__(cls, items, ())
-
-    def inside(self, variables: Mapping[int, str] = {}) -> list[Part]:
-        return [part for _, part in tree.entries(self.value)]
 
 
 def _under(name: Any, part: Part) -> Pairs:

@@ -155,11 +155,7 @@ def _loops(file: str) -> dict[int, Any]:
 
 
 def _first_line(loop: Any) -> int:
-    running = [
-        node
-        for node in loop.body
-        if not isinstance(getattr(node, "value", None), ast.Constant) or hasattr(node, "targets")
-    ]
+    running = [x for x in loop.body if not (isinstance(x, ast.Expr) and isinstance(x.value, ast.Constant))]
     return int((running or loop.body)[0].lineno)
 
 

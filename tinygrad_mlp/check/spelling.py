@@ -29,7 +29,7 @@ OPTIMISER_STATE = re.compile(r"[vms]_?([dwb].*)?|.*(veloc|moment|prev|old|mem|ca
 
 _WORD = re.compile(r"[A-Za-z]+|\d+")
 _MARKS = re.compile(
-    r"grad(ient)?s?|nabla|deltas?|der(iv\w*)?|diff|partial|wrt|[dglj]|d([ljec]|loss|cost|error)"
+    r"grad(i[ae]nt)?e?s?|nabla|deltas?|der(iv\w*)?|diff|partial|wrt|[dglj]|d([ljec]|loss|cost|error)"
 )
 _AFFIXES = re.compile(r"^(d([ljec]|loss|cost)d|grad(ient)?|delta|nabla|[dg])|grad(ient)?s?$")
 _EMPTY = {"self", "param", "params", "parameters", "data", "value", "new", "updated", "next"}
@@ -69,7 +69,7 @@ class Spelling(NamedTuple):
         return self.numbers == other.numbers and self.stems <= other.words | other.stems
 
     def is_gradient_of(self, other: "Spelling") -> bool:
-        named = bool(self.stems) or any(word.startswith(("grad", "der", "diff")) for word in self.words)
+        named = bool(self.stems) or any(word.startswith(("grad", "der")) for word in self.words)
         return named and self.is_about(other) and not self.words <= other.words
 
 

@@ -48,6 +48,11 @@ class Steps:
         for offer in self.offers.results[len(values) - 1] if len(self._calls) < len(values) else ():
             offer.names += ["loss"] * (offer.of(values) is loss and "loss" not in offer.names)
 
+    def are_apart(self, count: int) -> bool:
+        """Whether none of the last steps took what another gave, as with one function for each gradient."""
+        results = self.offers.results
+        return all(self.offers.used.isdisjoint(results[step]) for step in sorted(results)[-count:])
+
     def refuse_idle_keywords(self) -> None:
         for offer in self.offers.arguments[self.offers.positional :]:
             if offer not in self.offers.used:

@@ -1,7 +1,9 @@
 """The true gradients at one point: by the tape if the forward can be recorded, by differences if not."""
 
 import dataclasses
+import re
 import traceback
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -24,6 +26,7 @@ from tinygrad_mlp.usercode.state import is_own_file
 
 _MOST_ENTRIES_FOR_A_WITNESS = 200
 _MAY_BE_NOISE = 1e-3  # a relative error
+_TINY = re.compile(r"(?<![\w.])(\d\.?\d*[eE]-0?([6-9]|\d\d)|0?\.0{5}\d+)\b")
 _NUDGE = 1e-6  # large enough to change how a result is rounded, and small enough that its square is nothing
 
 
@@ -150,10 +153,23 @@ class Truth:
             ):
                 rough[i] = max(rough[i], rounding.largest(sides[0].hand + sides[1].hand - 2 * c.hand))
         sizes = [rounding.largest(claim.hand) for claim in claims]
+        for i, (c, other) in enumerate(zip(claims, self._with_larger_epsilons(), strict=False)):
+            moved = rounding.largest(other.hand - c.hand)
+            rough[i] = max(rough[i], moved / 2) if moved <= rounding.HARMLESS_ERROR * sizes[i] else rough[i]
         return [
             dataclasses.replace(c, noise=max(c.noise, 4 * x)) if x < _MAY_BE_NOISE * size else c
             for c, x, size in zip(claims, rough, sizes, strict=True)
         ]
+
+    def _with_larger_epsilons(self) -> list[Claim]:
+        """The claims with the code's tiny numbers doubled, which moves them as far as those had."""
+        pair, program = self.pair, self.pair.program
+        held = {name: 2 * x for name in pair.entries if isinstance(x := pair.start(name, self.point), float)}
+        point = {**self.point, **{n: x for n, x in held.items() if 0 < x < 2e-6 and n not in self._judged}}
+        texts = {s: _TINY.sub(r"(2 * \g<0>)", program.text(s)) for s in program.statements}
+        with suppress(Exception), program.editing({s: x for s, x in texts.items() if x != program.text(s)}):
+            return self.reading.claims(pair, point)
+        return []
 
     def _by_tape(self, run: Run, claims: list[Claim], seconds: float) -> Report:
         tape, said = ByTape(run, claims, self.precision), []

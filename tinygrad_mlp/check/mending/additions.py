@@ -121,7 +121,12 @@ def missing_factor(h: Hole) -> Changes:
             )
     for name, x in h.fitting().items():
         cost, lacks = 2 + depth + 0.1 * (x.shape != h.room), "`{old}` lacks the factor `%s`"
-        yield Change(f"{h.as_factor} * {name}", cost + 0.1, "missing-path", lacks % name)
+        is_a_path = len(np.unique(x)) <= 2 < x.size or h.scope.known.gradients.match(
+            x
+        )  # a mask, or what came in
+        yield Change(
+            f"{h.as_factor} * {name}", cost + 0.1, "missing-path" if is_a_path else "derivative", lacks % name
+        )
         yield Change(
             f"{h.as_factor} / {name}", cost + 0.3, "derivative", f"`{{old}}` is not divided by `{name}`"
         )
@@ -210,6 +215,12 @@ def missing_call(h: Hole) -> Changes:
             kind = "activation" if ACTIVATION.search(function) else "derivative"
             words = f"`{{old}}` was used where `{function}({{old}})` belongs"
             yield Change(f"{function}({held(h.text)})", 2 if function in single else 2.3, kind, words)
+
+
+def variable_for_a_formula(h: Hole) -> Changes:
+    for name, x in h.scope.arrays.items() if h.is_number and isinstance(h.node, ast.BinOp | ast.Call) else ():
+        if x.shape == np.shape(h.value) and name not in h.text:  # type: ignore[arg-type]
+            yield Change(name, 2.3, "wrong-operand", is_anew=True)
 
 
 def formula_from_elsewhere(h: Hole) -> Changes:

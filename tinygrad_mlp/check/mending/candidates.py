@@ -1,37 +1,20 @@
-"""From a suspect to whole edited statements, screened in the running code and ranked."""
+"""From a suspect to whole edited statements, made while the running code waits there."""
 
-import ast
 import itertools
-import math
-import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from tinygrad_mlp.check.claims import Array
-from tinygrad_mlp.check.diagnosis.factors import best_factor
-from tinygrad_mlp.check.mending.edits import ROUNDS
-from tinygrad_mlp.check.mending.holes import Change, Hole, holes, operands_of
 from tinygrad_mlp.check.mending.judge import Judge
-from tinygrad_mlp.check.mending.known import is_exact
-from tinygrad_mlp.check.mending.parentheses import held, runnable
-from tinygrad_mlp.check.mending.repairs import other_variable, part_removed
-from tinygrad_mlp.check.mending.scope import Scope, numbers_of
+from tinygrad_mlp.check.mending.scope import Scope
+from tinygrad_mlp.check.mending.screen import Screen
 from tinygrad_mlp.check.mending.sites import watched
 from tinygrad_mlp.check.mending.statements import Edit, moves, of_the_statement
 from tinygrad_mlp.check.mending.suspects import Suspect
 from tinygrad_mlp.check.pair import Point
-from tinygrad_mlp.check.spelling import RATE
-from tinygrad_mlp.check.updates import is_a_step
 from tinygrad_mlp.usercode.source import Clock, Stop
-
-_LARGEST_EXPONENT = 16
-_FAR_FETCHED = 2.65  # a dearer edit has to give a true gradient
 
 
 def candidates(suspect: Suspect, round_: int, judge: Judge, seconds: float) -> list[Edit]:
@@ -40,7 +23,7 @@ def candidates(suspect: Suspect, round_: int, judge: Judge, seconds: float) -> l
     found = {edit.text: edit for edit in of_the_statement(suspect.site)} if is_first else {}
 
     def screen(scope: Scope, value: Any) -> None:
-        for edit in _Screen(suspect, scope, judge, value).edits(round_):
+        for edit in Screen(suspect, scope, judge, value).edits(round_):
             # One by one, so that they are kept when time is up.
             found[edit.text] = min(found.get(edit.text, edit), edit, key=_rank)
 
@@ -72,170 +55,3 @@ def waiting_at(
 
 def _rank(edit: Edit) -> tuple[bool, float]:
     return not edit.is_promising, edit.cost + edit.doubt
-
-
-class _Screen:
-    """Drops the edits that cannot run or change nothing, and weighs the rest by the value that they give."""
-
-    def __init__(self, suspect: Suspect, scope: Scope, judge: Judge, value: Any) -> None:
-        self.suspect, self.site, self.scope, self.judge = suspect, suspect.site, scope, judge
-        self.old = None if (x := numbers_of(value)) is None else x.copy()
-        self.match = None if self.old is None else judge.known.gradients.match(self.old)
-        self.holes = list(holes(self.site, scope))
-        self.is_a_step = is_a_step(self.site.tree)
-        self.is_a_slope = self.old is not None and judge.known.is_a_slope(self.old)
-        self.values: set[tuple[Any, ...]] = set() if self.old is None else {_print_of(self.old)}
-
-    def edits(self, round_: int) -> Iterator[Edit]:
-        families = [other_variable] * (not round_) if self.site.is_written_into else ROUNDS[round_][1]
-        changes = [(h, c) for h in self.holes for f in families for c in f(h)]
-        text, seen = self.site.text, {_bare(self.site.text)}
-        removals = [(h, c, self._value_with(h, c)) for h in self.holes for c in part_removed(h)]
-        plainest = {
-            _print_of(x): (h, c) for h, c, x in removals[::-1] if x is not None and part_removed in families
-        }
-        for hole, change in sorted(changes, key=lambda pair: pair[1].cost):
-            Clock.look()
-            if (
-                _bare(change.new) == _bare(hole.text)
-                or self._text_with(hole, change) in seen
-                or _cancels(hole, change.new)
-                or _is_a_huge_exponent(hole, change.new)
-            ):
-                continue
-            seen.add(self._text_with(hole, change))
-            try:
-                value = self._evaluated(hole, change)
-            except Exception:  # the person could not have run that either
-                continue
-            # `x + 0` and `a * (1 / a)` are ways to take a part out, and nobody would write them.
-            if value is not None and (removal := plainest.get(_print_of(value))) and _is_padded(hole, change):
-                hole, change = removal[0], removal[1]._replace(cost=min(change.cost, removal[1].cost))
-            (a, b), new = self.site.span(hole.node), self._text_with(hole, change)
-            if (edit := self._weighed(hole, change, new, value)) is None:
-                continue
-            number = None if hole.value is None or change.number is None else hole.value.item()
-            is_next = number is not None and change.number == number + 1
-            yield (
-                replace(edit, constant=(text[:a], number, text[b:]))
-                if is_next and number is not None
-                else edit
-            )
-
-    def _text_with(self, hole: Hole, change: Change) -> str:
-        a, b = self.site.span(hole.node)
-        return self.site.text[:a] + held(change.new) + self.site.text[b:]
-
-    def _evaluated(self, hole: Hole, change: Change) -> Array | None:
-        new, (start, end) = self._text_with(hole, change), self.site.span(self.site.node)
-        return numbers_of(self.scope.value(runnable(new[start : len(new) - len(self.site.text) + end])))
-
-    def _value_with(self, hole: Hole, change: Change) -> Array | None:
-        with suppress(Exception):
-            return self._evaluated(hole, change)
-        return None
-
-    def _edit(self, hole: Hole, change: Change, text: str) -> Edit:
-        words = change.words.replace("{old}", hole.text).replace("{new}", "\x01" + change.new + "\x01")
-        cost = change.cost + 0.5 * self.site.is_written_into + 0.5 * self.suspect.is_forward
-        cost += 0.3 * (
-            isinstance(self.site.node, ast.Constant) and not isinstance(self.site.tree, ast.AugAssign)
-        )
-        cost += 0.3 * (self.is_a_step and change.kind == "shape") + 0.8 * bool(RATE.fullmatch(self.site.name))
-        cost += 0.5 * (hole.is_handed_on and change.kind != "wrong-operand") + 0.2 * (not self.site.is_value)
-        return Edit(
-            self.site.statement,
-            text,
-            cost,
-            change.kind,
-            words,
-            origin=(self.suspect, self.holes.index(hole), change),
-        )
-
-    def _takes_its_name(self, hole: Hole, change: Change) -> bool:
-        """As from `W2 = params["b2"]` to `W2 = params["W2"]`."""
-        name = self.site.name
-        return bool(name) and change.kind == "wrong-operand" and hole.above is None and name in change.new
-
-    def _weighed(self, hole: Hole, change: Change, text: str, value: Array | None) -> Edit | None:
-        old, known, tree = self.old, self.judge.known, self.site.tree
-        if old is None or self.site.is_written_into:
-            return self._edit(hole, change, text)
-        if value is None or (value.size > 64 * max(old.size, 4096)):
-            return None
-        match = known.gradients.match(value)
-        is_a_new_slope = not self.is_a_slope and known.is_a_slope(value)
-        is_a_gradient = (
-            known.is_complete and value.size > 1 and not (self.is_a_step and isinstance(tree, ast.Assign))
-        )
-        if change.cost > _FAR_FETCHED and is_a_gradient and not (match or is_a_new_slope):
-            return None
-        is_repeated = (mark := _print_of(value)) in self.values
-        self.values.add(mark)
-        t = best_factor(value.ravel() * 1.0, old.ravel() * 1.0) if value.shape == old.shape else 0
-        is_multiple = bool(t) and old.size > 1 and abs(t - 1) > 1e-9 and _is_near(value, t * old)
-        # Two variables may be equal on their data alone.
-        is_another_name = change.kind == "wrong-operand" and not np.array_equal(value, old)
-        if (is_repeated and self.suspect.runs == 1 and not is_another_name) or (
-            self.suspect.feeds_the_loss and not (is_multiple and t == -1)
-        ):
-            return None
-        edit = self._edit(hole, change, text)
-        cost = edit.cost + 0.3 * (change.new.startswith("-") and not is_multiple and old.size > 1)
-        doubt = 0.7 * is_repeated  # it may differ at another visit
-        if self.suspect.wanted is not None and value.size == 1:
-            is_promising = math.isclose(value.item(), self.suspect.wanted, rel_tol=1e-5)
-            doubt += 0.8 * (not is_promising)
-        elif match:
-            is_new = not self.match or match.number != self.match.number or value.shape != old.shape
-            is_now_exact = is_exact(match) and not is_exact(self.match)
-            is_turned = self.match is not None and self.match.factor < 0 < match.factor and t == -1
-            is_promising = is_new or is_now_exact or is_turned
-        elif not (is_promising := is_a_new_slope or self._takes_its_name(hole, change)):
-            is_reshaped = value.shape != old.shape and not isinstance(tree, ast.AugAssign)
-            doubt += (
-                is_reshaped * (0.3 if self.judge.has_a_wrong_shape else 0.6) + 0.8 * self.suspect.is_cleared
-            )
-        return replace(edit, cost=cost, doubt=doubt, is_promising=is_promising)
-
-
-def _is_padded(hole: Hole, change: Change) -> bool:
-    """Whether it may be equal to a removal at every visit, as another index may not."""
-    return not hole.is_index or isinstance(hole.parent, ast.BinOp if change.new == "0" else ast.Slice)
-
-
-def _is_near(x: Array, y: Array) -> bool:
-    return bool(np.abs(x - y).max() <= 1e-10 * np.abs(y).max())
-
-
-def _is_a_huge_exponent(hole: Hole, new: str) -> bool:
-    """Python would work out `10 ** epochs` digit by digit, and no clock could stop it."""
-    is_one = hole.above is not None and hole.above.operator is ast.Pow and hole.parent.right is hole.node
-    x = hole.scope.numbers(runnable(new)) if is_one else 0
-    return x is None or bool(np.any(np.abs(x * 1.0) > _LARGEST_EXPONENT))
-
-
-def _cancels(hole: Hole, new: str) -> bool:
-    """Whether `new` in its place makes an `a - a`, an `a / a` or a `return a, a`, which nobody means."""
-    items = getattr(getattr(hole.site.tree, "value", None), "elts", ())
-    if (hole.node in items and new in map(hole.site.source, items)) or re.fullmatch(
-        r"([\w.]+)[-/]\1", _bare(new)
-    ):
-        return True
-    while (parent := hole.above) and re.search("[-/]|divide", hole.site.text):
-        if parent.operator in (ast.Sub, ast.Div) or "divide(" in parent.text[:16]:
-            others = [hole.site.source(x) for x in operands_of(parent.node) if x is not hole.node]
-            if _bare(new).lstrip("-") in map(_bare, others):
-                return True
-        hole, new = parent, parent.with_part(hole.node, new)
-    return False
-
-
-def _print_of(x: Array) -> tuple[Any, ...]:
-    """Equal for values that differ only by rounding, most of the time."""
-    some = x.ravel()[:: 1 + x.size // 64]
-    return x.shape, x.dtype.kind, np.float32(x.sum()).tobytes(), some.astype(np.float32).tobytes()
-
-
-def _bare(text: str) -> str:
-    return re.sub(r"[\s\x02\x03]", "", text)

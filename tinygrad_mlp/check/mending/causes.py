@@ -73,7 +73,7 @@ class _Mend:
         self.factor = _common_factor(judge, claims, self.before, self.after)
         self.kinds, self.lost = self._seen(kind_of), self._seen(first_gradient)
         if {"scale", "sign"} & {*self.kinds} and edit.kind != "sign" and not self._is_a_fixed_factor():
-            self.kinds = ["missing-path" if edit.kind == "scale" else edit.kind]
+            self.kinds = [GARBLED if edit.kind == "scale" else edit.kind]
         kept = {node for nodes in wrong for node in nodes}
         self.lost += [nodes for nodes in mended if kept.isdisjoint(nodes)]
         self.passage = passage(judge, next(filter(None, self.lost), []), mended)
@@ -93,7 +93,8 @@ class _Mend:
     def _is_a_fixed_factor(self) -> bool:
         """Any two single numbers are multiples of each other, but not by the same one at every point."""
         truths = [*self.judge.truths, *filter(None, [self.judge.on_other_data])]
-        factors = [self._seen(factor_of, truth.point)[:1] for truth in truths]
+        # A count that is left out may differ from layer to layer.
+        factors = [self._seen(factor_of, x.point)[: 1 if self.edit.kind == "scale" else None] for x in truths]
         return bool(np.allclose(every := [t for found in factors for t in found if t], every[:1], 1e-5, 0))
 
     @property
@@ -122,20 +123,33 @@ class _Mend:
         if kind == GARBLED and told in ("tie", "epsilon"):
             return told
         if self.edit.origin and self.edit.origin[2].is_anew:  # it says nothing of what was there
-            return place if place in ("loss", "softmax") else told or OTHER
+            return (
+                place
+                if place in ("loss", "softmax")
+                else told or (kind if kind == place == "activation" else OTHER)
+            )
+        if place == "softmax" and kind in (GARBLED, "activation", "scale", "missing-path"):
+            return place
+        if place == "loss":
+            return self._at_the_loss(kind, told)
         if kind == GARBLED:
-            # At the loss, only a slope that is taken out shows that the tape's story of one is so.
-            is_deeper = place not in ("softmax", "loss") or (place == "loss" and _shrinks(self.edit))
-            return told if told in ("activation", "softmax") and is_deeper else place or OTHER
-        if kind == "sign" and place == "activation":
+            return (
+                told
+                if told in ("activation", "softmax")
+                else place or (told if told in (GARBLED, "missing-path") else OTHER)
+            )
+        if place == "activation" and (kind == "sign" or (kind == "missing-path" and told == place)):
             return place
-        is_a_part = kind == "missing-path" or (kind == "scale" and self.edit.kind == GARBLED)
-        if (place == "softmax" and kind in ("activation", "scale")) or (
-            place in ("softmax", "loss") and is_a_part
-        ):
-            return place
-        is_disputed = {kind, place} in ({"activation", "loss"}, {"activation", "missing-path"})
-        return OTHER if is_disputed and told != kind else kind
+        return OTHER if (place, kind) == ("activation", "missing-path") and not self.edit.origin else kind
+
+    def _at_the_loss(self, kind: str, told: str) -> str:
+        """The last activation is often differentiated with the loss, and a slope too many is its mistake."""
+        if "activation" in (kind, told) and kind in (GARBLED, "activation") and _shrinks(self.edit):
+            return "activation"
+        if kind in (GARBLED, "missing-path"):
+            return "loss"
+        is_in_doubt = kind == "activation" or (kind == "scale" and self.edit.kind == GARBLED)
+        return OTHER if is_in_doubt and told not in (kind, "missing-path") else kind
 
 
 def _shrinks(edit: Edit) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -85,7 +86,7 @@ class _Printer(NumpyPrinter):
         return text
 
 
-def _spelling(scope: Scope, value: Array) -> str:
+def _spelling(scope: Scope, value: Any) -> str:
     """The shortest for this value; in a loop, one that follows its turns."""
     alike = [
         (text, x) for text, x in scope.values.items() if x.shape == np.shape(value) and x.dtype.kind == "f"

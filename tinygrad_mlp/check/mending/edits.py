@@ -1,11 +1,11 @@
 """The kinds of edit, in the rounds in which they are proposed.
 
-To add one, write a function from a `Hole` to its `Change`s in `repairs` or `additions`, and list it here.
+To add one, write a function from a `Hole` to its `Change`s in one of these modules, and list it here.
 """
 
 from collections.abc import Callable
 
-from tinygrad_mlp.check.mending import additions, derived, repairs, routes
+from tinygrad_mlp.check.mending import additions, derived, layouts, repairs, routes
 from tinygrad_mlp.check.mending.holes import Changes, Hole
 
 Family = Callable[[Hole], Changes]
@@ -21,15 +21,15 @@ ROUNDS: list[tuple[float, list[Family]]] = [
             repairs.other_constant,
             repairs.other_switch,
             repairs.other_key,
-            repairs.other_slice,
-            repairs.other_window,
+            layouts.other_slice,
+            layouts.other_window,
             repairs.other_operator,
             repairs.other_grouping,
-            repairs.other_transpose,
-            repairs.other_axis_order,
+            layouts.other_transpose,
+            layouts.other_axis_order,
             repairs.other_call,
-            repairs.other_order,
-            repairs.other_reduction,
+            layouts.other_order,
+            layouts.other_reduction,
             additions.missing_scale,
         ],
     ),
@@ -42,6 +42,7 @@ ROUNDS: list[tuple[float, list[Family]]] = [
             additions.missing_term,
             additions.bias_left_out,
             additions.missing_call,
+            additions.variable_for_a_formula,
             additions.formula_from_elsewhere,
             additions.missing_start,
             additions.missing_flip,

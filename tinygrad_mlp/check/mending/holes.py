@@ -201,3 +201,11 @@ def operands_of(node: Any) -> list[ast.expr]:
         return [*receiver, *node.args, *(keyword.value for keyword in node.keywords if keyword.arg != "out")]
     children = () if isinstance(node, ast.JoinedStr) else ast.iter_child_nodes(node)
     return [x for x in children if isinstance(x, ast.expr) and not isinstance(x, SCOPES)]
+
+
+def is_negated(node: Any) -> bool:
+    return isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub)
+
+
+def is_reference(node: Any) -> bool:
+    return isinstance(node, ast.Name | ast.Subscript) or getattr(node, "attr", "T") != "T"

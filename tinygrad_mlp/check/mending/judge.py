@@ -22,7 +22,7 @@ T = TypeVar("T")
 Marks = dict[str, int]  # for each gradient, how many things are wrong with it
 
 _CLIPPED_GRADIENT = re.compile(r"clip\w*\((self\.)?(d|g\b|\w*grad)")  # which larger weights would reach
-_CLOSE = 1e-7  # relative. Nearer than that, the full comparison is asked
+_CLOSE = 1e-7, 2e-5  # relative, for slight mistakes and gross ones. If nearer, the full comparison is asked
 _A_PART = 0.15  # of a gradient's entries
 _EXCUSING = 0.05  # seconds for the full comparison to see that a tiny difference is harmless
 
@@ -38,6 +38,9 @@ class Judge:
         self.truths = [*filter(None, [_elsewhere(given)]), given]
         reports = [truth.report(truth.claims, 0) for truth in self.truths[:-1]]
         self.truth = self.truths[0] if reports and reports[0].verdict == "fail" else given
+        rows = (reports[0] if self.truth is not given else given.report(given.claims, 0)).rows
+        errors = [row.error for row in rows if row.verdict == "fail" and row.error > 0]
+        self._close = float(np.clip(min(errors, default=0) / 100, *_CLOSE))
         self.point, self.known = self.truth.point, Known(self.truth)
         assert self.truth.reference is not None
         reference = self.truth.reference
@@ -64,7 +67,7 @@ class Judge:
         claims, found = self.truth.prepared(claims), {}
         autos = self.truth.gradients(claims)[0]
         for claim in [claim for claim in claims if claim.hand.shape == autos[claim.name].shape]:
-            found[claim.name] = np.isclose(claim.hand, autos[claim.name], _CLOSE, 0) & (claim.hand != 0)
+            found[claim.name] = np.isclose(claim.hand, autos[claim.name], self._close, 0) & (claim.hand != 0)
         return {name: mask for name, mask in found.items() if _A_PART < np.mean(mask) < 1}
 
     def _faults(self, claim: Claim, auto: Array) -> int:
@@ -72,7 +75,7 @@ class Judge:
         hand, misshapen = claim.hand, claim.hand.shape != auto.shape
         if hand.size != auto.size:
             return 7
-        allowed = _CLOSE * largest(auto) + self._allowed[claim.name] + 2 * claim.noise
+        allowed = self._close * largest(auto) + self._allowed[claim.name] + 2 * claim.noise
         hand, auto = hand.ravel(), auto.ravel()
         if np.abs(hand - auto).max(initial=0) <= allowed:
             return misshapen

@@ -57,11 +57,18 @@ def first_gradient(hole: Hole, change: Change) -> list[Node]:
 
 def factor_of(hole: Hole, change: Change) -> float:
     """From the inside out, the first number that the change multiplies a value by; 0 if there is none."""
-    for h, text in _levels(hole, change.new):
-        old, new = h.value, h.scope.numbers(runnable(text))
-        if old is not None and new is not None and old.shape == new.shape and (t := _ratio(new, old)):
-            return t
-    return 0
+    return next(filter(None, (_factor_at(h, text) for h, text in _levels(hole, change.new))), 0)
+
+
+def _factor_at(h: Hole, text: str) -> float:
+    """A constant counts only as a factor: another 1 in `1 - a` or in `p[y] -= 1` scales nothing."""
+    old, new = h.value, h.scope.numbers(runnable(text))
+    if old is None or new is None or old.shape != new.shape or np.array_equal(old, new):
+        return 0
+    is_added = isinstance(getattr(h.site.tree, "op", None), ast.Add | ast.Sub)
+    is_a_factor = h.above.operator in (ast.Mult, ast.Div) if h.above else not is_added
+    t = best_factor(new.ravel() * 1.0, old.ravel() * 1.0)
+    return t if (is_a_factor or _names_in(h.text)) and np.allclose(new, t * old, 1e-6, 0) else 0
 
 
 def _by_its_place(levels: Levels, change: Change, swaps: bool) -> str | None:
@@ -82,6 +89,12 @@ def _by_its_place(levels: Levels, change: Change, swaps: bool) -> str | None:
     is_reshaped = result is not None and whole.value is not None and whole.value.shape != result.shape
     if change.kind == "scale" and is_reshaped:  # `X.shape[1]` may be a size as well as a count
         return "shape"
+    if change.kind == "transpose" and hole.above and hole.above.operator in (ast.Add, ast.Sub, ast.Mult):
+        joined = scope.numbers(runnable(levels[1][1]))
+        if joined is not None and joined.size != np.size(hole.above.value):  # type: ignore[arg-type]
+            return "shape"  # a row and a column were broadcast
+    if hole.above is None and isinstance(hole.node, ast.Constant) and change.number == 0:
+        return "wrong-operand"  # what a sum starts from
     if hole.in_a_slope and not swaps and result is not None and known.is_a_value(result):
         return "activation"  # which is worked out again for its slope
     if change.kind == "wrong-operand" and isinstance(hole.node, ast.Subscript) and "," in hole.text:
@@ -101,7 +114,7 @@ def _is_of_an_epsilon(hole: Hole, change: Change) -> bool:
     def is_small(text: str) -> bool:
         x = hole.scope.numbers(runnable(text))
         is_fixed = text in hole.scope.epsilons or "eps" in text or not _names_in(text.replace("e-", ""))
-        return is_fixed and x is not None and not x.ndim and 0 < x <= _LARGEST_EPSILON
+        return is_fixed and x is not None and not x.ndim and 0 < x.item() <= _LARGEST_EPSILON
 
     if hole.operator is ast.Add and change.new == hole.part(hole.node.left):
         return is_small(hole.site.source(hole.node.right))
@@ -109,17 +122,10 @@ def _is_of_an_epsilon(hole: Hole, change: Change) -> bool:
     return is_a_term and is_small(hole.text) and is_small(change.new)
 
 
-def _is_a_term(whole: Hole) -> bool:
-    """Whether a single number is added to something, which no factor of it would scale."""
-    adds = isinstance(getattr(whole.site.tree, "op", None), ast.Add | ast.Sub)
-    return adds and whole.value is not None and not whole.value.ndim
-
-
 def _by_its_values(levels: Levels, change: Change, swaps: bool) -> str | None:
     """From the inside out: the first value that becomes a slope, a multiple of itself, or is rearranged."""
-    hole, is_a_factor = levels[0][0], not _is_a_term(levels[-1][0])
+    hole = levels[0][0]
     for h, text in levels:
-        is_a_factor &= h.above is None or h.above.operator in (ast.Mult, ast.Div)
         old, new = h.value, h.scope.numbers(runnable(text))
         if old is None or new is None:
             continue
@@ -129,7 +135,7 @@ def _by_its_values(levels: Levels, change: Change, swaps: bool) -> str | None:
             return "shape"
         if swaps or old.shape != new.shape or np.array_equal(old, new):
             continue
-        if (t := _ratio(new, old)) and (is_a_factor or hole.value is None or hole.value.size > 1):
+        if change.kind != "missing-path" and (t := _factor_at(h, text)):
             return "sign" if t < 0 and (old.size > 1 or t == -1) else "scale"
         if old.size > 1 and np.array_equal(np.sort(old, None), np.sort(new, None)):
             return "transpose"
@@ -150,12 +156,6 @@ def _is_a_setting(x: Array | None, text: str) -> bool:
         and not x.ndim
         and (x.dtype.kind != "f" or bool(SETTING.fullmatch(text.rpartition(".")[2])))
     )
-
-
-def _ratio(new: Array, old: Array) -> float:
-    """0 unless `new` is a multiple of `old`."""
-    t = best_factor(new.ravel() * 1.0, old.ravel() * 1.0)
-    return t if np.allclose(new, t * old, 1e-6, 0) else 0
 
 
 def _factors(node: Any, power: int = 1) -> Iterator[tuple[str, int]]:

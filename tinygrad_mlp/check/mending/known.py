@@ -94,12 +94,12 @@ class Known:
         operands = {id(x): x for node in (whole.nodes if whole else ()) for x in [node.out, *inputs_of(node)]}
         self.values = Table([(x, "") for x in operands.values() if isinstance(x, np.ndarray)])
         self.slopes = Table(_slopes(steps) if steps else [])
-        self.steps = steps and Backward(steps, [])
+        self.steps = Backward(steps, []) if steps else None
 
     @cached_property
     def with_curves(self) -> Backward | None:
         """`steps`, in which a function such as a leaky relu is one step too."""
-        return self.steps and Backward(with_curves(self.steps.run) or self.steps.run, [])
+        return Backward(with_curves(self.steps.run) or self.steps.run, []) if self.steps else None
 
     @cached_property
     def _numbered(self) -> tuple[list[Node], Table]:

@@ -4,9 +4,18 @@ import ast
 import difflib
 import itertools
 import re
-from typing import Any
 
-from tinygrad_mlp.check.mending.holes import REDUCTIONS, SIGNS, Change, Changes, Hole, operands_of
+from tinygrad_mlp.check.mending.holes import (
+    REDUCTIONS,
+    SIGNS,
+    Change,
+    Changes,
+    Hole,
+    is_negated,
+    is_reference,
+    operands_of,
+)
+from tinygrad_mlp.check.mending.layouts import matrix_factors, with_factors
 from tinygrad_mlp.check.mending.parentheses import held
 from tinygrad_mlp.check.mending.scope import ACTIVATION
 from tinygrad_mlp.usercode.effects import callee
@@ -32,12 +41,8 @@ def _unlike(a: str, b: str) -> float:
     return 1 - difflib.SequenceMatcher(None, a, b).ratio()
 
 
-def _is_reference(node: Any) -> bool:
-    return isinstance(node, ast.Name | ast.Subscript) or getattr(node, "attr", "T") != "T"
-
-
 def other_variable(h: Hole) -> Changes:
-    if not _is_reference(h.node):
+    if not is_reference(h.node):
         return
     words = "`{old}` was used where `{new}` belongs"
     if h.value is None:  # such as one layer's cache for another's
@@ -78,10 +83,12 @@ def other_index(h: Hole) -> Changes:
 
 
 def other_constant(h: Hole) -> Changes:
-    node = h.node.operand if _is_negated(h.node) else h.node
-    if not isinstance(node, ast.Constant) or h.value is None or _is_negated(h.parent):
+    node = h.node.operand if is_negated(h.node) else h.node
+    if not isinstance(node, ast.Constant) or h.value is None or is_negated(h.parent):
         return
     c = h.value.item()
+    if c == -1 and getattr(h.parent, "step", None) is h.node and h.site.source(h.parent) == "::-1":
+        return  # a flip is taken out whole
     if isinstance(c, bool):
         if h.may_reshape:
             yield Change(str(not c), 1, "activation" if h.in_a_slope else "shape")
@@ -101,7 +108,9 @@ def other_constant(h: Hole) -> Changes:
             [c - 1, c + 1, 1, 2, 0, c / 2, 2 * c, 0.5, -c, c / 10, 10 * c, *written, *(-x for x in written)]
         ):
             yield Change(like(c, k), 1 + 0.2 * (k < 0 < c), "sign" if k == -c else "derivative", number=k)
-        yield from (Change(text, 1.5, "derivative") for text in h.scope.counts | h.scope.scalars)
+        yield from (
+            Change(text, 1.5 + 0.5 * h.in_a_slope, "derivative") for text in h.scope.counts | h.scope.scalars
+        )
 
 
 def other_switch(h: Hole) -> Changes:
@@ -115,38 +124,6 @@ def other_key(h: Hole) -> Changes:
     if isinstance(key := getattr(h.node, "value", None), str) and isinstance(h.parent, ast.Subscript):
         for other in h.scope.keys(h.site.source(h.parent.value)):
             yield Change(h.text.replace(key, other), 1.1 + 0.5 * _unlike(key, other), "wrong-operand")
-
-
-def other_slice(h: Hole) -> Changes:
-    """Which end of an array is kept or dropped, as for the column of a bias."""
-    index = h.node.slice if isinstance(h.node, ast.Subscript) else None
-    for part in getattr(index, "elts", [index]):
-        if isinstance(part, ast.Slice) and not part.step:
-            bounds = [h.part(x.operand if _is_negated(x) else x) for x in (part.lower, part.upper) if x]  # type: ignore[attr-defined]
-            a, b = (bounds or ["1"])[0], (bounds or ["1"])[-1]
-            others = [f"{a}:-{b}"] if bounds[1:] else [f"{a}:", f":-{a}", f":{a}", f"-{a}:", ":", "::-1"]
-            for i, other in enumerate(others):
-                yield Change(h.with_part(part, other), 1.1 + 0.1 * (i in (2, 3)), "wrong-operand")
-
-
-def other_window(h: Hole) -> Changes:
-    """Slices that begin at 0 where they should begin further in, as after padding."""
-    index = getattr(h.node, "slice", None)
-    parts = getattr(index, "elts", [index])
-    windows = [x for x in parts if isinstance(x, ast.Slice) and x.upper and not x.step]
-    windows = [x for x in windows if x.lower is None or getattr(x.lower, "value", None) == 0]
-    offsets = [name for name, x in h.scope.scalars.items() if isinstance(x, int) and x > 0]
-    for offset in [*offsets, "1"] if windows else ():
-        new, first = h.text, h.site.span(h.node)[0]
-        for window in windows[::-1]:
-            start, end = (i - first for i in h.site.span(window))
-            new = f"{new[:start]}{offset}:{offset} + {h.part(window.upper)}{new[end:]}"
-        # Several offsets may be equal here, and the padding is the likeliest.
-        yield Change(new, 1.4 if "pad" in offset.lower() else 1.6, "wrong-operand")
-
-
-def _is_negated(node: Any) -> bool:
-    return isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub)
 
 
 def like(old: float, new: float) -> str:
@@ -216,10 +193,10 @@ def part_removed(h: Hole) -> Changes:
             yield Change(
                 h.part(node.left.left), 1.45, "derivative", f"`{extra}` does not belong in `{{old}}`"
             )
-    elif _is_negated(node):
+    elif is_negated(node) and getattr(h.parent, "step", None) is not node:
         cost, kind = (1.1, "wrong-operand") if h.is_index else (0.8, "sign")
         yield Change(h.part(node.operand), cost, kind, "the minus in `{old}` does not belong")
-    elif isinstance(node, ast.UnaryOp):
+    elif isinstance(node, ast.UnaryOp) and not is_negated(node):
         yield Change(h.part(node.operand), 1, "derivative")
     elif isinstance(node, ast.Call):
         kind = "wrong-operand" if h.is_index else "axis" if callee(node) in REDUCTIONS else "derivative"
@@ -248,52 +225,6 @@ def other_grouping(h: Hole) -> Changes:
         yield Change(new, 1.2, "derivative", words)
 
 
-def other_transpose(h: Hole) -> Changes:
-    if h.value is None or h.value.ndim < 2 or h.is_index or not h.may_reshape:
-        return
-    if getattr(h.node, "attr", "") == "T":
-        yield Change(h.part(h.node.value), 0.9, "transpose", "`{new}` was transposed, and should not be")
-    elif getattr(h.parent, "attr", "") not in ("T", "shape") and h.value.ndim == 2:
-        is_summed = isinstance(h.parent, ast.Call) and callee(h.parent) in REDUCTIONS
-        cost = 0.9 if _is_reference(h.node) and not is_summed else 1.3
-        yield Change(f"{held(h.text)}.T", cost, "transpose", "`{old}` was not transposed")
-    if (factors := _matrix_factors(h)) is not None:
-        a, b = (h.part(x.value if isinstance(x, ast.Attribute) and x.attr == "T" else x) for x in factors)
-        for (x, y), s, t in itertools.product([(a, b), (b, a)], ("", ".T"), ("", ".T")):
-            yield Change(_with_factors(h, factors, x + s, y + t), 1.15, "transpose")
-    if isinstance(h.node, ast.Call) and callee(h.node) == "reshape":
-        yield Change(f"{h.part(operands_of(h.node)[0])}.T", 1.2, "transpose")
-
-
-def other_axis_order(h: Hole) -> Changes:
-    """A transpose of many axes. The likeliest undo one that the code makes somewhere."""
-    if h.value is None or h.value.ndim < 3 or h.is_index:
-        return
-    is_one = isinstance(h.node, ast.Call) and callee(h.node) == "transpose"
-    arrays = [x for x in operands_of(h.node) if h.scope.numbers(h.site.source(x)) is not None]
-    array = h.part(arrays[0]) if is_one and arrays else held(h.text)
-    undone = [tuple(map(order.index, range(len(order)))) for order in h.scope.axis_orders]
-    others = list(itertools.permutations(range(h.value.ndim)))[1:] if h.value.ndim < 5 else []
-    cost = 1.1 if is_one else 1.2 if _is_reference(h.node) else 1.4
-    for order in [*undone, *others]:
-        if len(order) == h.value.ndim:
-            words = "`{old}` has its axes in the wrong order"
-            yield Change(f"{array}.transpose{order}", cost + 0.5 * (order not in undone), "transpose", words)
-
-
-def _matrix_factors(h: Hole) -> list[ast.expr] | None:
-    if h.operator is ast.MatMult:
-        return [h.node.left, h.node.right]
-    is_product = isinstance(h.node, ast.Call) and callee(h.node) in ("dot", "matmul", "mm", "outer")
-    return operands_of(h.node)[-2:] if is_product and len(operands_of(h.node)) > 1 else None
-
-
-def _with_factors(h: Hole, nodes: list[ast.expr], first: str, second: str) -> str:
-    start = h.site.span(h.node)[0]
-    (a, b), (c, d) = ((i - start for i in h.site.span(node)) for node in nodes)
-    return h.text[:a] + held(first) + h.text[b:c] + held(second) + h.text[d:]
-
-
 def other_call(h: Hole) -> Changes:
     if not isinstance(node := h.node, ast.Call):
         return
@@ -304,7 +235,7 @@ def other_call(h: Hole) -> Changes:
             new = h.with_part(node.func, function.removesuffix(name) + other)
             if other != "outer" or h.joins_vectors:
                 yield Change(new, 1, kind, words.replace("{called}", other))
-    if name in ("dot", "matmul", "outer") and h.may_reshape and (factors := _matrix_factors(h)):
+    if name in ("dot", "matmul", "outer") and h.may_reshape and (factors := matrix_factors(h)):
         yield Change(" * ".join(map(h.part, factors)), 1.2, "derivative")
     for other, parameters in (
         h.scope.functions.items() if h.value is not None or not h.site.statement.is_header else ()
@@ -313,6 +244,10 @@ def other_call(h: Hole) -> Changes:
             kind = "activation" if ACTIVATION.search(other) else "derivative"
             cost = 1 + 0.3 * _unlike(function, other)
             yield Change(h.with_part(node.func, other), cost, kind, words.replace("{called}", other))
+    if name == "flip" and h.value is not None and h.value.ndim > 1:
+        for axes in itertools.combinations(range(h.value.ndim), 2):
+            new = f"{function}({h.site.source(node.args[0])}, {axes})"
+            yield Change(new, 1, "transpose", "`{old}` does not flip the two axes that `{new}` does")
     if name == "tile" and len(node.args) == 2 and isinstance(node.args[1], ast.Tuple) and h.may_reshape:
         times = [(h.site.source(x), axis) for axis, x in enumerate(node.args[1].elts)]
         new = h.part(node.args[0]) + "".join(f".repeat({n}, axis={axis})" for n, axis in times if n != "1")
@@ -336,44 +271,23 @@ def other_call(h: Hole) -> Changes:
             else "wrong-operand"
         )
         kind = "derivative" if name == "where" else kind
-        new = _with_factors(h, [a, b], h.site.source(b), h.site.source(a))
+        new = with_factors(h, [a, b], h.site.source(b), h.site.source(a))
         yield Change(new, 1, kind, "the arguments of `{old}` are in the wrong order")
 
 
-def other_order(h: Hole) -> Changes:
-    """Rows for columns, where weights are laid out in one vector."""
-    order = r""",? *order *= *["']F["']"""
-    words = "`{old}` lays its entries out by %s, and the parameters are not"
-    if re.search(order, h.text):
-        yield Change(re.sub(order, "", h.text), 1, "transpose", words % "columns")
-    for added in (r"(ravel|flatten)\(\)", r"\1(order='F')"), (r"(ravel\([\w.]+)\)", r"\1, order='F')"):
-        yield Change(re.sub(*added, h.text), 1.2, "transpose", words % "rows")
-
-
-def other_reduction(h: Hole) -> Changes:
-    if h.value is None or not h.may_reshape or h.is_index:
-        return
-    if isinstance(h.node, ast.Call) and callee(h.node) in REDUCTIONS:
-        is_method = h.scope.numbers(h.site.source(operands_of(h.node)[0])) is not None
-        is_method = is_method and isinstance(h.node.func, ast.Attribute)
-        summed = [] if is_method else [h.site.source(x) for x in h.node.args[:1]]
-        was = re.search(r"axis\s*=\s*(-?\d)", h.text[h.site.span(h.node.func)[1] - h.site.span(h.node)[0] :])
-        operands = [h.scope.numbers(h.site.source(x)) for x in operands_of(h.node)[:2]]
-        ndim = max([2, *(x.ndim for x in operands if x is not None)])
-        for option in (text.removeprefix(", ") for text in h.scope.sums(ndim)):
-            new = f"{h.site.source(h.node.func)}({', '.join(filter(None, [*summed, option]))})"
-            same = was is not None and option.startswith(f"axis={int(was[1]) % ndim}")
-            yield Change(new, 0.95 if same else 1.05, "shape" if same else "axis")
-    elif h.is_product and h.value.ndim:
-        words = "`{old}` was never summed over the axis that was broadcast"
-        for name, option in itertools.product(("sum", "mean"), h.scope.sums(h.value.ndim)):
-            new = f"{h.scope.np}{name}({held(h.text)}{option})"
-            yield Change(new, 1.5 + 0.1 * (h.above is not None), "shape", words)
-    if h.above is None and h.value.ndim:
-        for view in (".reshape(-1, 1)", ".reshape(1, -1)", ".ravel()"):
-            yield Change(held(h.text) + view, 1.4, "shape", "`{old}` has the wrong shape")
-        for text, x in h.scope.arrays.items():
-            if x.size == h.value.size and x.shape != h.value.shape:
-                yield Change(
-                    f"{held(h.text)}.reshape({text}.shape)", 1.45, "shape", "`{old}` has the wrong shape"
-                )
+def everywhere(whole: Hole, changes: list[tuple[Hole, Change]]) -> Changes:
+    """A wrong count or epsilon is often wrong in each term."""
+    places: dict[tuple[str, str], list[tuple[Hole, Change]]] = {}
+    for hole, change in changes:
+        if isinstance(hole.node, ast.Name | ast.Constant) and hole.is_number and not hole.value.ndim:  # type: ignore[union-attr]
+            places.setdefault((hole.text, change.new), []).append((hole, change))
+    for (old, new), alike in places.items():
+        if len(alike) > 1:
+            words = f"`{old}` was written where `\x01{new}\x01` belongs, {len(alike)} times"
+            text = re.sub(
+                rf"(?<![\w.]){re.escape(old)}(?![\w.])", held(new).replace("\\", "\\\\"), whole.text
+            )
+            change = alike[0][1]
+            is_a_term = all(h.above and h.above.operator is ast.Add and 0 < h.value < 0.5 for h, _ in alike)  # type: ignore[operator]
+            kind = "epsilon" if is_a_term else "scale" if change.kind == "scale" else "derivative"
+            yield Change(re.sub(r" *\+ *\x020(\.0)?\x03", "", text), change.cost + 0.3, kind, words)

@@ -113,8 +113,10 @@ class Scope:
     def _names(self) -> list[str]:
         used = [node.id for node in self.nodes if isinstance(node, ast.Name)]
         # A script's variables are globals, and the mistake may have been to leave one out.
-        others = [n for n, x in self.variables.items() if isinstance(x, np.ndarray | float)]
-        names = dict.fromkeys([*self.locals, *used, *(others if self.unit.name == TURN else ())])
+        kinds = (float, np.ndarray) if self.unit.name == TURN else float
+        names = dict.fromkeys(
+            [*self.locals, *used, *(n for n, x in self.variables.items() if isinstance(x, kinds))]
+        )
         return [n for n in names if n in self.variables and n.isidentifier() and not n.startswith("__")]
 
     @cached_property
@@ -174,6 +176,12 @@ class Scope:
         plain = {text: x for text, x in self.arrays.items() if "[" not in text}
         sides = {f"{text}.shape[{i}]": n for text, x in plain.items() for i, n in enumerate(x.shape)}
         sizes = {f"{text}.size": x.size for text, x in plain.items()}
+        images = {text: x for text, x in plain.items() if x.ndim > 2 and x.size}
+        sizes |= {
+            f"({text}.size // {text}.shape[{i}])": x.size // x.shape[i]
+            for text, x in images.items()
+            for i in (1, -1)
+        }
         lengths = {f"len({name})": len(x) for name, x in self.locals.items() if isinstance(x, list)}
         found: dict[float, str] = {}
         for text, count in (named | sides | lengths | sizes).items():

@@ -23,7 +23,7 @@ from tinygrad_mlp.check.mending.judge import Judge, Marks
 from tinygrad_mlp.check.mending.oddness import COSTS, oddities
 from tinygrad_mlp.check.mending.parentheses import held, tidy
 from tinygrad_mlp.check.mending.repairs import like
-from tinygrad_mlp.check.mending.statements import Edit, early_returns, other_targets
+from tinygrad_mlp.check.mending.statements import Edit, other_targets, out_of_their_loops
 from tinygrad_mlp.check.mending.suspects import Suspect, executed, trace
 from tinygrad_mlp.usercode.source import Statement
 
@@ -113,7 +113,7 @@ class Stage:
                 self._consider(suspect)
         # What these mend feeds no gradient yet, so no nudge can find it.
         lost = [edit for s in every if s.site.is_value and not s.is_forward for edit in other_targets(s.site)]
-        for edit in filter(self._may_follow, [*early_returns(self.program), *lost]):
+        for edit in filter(self._may_follow, [*out_of_their_loops(self.program), *lost]):
             self._push(edit.cost, partial(self._try, None, edit))
 
     def _push(self, cost: float, step: Step, kind: str = "") -> None:

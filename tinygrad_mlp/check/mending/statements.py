@@ -27,6 +27,7 @@ class Edit:
     kind: str
     words: str
     moved_to: Statement | None = None
+    along: tuple[Statement, ...] = ()  # the next statements, which are moved with it
     doubt: float = 0  # that it will pass, which makes it wait longer than it costs
     is_promising: bool = False  # whether it turns the value into a true gradient
     constant: tuple[str, float, str] | None = None  # a number that it raises by 1, between its texts
@@ -39,7 +40,10 @@ class Edit:
         if self.returned:
             early = self.returned.text.replace("return", f"{KEPT} =", 1)
             return {self.statement: early, self.statement.later()[0]: text, self.returned: f"return {KEPT}"}
-        return {self.statement: "pass", self.moved_to: text} if self.moved_to else {self.statement: text}
+        if not self.moved_to:
+            return {self.statement: text}
+        moved = "; ".join([text, *(statement.text for statement in self.along)])
+        return dict.fromkeys([self.statement, *self.along], "pass") | {self.moved_to: f"if True: {moved}"}
 
 
 def of_the_statement(site: Site) -> Iterator[Edit]:
@@ -66,7 +70,7 @@ def of_the_statement(site: Site) -> Iterator[Edit]:
     for a, b in itertools.combinations(getattr(target, "elts", ()), 2):
         (i, j), (k, l) = site.span(a), site.span(b)
         new = text[:i] + text[k:l] + text[j:k] + text[i:j] + text[l:]
-        yield Edit(statement, new, 1.3, "wrong-operand", f"`{text[i:j]}` and `{text[k:l]}` change places")
+        yield Edit(statement, new, 1.6, "wrong-operand", f"`{text[i:j]}` and `{text[k:l]}` change places")
     if columns := re.search(r"\[(?::,\s*)?([\w.]+)\]$", name):
         new = f"{name[: columns.start()]}[range(len({columns[1]})), {columns[1]}]{text[gap.start :]}"
         yield Edit(
@@ -112,14 +116,20 @@ def other_targets(site: Site) -> Iterator[Edit]:
             yield Edit(site.statement, site.text.replace(name, other, 1), 1.6, "wrong-operand", words)
 
 
-def early_returns(program: Program) -> Iterator[Edit]:
-    """A `return` that is indented into a loop."""
+def out_of_their_loops(program: Program) -> Iterator[Edit]:
+    """A `return`, a division or an update that is indented into a loop."""
     for statement in program.statements:
-        if isinstance(statement.node, ast.Return) and (
-            place := statement.unit.after_loops.get(statement.node)
-        ):
-            words = f"the `return` is inside the loop at line {place.line}, so that makes only one turn"
-            yield Edit(statement, program.text(statement), 0.5, "missing-path", words, moved_to=place)
+        if (place := statement.unit.after_loops.get(statement.node)) is None:
+            continue
+        text, inside = program.text(statement), f"is inside the loop at line {place.line}, so"
+        if isinstance(statement.node, ast.Return):
+            words = f"the `return` {inside} that makes only one turn"
+            yield Edit(statement, text, 0.5, "missing-path", words, moved_to=place)
+        elif is_a_step(statement.node) or re.match(r"(.+?) *= *\1 */", text):
+            kind = "scale" if re.search(r"[*/]=|= *[\w.]+ */", text) else "other"
+            yield Edit(
+                statement, text, 1.2, kind, f"`{text}` {inside} it is done at every turn", moved_to=place
+            )
 
 
 def moves(site: Site) -> Iterator[Edit]:
@@ -129,6 +139,12 @@ def moves(site: Site) -> Iterator[Edit]:
     name, statement = site.source(site.target), site.statement
     root = re.match(r"[\w.]*", name)
     used = re.compile(rf"(?<![\w.]){re.escape(root[0] if root else name)}(?!\w)")
+    siblings = [
+        s for s in statement.unit.statements if s.holder is statement.holder and s.key > statement.key
+    ]
+    adjacent = [s for i, s in enumerate(siblings, 1) if s.key == statement.key + 2 * i]
+    # One update may take several statements, as `w[0] -= ...` and then `w[1] -= ...`.
+    along = tuple(itertools.takewhile(lambda s: is_a_step(s.node) and used.match(s.text), adjacent))
     for place in statement.later()[1:]:
         words = f"`{name}` is changed before line {place.line} has used its old value"
         if used.search(place.text) and place.text.startswith("return"):
@@ -138,3 +154,5 @@ def moves(site: Site) -> Iterator[Edit]:
             yield from (Edit(statement, site.text, 0.9, "wrong-operand", words, returned=s) for s in last)
         elif used.search(place.text):
             yield Edit(statement, site.text, 0.75, "wrong-operand", words, moved_to=place)
+            if along and along[-1].key < place.key - 1:
+                yield Edit(statement, site.text, 0.9, "wrong-operand", words, moved_to=place, along=along)

@@ -1,6 +1,7 @@
 """Run the search, and write the line, the fix and the cause into the report."""
 
 import ast
+import re
 import warnings
 
 from tinygrad_mlp.check import notes
@@ -59,7 +60,7 @@ def _shown(edit: Edit) -> tuple[Location, str]:
         indent, texts = lines[0][: first.col_offset], edit.texts
         mended = [texts[statement], *lines[: last.lineno - first.lineno], indent + texts[other]]
     else:
-        count = first.end_lineno - first.lineno + 1
+        count = [statement, *edit.along][-1].node.end_lineno - first.lineno + 1
         mended = [*lines[count:], *lines[:count]]
     location = Location(statement.unit.file, statement.line, "\n".join(lines).strip(), first.col_offset)
     return location, "\n".join(mended).strip()
@@ -74,10 +75,13 @@ def _without_a_fix(report: Report, stage: Stage) -> None:
     """A story can give their numbers and not be so. Had it been, an edit would have borne it out."""
     story = report.cause if report.match is not None else None
     is_a_fact = (
-        story and story.kind in _OF_THE_NUMBERS and report.changes == 1 and "multiplied by" not in story.text
+        story
+        and (story.kind in _OF_THE_NUMBERS or "was updated" in story.text)
+        and report.changes == 1
+        and not re.search("multiplied by|the share of", story.text)
     )
     if story and not is_a_fact and any(_computes(suspect.site) for suspect in stage.suspects):
-        report.cause, report.match = None, None
+        report.cause, report.match, report.right = None, None, None
         report.notes.append(notes.NOT_BORNE_OUT.format(story.text))
 
 
