@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -11,7 +12,7 @@ from tinygrad_mlp.check.diagnosis.factors import best_factor, simple_fraction
 from tinygrad_mlp.check.mending.candidates import waiting_at
 from tinygrad_mlp.check.mending.holes import Change, Hole, holes
 from tinygrad_mlp.check.mending.judge import Judge, Marks
-from tinygrad_mlp.check.mending.kinds import GARBLED, factor_of, first_gradient, kind_of
+from tinygrad_mlp.check.mending.kinds import GARBLED, factor_of, first_gradient, is_about_a_slope, kind_of
 from tinygrad_mlp.check.mending.parentheses import tidy
 from tinygrad_mlp.check.mending.passages import arrivals, passage
 from tinygrad_mlp.check.mending.scope import Scope
@@ -87,7 +88,13 @@ class _Mend:
             def visit(scope: Scope, _: object) -> None:
                 found.append(look(list(holes(suspect.site, scope))[number], change))
 
-            waiting_at(suspect, self.judge, visit, point)
+            # Of a site with single numbers, the first run as well as the last.
+            waiting_at(
+                replace(suspect, known=suspect.known or {1: True, suspect.runs: True}),
+                self.judge,
+                visit,
+                point,
+            )
         return found
 
     def _is_a_fixed_factor(self) -> bool:
@@ -104,8 +111,10 @@ class _Mend:
 
     def cause(self, story: Cause | None, is_alone: bool) -> Cause:
         story = story if story and _bears_out(self.edit, story) else None
+        if story and is_alone and "was updated" in story.text:  # the edit only takes the update back
+            return Cause(story.kind, story.text.removesuffix("."))
         kind, words = self._kind(story.kind if story else ""), _sentence(self.edit)
-        if story and is_alone and story.kind == kind and (kind in _DEEPER or "was updated" in story.text):
+        if story and is_alone and story.kind == kind and kind in _DEEPER:
             return Cause(kind, story.text.removesuffix("."))
         if not words.startswith(("the activation", "the softmax", "only the")):
             words = _OPENINGS.get(kind, "") + words
@@ -120,24 +129,24 @@ class _Mend:
         kind, place = next(iter(ranked), self.edit.kind), self.passage.kind
         if self.factor < 0 or (self.factor and kind in (GARBLED, "missing-path")):
             return "sign" if self.factor < 0 else "scale"
+        if (kind, told) == (
+            "wrong-operand",
+            GARBLED,
+        ):  # another variable may only happen to hold what was lost
+            return OTHER
         if kind == GARBLED and told in ("tie", "epsilon"):
             return told
         if self.edit.origin and self.edit.origin[2].is_anew:  # it says nothing of what was there
-            return (
-                place
-                if place in ("loss", "softmax")
-                else told or (kind if kind == place == "activation" else OTHER)
-            )
+            return place if place in ("loss", "softmax") else told or OTHER
         if place == "softmax" and kind in (GARBLED, "activation", "scale", "missing-path"):
             return place
         if place == "loss":
             return self._at_the_loss(kind, told)
+        if kind == GARBLED and told in ("activation", "softmax"):
+            return told
         if kind == GARBLED:
-            return (
-                told
-                if told in ("activation", "softmax")
-                else place or (told if told in (GARBLED, "missing-path") else OTHER)
-            )
+            is_beside_it = place == "activation" and not any(self._seen(is_about_a_slope))
+            return OTHER if is_beside_it else place or (told if told in (GARBLED, "missing-path") else OTHER)
         if place == "activation" and (kind == "sign" or (kind == "missing-path" and told == place)):
             return place
         return OTHER if (place, kind) == ("activation", "missing-path") and not self.edit.origin else kind

@@ -39,7 +39,17 @@ def kind_of(hole: Hole, change: Change) -> str:
         return kind
     if not swaps and (_loses_a_slope(hole, change) or (not scope.known.is_complete and hole.in_a_slope)):
         return "activation"
-    return change.kind
+    # A function that only sounds like an activation's, or a mask that is none.
+    return GARBLED if change.kind == "activation" and scope.known.is_complete else change.kind
+
+
+def is_about_a_slope(hole: Hole, change: Change) -> bool:
+    """Whether it is spelled like a slope, or computes with a value of the forward."""
+    texts = [change.new, *(h.text for h, _ in list(_levels(hole, change.new))[:2])]
+    values = [hole.scope.numbers(name) for text in texts for name in _names_in(text)]
+    return hole.in_a_slope or any(
+        x is not None and x.size > 1 and hole.scope.known.is_a_value(x) for x in values
+    )
 
 
 def first_gradient(hole: Hole, change: Change) -> list[Node]:
