@@ -174,3 +174,39 @@ def test_a_tiny_epsilon_of_the_backprop_alone_passes_and_a_large_one_does_not():
 
     assert tm.compare(lambda p, eps: np.sum(np.sqrt(p)), gradient, np.abs(A), 1e-8)
     assert not tm.compare(lambda p, eps: np.sum(np.sqrt(p)), gradient, np.abs(A), 1e-3)
+
+
+def test_float32_inside_the_code_and_a_difference_too_slight_to_place():
+    def through_float32(W):
+        return (np.exp(W) / 3).astype(np.float32).astype(np.float64)
+
+    assert tm.compare(lambda W: np.sum(np.exp(W)) / 3, through_float32, A)
+    report = tm.compare(
+        lambda W: np.sum(np.exp(W) + np.sort(W)[::-1] ** 3 / 10**8), lambda W: np.exp(W), np.abs(A)
+    )
+    assert report.verdict == "inconclusive" and "no edit mends that" in str(report)
+
+
+def test_a_velocity_or_an_accuracy_that_is_returned_too():
+    def backward(W, X):
+        gradients = (X.T @ X @ W["A"], 0 * W["B"] + 1)
+        return gradients
+
+    def update(W, gradients, velocity, lr):
+        for key, g in zip(W, gradients, strict=True):
+            velocity[key] = 0.9 * velocity[key] - lr * g
+            W[key] = W[key] + velocity[key]
+        return W, velocity
+
+    def cost(W, X):
+        return np.sum((X @ W["A"]) ** 2) / 2 + np.sum(W["B"])
+
+    def both(W, X, reg=0.5):
+        dW = X.T @ X @ W + reg
+        return np.sum((X @ W) ** 2) / 2 + reg * np.sum(W), dW, np.mean(X @ W > 0)
+
+    rest = {"A": 0 * A, "B": 0 * B}
+    assert (
+        len(names(tm.compare(cost, (backward, update), W={"A": A, "B": B}, X=X, velocity=rest, lr=0.1))) == 2
+    )
+    assert names(tm.compare(both, both, A, X)) == ["dW"]

@@ -204,6 +204,16 @@ def with_residual_blocks(X, y, two):
     return loss
 
 
+def with_data_that_is_recast(X, y, two):
+    W = np.full((1, 3), 0.3)
+    for row, target in zip(X, y, strict=True):
+        row.shape += (1,)
+        target = target.astype(np.float32)
+        loss = np.sum((W @ row - target) ** 2)
+        W -= 0.1 * (two * W @ row - 2 * target) @ row.T
+    return loss
+
+
 @pytest.mark.parametrize(
     "train",
     [
@@ -212,6 +222,7 @@ def with_residual_blocks(X, y, two):
         through_temporaries,
         with_a_counter_and_validation,
         with_residual_blocks,
+        with_data_that_is_recast,
     ],
 )
 def test_other_ways_to_lay_out_a_turn(train):

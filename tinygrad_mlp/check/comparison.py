@@ -22,6 +22,7 @@ from tinygrad_mlp.check.truth import Truth, unjudged
 from tinygrad_mlp.usercode.state import at
 
 SEARCH_SECONDS = 8.0
+_SLIGHT = 1e-6  # a relative difference that is called a mistake only if an edit mends it
 _SHARE_OF_THE_TAPE = 0.06  # of those seconds, where there is code to edit as well
 
 Finding = tuple[Report, Truth | None]
@@ -98,6 +99,9 @@ def _judged(pair: Pair, seconds: float, deadline: float | None) -> Report:
         return report
     if truth.reading.turns:
         return unjudged(truth.claims, notes.SEVERAL_STEPS)
+    is_slight = max(row.error for row in report.rows) < _SLIGHT
+    if is_slight and deadline and truth.pair.program.functions:
+        return unjudged(truth.claims, notes.SLIGHT.format(max(row.error for row in report.rows)))
     if truth.reading.is_a_guess and sum(row.hand.size != row.auto.size for row in report.rows) > 1:
         return unjudged(truth.claims, notes.WHOSE)
     return report

@@ -36,6 +36,10 @@ SEVERAL_STEPS = (
     "Your code makes several steps, and the first is not along the gradient of this loss, as it would not be "
     "for a part of the batch. Pass the function that makes one step, or one example only."
 )
+SLIGHT = (
+    "The gradients differ by {:.0e} of their size, and no edit mends that. It may be a small epsilon or a "
+    "rounded constant."
+)
 WHOSE = (
     "Several of the arrays that are returned fit none of the parameters that they were taken for. Return "
     "them as a dict, with keys such as 'dW'."

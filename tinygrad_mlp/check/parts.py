@@ -7,7 +7,7 @@ import numpy as np
 
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.check.claims import Array, is_numeric
-from tinygrad_mlp.check.spelling import LOSS, spelling
+from tinygrad_mlp.check.spelling import DATA, LOSS, SETTING, spelling
 from tinygrad_mlp.explain.recorded import Entry, Path, holds_floats
 from tinygrad_mlp.usercode.state import is_table
 
@@ -63,7 +63,8 @@ def without_outputs(
     items = whole.inside(variables)
     others = [part for part in items if not _is_named_as_a_gradient(part, variables)]
     weights = [e for e in parameters if holds_floats(e.value) and np.ndim(e.value)]
-    left = [e for e in weights if not any(is_about(part, e) for part in items)]
+    without = [e for e in parameters if holds_floats(e.value) and not any(is_about(x, e) for x in items)]
+    left = [e for e in without if np.ndim(e.value)]
     shapes = {np.shape(e.value) for e in left if spelling(e.path).is_a_weight or len(left) == len(weights)}
 
     losses = [part for part in items if part.label and LOSS.fullmatch(str(part.label[0]))]
@@ -76,8 +77,15 @@ def without_outputs(
         is_of_the_forward = any(_is_among(x, forward) for x in leaves if np.size(x) > 1 or part.label)
         if is_of_the_forward or not all(map(is_numeric, leaves)):
             return True
+        if not part.label:  # as an accuracy is, which is worked out in the `return`
+            return (
+                is_numeric(part.value)
+                and np.size(part.value) == 1
+                and not np.array_equal(part.value, value)
+                and not any(map(_may_be_trained, without))
+            )
         is_a_misfit = not any(np.shape(x) in shapes for x in leaves)
-        return bool(part.label) and is_a_misfit and not any(is_about(part, e) for e in parameters)
+        return is_a_misfit and not any(is_about(part, e) for e in parameters)
 
     kept = [part for part in items if not any(part is other and is_an_output(part) for other in others)]
     if not isinstance(whole.value, tuple | list) or len(items) in (len(kept), len(others)):
@@ -110,6 +118,11 @@ def with_and_without_a_loss(
 def _is_named_as_a_gradient(part: Part, variables: Mapping[int, str]) -> bool:
     labels = [spelling(x.label) for x in [part, *part.inside(variables)]]
     return any(said.stems != said.words for said in labels)
+
+
+def _may_be_trained(entry: Entry) -> bool:
+    """A default of a function, such as a margin, is not."""
+    return not (DATA.fullmatch(entry.name) or SETTING.fullmatch(entry.name) or "()[" in entry.name)
 
 
 def _is_among(x: Any, values: list[Array]) -> bool:

@@ -306,7 +306,8 @@ class Reader:
             if said.stems == said.words or path[0] != "held":
                 continue
             about = [name for name in parameters if self._is_gradient(path, name)]
-            if self.result is not None and not said.stems:  # a bare `grad` may be the one that came in
+            # A bare `grad` may be the one that came in, and a bare `diff` the loss's own.
+            if not said.stems and (self.result is not None or "diff" in said.words):
                 about = [name for name in about if name in self.pair.held]
             same = [name for name in about if np.shape(self.after[path][1]) == self.quantities.shape(name)]
             about = [n for n in about if self.pair.paths(n)[0][-1] == path[-1]] or about
@@ -358,6 +359,7 @@ class Reader:
         with suppress(ValueError, TypeError):
             placement, returned = self._placements()[0], {"returned": self.result}
             sources = [source for source in placement.sources if not source.intermediate]
+            sources = [s for s in sources if pair.matters(s.name)] or sources  # not a velocity beside them
 
             def variables(path: Path) -> Path:
                 holders = [at(returned, path[: i + 1]) for i in range(len(path))]

@@ -69,7 +69,7 @@ class Spelling(NamedTuple):
         return self.numbers == other.numbers and self.stems <= other.words | other.stems
 
     def is_gradient_of(self, other: "Spelling") -> bool:
-        named = bool(self.stems) or any(word.startswith(("grad", "der")) for word in self.words)
+        named = bool(self.stems) or any(word.startswith(("grad", "der", "diff")) for word in self.words)
         return named and self.is_about(other) and not self.words <= other.words
 
 

@@ -135,6 +135,8 @@ class Steps:
             found += [Offer([path], [name])] * (x is not None)
             inside = list(tree.entries(x)) if isinstance(x, dict | list) else []
             found += [Offer([(*path, key)], [str(key)], is_inside=True) for key, _ in inside[::-1]]
+        if isinstance(result, tuple) and not any(names):  # it was made a tuple before the `return`
+            found += [Offer([(step,)], [name], is_inside=True) for name in returned_names(self.program, f, 1)]
         lines = last_lines(self.program, f) | {"": math.inf}
         return sorted(found, key=lambda offer: (offer.is_inside, -lines.get(offer.names[0], 0)))
 

@@ -153,6 +153,11 @@ class Truth:
             ):
                 rough[i] = max(rough[i], rounding.largest(sides[0].hand + sides[1].hand - 2 * c.hand))
         sizes = [rounding.largest(claim.hand) for claim in claims]
+        if self._holds_float32:
+            rough = [
+                max(x, 8 * float(np.finfo(np.float32).eps) * size)
+                for x, size in zip(rough, sizes, strict=True)
+            ]
         for i, (c, other) in enumerate(zip(claims, self._with_larger_epsilons(), strict=False)):
             moved = rounding.largest(other.hand - c.hand)
             rough[i] = max(rough[i], moved / 2) if moved <= rounding.HARMLESS_ERROR * sizes[i] else rough[i]
@@ -160,6 +165,20 @@ class Truth:
             dataclasses.replace(c, noise=max(c.noise, 4 * x)) if x < _MAY_BE_NOISE * size else c
             for c, x, size in zip(claims, rough, sizes, strict=True)
         ]
+
+    @cached_property
+    def _holds_float32(self) -> bool:
+        """Whatever the weights are: in a cast of the code's, or in targets that sum to 1 only that nearly."""
+        targets = [np.asarray(e.value) for e in self.pair.entries.values() if e.name not in self._judged]
+        are_shares = [
+            x.dtype == np.float32
+            and x.ndim
+            and x.min(initial=0) >= 0
+            and (x % 1).any()
+            and np.allclose(x.sum(-1), 1)
+            for x in targets
+        ]
+        return any(are_shares) or any("float32" in s.text for s in self.pair.program.statements)
 
     def _with_larger_epsilons(self) -> list[Claim]:
         """The claims with the code's tiny numbers doubled, which moves them as far as those had."""

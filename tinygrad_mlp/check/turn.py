@@ -126,13 +126,17 @@ class Turn(Pair):
         for statement, made in changes.items():
             for name in dict.fromkeys(name for name, _, new in made if holds_floats(new)):
                 first = firsts[name]
-                if self._is_a_step(name, first, changes[first]) or _has_steps_beside(first, changes):
+                went_wrong = _has_steps_beside(first, changes) and not DATA.fullmatch(name)
+                if self._is_a_step(name, first, changes[first]) or went_wrong:
                     found.setdefault(name, []).append(statement)
         return found | idle
 
     def _is_a_step(self, name: str, statement: Statement, changes: list[tuple[str, Any, Any]]) -> bool:
         """Whether it adds to what was there. An activation that is worked out again forgets what it was."""
         old, new = next((old, new) for changed, old, new in changes if changed == name)
+        is_recast = (old.shape, old.dtype) != (new.shape, new.dtype) and old.size == new.size
+        if is_recast and np.allclose(old.ravel(), new.ravel(), 1e-6, 0):
+            return False
         is_said = is_a_step(statement.node) or bool(_STEPPING.search(statement.text))
         is_said |= spelling(self.entries[name].path[-2:]).is_a_weight
         is_small = old.shape == new.shape and np.linalg.norm(new - old) < 0.5 * np.linalg.norm(old)

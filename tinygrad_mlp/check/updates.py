@@ -117,7 +117,9 @@ def are_new_values(returned: list[tuple[Entry, Array, Path]], lr: float | None) 
 @lru_cache(maxsize=1024)
 def is_a_step(node: Any) -> bool:
     """Whether a statement is written as one: `W -= ...`, `W = W - ...` or `Ws = [W - ... for W in Ws]`."""
-    if isinstance(node, ast.AugAssign) or renamed_by_a_step(node):
+    if isinstance(node, ast.AugAssign):
+        return getattr(node.target, "attr", "") != "shape"
+    if renamed_by_a_step(node):
         return True
     value: Any
     targets, value = (

@@ -93,6 +93,8 @@ def stand_in(f: Any) -> Any:
 def _resized(x: Any, *shape: Any, **options: Any) -> Any:
     if isinstance(x, Tensor):
         return x.reshape(*shape)
+    if isinstance(x, np.ndarray) and not x.flags.owndata:
+        return x.reshape(*shape)
     x.resize(*shape, **options | ({"refcheck": False} if isinstance(x, np.ndarray) else {}))
     return x
 
@@ -113,6 +115,10 @@ class _StandingIn(ast.NodeTransformer):
 def _on_the_tape(statement: Statement, code: Any) -> ast.stmt:
     if isinstance(code, ast.Assert):  # it has held on arrays
         return ast.Pass()
+    target = getattr(code, "targets", [getattr(code, "target", None)])[0]
+    if getattr(target, "attr", "") == "shape" and ast.unparse(target.value) != "self":
+        shape = ast.BinOp(target, code.op, code.value) if isinstance(code, ast.AugAssign) else code.value
+        code = statement.parsed(f"{ast.unparse(target.value)}.resize({ast.unparse(shape)})")
     called = getattr(code.value, "func", None) if isinstance(code, ast.Expr) else None
     if getattr(called, "attr", "") == "resize" and not statement.is_header:  # a Tensor's shape is for life
         array, resizing = ast.unparse(vars(called)["value"]), code.value

@@ -12,7 +12,14 @@ from tinygrad_mlp.check.diagnosis.factors import best_factor, simple_fraction
 from tinygrad_mlp.check.mending.candidates import waiting_at
 from tinygrad_mlp.check.mending.holes import Change, Hole, holes
 from tinygrad_mlp.check.mending.judge import Judge, Marks
-from tinygrad_mlp.check.mending.kinds import GARBLED, factor_of, first_gradient, is_about_a_slope, kind_of
+from tinygrad_mlp.check.mending.kinds import (
+    GARBLED,
+    factor_of,
+    first_gradient,
+    is_about_a_slope,
+    is_of_a_product,
+    kind_of,
+)
 from tinygrad_mlp.check.mending.parentheses import tidy
 from tinygrad_mlp.check.mending.passages import arrivals, passage
 from tinygrad_mlp.check.mending.scope import Scope
@@ -116,7 +123,8 @@ class _Mend:
         kind, words = self._kind(story.kind if story else ""), _sentence(self.edit)
         if story and is_alone and story.kind == kind and kind in _DEEPER:
             return Cause(kind, story.text.removesuffix("."))
-        if not words.startswith(("the activation", "the softmax", "only the")):
+        is_placed = kind != GARBLED or self.passage.kind  # or else it may be the update that is wrong
+        if is_placed and not words.startswith(("the activation", "the softmax", "only the")):
             words = _OPENINGS.get(kind, "") + words
         line = self.passage.line if kind == self.passage.kind else ""
         return Cause(kind, f"{words} ({line})" if line else words)
@@ -144,9 +152,16 @@ class _Mend:
             return self._at_the_loss(kind, told)
         if kind == GARBLED and told in ("activation", "softmax"):
             return told
+        if kind == GARBLED and place:
+            return OTHER if place == "activation" and not any(self._seen(is_about_a_slope)) else place
         if kind == GARBLED:
-            is_beside_it = place == "activation" and not any(self._seen(is_about_a_slope))
-            return OTHER if is_beside_it else place or (told if told in (GARBLED, "missing-path") else OTHER)
+            return (
+                told
+                if told in (GARBLED, "missing-path")
+                else kind
+                if any(self._seen(is_of_a_product))
+                else OTHER
+            )
         if place == "activation" and (kind == "sign" or (kind == "missing-path" and told == place)):
             return place
         return OTHER if (place, kind) == ("activation", "missing-path") and not self.edit.origin else kind

@@ -52,6 +52,16 @@ def is_about_a_slope(hole: Hole, change: Change) -> bool:
     )
 
 
+def is_of_a_product(hole: Hole, change: Change) -> bool:
+    """Whether it turns a quotient into a product of the same two, or mends an exponent."""
+    is_an_exponent = (
+        hole.above is not None and hole.above.operator is ast.Pow and hole.parent.right is hole.node
+    )
+    return is_an_exponent or (
+        hole.operator in (ast.Mult, ast.Div) and _names_in(hole.text) == _names_in(change.new)
+    )
+
+
 def first_gradient(hole: Hole, change: Change) -> list[Node]:
     """Of the true gradients that the change makes, the one nearest the loss, as the records that have it."""
     made = []
