@@ -210,3 +210,7 @@ def test_a_velocity_or_an_accuracy_that_is_returned_too():
         len(names(tm.compare(cost, (backward, update), W={"A": A, "B": B}, X=X, velocity=rest, lr=0.1))) == 2
     )
     assert names(tm.compare(both, both, A, X)) == ["dW"]
+
+
+def test_an_epsilon_that_is_written_into_the_one():
+    assert tm.compare(lambda p: -np.sum(np.log(1.00001 - p)), lambda p: 1 / (1 - p), np.abs(np.tanh(A)))

@@ -103,7 +103,9 @@ def without_guards(run: Run, limit: float, before_a_log: float = 0) -> Run | Non
         return None
 
     def step(node: Node, made_from: list[Any]) -> Node:
-        if node in guards:
+        if node in guards and op_name(node) == "subtract":
+            made_from = [1.0, made_from[1]]
+        elif node in guards:
             return next(x for x in made_from if isinstance(x, Node))
         record = new_record(node.op, *made_from, **node.params) if node.op else node
         record.name = node.name
@@ -113,6 +115,8 @@ def without_guards(run: Run, limit: float, before_a_log: float = 0) -> Run | Non
 
 
 def _is_guard(node: Node, limit: float) -> bool:
+    if op_name(node) == "subtract" and node.parents[0] is None:  # `1.000001 - p`
+        return np.ndim(one := inputs_of(node)[0]) == 0 and bool(0 < one - 1 <= limit * 1.001)
     if op_name(node) not in ("add", "maximum", "minimum") or None not in node.parents:
         return False
     constant = inputs_of(node)[node.parents.index(None)]

@@ -31,6 +31,7 @@ _ANOTHER = re.compile(r"val|test|smooth|best|prev|old|min_|last", re.I)
 _OF_OTHER_DATA = re.compile(r"(?<![a-z])(val|valid\w*|test|dev)(?![a-z])|[xy](val|test)", re.I)
 _STEPPING = re.compile(r"update|step|descen|optim|sgd", re.I)
 _SHOWING = ("print", "str", "format", "round")
+_SEED = 7_919_301  # with a usual one, a shift could be a multiple of their own first example
 _NEARBY = 4  # places in a block, of which each statement has two
 _NO_LOSS = (
     "The code from line {} updates weights, but no variable in it looks like their loss. Say what that "
@@ -184,7 +185,7 @@ class Turn(Pair):
         return False
 
     def _shifted(self, names: list[str]) -> Point:
-        rng, starts = np.random.default_rng(0), {name: self.start(name) for name in names}
+        rng, starts = np.random.default_rng(_SEED), {name: self.start(name) for name in names}
         return {name: x + 0.01 * rng.normal(size=np.shape(x)) for name, x in starts.items()}
 
     def _after(self, names: list[str], point: Point) -> Array:

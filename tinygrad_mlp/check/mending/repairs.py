@@ -76,6 +76,7 @@ def other_index(h: Hole) -> Changes:
     if whole and h.is_index and isinstance(h.node, ast.Name | ast.Call | ast.UnaryOp | ast.Attribute):
         if not h.is_axis and not isinstance(getattr(h.node, "operand", None), ast.Constant):
             yield from (Change(f"{held(h.text)} {sign} 1", 1.15, "wrong-operand") for sign in "-+")
+            yield Change(f"-{held(h.text)}", 1.2, "wrong-operand", "`{old}` counts from the wrong end")
         for name in [name for name, x in h.scope.scalars.items() if isinstance(x, int) and "." not in name]:
             yield from (Change(f"{held(h.text)} {sign} {name}", 2, "wrong-operand") for sign in "+-*")
     if h.site.statement.is_header and h.above is None and h.value is None:

@@ -254,7 +254,9 @@ class Scope:
 
     @cached_property
     def epsilons(self) -> list[str]:
-        return [text for text, x in self._small_numbers.items() if 0 < x <= 0.001][:3]
+        return [
+            text for text, x in self._small_numbers.items() if 0 < x <= (0.1 if "eps" in text else 0.001)
+        ][:3]
 
     @cached_property
     def axis_orders(self) -> list[tuple[int, ...]]:
