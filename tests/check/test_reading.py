@@ -214,3 +214,28 @@ def test_a_velocity_or_an_accuracy_that_is_returned_too():
 
 def test_an_epsilon_that_is_written_into_the_one():
     assert tm.compare(lambda p: -np.sum(np.log(1.00001 - p)), lambda p: 1 / (1 - p), np.abs(np.tanh(A)))
+
+
+def test_a_guess_an_entropy_and_the_gradients_of_intermediates_are_passed_over():
+    def backward(A, B, c, X, y):
+        guess = X @ A @ B + c
+        g_out = guess - y
+        g_A, g_B, entropy = X.T @ g_out @ B.T, (X @ A).T @ g_out, np.sum(np.abs(guess))
+        g_c = g_out.sum(axis=0)
+        return g_A, g_B, g_c, g_out, guess, entropy
+
+    assert names(tm.compare(loss, backward, A, B, c, X[:2], y[:2])) == ["dA", "dB", "dc"]
+
+
+def test_a_loss_of_y_and_capital_y_and_a_cache_beside_an_accuracy():
+    def forward(W, X):
+        return X @ W, (X, W)
+
+    def squared(y, Y):
+        return np.sum((y - Y) ** 2), np.mean(y > Y)
+
+    def backward(out, Y, cache):
+        X, W = cache
+        return {"dW": 2 * X.T @ (X @ W - Y)}
+
+    assert names(tm.compare((forward, squared), backward, W=A, X=X, Y=y)) == ["dW"]

@@ -242,3 +242,19 @@ def test_a_weight_of_the_class_that_the_object_hides():
             self.W = self.W - 0.1 * X.T @ miss
 
     assert tm.compare_training(Model().step, X, y, loss="np.sum(miss**2) / 2", lr=0.1)
+
+
+def test_a_running_total_and_a_carried_state_are_no_weights():
+    def train(X, y, steps=2):
+        W, state = np.full((3, 1), 0.3), np.zeros(1)
+        for _ in range(100):
+            total, dW, states = 0.0, np.zeros((3, 1)), {}
+            for t in range(steps):
+                states[t] = X[t] @ W + state / 2
+                total += (states[t][0] - y[t, 0]) ** 2
+                dW += 2 * np.outer(X[t], states[t] - y[t])
+            W -= 0.1 * dW / steps
+            state = states[steps - 1]
+
+    report = tm.compare_training(train, X, y, loss="total / steps", lr=0.1)
+    assert report and [row.name for row in report.rows] == ["dW"], report

@@ -1,5 +1,6 @@
 """The parts of what `hand` returns, and which of them are no gradients."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -7,9 +8,14 @@ import numpy as np
 
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.check.claims import Array, is_numeric
-from tinygrad_mlp.check.spelling import DATA, LOSS, SETTING, spelling
+from tinygrad_mlp.check.spelling import DATA, LOSS, SETTING, as_a_target, spelling
 from tinygrad_mlp.explain.recorded import Entry, Path, holds_floats
 from tinygrad_mlp.usercode.state import is_table
+
+_GRADIENT = re.compile(
+    r"d_?[A-Z_]\w*|d[a-z]\d*|d(out|in|theta|param|weight|bias)\w*|g[A-Z_]\w*|(?i:.*(grad|deriv|nabla|delta).*)"
+)
+_PLAINLY_A_LOSS = re.compile(r"(?!d_?(loss|cost)|.*(grad|deriv))(.*(loss|cost).*|J|L|objective)", re.I)
 
 
 class Part(NamedTuple):
@@ -57,40 +63,67 @@ class _Gathered(Part):
 
 
 def without_outputs(
-    whole: Part, variables: Mapping[int, str], forward: list[Array], parameters: list[Entry], value: Array
+    whole: Part,
+    variables: Mapping[int, str],
+    forward: list[Array] | None,
+    parameters: list[Entry],
+    value: Array,
 ) -> Part:
-    """Beside what it names as gradients, a function may return its output, a state or an accuracy."""
+    """Beside parts that are named after parameters, a function may return its output, a state or an accuracy.
+
+    Another part stays only if some parameter that is left could own it. `forward` is None for a layer.
+    """
     items = whole.inside(variables)
-    others = [part for part in items if not _is_named_as_a_gradient(part, variables)]
-    weights = [e for e in parameters if holds_floats(e.value) and np.ndim(e.value)]
-    without = [e for e in parameters if holds_floats(e.value) and not any(is_about(x, e) for x in items)]
-    left = [e for e in without if np.ndim(e.value)]
-    shapes = {np.shape(e.value) for e in left if spelling(e.path).is_a_weight or len(left) == len(weights)}
+    owned = {id(part): [e for e in parameters if _is_named_after(part, e, variables)] for part in items}
+    named = [part for part in items if owned[id(part)] or _is_all_gradients(part)]
+    left = [
+        e for e in parameters if _may_be_trained(e) and not any(e is x for own in owned.values() for x in own)
+    ]
+    left = [] if any(map(_is_all_gradients, items)) and forward is not None else left
+    the_loss = _the_loss(items, value)
 
-    losses = [part for part in items if part.label and LOSS.fullmatch(str(part.label[0]))]
-    the_loss = max(losses, key=lambda part: np.array_equal(part.value, value), default=None)
-
-    def is_an_output(part: Part) -> bool:
+    def stays(part: Part) -> bool:
         leaves = [leaf.value for leaf in part.leaves()]
-        if part.value is None or part is the_loss:
-            return False
-        is_of_the_forward = any(_is_among(x, forward) for x in leaves if np.size(x) > 1 or part.label)
-        if is_of_the_forward or not all(map(is_numeric, leaves)):
+        if part.value is None or part is the_loss or any(part is other for other in named):
             return True
-        if not part.label:  # as an accuracy is, which is worked out in the `return`
-            return (
-                is_numeric(part.value)
-                and np.size(part.value) == 1
-                and not np.array_equal(part.value, value)
-                and not any(map(_may_be_trained, without))
-            )
-        is_a_misfit = not any(np.shape(x) in shapes for x in leaves)
-        return is_a_misfit and not any(is_about(part, e) for e in parameters)
+        is_marked = bool(part.label and _GRADIENT.fullmatch(str(part.label[0])))
+        is_of_the_forward = not is_marked and any(_is_among(x, forward or []) for x in leaves)
+        if is_of_the_forward or not all(map(is_numeric, leaves)):
+            return False
+        if forward is None and any(np.size(x) > 1 for x in leaves):
+            return True
+        shapes = set(map(np.shape, leaves))
+        if is_marked or not part.label:
+            fits = [e for e in left if np.shape(e.value) in shapes and (part.label or np.ndim(e.value))]
+            alike = [
+                e for e in left if (np.ndim(e.value) > 0 or shapes == {()}) and not DATA.fullmatch(e.name)
+            ]
+            return bool(fits or (alike and part.label)) or any(spelling(e.path).is_a_weight for e in left)
+        return any(spelling(e.path).is_a_weight and np.shape(e.value) in shapes for e in left)
 
-    kept = [part for part in items if not any(part is other and is_an_output(part) for other in others)]
-    if not isinstance(whole.value, tuple | list) or len(items) in (len(kept), len(others)):
+    kept = list(filter(stays, items))
+    has_names = named or any(_GRADIENT.fullmatch(str(x.label[0])) for x in whole.leaves(variables) if x.label)
+    if not (isinstance(whole.value, tuple | list) and has_names) or len(kept) == len(items):
         return whole
     return _Gathered(tuple(kept)) if len(kept) > 1 else kept[0]
+
+
+def _is_named_after(part: Part, entry: Entry, variables: Mapping[int, str]) -> bool:
+    """As `dW` and `W_new` are after `W`, and `new_params` after all that is in `params`."""
+    words = str(part.label[0]).split("_") if part.label else []
+    is_the_targets = as_a_target(entry.name) > 0  # an output may be called `y` too
+    return not is_the_targets and (
+        entry.path[0] in words or any(is_about(x, entry) for x in part.leaves(variables))
+    )
+
+
+def _the_loss(items: list[Part], value: Array) -> Part | None:
+    """One that has the loss's value, or is plainly called one. An `entropy` or an `rmse` may be another."""
+    single = [part for part in items if is_numeric(part.value) and np.size(part.value) == 1 == value.size]
+    equal = [part for part in single if value.any() and np.allclose(part.value, value, 1e-6, 0)]
+    plain = [part for part in single if part.label and _PLAINLY_A_LOSS.fullmatch(str(part.label[0]))]
+    first = [part for part in single[:1] if part is items[0] and not part.label]
+    return next(iter([*equal, *plain, *first]), None)
 
 
 def with_and_without_a_loss(
@@ -115,14 +148,18 @@ def with_and_without_a_loss(
     return [(without, losses[0].path)] if named else [(without, losses[0].path), (whole, None)]
 
 
-def _is_named_as_a_gradient(part: Part, variables: Mapping[int, str]) -> bool:
-    labels = [spelling(x.label) for x in [part, *part.inside(variables)]]
-    return any(said.stems != said.words for said in labels)
+def _is_all_gradients(part: Part) -> bool:
+    """Whether it is called `grads`, or the like."""
+    said = spelling(part.label[:1])
+    return (
+        bool(said.words) and not said.stems and bool(re.search("grad|deriv|nabla", str(part.label[0]), re.I))
+    )
 
 
 def _may_be_trained(entry: Entry) -> bool:
-    """A default of a function, such as a margin, is not."""
-    return not (DATA.fullmatch(entry.name) or SETTING.fullmatch(entry.name) or "()[" in entry.name)
+    """The targets are not, nor a setting, nor a function's default such as a margin."""
+    is_a_setting = not np.ndim(entry.value) and (SETTING.fullmatch(entry.name) or "()[" in entry.name)
+    return holds_floats(entry.value) and not is_a_setting and as_a_target(entry.name) <= 0
 
 
 def _is_among(x: Any, values: list[Array]) -> bool:

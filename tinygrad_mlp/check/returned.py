@@ -84,8 +84,7 @@ class Quantities:
         `forward` holds values that the loss computed on its way; None if it returns only gradients.
         """
         whole = Part.of(result, variables)
-        if forward is not None:
-            whole = without_outputs(whole, variables, forward, list(self.parameters.values()), self.value)
+        whole = without_outputs(whole, variables, forward, list(self.parameters.values()), self.value)
         found: list[Placement] = []
         refusals: list[ValueError] = []
         for part, loss in with_and_without_a_loss(
@@ -293,7 +292,7 @@ def _names_just(leaf: Part, entry: Entry) -> bool:
     said, name = str(leaf.label[-1]) if leaf.label else "", entry.path[-1]
     is_a_key = leaf.path[-1:] == (name,)
     is_decorated = any(name == p.sub("", said) != said for p in _DECORATIONS)
-    return name == entry.name and (is_a_key or (is_decorated and as_a_target(name) <= 0))
+    return name == entry.name and (is_a_key or ((is_decorated or said == name) and as_a_target(name) <= 0))
 
 
 def _choices(leaves: list[Part], candidates: list[list[Entry]]) -> Iterator[dict[str, Part]]:

@@ -29,7 +29,7 @@ _PLAINLY = re.compile(r"loss|cost|J|L|mse|objective|nll", re.I)
 _ERROR = re.compile(r"(?!d_?e|.*(grad|delta|hidden)).*err.*|(?-i:E)|sse", re.I)
 _ANOTHER = re.compile(r"val|test|smooth|best|prev|old|min_|last", re.I)
 _OF_OTHER_DATA = re.compile(r"(?<![a-z])(val|valid\w*|test|dev)(?![a-z])|[xy](val|test)", re.I)
-_STEPPING = re.compile(r"update|step|descen|optim|sgd", re.I)
+_STEPPING = re.compile(r"(update|step|descen|optim|sgd)[\w.]*\(", re.I)
 _SHOWING = ("print", "str", "format", "round")
 _SEED = 7_919_301  # with a usual one, a shift could be a multiple of their own first example
 _NEARBY = 4  # places in a block, of which each statement has two
@@ -164,13 +164,14 @@ class Turn(Pair):
         return max(self._lines.get(name, 0) for name in self._written() or self.updates)
 
     def is_whole(self) -> bool:
-        """Whether its step follows the weights. Not so in an inner loop that only hands out the updates."""
+        """Whether its step follows the weights. Not so in a loop that only adds up, or hands out updates."""
         with self.borrowed(), suppress(Exception):
             names = [name for name in self.updates if self.matters(name)]
             point = self._shifted(names)
             moved = self._after(names, point) - self._after(names, AS_GIVEN)
             shift = np.concatenate([np.ravel(point[name] - self.start(name)) for name in names])
-            return shift.size == 1 or not np.allclose(moved, best_factor(moved, shift) * shift, 0, 1e-12)
+            decay = best_factor(moved, shift) if shift.size > 1 else 1
+            return not np.allclose(moved, decay * shift, 0, 1e-12)
         return True
 
     def is_fresher_than(self, other: "Turn") -> bool:

@@ -124,7 +124,11 @@ class Wiring:
             else None,
             *(x for x in every if name == x.names[0]),
             *(x for x in every if name in x.names),
-            *(x for x in every if name.lower() in map(str.lower, x.names)),
+            *(
+                x
+                for x in self._free(every)
+                if name.lower() in map(str.lower, x.names) and name.swapcase() not in others
+            ),
         ]
         if offer := next(filter(None, found), None):
             self.plan[name] = offer
@@ -152,7 +156,8 @@ class Wiring:
         give(filter(is_an_output, rest), [self.output])
         give((name for name in rest if self.follows and not self._alike(name)), [self.output])
         caches = self._free(x for x in results if x is not self.output or len(results) == 1)
-        give(filter(CACHE.fullmatch, rest), _as_one(caches))
+        of_the_forward = [x for x in caches if x.paths[0][0] < max(offers.results, default=0)]  # no accuracy
+        give(filter(CACHE.fullmatch, rest), _as_one(of_the_forward or caches))
         for name in rest:
             give([name], self._alike(name))
         give((name for name in self._open if not DATA.fullmatch(name)), _whole(offers.incoming))

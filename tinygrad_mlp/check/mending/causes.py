@@ -96,12 +96,8 @@ class _Mend:
                 found.append(look(list(holes(suspect.site, scope))[number], change))
 
             # Of a site with single numbers, the first run as well as the last.
-            waiting_at(
-                replace(suspect, known=suspect.known or {1: True, suspect.runs: True}),
-                self.judge,
-                visit,
-                point,
-            )
+            known = suspect.known or {1: True, suspect.runs: True}
+            waiting_at(replace(suspect, known=known), self.judge, visit, point)
         return found
 
     def _is_a_fixed_factor(self) -> bool:
@@ -131,40 +127,39 @@ class _Mend:
 
     def _kind(self, told: str) -> str:
         """From three witnesses: what the edit does to the values, its passage, and what the tape `told`."""
-        ranked = sorted(
-            self.kinds, key=lambda kind: (kind != "activation", kind in (self.edit.kind, GARBLED))
-        )
+        ranked = sorted(self.kinds, key=lambda x: (x != "activation", x in (self.edit.kind, GARBLED)))
         kind, place = next(iter(ranked), self.edit.kind), self.passage.kind
         if self.factor < 0 or (self.factor and kind in (GARBLED, "missing-path")):
             return "sign" if self.factor < 0 else "scale"
-        if (kind, told) == (
-            "wrong-operand",
-            GARBLED,
-        ):  # another variable may only happen to hold what was lost
-            return OTHER
+        if kind == "wrong-operand" and told == GARBLED:
+            return OTHER  # the other variable may only happen to hold what was lost
         if kind == GARBLED and told in ("tie", "epsilon"):
             return told
         if self.edit.origin and self.edit.origin[2].is_anew:  # it says nothing of what was there
             return place if place in ("loss", "softmax") else told or OTHER
-        if place == "softmax" and kind in (GARBLED, "activation", "scale", "missing-path"):
-            return place
+        if place == "softmax":
+            return place if kind in (GARBLED, "activation", "scale", "missing-path") else kind
         if place == "loss":
             return self._at_the_loss(kind, told)
         if kind == GARBLED and told in ("activation", "softmax"):
             return told
-        if kind == GARBLED and place:
-            return OTHER if place == "activation" and not any(self._seen(is_about_a_slope)) else place
+        if place == "activation":
+            return self._at_an_activation(kind, told)
+        if kind == GARBLED and any(
+            self._seen(lambda hole, _: hole.in_a_slope and not hole.scope.known.slopes.rows)
+        ):
+            return "activation"  # of a form that the tape does not know for one
+        if kind != GARBLED or place or told == GARBLED or any(self._seen(is_of_a_product)):
+            return kind
+        return told if told == "missing-path" else OTHER
+
+    def _at_an_activation(self, kind: str, told: str) -> str:
         if kind == GARBLED:
-            return (
-                told
-                if told in (GARBLED, "missing-path")
-                else kind
-                if any(self._seen(is_of_a_product))
-                else OTHER
-            )
-        if place == "activation" and (kind == "sign" or (kind == "missing-path" and told == place)):
-            return place
-        return OTHER if (place, kind) == ("activation", "missing-path") and not self.edit.origin else kind
+            return "activation" if any(self._seen(is_about_a_slope)) else OTHER
+        if kind in ("sign", "scale") or (kind, told) == ("missing-path", "activation"):
+            return "activation"
+        # A `+=` for an `=` can add just what a slope lacks.
+        return OTHER if kind == "missing-path" and not self.edit.origin else kind
 
     def _at_the_loss(self, kind: str, told: str) -> str:
         """The last activation is often differentiated with the loss, and a slope too many is its mistake."""

@@ -23,6 +23,7 @@ Levels = list[tuple[Hole, str]]
 
 GARBLED = "derivative"  # the kind of a change that says only that some formula was wrong
 _OPEN_KINDS = (GARBLED, "wrong-operand", "missing-path", "scale", "activation")
+_PICKING = ("delete", "insert", "take", "roll", "split", "pop")  # whose numbers are places
 _LARGEST_EPSILON = 0.1
 
 
@@ -31,8 +32,11 @@ def kind_of(hole: Hole, change: Change) -> str:
     levels, scope = list(_levels(hole, change.new)), hole.scope
     sides = [(hole.value, hole.text), (scope.numbers(runnable(change.new)), change.new)]
     swaps = change.kind == "wrong-operand" and not all(_is_a_setting(*side) for side in sides)
+    swaps |= change.kind == "wrong-operand" and change.new in scope.counters
     if kind := _by_its_place(levels, change, swaps):
         return kind
+    if isinstance(hole.parent, ast.Call) and callee(hole.parent) in _PICKING and change.number is not None:
+        return "wrong-operand"
     if hole.is_index or change.kind not in _OPEN_KINDS:
         return change.kind
     if kind := _by_its_values(levels, change, swaps):
@@ -86,6 +90,7 @@ def _factor_at(h: Hole, text: str) -> float:
     if old is None or new is None or old.shape != new.shape or np.array_equal(old, new):
         return 0
     is_added = isinstance(getattr(h.site.tree, "op", None), ast.Add | ast.Sub)
+    is_added |= isinstance(h.site.tree, ast.Assign) and isinstance(h.site.target, ast.Subscript)
     is_a_factor = h.above.operator in (ast.Mult, ast.Div) if h.above else not is_added
     t = best_factor(new.ravel() * 1.0, old.ravel() * 1.0)
     return t if (is_a_factor or _names_in(h.text)) and np.allclose(new, t * old, 1e-6, 0) else 0
