@@ -94,11 +94,12 @@ def without_outputs(
             return True
         shapes = set(map(np.shape, leaves))
         if is_marked or not part.label:
-            fits = [e for e in left if np.shape(e.value) in shapes and (part.label or np.ndim(e.value))]
-            alike = [
-                e for e in left if (np.ndim(e.value) > 0 or shapes == {()}) and not DATA.fullmatch(e.name)
-            ]
-            return bool(fits or (alike and part.label)) or any(spelling(e.path).is_a_weight for e in left)
+            arrays = [e for e in left if np.ndim(e.value)]
+            fits = not is_marked and any(np.shape(e.value) in shapes for e in arrays)
+            may_fit = is_marked and any(
+                not DATA.fullmatch(e.name) for e in (left if shapes == {()} else arrays)
+            )
+            return fits or may_fit or any(spelling(e.path).is_a_weight for e in left)
         return any(spelling(e.path).is_a_weight and np.shape(e.value) in shapes for e in left)
 
     kept = list(filter(stays, items))

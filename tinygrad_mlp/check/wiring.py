@@ -154,7 +154,7 @@ class Wiring:
         results = [x for x in offers.latest_first if not x.is_inside and not x.is_named(LOSS.fullmatch)]
         give(filter(CACHE.fullmatch, rest), (x for x in results if x.is_named(CACHE.fullmatch)))
         give(filter(is_an_output, rest), [self.output])
-        give((name for name in rest if self.follows and not self._alike(name)), [self.output])
+        give((name for name in rest if self.follows and not self._free(self._alike(name))), [self.output])
         caches = self._free(x for x in results if x is not self.output or len(results) == 1)
         of_the_forward = [x for x in caches if x.paths[0][0] < max(offers.results, default=0)]  # no accuracy
         give(filter(CACHE.fullmatch, rest), _as_one(of_the_forward or caches))

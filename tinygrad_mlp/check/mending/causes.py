@@ -26,6 +26,7 @@ from tinygrad_mlp.check.mending.scope import Scope
 from tinygrad_mlp.check.mending.statements import Edit
 from tinygrad_mlp.check.pair import Point
 from tinygrad_mlp.check.report import Cause
+from tinygrad_mlp.check.spelling import as_a_target
 from tinygrad_mlp.usercode.source import Statement
 
 T = TypeVar("T")
@@ -47,7 +48,7 @@ _OPENINGS = {
     "wrong-operand": "the wrong value is used: ",
 }
 _OF_A_STEP = ("activation", "softmax", "loss")
-_DEEPER = (*_OF_A_STEP, "derivative", "missing-path", "tie", "epsilon")  # in the tape's words than in ours
+_DEEPER = ("activation", "softmax", "derivative", "missing-path", "tie", "epsilon")  # in the tape's words
 _OMISSION = re.compile(r"left out|lacks|lost|ignored|was not|did not|only one")
 
 
@@ -166,7 +167,8 @@ class _Mend:
         if "activation" in (kind, told) and kind in (GARBLED, "activation") and _shrinks(self.edit):
             return "activation"
         if kind in (GARBLED, "missing-path"):
-            return "loss"
+            has_the_targets = any(as_a_target(word) > 0 for word in re.findall(r"\w+", self.edit.text))
+            return "loss" if has_the_targets or not self.passage.has_a_curve else OTHER
         is_in_doubt = kind == "activation" or (kind == "scale" and self.edit.kind == GARBLED)
         return OTHER if is_in_doubt and told not in (kind, "missing-path") else kind
 

@@ -62,7 +62,9 @@ def is_of_a_product(hole: Hole, change: Change) -> bool:
         hole.above is not None and hole.above.operator is ast.Pow and hole.parent.right is hole.node
     )
     return is_an_exponent or (
-        hole.operator in (ast.Mult, ast.Div) and _names_in(hole.text) == _names_in(change.new)
+        hole.operator in (ast.Mult, ast.Div)
+        and _names_in(hole.text) == _names_in(change.new)
+        and hole.text.count("/") != change.new.count("/")
     )
 
 

@@ -33,6 +33,7 @@ class Passage:
 
     kind: str = ""
     line: str = ""
+    has_a_curve: bool = False
 
 
 class _Hearing(ast.NodeTransformer):
@@ -96,7 +97,7 @@ def passage(judge: Judge, lost: Arrival, mended: list[Arrival]) -> Passage:
     else:
         kind = "" if ops & set(_CURVES) else "derivative"
     lines = {Names(backward).line_of(node) for node in ruled[:3]} if kind else set()
-    return Passage(kind, lines.pop() if len(lines) == 1 else "")
+    return Passage(kind, lines.pop() if len(lines) == 1 else "", not ops.isdisjoint(_CURVES))
 
 
 def _is_a_layer(node: Node) -> bool:
