@@ -239,3 +239,39 @@ def test_a_loss_of_y_and_capital_y_and_a_cache_beside_an_accuracy():
         return {"dW": 2 * X.T @ (X @ W - Y)}
 
     assert names(tm.compare((forward, squared), backward, W=A, X=X, Y=y)) == ["dW"]
+
+
+class Dense:
+    def __init__(self, count):
+        self.W, self.b, self.count = A.copy(), np.zeros((1, 3)), count
+
+    def forward(self, x):
+        self.x = x
+        return x @ self.W + self.b
+
+    def backward(self, dout):
+        self.dW, self.db = self.x.T @ dout / self.count, dout.sum(axis=0, keepdims=True) / self.count
+        return dout @ self.W.T
+
+    def back(self, dout):
+        return dout @ self.W.T
+
+
+def test_a_layer_may_keep_the_mean_in_its_weights_gradients():
+    batch, mean, neither = np.r_[X, y], Dense(6), Dense(4)
+    assert "carry a 1/6" in str(report := tm.compare_layer(mean.forward, mean.backward, batch)) and report
+    assert not tm.compare_layer(neither.forward, neither.backward, batch)
+
+
+def test_what_a_layer_returns_is_its_inputs_though_a_bias_has_that_shape():
+    layer = Dense(1)
+    assert names(tm.compare_layer(layer.forward, layer.back, X[:1])) == ["dx"]
+
+
+def test_a_fitted_step_does_not_excuse_a_returned_gradient():
+    def both(W, X):
+        loss, grad = np.mean((X @ W) ** 2), 2 * X.T @ X @ W
+        W -= grad
+        return loss, grad
+
+    assert tm.compare(both, both, A, X).cause.kind == "scale"

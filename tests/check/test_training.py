@@ -258,3 +258,34 @@ def test_a_running_total_and_a_carried_state_are_no_weights():
 
     report = tm.compare_training(train, X, y, loss="total / steps", lr=0.1)
     assert report and [row.name for row in report.rows] == ["dW"], report
+
+
+def test_data_that_is_shuffled_after_the_update():
+    def train(X, y):
+        W = np.full((3, 1), 0.3)
+        for _ in range(100):
+            out = X @ W
+            W -= 0.1 * X.T @ (out - y)
+            X, y = X[::-1], y[::-1]
+
+    assert tm.compare_training(train, X, y, loss="np.sum((out - y) ** 2) / 2", lr=0.1)
+
+
+HIDDEN = np.zeros((6, 1))
+
+
+def test_a_global_that_a_helper_rebinds_for_the_loop_is_no_false_alarm():
+    def predict(X, W):
+        global HIDDEN
+        HIDDEN = X @ W
+        return np.tanh(HIDDEN)
+
+    def train(X, y):
+        W = np.full((3, 1), 0.3)
+        for _ in range(3):
+            miss = predict(X, W) - y
+            W -= 0.1 * X.T @ (miss / np.cosh(HIDDEN) ** 2)
+
+    report = tm.compare_training(train, X, y, loss="np.sum(miss**2) / 2", lr=0.1)
+    assert report.verdict == "inconclusive" and "share the global HIDDEN" in str(report), report
+    assert not HIDDEN.any()

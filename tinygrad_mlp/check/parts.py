@@ -31,6 +31,10 @@ class Part(NamedTuple):
             result, ("returned",), () if isinstance(result, tuple | dict) else _label(result, variables)
         )
 
+    @property
+    def is_called_a_gradient(self) -> bool:
+        return bool(self.label and _GRADIENT.fullmatch(str(self.label[0])))
+
     def inside(self, variables: Mapping[int, str] = {}) -> list["Part"]:
         if not isinstance(self.value, dict | list | tuple):
             return []
@@ -83,12 +87,13 @@ def without_outputs(
     the_loss = _the_loss(items, value)
 
     def stays(part: Part) -> bool:
-        leaves = [leaf.value for leaf in part.leaves()]
+        leaves = [leaf.value for leaf in part.leaves() if not isinstance(leaf.value, type)]
         if part.value is None or part is the_loss or any(part is other for other in named):
             return True
-        is_marked = bool(part.label and _GRADIENT.fullmatch(str(part.label[0])))
-        is_of_the_forward = not is_marked and any(_is_among(x, forward or []) for x in leaves)
-        if is_of_the_forward or not all(map(is_numeric, leaves)):
+        is_marked = part.is_called_a_gradient
+        if not all(map(is_numeric, leaves)):
+            return False
+        if not is_marked and any(_is_among(x, forward or []) for x in leaves):
             return False
         if forward is None and any(np.size(x) > 1 for x in leaves):
             return True
@@ -103,7 +108,7 @@ def without_outputs(
         return any(spelling(e.path).is_a_weight and np.shape(e.value) in shapes for e in left)
 
     kept = list(filter(stays, items))
-    has_names = named or any(_GRADIENT.fullmatch(str(x.label[0])) for x in whole.leaves(variables) if x.label)
+    has_names = named or any(x.is_called_a_gradient for x in whole.leaves(variables))
     if not (isinstance(whole.value, tuple | list) and has_names) or len(kept) == len(items):
         return whole
     return _Gathered(tuple(kept)) if len(kept) > 1 else kept[0]

@@ -41,10 +41,12 @@ class Reading:
     alone: bool = False
     turns: int | None = None
     as_rows: frozenset[str] = frozenset()  # gradients of shape (n,) that stand for (1, n)
+    means: tuple[frozenset[str], int] = frozenset(), 1  # gradients that are means over so many examples
 
     def claims(self, pair: Pair, point: Point = AS_GIVEN) -> list[Claim]:
-        outcome = pair.run_for(self.turns, point, self.alone)
-        return [self._claim(pair, point, s, as_numbers(at(outcome, s.path))) for s in self.sources]
+        outcome, (names, m) = pair.run_for(self.turns, point, self.alone), self.means
+        claims = [self._claim(pair, point, s, as_numbers(at(outcome, s.path))) for s in self.sources]
+        return [replace(c, hand=m * c.hand, noise=m * c.noise) if c.name in names else c for c in claims]
 
     def fits_the_step(self, pair: Pair) -> bool:
         return pair.has_no_scale or (pair.lr is None and any(source.is_update for source in self.sources))
@@ -151,6 +153,7 @@ class Reader:
         """The likely readings, and then the same for a `hand` that does not follow the loss."""
         found = self._readings()
         yield found
+        yield from ([reading] for reading in self._with_a_mean(found[0]))
         with suppress(Exception):  # it needs the loss's cache
             if self._reads_a_cache(found[0]):
                 return
@@ -158,6 +161,20 @@ class Reader:
             pairs = zip(found[0].claims(self.pair), alone[0].claims(self.pair), strict=True)
             if not all(np.array_equal(a.hand, b.hand, equal_nan=True) for a, b in pairs):
                 yield alone
+
+    def _with_a_mean(self, reading: Reading) -> list[Reading]:
+        """Many layers divide their weights' gradients by the batch size, for a loss whose own does not."""
+        pair = self.pair
+        first = next(iter(self.quantities.arguments.values()), None)
+        own = frozenset(
+            s.name for s in reading.sources if first and s.name != first.name and not s.intermediate
+        )
+        if not (pair.is_layer and first and 1 < len(own) < len(reading.sources)):
+            return []
+        shape = np.shape(first.value)
+        sizes = dict.fromkeys(m for m in (*shape[:1], *shape[-1:]) if m > 1 and len(shape) > 1)
+        said = "The weights' gradients carry a 1/{} that the input's does not. That is a convention."
+        return [replace(reading, means=(own, m), notes=[*reading.notes, said.format(m)]) for m in sizes]
 
     def _reads_a_cache(self, reading: Reading) -> bool:
         """Whether `hand` on its own would use what some earlier forward has left."""
@@ -201,7 +218,10 @@ class Reader:
                 raise
             placements = []
         if updated:  # it wrote to its arguments, and may return gradients or a loss
-            return [*self._as_returned([p for p in placements if not p.misfit]), *of_the_update]
+            fitting = [p for p in placements if not p.misfit]
+            # A step that is fitted would excuse a factor in gradients that are there to be seen.
+            is_seen = any(p.is_called_so for p in fitting) and pair.lr is None
+            return [*self._as_returned(fitting), *of_the_update * (not is_seen)]
         if stored and not any(self._has_parameters(placement, len(stored)) for placement in placements):
             return [self._with_the_returned(Reading(quantities, stored))]
         return self._as_returned(placements)

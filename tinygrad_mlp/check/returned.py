@@ -36,6 +36,7 @@ class Placement:
     unknown: list[str] = field(default_factory=list)
     misfits_the_data: bool = False  # whether such a shape is taken for a gradient of data or of a setting
     is_by_name: bool = False  # whether each part is named as the gradient that it is taken for
+    is_called_so: bool = False  # whether each is at least called a gradient
     is_literal: bool = False  # whether it goes by the places of the arguments
 
     def covers(self, names: set[str]) -> bool:
@@ -95,7 +96,9 @@ class Quantities:
             except ValueError as refusal:
                 own, refusals = [], [*refusals, refusal]
             found += [replace(placement, loss=loss) for placement in own]
-        if self._holds_weights:  # and then the data is no likely guess
+        if forward is None:  # a layer returns the gradients of its inputs, unless its names say otherwise
+            found = [p for p in found if p.is_by_name or (p.is_literal and not p.misfit)] or found
+        elif self._holds_weights:  # and then the data is no likely guess
             found = [p for p in found if p.is_by_name or not self._is_of_the_data(p)]
         found = [p for p in found if not p.misfits_the_data] or found
         if not found:
@@ -237,7 +240,10 @@ class Quantities:
             of_the_data |= hand.size != math.prod(shape) and bool(DATA.fullmatch(name) or not shape)
         sources = [Source(name, part.path, name not in self.parameters) for name, part in found.items()]
         by_name = all(name in self.all and is_about(part, self.all[name]) for name, part in found.items())
-        return Placement(sources, misfit, unknown=unknown, misfits_the_data=of_the_data, is_by_name=by_name)
+        placement = Placement(
+            sources, misfit, unknown=unknown, misfits_the_data=of_the_data, is_by_name=by_name
+        )
+        return replace(placement, is_called_so=all(part.is_called_a_gradient for part in found.values()))
 
     def _find(self, path: Path) -> str | None:
         spellings = [

@@ -1,6 +1,7 @@
 """A script or a training function: run it to its first update, and take that turn of its loop for `hand`."""
 
 import ast
+import dis
 import io
 import linecache
 import math
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from functools import cache
 from pathlib import Path
-from types import FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,10 @@ from tinygrad_mlp.usercode.state import State, is_own_file
 Blocks = list[tuple[str, list[Any]]]  # lists of statements, each with its file
 
 _PATIENCE = 3.0  # seconds for such a loop to end, in case it only prepares the data
+_GLOBAL = (
+    "{} and a function that it calls share the global {}, which one of them rebinds. Check one step of it "
+    "with compare(loss, step, ...)."
+)
 _NO_UPDATE = "The code ended, and nothing in it updated weights that a loss depends on."
 
 
@@ -107,7 +112,7 @@ def _first_update(start: Callable[[], None], blocks: Blocks, loss: str | None, l
         raise loops.obstacle or stretches.obstacle or CannotTell(_NO_UPDATE)
     begun, turn = best
     begun.state.restore()
-    return _report(turn, f"the code from line {begun.line}")
+    return begun.report(turn, "the code from line")
 
 
 def _run(start: Callable[[], None], tracer: Any) -> None:
@@ -118,12 +123,6 @@ def _run(start: Callable[[], None], tracer: Any) -> None:
             start()
         finally:
             sys.settrace(tracing)
-
-
-def _report(turn: Turn, taken: str) -> Report:
-    report = examine(turn, SEARCH_SECONDS)
-    report.notes.insert(0, f"This is {taken}, with `{turn.expression}` as the loss.")
-    return report
 
 
 @contextmanager
@@ -164,7 +163,7 @@ class _Begun:
 
     def __init__(self, line: int, statements: list[Any], frame: FrameType) -> None:
         self.line, self._statements, self._code = line, statements, frame.f_code
-        at_top = frame.f_locals is frame.f_globals
+        at_top, self._module = frame.f_locals is frame.f_globals, frame.f_globals
         self._variables = frame.f_globals if at_top else {**frame.f_globals, **frame.f_locals}
         self._step = self._function(statements)
         self.state = State({"turn": self._step[0]})
@@ -179,6 +178,26 @@ class _Begun:
                 turn = rotated if rotated.is_fresher_than(turn) else turn
         turn.find_the_loss(loss, self.line)
         return turn
+
+    def report(self, turn: Turn, taken: str) -> Report:
+        report = examine(turn, SEARCH_SECONDS)
+        if report.verdict == "fail" and (shared := self._shared_globals(bool(report.fix))):
+            return unjudged([], _GLOBAL.format(self._code.co_name, min(shared)))
+        report.notes.insert(0, f"This is {taken} {self.line}, with `{turn.expression}` as the loss.")
+        return report
+
+    def _shared_globals(self, is_mended: bool) -> set[str]:
+        """A turn inside a function has a copy of the globals, so it and its helpers could not share these."""
+        step = self._step[0]
+        helpers = [
+            f.__code__ for f in self.state.functions if f.__globals__ is self._module and f is not step
+        ]
+        if self._variables is self._module:
+            return set()
+        theirs = {name for code in helpers for name in _globals(code, "STORE")} & _globals(self._code, "LOAD")
+        ours = _globals(self._code, "STORE") & {name for code in helpers for name in _globals(code, "LOAD")}
+        # The turn's own `W -= ...` changes the one array that both have, and a fix that passes shows it.
+        return (theirs if is_mended else theirs | ours) & set(step.__code__.co_names)
 
     def _function(self, statements: list[Any]) -> tuple[FunctionType, Unit]:
         """The statements as a function whose globals are the frame's variables."""
@@ -245,7 +264,7 @@ class _Watcher:
         try:
             turn = begun.turn(self.loss, self.lr)
             if turn.is_whole():
-                self.report = _report(turn, f"the first turn of the loop at line {begun.line}")
+                self.report = begun.report(turn, "the first turn of the loop at line")
             else:
                 self.fragment = self.fragment or (begun, turn)
         except CannotTell as obstacle:
@@ -291,6 +310,10 @@ class _Stretches:
             except (SyntaxError, Stop):  # an `import *`, which no function may hold; or a long loop
                 pass
         return self._on_line
+
+
+def _globals(code: CodeType, use: str) -> set[str]:
+    return {i.argval for i in dis.get_instructions(code) if i.opname == f"{use}_GLOBAL"}
 
 
 def _is_over(loop: Any, line: int) -> bool:

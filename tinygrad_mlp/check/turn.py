@@ -56,7 +56,7 @@ class _Measured(Stop):
 
 
 class Turn(Pair):
-    """`expression` is the loss. It is taken where it has its last value, with any earlier update undone."""
+    """`expression` is the loss. It is taken at one of its `_moments`, with any earlier update undone."""
 
     def __init__(self, step: FunctionType, unit: Unit, lr: float | None) -> None:
         super().__init__(step, step, (), lr, known={step.__code__: unit})
@@ -142,7 +142,9 @@ class Turn(Pair):
         is_said |= spelling(self.entries[name].path[-2:]).is_a_weight
         is_small = old.shape == new.shape and np.linalg.norm(new - old) < 0.5 * np.linalg.norm(old)
         # What a forward hands from block to block may keep most of what it was, too.
-        is_handed_on = bool(DATA.fullmatch(name)) or is_an_output(name) or name == "h"
+        is_handed_on = (
+            bool(DATA.fullmatch(name)) or is_an_output(name) or name == "h" or old.dtype.kind != "f"
+        )
         if not (is_said or ((is_small or new.size == 1) and not is_handed_on)):
             return False
         with suppress(Exception):
@@ -223,9 +225,10 @@ class Turn(Pair):
     def _measures(self) -> bool:
         """Prepare to measure `expression`, and say whether the weights bear on it."""
         self._code = taped_expression(self.expression)
-        self._moment, self._matters = self._last_moment(), {}
-        if self._moment is None:
-            return False
+        return any(map(self._measures_at, self._moments()))
+
+    def _measures_at(self, moment: _Moment) -> bool:
+        self._moment, self._matters = moment, {}
         updating = [statement for statements in self.updates.values() for statement in statements]
         places = {s: s.later()[0] for s in [*updating, self._moment.statement]}
         self.program.added = {place: ast.Expr(call(partial(self._passed, s))) for s, place in places.items()}
@@ -247,7 +250,10 @@ class Turn(Pair):
                     raise
                 frame = frame.f_back
 
-    def _last_moment(self) -> _Moment | None:
+    def _moments(self) -> list[_Moment]:
+        """The last at which the loss changes before the update, as data may be shuffled after; and of all."""
+        updating = {statement for statements in self.updates.values() for statement in statements}
+        before: list[int] = []
         counts: Counter[Statement] = Counter()
         moments: list[tuple[_Moment, Any]] = []
         words = set(re.findall(r"\w+", self.expression))
@@ -257,6 +263,7 @@ class Turn(Pair):
             if busy:  # the expression calls the person's functions
                 return
             counts[statement] += 1
+            before.extend([len(moments)] * (statement in updating))
             busy.append(True)
             with suppress(Exception):
                 value = as_numbers(self._evaluated(frame))
@@ -268,10 +275,13 @@ class Turn(Pair):
         self.program.added = {}
         # With other weights, or a forward that was already run for these would seem to do nothing.
         self._after_each(listener, self._shifted(self._written()))
-        # `dscores = probs; dscores[rows, y] -= 1` changes what a loss made of `probs` would be.
-        while len(moments) > 1 and _writes_to_another(moments[-1][0].statement.node, words):
-            moments.pop()
-        return moments[-1][0] if moments else None
+        found = []
+        for some in (moments[: min(before, default=0)], moments):
+            # `dscores = probs; dscores[rows, y] -= 1` changes what a loss made of `probs` would be.
+            while len(some) > 1 and _writes_to_another(some[-1][0].statement.node, words):
+                some.pop()
+            found += [moment for moment, _ in some[-1:]]
+        return list(dict.fromkeys(found))
 
     def forward(self, point: Point = AS_GIVEN) -> tuple[Any, Any]:
         self.reset(point)

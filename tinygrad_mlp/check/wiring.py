@@ -156,7 +156,7 @@ class Wiring:
         give(filter(is_an_output, rest), [self.output])
         give((name for name in rest if self.follows and not self._free(self._alike(name))), [self.output])
         caches = self._free(x for x in results if x is not self.output or len(results) == 1)
-        of_the_forward = [x for x in caches if x.paths[0][0] < max(offers.results, default=0)]  # no accuracy
+        of_the_forward = [x for x in caches if x.paths[0][0] == 1 and x not in offers.used]
         give(filter(CACHE.fullmatch, rest), _as_one(of_the_forward or caches))
         for name in rest:
             give([name], self._alike(name))

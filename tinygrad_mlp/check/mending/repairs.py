@@ -185,7 +185,8 @@ def part_removed(h: Hole) -> Changes:
             what = "term" if is_term else "power" if h.operator is ast.Pow else "factor"
             words = f"the {what} `{extra}` does not belong in `{{old}}`"
             # Leaving a factor out is a commoner slip than putting one in.
-            yield Change(h.part(kept), 1.05 if h.is_index else 1.3, kind, words)
+            is_a_literal = isinstance(kept, ast.Constant) and h.above is None  # as `L = 3`, for these sizes
+            yield Change(h.part(kept), (1.05 if h.is_index else 1.3) + 0.5 * is_a_literal, kind, words)
         if h.operator in (ast.Mult, ast.Div) and isinstance(
             getattr(node.left, "op", None), ast.Mult | ast.Div
         ):
