@@ -161,6 +161,8 @@ def test_one_function_for_each_gradient():
 
     report = tm.compare(loss, (grad_A, grad_c), A=A, B=B, c=c, X=X, y=y)
     assert report.first_wrong == "dA" and report.fix.endswith("@ B.T")
+    unnamed = (lambda u, v: u, lambda u, v: u)
+    assert tm.compare(lambda u, v: u @ v, unnamed, c, c + 1).first_wrong == "du"
 
 
 def test_arrays_that_fit_nothing_are_not_called_wrong():

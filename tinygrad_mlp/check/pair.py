@@ -279,7 +279,8 @@ class Pair:
     def _backward(self, values: Values) -> Any:
         results = [self.steps.run(f, values, "first" if self.is_joint else "backward") for f in self.hands]
         if len(results) > 1 and all(map(is_numeric, results)) and self.steps.are_apart(len(results)):
-            return {getattr(f, "__name__", str(f)): x for f, x in zip(self.hands, results, strict=True)}
+            named = {getattr(f, "__name__", ""): x for f, x in zip(self.hands, results, strict=True)}
+            return named if len(named) == len(results) else tuple(results)
         return results[-1]
 
     def paths(self, name: str) -> list[Path]:
