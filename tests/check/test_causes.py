@@ -154,3 +154,18 @@ def test_a_count_that_is_wrong_in_two_terms():
     images = rng.normal(size=(3, 2, 5))
     report = tm.compare_layer(lambda x: x - 2 * x.mean(axis=(0, 2), keepdims=True), backward, images)
     assert report.cause.kind == "scale" and report.fix.count("size // ") == 2
+
+
+def test_a_printed_step_keeps_their_scale_where_any_would_pass():
+    def cost(W, X, y):
+        p = 1 / (1 + np.exp(-X @ W))
+        return -np.mean(y * np.log(p) + (1 - y) * np.log(1 - p))
+
+    def step(W, X, y):
+        p = 1 / (1 + np.exp(-X @ W))
+        dp = -y / p
+        W -= 0.3 * X.T @ (dp * p * (1 - p)) / len(X)
+
+    p, labels = rng.uniform(0.1, 0.9, (7, 1)), y[:, :1]
+    exec(tm.compare(cost, step, V[:3, :1], X, labels).fix, names := {"p": p, "y": labels})
+    np.testing.assert_allclose(names["dp"], (p - labels) / (p * (1 - p)))

@@ -125,7 +125,8 @@ class Formulas(Tensors):
 
     def gradients(self, root: Node, seed: Var, within: Iterable[Node]) -> dict[Node, Var]:
         """The gradient of each record, in backward order, given the root's."""
-        start = {root: self._tensor(np.ones(root.shape, root.dtype), seed)}
+        value = np.full(root.shape, 1 if seed.constant is None else seed.constant, root.dtype)
+        start = {root: self._tensor(value, seed)}
         wanted = set(within)
         with np.errstate(all="ignore"), switched(runner=EAGER, recording=False), self.symbols:
             grads = gradients(start, wanted, confined(partial(pull, self), wanted))

@@ -22,13 +22,23 @@ from tinygrad_mlp.usercode.source import Clock
 _LONGEST_TAPE, _LONGEST_TEXT, _MOST_FACTORS = 200, 200, 4
 _UNNAMED = "?"
 _NUMBER = re.compile(r"(?<![\w.=])\d+\.?\d*(e-?\d+)?")
+_CANCELLED = re.compile(r"(?<![\w.])(?<!/ )(\d+) / \1 \* ")  # their factor m, and the 1/m of a mean
 _PLAIN = (0, 1, 2, 3, 0.5, 1.5)  # numbers that a rule may hold at any size of the arrays
 
 
 def from_the_tape(h: Hole) -> Changes:
     for text, shape in _formulas(h.scope) if h.above is None and h.is_number else ():
         if h.value is not None and (shape == h.value.shape or not h.value.ndim):
-            yield Change(text, 3 + len(text) / _LONGEST_TEXT / 2, "derivative", is_anew=True)
+            cost = 3 + len(text) / _LONGEST_TEXT / 2 + 0.4 * _is_at_another_scale(h, text)
+            yield Change(text, cost, "derivative", is_anew=True)
+
+
+def _is_at_another_scale(h: Hole, text: str) -> bool:
+    """Where the step is fitted, any scale passes. The one to write is that of what stood there."""
+    old, new = h.value, h.scope.numbers(text)
+    if old is None or new is None or old.shape != new.shape:
+        return False
+    return not 0.4 < np.linalg.norm(new) / np.linalg.norm(old * 1.0) < 2.5
 
 
 @once_for_a_scope
@@ -65,7 +75,9 @@ def _at_a_scale(scope: Scope, steps: Backward, factor: float) -> Iterator[tuple[
     for g in [new[g] for g in held if g not in names and (g.shape or g.constant is None)]:
         Clock.look()
         with suppress(_Unwritable):
-            text = _NUMBER.sub(lambda number: _as_a_variable(scope, number[0]), printer.use(g))
+            text = _NUMBER.sub(
+                lambda number: _as_a_variable(scope, number[0]), _CANCELLED.sub("", printer.use(g))
+            )
             yield text.replace("np.", scope.np), g.shape
 
 
