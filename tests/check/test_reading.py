@@ -183,6 +183,7 @@ def test_float32_inside_the_code_and_a_difference_too_slight_to_place():
         return (np.exp(W) / 3).astype(np.float32).astype(np.float64)
 
     assert tm.compare(lambda W: np.sum(np.exp(W)) / 3, through_float32, A)
+    assert tm.compare(lambda W: np.sum(np.exp(W)) / 3, lambda W: np.exp(W) * float(np.float32(1 / 3)), A)
     report = tm.compare(
         lambda W: np.sum(np.exp(W) + np.sort(W)[::-1] ** 3 / 10**8), lambda W: np.exp(W), np.abs(A)
     )

@@ -289,3 +289,8 @@ def test_a_global_that_a_helper_rebinds_for_the_loop_is_no_false_alarm():
     report = tm.compare_training(train, X, y, loss="np.sum(miss**2) / 2", lr=0.1)
     assert report.verdict == "inconclusive" and "share the global HIDDEN" in str(report), report
     assert not HIDDEN.any()
+
+
+def test_a_loop_that_ends_with_its_forward_is_begun_there():
+    report = tm.compare_training(forward_last, X, y, 2, lr=0.1)
+    assert report and "the first turn of the loop" in report.notes[0], report

@@ -161,6 +161,10 @@ class Turn(Pair):
         ]
 
     @property
+    def _updating(self) -> list[Statement]:
+        return [statement for statements in self.updates.values() for statement in statements]
+
+    @property
     def last_update(self) -> int:
         """Its line in the turn."""
         return max(self._lines.get(name, 0) for name in self._written() or self.updates)
@@ -229,8 +233,7 @@ class Turn(Pair):
 
     def _measures_at(self, moment: _Moment) -> bool:
         self._moment, self._matters = moment, {}
-        updating = [statement for statements in self.updates.values() for statement in statements]
-        places = {s: s.later()[0] for s in [*updating, self._moment.statement]}
+        places = {s: s.later()[0] for s in [*self._updating, self._moment.statement]}
         self.program.added = {place: ast.Expr(call(partial(self._passed, s))) for s, place in places.items()}
         with suppress(Exception), self.program.changed(self.program.added):
             value = self.value()
@@ -252,8 +255,7 @@ class Turn(Pair):
 
     def _moments(self) -> list[_Moment]:
         """The last at which the loss changes before the update, as data may be shuffled after; and of all."""
-        updating = {statement for statements in self.updates.values() for statement in statements}
-        before: list[int] = []
+        updating, before = self._updating, list[int]()
         counts: Counter[Statement] = Counter()
         moments: list[tuple[_Moment, Any]] = []
         words = set(re.findall(r"\w+", self.expression))

@@ -210,9 +210,7 @@ def gradient_text(
     known = {n: variable(np.zeros(n.shape)) for n in nodes if n in names or n.op is None}
     given = {e: names.get(node) or taken.fresh("x") for node, e in known.items()}
     given |= {symbols.var(array): name for name, array in (arrays or {}).items()}
-    xp = Formulas(symbols, known, [root])
-    # This is for reading, so it leaves out the care for 0 · inf behind a selection.
-    vars(xp).update(keep_zero=lambda g, share: share, sparing_matmul=xp.matmul)
+    xp = Formulas(symbols, known, [root]).for_reading()
     seed = variable(root.out) if root in names else constant(np.ones(root.shape))
     grads = xp.gradients(root, seed, descendants([target], nodes))
     for node, g in grads.items():

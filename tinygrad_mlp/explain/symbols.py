@@ -105,6 +105,11 @@ class Formulas(Tensors):
             if node not in self.values and any(parent in self.values for parent in node.parents):
                 self.values[node] = self._formula(node, symbols.find(seen.get(node, node.out)))
 
+    def for_reading(self) -> "Formulas":
+        """Leave out the care for 0 · inf behind a selection, as a person's own formula does."""
+        vars(self).update(keep_zero=lambda g, share: share, sparing_matmul=self.matmul)
+        return self
+
     def _operands(self, node: Node) -> tuple[Var, ...]:
         pairs = zip(node.parents, node.inputs or (), strict=True)
         return tuple(self.values[p] if p in self.values else self.symbols.var(x) for p, x in pairs)

@@ -50,21 +50,23 @@ def _formulas(scope: Scope) -> list[tuple[str, tuple[int, ...]]]:
     matches = [scope.known.gradients.match(x) for x in scope.arrays.values() if not scope.known.is_a_value(x)]
     factors = [float(f"{match.factor:.9g}") for match in matches if match]
     found: dict[str, tuple[int, ...]] = {}
+    true = steps.pull({}, steps.nodes)
     for factor in list(dict.fromkeys([*factors, 1, *steps.divisors, -1]))[:_MOST_FACTORS]:
         with suppress(UnsupportedError):  # a custom op hides its rule
-            found |= dict(_at_a_scale(scope, steps, factor))
+            found |= dict(_at_a_scale(scope, steps, true, factor))
     return list(found.items())
 
 
-def _at_a_scale(scope: Scope, steps: Backward, factor: float) -> Iterator[tuple[str, tuple[int, ...]]]:
-    symbols, root, true = Symbols(), steps.run.root, steps.pull({}, steps.nodes)
+def _at_a_scale(
+    scope: Scope, steps: Backward, true: dict[Node, Array], factor: float
+) -> Iterator[tuple[str, tuple[int, ...]]]:
+    symbols, root = Symbols(), steps.run.root
     assert root is not None
     called = {node: _spelling(scope, node.out) for node in steps.nodes}
     leaves = {node: variable(node.out) for node in steps.nodes if called[node] or node.op is None}
     names = {e: called[node] or _UNNAMED for node, e in leaves.items()}
     names |= {symbols.var(x): text for text, x in _constants(scope, steps.nodes).items()}
-    xp = Formulas(symbols, leaves, [root])
-    vars(xp).update(keep_zero=lambda g, share: share, sparing_matmul=xp.matmul)
+    xp = Formulas(symbols, leaves, [root]).for_reading()
     gradients = xp.gradients(root, constant(np.full(root.shape, float(factor))), steps.nodes)
     held = {g: _spelling(scope, factor * true[node]) for node, g in gradients.items() if node is not root}
     names |= {g: text for g, text in held.items() if text}
