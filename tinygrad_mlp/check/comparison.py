@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,6 +24,7 @@ from tinygrad_mlp.usercode.state import at
 
 SEARCH_SECONDS = 8.0
 _SLIGHT = 1e-6  # a relative difference that is called a mistake only if an edit mends it
+_UNRELATED = 0.6  # an unlikeness at which a guess may be what is wrong
 _SHARE_OF_THE_TAPE = 0.06  # of those seconds, where there is code to edit as well
 
 Finding = tuple[Report, Truth | None]
@@ -92,7 +94,7 @@ def examine(pair: Pair, seconds: float, mending: bool = True) -> Report:
 def _judged(pair: Pair, seconds: float, deadline: float | None) -> Report:
     """Without a deadline, no edits are tried."""
     on_the_tape = seconds * (_SHARE_OF_THE_TAPE if pair.program.functions and deadline else 1)
-    report, truth = _at_every_precision(pair, on_the_tape)
+    report, truth = _with_the_best_guesses(pair, on_the_tape)
     if truth is not None and report.verdict == "fail" and seconds and deadline:
         mend(report, truth, max(deadline, time.perf_counter() + seconds / 2))
     if truth is None or report.verdict != "fail" or report.fix:
@@ -104,7 +106,40 @@ def _judged(pair: Pair, seconds: float, deadline: float | None) -> Report:
         return unjudged(truth.claims, notes.SLIGHT.format(max(row.error for row in report.rows)))
     if truth.reading.is_a_guess and sum(row.hand.size != row.auto.size for row in report.rows) > 1:
         return unjudged(truth.claims, notes.WHOSE)
+    if (guesses := _guesses(pair, truth.reading)) and not report.cause and _unlikeness(report) > _UNRELATED:
+        return unjudged(truth.claims, notes.on_a_misreading(guesses))
     return report
+
+
+def _guesses(pair: Pair, reading: Reading) -> list[str]:
+    return pair.steps.guesses * (len(pair.losses + pair.hands) > 2) + reading.guesses
+
+
+def _with_the_best_guesses(pair: Pair, seconds: float) -> Finding:
+    """Where a parameter's name did not say what it wants, the numbers do: another value is kept if it
+    brings the gradients much nearer."""
+    best = _at_every_precision(pair, seconds)
+    for plan, name, offer in pair.steps.other_guesses():
+        if best[0]:
+            break
+        kept, plan[name] = plan[name], offer
+        with suppress(Exception):  # it cannot run on that
+            other = _at_every_precision(pair, seconds)
+            if other[0] or _unlikeness(other[0]) < _unlikeness(best[0]) / 2 - _SLIGHT:
+                best, kept = other, offer
+        plan[name] = kept
+    return best
+
+
+def _unlikeness(report: Report) -> float:
+    """From 0 if each gradient is a multiple of the true one, to 1 if none has anything to do with it."""
+
+    def of(row: Row) -> float:
+        hand, auto = np.ravel(row.hand), np.ravel(row.auto)
+        cosine = hand @ auto / np.linalg.norm(hand) / np.linalg.norm(auto) if hand.size == auto.size else 0
+        return 0 if row.verdict == "pass" else 1 - abs(float(np.nan_to_num(cosine)))
+
+    return float(np.mean(list(map(of, report.rows)) or 1))
 
 
 def _at_every_precision(pair: Pair, seconds: float) -> Finding:
@@ -160,8 +195,8 @@ def _finding(pair: Pair, reading: Reading, seconds: float) -> Finding:
     report.jacobian = truth.value.size > 1
     report.notes += [*reading.notes, *notes.on_rows(report.rows, truth.value)]
     report.notes += [notes.NO_SCALE if pair.has_no_scale else notes.STEP_FITTED] * reading.fits_the_step(pair)
-    if report.verdict == "fail" and len(pair.losses + pair.hands) > 2:
-        report.notes += notes.on_guesses(pair.steps.guesses)
+    if report.verdict == "fail":
+        report.notes += notes.on_guesses(_guesses(pair, reading))
     return report, truth
 
 

@@ -58,6 +58,7 @@ ADAPTIVE_AND_STORED = (
 REACHES_OUTSIDE = "No edits were tried, since line {} may write a file or start a program."
 NOT_BORNE_OUT = "Your numbers would fit this, but no edit of your code bore it out: {}"
 SEARCH_FAILED = "The search for a fix was stopped by {!r}."
+_IF_NOT = "If that is not so, pass keywords, and return or store the gradients under names such as dW."
 _GUESSES = ("This would explain", "One number fits", "The search for a cause")
 _FLAT = 1e-4  # a slope that passes next to nothing
 
@@ -79,7 +80,11 @@ def on_unknown(keys: list[str]) -> list[str]:
 
 
 def on_guesses(guesses: list[str]) -> list[str]:
-    return [f"Going by their names, {listed(guesses)}. If that is not so, pass keywords."] * bool(guesses)
+    return [f"Going by names and shapes, {listed(guesses)}. {_IF_NOT}"] * bool(guesses)
+
+
+def on_a_misreading(guesses: list[str]) -> str:
+    return f"Your numbers bear no likeness to the gradients, and no edit mends them. {on_guesses(guesses)[0]}"
 
 
 def on_bare_rows(rows: list[Row]) -> str:

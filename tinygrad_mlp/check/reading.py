@@ -1,7 +1,6 @@
 """Where a person's gradients are once `hand` has run: returned, stored, or only in an update."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Container, Iterator
 from contextlib import suppress
@@ -17,8 +16,9 @@ from tinygrad_mlp.check.adaptive import is_adaptive
 from tinygrad_mlp.check.claims import Array, Claim, Source, is_numeric
 from tinygrad_mlp.check.pair import AS_GIVEN, Pair, Point, as_numbers, named_by
 from tinygrad_mlp.check.returned import Placement, Quantities
-from tinygrad_mlp.check.spelling import LOSS, OPTIMISER_STATE, beside, spelling
-from tinygrad_mlp.explain.recorded import Entry, Path, entries_of, holds_floats, with_arrays
+from tinygrad_mlp.check.spelling import LOSS, OPTIMISER_STATE, spelling
+from tinygrad_mlp.check.stored import Stored
+from tinygrad_mlp.explain.recorded import Entry, Path, entries_of, holds_floats, spelled, with_arrays
 from tinygrad_mlp.usercode.names import Assignment, listening
 from tinygrad_mlp.usercode.source import Clock, Stop
 from tinygrad_mlp.usercode.state import State, at, is_number, parts
@@ -38,6 +38,7 @@ class Reading:
     notes: list[str] = field(default_factory=list)
     obstacle: str | None = None  # why its numbers cannot be judged
     is_a_guess: bool = False  # whether their names do not say whose gradients they return
+    guesses: list[str] = field(default_factory=list)  # in words, what else rests on no name
     alone: bool = False
     turns: int | None = None
     as_rows: frozenset[str] = frozenset()  # gradients of shape (n,) that stand for (1, n)
@@ -109,9 +110,10 @@ class Reader:
         with listening(pair.program, partial(updates.hear, self._variables, steps)):
             self.is_endless = not self._finishes()
         self.after = _numbers({key: pair.outcome[key] for key in ("held", "arguments")})
-        kept = [path for path, (x, _) in before.items() if path in self.after and self.after[path][0] is x]
-        kept = [path for path in kept if np.array_equal(before[path][1], self.after[path][1])]
-        self.written = {path for path in self.after if path[0] == "held"} - set(kept)
+        held = {path for path in self.after if path[0] == "held"}
+        same = {path for path in held & before.keys() if np.array_equal(before[path][1], self.after[path][1])}
+        self.written = held - {path for path in same if self.after[path][0] is before[path][0]}
+        self._fresh = held - same
         self._steps = updates.stepped(pair, steps)
         changed = {name: path for name, (path, _) in self._steps.items()}
         changed |= {name: path for name in pair.entries if (path := pair.changed_at(name, pair.outcome))}
@@ -195,15 +197,18 @@ class Reader:
                 "The loss reads no numbers that could have a gradient. Pass the parameters after the two "
                 "functions, or pass methods of the object that holds them."
             )
-        updated, stored = self._updates(), self._stored()
+        after = {path: saved for path, (_, saved) in self.after.items()}
+        left = Stored(pair, quantities, after, self.written, returns=self.result is not None)
+        updated, stored = self._updates(), left.by_name()
         if updated and quantities.value.size > 1 and self.result is None:
             raise TypeError(
                 f"The loss returned shape {quantities.value.shape}, and an update follows one number. If "
                 'that is the output, add its loss as a step: compare((forward, "mse"), train, X, y).'
             )
+        may_be_unnamed = not updated and (stored or self.result is None or pair.is_layer)
+        guessed = left.by_likeness(stored, self._fresh) if may_be_unnamed else []
+        stored += guessed
         self._forget_leftovers(updated, stored)
-        if not (updated or stored) and (self.result is None or pair.is_layer):
-            stored = self._namesakes()
         is_the_loss = is_numeric(self.result) and np.array_equal(self.result, quantities.value)
         # What a step returns may be an output or a log.
         if any(source.name in pair.held for source in updated) or (updated and is_the_loss):
@@ -223,7 +228,8 @@ class Reader:
             is_seen = any(p.is_called_so for p in fitting) and pair.lr is None
             return [*self._as_returned(fitting), *of_the_update * (not is_seen)]
         if stored and not any(self._has_parameters(placement, len(stored)) for placement in placements):
-            return [self._with_the_returned(Reading(quantities, stored))]
+            said = [f"{spelled(source.path[2:])} was taken for d{source.name}" for source in guessed]
+            return [self._with_the_returned(Reading(quantities, stored, guesses=said))]
         return self._as_returned(placements)
 
     def _updates(self) -> list[Source]:
@@ -313,54 +319,6 @@ class Reader:
                 return replace(reading, sources=[*more, *reading.sources])
         return reading
 
-    def _stored(self) -> list[Source]:
-        """Arrays whose names say whose gradients they are, if `hand` wrote any of them."""
-        parameters = self.quantities.parameters
-        own = {path for name in parameters for path in self.pair.paths(name)}
-        found: dict[str, Source] = {}
-        misshapen: list[Source] = []
-        for path in sorted(
-            self.after.keys() - own, key=lambda path: (path not in self.written, len(path), str(path))
-        ):
-            said = spelling(path[2:])
-            if said.stems == said.words or path[0] != "held":
-                continue
-            about = [name for name in parameters if self._is_gradient(path, name)]
-            # A bare `grad` may be the one that came in, and a bare `diff` the loss's own.
-            if not said.stems and (self.result is not None or "diff" in said.words):
-                about = [name for name in about if name in self.pair.held]
-            same = [name for name in about if np.shape(self.after[path][1]) == self.quantities.shape(name)]
-            about = [n for n in about if self.pair.paths(n)[0][-1] == path[-1]] or about
-            if len(names := same or about * self._says_whose(path, about)) == 1:
-                found.setdefault(names[0], Source(names[0], path))
-            elif len(about) == 1:
-                misshapen.append(Source(about[0], path))
-        keys = {source.path[-1] for source in found.values()}  # a bare `grad` will do where others have one
-        found = {s.name: s for s in misshapen if s.path[-1] in keys and s.path in self.written} | found
-        wrote = any(source.path in self.written for source in found.values())
-        return [found[name] for name in parameters if name in found and wrote]
-
-    def _says_whose(self, path: Path, names: list[str]) -> bool:
-        """Whether its name will do where the shape is wrong: `dW` or `grads[0]`, but no bare `grad`."""
-        spellings = [beside(path, self.pair.paths(name)[0])[0] for name in names]
-        return any(said.stems or said.numbers for said in spellings)
-
-    def _namesakes(self) -> list[Source]:
-        """What `hand` wrote beside a parameter under its name and more, as `w_` or `slope_w`: no copy."""
-        found = []
-        for name in self.quantities.parameters:
-            own = self.pair.paths(name)[0]
-            beside_it = [path for path in self.written - {own} if path[:-1] == own[:-1]]
-            alike = [p for p in beside_it if re.search(f"(^|_){re.escape(str(own[-1]))}($|_)", str(p[-1]))]
-            alike = [p for p in alike if not np.array_equal(self.after[p][1], self.pair.start(name))]
-            found += [Source(name, path) for path in alike if len(alike) == 1]
-        return found
-
-    def _is_gradient(self, path: Path, name: str) -> bool:
-        pairs = [beside(path, other) for other in self.pair.paths(name)]
-        pairs += [(spelling(path[2:]), spelling(self.pair.entries[name].path))] * (name not in self.pair.held)
-        return any(gradient.is_gradient_of(parameter) for gradient, parameter in pairs)
-
     def _forget_leftovers(self, updated: list[Source], stored: list[Source]) -> None:
         """Momentum, and sums of earlier gradients, start from 0."""
         pair, paths = self.pair, {source.path for source in stored}
@@ -430,4 +388,8 @@ def parameters_left(reading: Reading, checked: set[str], pair: Pair) -> list[Ent
     entries = [
         e for e in reading.quantities.all.values() if holds_floats(e.value) and f"d{e.name}" not in checked
     ]
-    return [e for e in entries if np.ndim(e.value) or e.name not in pair.held]
+    return [
+        e
+        for e in entries
+        if np.ndim(e.value) or e.name not in pair.held or spelling(e.path[-1:]).is_just_a_weight
+    ]

@@ -216,9 +216,9 @@ class Report:
     def _mistakes(self) -> list[str]:
         lines: list[str] = []
         for mistake in self.mistakes:
-            lines += ["", f"The next is in {mistake.location}:", ""] * bool(lines)
-            lines += [*mistake.difference(), ""]
-            lines += [f"Cause: {mistake.cause.text}"] if mistake.fix and mistake.cause else self._cause()
+            heading = f"The next is in {mistake.location}:" if mistake.cause else "It needs a new line too:"
+            lines += [*["", heading, ""] * bool(lines), *mistake.difference(), ""]
+            lines += [f"Cause: {mistake.cause.text}"] if mistake.cause else []
         if self.fix:
             count = len(self.mistakes)
             lines.append(

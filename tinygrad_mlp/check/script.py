@@ -1,7 +1,6 @@
 """A script or a training function: run it to its first update, and take that turn of its loop for `hand`."""
 
 import ast
-import dis
 import io
 import linecache
 import math
@@ -12,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from functools import cache
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CellType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -29,10 +28,6 @@ from tinygrad_mlp.usercode.state import State, is_own_file
 Blocks = list[tuple[str, list[Any]]]  # lists of statements, each with its file
 
 _PATIENCE = 3.0  # seconds for such a loop to end, in case it only prepares the data
-_GLOBAL = (
-    "{} and a function that it calls share the global {}, which one of them rebinds. Check one step of it "
-    "with compare(loss, step, ...)."
-)
 _NO_UPDATE = "The code ended, and nothing in it updated weights that a loss depends on."
 
 
@@ -90,7 +85,7 @@ def check_script(path: str, arguments: Sequence[str], loss: str | None, lr: floa
     code = compile(_Quiet().visit(ast.parse(source, file)), file, "exec", dont_inherit=True)
     linecache.checkcache()
     top = ast.parse(source).body
-    inner = [vars(x)["body"] for x in top if isinstance(x, ast.If) or getattr(x, "name", "") == "main"]
+    inner = [vars(x)["body"] for x in top if isinstance(x, ast.If | ast.FunctionDef)]
 
     def start() -> None:
         with _as_main(file, arguments) as main:
@@ -163,8 +158,7 @@ class _Begun:
 
     def __init__(self, line: int, statements: list[Any], frame: FrameType) -> None:
         self.line, self._statements, self._code = line, statements, frame.f_code
-        at_top, self._module = frame.f_locals is frame.f_globals, frame.f_globals
-        self._variables = frame.f_globals if at_top else {**frame.f_globals, **frame.f_locals}
+        self._globals, self._cells = frame.f_globals, _cells_of(frame)
         self._step = self._function(statements)
         self.state = State({"turn": self._step[0]})
 
@@ -181,41 +175,37 @@ class _Begun:
 
     def report(self, turn: Turn, taken: str) -> Report:
         report = examine(turn, SEARCH_SECONDS)
-        if report.verdict == "fail" and (shared := self._shared_globals(bool(report.fix))):
-            return unjudged([], _GLOBAL.format(self._code.co_name, min(shared)))
         report.notes.insert(0, f"This is {taken} {self.line}, with `{turn.expression}` as the loss.")
         return report
 
-    def _shared_globals(self, is_mended: bool) -> set[str]:
-        """A turn inside a function has a copy of the globals, so it and its helpers could not share these."""
-        step = self._step[0]
-        helpers = [
-            f.__code__ for f in self.state.functions if f.__globals__ is self._module and f is not step
-        ]
-        if self._variables is self._module:
-            return set()
-        theirs = {name for code in helpers for name in _globals(code, "STORE")} & _globals(self._code, "LOAD")
-        ours = _globals(self._code, "STORE") & {name for code in helpers for name in _globals(code, "LOAD")}
-        # The turn's own `W -= ...` changes the one array that both have, and a fix that passes shows it.
-        return (theirs if is_mended else theirs | ours) & set(step.__code__.co_names)
-
     def _function(self, statements: list[Any]) -> tuple[FunctionType, Unit]:
-        """The statements as a function whose globals are the frame's variables."""
+        """The statements as a function with the frame's globals, and its locals for a closure."""
         body = copied(statements)
         nodes = [node for statement in body for node in ast.walk(statement)]
         stored = {x.id for x in nodes if isinstance(x, ast.Name) and not isinstance(x.ctx, ast.Load)}
         for node in nodes:
             if isinstance(node, ast.AnnAssign):
                 node.simple = 0  # or it could not be a global
-        function: Any = ast.parse(
-            f"def {TURN}():\n global {', '.join(stored | {'_'})}\n for __once in [0]: pass"
-        ).body[0]
+        declared = ", ".join(stored - set(self._cells) | {"__"})
+        function: Any = ast.parse(f"def {TURN}():\n global {declared}\n for __once in [0]: pass").body[0]
         once = function.body[1]
         once.body = body
         once.iter.end_lineno += 1  # so that it is not taken for a header of the person's
         file, owner = self._code.co_filename, re.search(r"(\w+)\.\w+$", self._code.co_qualname)
-        unit = Unit(file, linecache.getlines(file), function, owner=owner[1] if owner else "_")
-        return FunctionType(unit.code, self._variables), unit
+        unit = Unit(file, linecache.getlines(file), function, self._cells, owner[1] if owner else "_")
+        closure = tuple(self._cells[name] for name in unit.code.co_freevars)
+        return FunctionType(unit.code, self._globals, closure=closure), unit
+
+
+def _cells_of(frame: FrameType) -> dict[str, CellType]:
+    """One for each local variable: its own, if a function that was defined there shares it."""
+    code, values = frame.f_code, frame.f_locals
+    names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars) if values is not frame.f_globals else ()
+    cells = {name: CellType(values[name]) if name in values else CellType() for name in names}
+    for f in [values[name] for name in names if name in values]:
+        if isinstance(f, FunctionType) and any(f.__code__ is const for const in code.co_consts):
+            cells |= dict(zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
+    return {name: cell for name, cell in cells.items() if name.isidentifier()}
 
 
 class _Watcher:
@@ -303,17 +293,13 @@ class _Stretches:
                 begun = _Begun(frame.f_lineno, rest, frame)
                 with Clock.limited(_PATIENCE / 6):
                     turn = begun.turn(self.loss, self.lr)
-                if self.best is None or turn.steps_written > self.best[1].steps_written:
+                if self.best is None or turn.weights_updated > self.best[1].weights_updated:
                     self.best = begun, turn
             except CannotTell as obstacle:
                 self.obstacle = obstacle if obstacle.args else self.obstacle
             except (SyntaxError, Stop):  # an `import *`, which no function may hold; or a long loop
                 pass
         return self._on_line
-
-
-def _globals(code: CodeType, use: str) -> set[str]:
-    return {i.argval for i in dis.get_instructions(code) if i.opname == f"{use}_GLOBAL"}
 
 
 def _is_over(loop: Any, line: int) -> bool:

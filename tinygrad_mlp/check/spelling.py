@@ -13,6 +13,7 @@ _TARGET = re.compile(r"label|target|expect|desir|true|truth|correct|answer|gold|
 _MAYBE_TARGET = re.compile(r"[yt]s?|(y|t)_\w+|\w+_[yt]|y(train|batch)|.*actual.*", re.I)
 PREDICTION = re.compile(r"pred|hat|guess|prob|logit|score|estim", re.I)
 OUTPUT = re.compile(rf".*(out|{PREDICTION.pattern}).*|a_?(\d+|l|last)?|[op]", re.I)
+PLAINLY_AN_OUTPUT = re.compile(rf"out(put)?|.*({PREDICTION.pattern}).*|a_?(\d+|l|last)?|[op]", re.I)
 RATE = re.compile(r"lr|eta|alpha|step(_?size)?|l(earn(ing)?)?_?rate|rate", re.I)
 EPOCHS = re.compile(
     r".*(epoch|iter|iteration|passe)s|(n|num|nb|no|max)?_?steps|(n|num|max)_?(epoch|iter)|epoch", re.I
@@ -64,6 +65,11 @@ class Spelling(NamedTuple):
     @property
     def is_a_weight(self) -> bool:
         return bool(self.stems & {"w", "b", "theta"})
+
+    @property
+    def is_just_a_weight(self) -> bool:
+        """As `b1` is, and `weight_decay` is not."""
+        return self.is_a_weight and len(self.stems) == 1
 
     def is_about(self, other: "Spelling") -> bool:
         return self.numbers == other.numbers and self.stems <= other.words | other.stems

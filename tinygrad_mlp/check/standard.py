@@ -7,6 +7,7 @@ import numpy as np
 
 from tinygrad_mlp.autograd import ops
 from tinygrad_mlp.autograd.convert import as_array
+from tinygrad_mlp.autograd.transforms.derivatives import grad
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.explain.recorded import with_arrays
 
@@ -31,6 +32,13 @@ class StandardLoss:
             counts = dict.fromkeys([1, *values.shape, values.size])
             self.factors = [k / count for k in (1, 2)[: 1 + (self.__name__ == "mse")] for count in counts]
         return self._formula(output, _like(output, targets))
+
+    def gradient(self, output: Any, targets: Any) -> Any:
+        return grad(lambda x: self(x, targets))(as_array(output))
+
+    def error(self, output: Any, targets: Any) -> Any:
+        """Which many backprops start from, as it holds the slope of a last softmax or sigmoid too."""
+        return output - _like(output, targets)
 
 
 def _like(output: Any, targets: Any) -> Array:

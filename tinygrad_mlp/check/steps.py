@@ -5,17 +5,17 @@ settled in its first run, and kept.
 """
 
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.autograd import tree
-from tinygrad_mlp.check.calls import Function, by_keyword, parameters_of
+from tinygrad_mlp.check.calls import Function
 from tinygrad_mlp.check.claims import is_numeric
-from tinygrad_mlp.check.spelling import CACHE, DATA, INCOMING, LOSS, is_an_output
-from tinygrad_mlp.check.wiring import Offer, Offers, Role, Wiring
+from tinygrad_mlp.check.spelling import CACHE, DATA, INCOMING, LOSS, PLAINLY_AN_OUTPUT, is_an_output
+from tinygrad_mlp.check.standard import StandardLoss
+from tinygrad_mlp.check.wiring import Offer, Offers, Plan, Role, Wiring, Worked
 from tinygrad_mlp.usercode.names import last_lines, returned_names
 from tinygrad_mlp.usercode.source import Program
 from tinygrad_mlp.usercode.state import parts
@@ -26,14 +26,16 @@ Values = list[Any]
 class Steps:
     def __init__(self, program: Program, offers: Offers, lr: float | None) -> None:
         self.program, self.offers, self.lr = program, offers, lr
-        self.guesses: list[str] = []  # in words, what was given under another name
-        self._calls: dict[int, Callable[[Values], Any]] = {}
+        self._guessed: list[tuple[Wiring, str]] = []  # the parameters that got a value of another name
+        self._wirings: dict[int, Wiring] = {}
         self._stores: dict[int, str] = {}  # where a step that returns nothing leaves its output
 
     def run(self, f: Function, values: Values, role: Role) -> Any:
         """Call `f`, and add what it gives to `values`."""
         step, offers = len(values), self.offers
-        result = self._calls[step](values) if step in self._calls else self._first_run(f, values, role)
+        result = (
+            self._wirings[step].call(values) if step in self._wirings else self._first_run(f, values, role)
+        )
         is_stored = result is None and role in ("first", "middle")
         values.append(self._stored_output(f, step) if is_stored else result)
         if step not in offers.results:
@@ -41,12 +43,40 @@ class Steps:
             # A criterion may return its gradient beside the loss.
             beside = [x for x in given if x.is_named(INCOMING.fullmatch) and role == "criterion"]
             offers.incoming = given if role == "backward" else beside
+            if isinstance(f, StandardLoss):
+                paths = [self._wirings[step].plan[name].paths[0] for name in ("output", "targets")]
+                offers.of_the_loss = [
+                    Worked(paths, ["the loss's gradient"], function=f.gradient),
+                    Worked(paths, ["the output less the targets"], function=f.error),
+                ]
         return result
 
     def note_the_loss(self, values: Values, loss: Any) -> None:
         """It is given only to a parameter of its own name."""
-        for offer in self.offers.results[len(values) - 1] if len(self._calls) < len(values) else ():
+        for offer in self.offers.results[len(values) - 1] if len(self._wirings) < len(values) else ():
             offer.names += ["loss"] * (offer.of(values) is loss and "loss" not in offer.names)
+
+    @property
+    def guesses(self) -> list[str]:
+        def what(offer: Offer) -> str:
+            return (
+                "the output" if offer is self.offers.output else offer.names[0] or "an earlier step's result"
+            )
+
+        return [
+            f"{getattr(w.f, '__name__', 'a function')} got {what(w.plan[x])} as {x}" for w, x in self._guessed
+        ]
+
+    def other_guesses(self) -> Iterator[tuple[Plan, str, Offer]]:
+        """What else a parameter of the backprop could be meant to get."""
+        offers = self.offers
+        for wiring, name in self._guessed:
+            plan = wiring.plan
+            others = (
+                offers.of_the_loss if plan[name] in offers.of_the_loss else [offers.target, offers.output]
+            )
+            for offer in others if wiring.role == "backward" else ():
+                yield from [(plan, name, offer)] if offer and offer not in plan.values() else ()
 
     def are_apart(self, count: int) -> bool:
         """Whether none of the last steps took what another gave, as with one function for each gradient."""
@@ -63,17 +93,16 @@ class Steps:
         errors = []
         for output in self._outputs(values, role) or [None]:  # type: ignore[list-item]
             wiring = Wiring(f, role, self.offers, output, self.lr)
-            call = partial(_call, wiring, parameters_of(f))
             failure = None
             try:
-                return call(values)
+                return wiring.call(values)
             except Exception as error:
                 errors.append(failure := error)
                 if output not in wiring.plan.values():
                     break
             finally:  # also if it was stopped, as an endless loop is
                 if failure is None:
-                    self._calls[len(values)] = call
+                    self._wirings[len(values)] = wiring
                     self._keep(wiring)
         raise errors[0]
 
@@ -107,12 +136,9 @@ class Steps:
             offers.output = output
         for name, offer in wiring.plan.items():
             if name.lower() not in map(str.lower, offer.names) and not name.isdigit():
-                what = "the output" if offer is output else offer.names[0] or "an earlier step's result"
-                guess = f"{getattr(f, '__name__', 'a function')} got {what} as {name}"
-                is_plain = (
-                    is_an_output(name) if offer is output else DATA.fullmatch(name) and DATA.fullmatch(what)
-                )
-                self.guesses += [guess] * (not is_plain)
+                are_data = DATA.fullmatch(name) and DATA.fullmatch(offer.names[0])
+                is_plain = PLAINLY_AN_OUTPUT.fullmatch(name) if offer is output else are_data
+                self._guessed += [(wiring, name)] * (not is_plain)
                 offer.names.append(name)
 
     def _stored_output(self, f: Function, step: int) -> Any:
@@ -139,10 +165,3 @@ class Steps:
             found += [Offer([(step,)], [name], is_inside=True) for name in returned_names(self.program, f, 1)]
         lines = last_lines(self.program, f) | {"": math.inf}
         return sorted(found, key=lambda offer: (offer.is_inside, -lines.get(offer.names[0], 0)))
-
-
-def _call(wiring: Wiring, parameters: Any, values: Values) -> Any:
-    given = {name: offer.of(values) for name, offer in wiring.plan.items()}
-    if parameters is None:
-        return wiring.f(*given.values())
-    return by_keyword(wiring.f, parameters, given | wiring.fixed)

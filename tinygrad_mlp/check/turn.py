@@ -72,7 +72,10 @@ class Turn(Pair):
             raise CannotTell
 
     def find_the_loss(self, loss: str | None, line: int) -> None:
-        expression = FunctionType(compile(loss or "0", "<loss>", "eval"), self.hand.__globals__)
+        variables = self.hand.__globals__ | {
+            name: at(self.hand, (name,)) for name in self.hand.__code__.co_freevars
+        }
+        expression = FunctionType(compile(loss or "0", "<loss>", "eval"), variables)
         self.program.functions = (
             Program(State({"loss": expression}).functions).functions | self.program.functions
         )
@@ -238,9 +241,10 @@ class Turn(Pair):
         with suppress(Exception), self.program.changed(self.program.added):
             value = self.value()
             if np.isfinite(value) and value == self.value():
-                self.steps_written = sum(map(self.matters, self._written()))  # on what the loss reads
+                written, every = (sum(map(self.matters, names)) for names in (self._written(), self.updates))
+                self.weights_updated = written, every  # that the loss reads: by a plain step, and at all
                 is_plain = any(np.size(self.start(name)) > 1 for name in self._written())  # and no total
-                return bool(self.steps_written) or (not is_plain and any(map(self.matters, self.updates)))
+                return bool(written or (every and not is_plain))
         return False
 
     def _evaluated(self, frame: FrameType) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tinygrad_mlp.check.calls import Function, needed, parameters_of, settings, takes
+from tinygrad_mlp.check.calls import Function, by_keyword, needed, parameters_of, settings, takes
 from tinygrad_mlp.check.spelling import CACHE, DATA, INCOMING, LOSS, PREDICTION, as_a_target, is_an_output
 from tinygrad_mlp.explain.recorded import Path
 from tinygrad_mlp.usercode.state import at
@@ -29,6 +29,16 @@ class Offer:
         return any(map(test, self.names))
 
 
+@dataclass(eq=False)
+class Worked(Offer):
+    """What `function` makes of the values at the `paths`."""
+
+    function: Callable[..., Any] = field(kw_only=True)
+
+    def of(self, values: list[Any]) -> Any:
+        return self.function(*super().of(values))
+
+
 Plan = dict[str, Offer]  # by parameter
 
 
@@ -41,6 +51,7 @@ class Offers:
     in_steps: bool  # whether the loss is several functions
     results: dict[int, list[Offer]] = field(default_factory=dict)  # by step, the last computed first
     incoming: list[Offer] = field(default_factory=list)  # gradients, for the next step of the backprop
+    of_the_loss: list[Offer] = field(default_factory=list)  # its gradients, if no step gives one
     output: Offer | None = None  # the forward's
     used: set[Offer] = field(default_factory=set)
     plans: dict[int, Plan] = field(default_factory=dict)  # of the forward of each object, by its id
@@ -65,7 +76,8 @@ class Wiring:
         self.follows = role in ("middle", "criterion")
         self.plan: Plan = {}
         self.fixed: dict[str, Any] = {}
-        if (parameters := parameters_of(f)) is None:
+        self._parameters = parameters = parameters_of(f)
+        if parameters is None:
             self.plan = {str(i): offer for i, offer in enumerate(self._as_usual()) if offer}
             return
         for p in parameters:
@@ -80,6 +92,12 @@ class Wiring:
             self.fixed = settings(parameters[offers.positional :], lr)
         else:
             self._in_order()
+
+    def call(self, values: list[Any]) -> Any:
+        given = {name: offer.of(values) for name, offer in self.plan.items()}
+        if self._parameters is None:
+            return self.f(*given.values())
+        return by_keyword(self.f, self._parameters, given | self.fixed)
 
     @property
     def _open(self) -> list[str]:
@@ -212,10 +230,11 @@ class Wiring:
     def _in_order(self) -> None:
         """The arguments that are left, and after them the forward's results."""
         offers, what = self.offers, getattr(self.f, "__name__", "The function")
+        self._give(filter(INCOMING.fullmatch, self._open), offers.of_the_loss[:1])
         if (gradients := list(filter(INCOMING.fullmatch, self._open))) and offers.in_steps:
             raise TypeError(
                 f"{what} needs the incoming gradient, {gradients[0]}. Put the step that gives it first, "
-                f"as in (loss_gradient, {what}), or check the network alone with compare_layer."
+                f'as in (loss_gradient, {what}), or end the loss with a name such as "mse".'
             )
         results = self._free(x for x in _whole(offers.latest_first) if not x.is_named(LOSS.fullmatch))
         is_given_its_cache = self.follows or (offers.incoming and not offers.in_steps and results)

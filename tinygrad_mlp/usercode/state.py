@@ -66,9 +66,10 @@ def is_table(x: Any) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _global_names(code: CodeType) -> tuple[str, ...]:
-    names = [i.argval for i in dis.get_instructions(code) if i.opname.endswith(("_GLOBAL", "_NAME"))]
-    inner = [name for const in code.co_consts if isinstance(const, CodeType) for name in _global_names(const)]
+def _names_used(code: CodeType, *ways: str) -> tuple[str, ...]:
+    """By the instructions whose names end so, also in the functions inside it."""
+    names = [i.argval for i in dis.get_instructions(code) if i.opname.endswith(ways)]
+    inner = [name for x in code.co_consts if isinstance(x, CodeType) for name in _names_used(x, *ways)]
     return tuple(dict.fromkeys([*names, *inner]))
 
 
@@ -85,9 +86,11 @@ def _variable(f: FunctionType, name: str) -> Any:
 
 
 def _variables(f: FunctionType) -> dict[str, Any]:
-    found = {name: _variable(f, name) for name in f.__code__.co_freevars}
+    code = f.__code__
+    found = {name: _variable(f, name) for name in _names_used(code, "_DEREF") if name in code.co_freevars}
     if is_own(f):
-        return found | {name: _variable(f, name) for name in (*_global_names(f.__code__), "__defaults__")}
+        names = (*_names_used(code, "_GLOBAL", "_NAME"), "__defaults__")
+        return found | {name: _variable(f, name) for name in names}
     # Of a library's function, such as a decorator's wrapper, only the person's code in it matters.
     return {name: x for name, x in found.items() if isinstance(x, FunctionType | MethodType)}
 

@@ -11,7 +11,7 @@ import numpy as np
 from tinygrad_mlp.check.mending.holes import Change, Changes, Hole
 from tinygrad_mlp.check.mending.parentheses import held
 from tinygrad_mlp.check.mending.scope import ACTIVATION, Scope, once_for_a_scope
-from tinygrad_mlp.check.spelling import OUTPUT, RATE
+from tinygrad_mlp.check.spelling import OUTPUT, RATE, as_a_target, spelling
 from tinygrad_mlp.check.updates import is_a_step
 
 _SIDES = [(0, 1), (1, 2), (2, 3), (0,), (1,), (2,), (3,)]  # where a kernel's rows and columns may be
@@ -22,11 +22,13 @@ def missing_scale(h: Hole) -> Changes:
     if not h.is_product or isinstance(h.node, ast.Constant) or h.value.dtype == bool:  # type: ignore[union-attr]
         return
     # A sum or a product of the whole is the same number, and people write the factor outside.
-    depth = 0 if h.above is None else 0.15
+    depth = 0 if h.above is None and not isinstance(h.node, ast.Subscript) else 0.15
     text, lacks = h.as_factor, "`{old}` lacks "
     yield Change(f"-{text}", 1.1 + depth, "sign", "`{old}` has the wrong sign")
     yield Change(f"2 * {text}", 1.25 + depth, "scale", lacks + "a factor 2")
     yield Change(f"{text} / 2", 1.3 + depth, "scale", lacks + "a factor 1/2")
+    if h.is_in_an_exponent:
+        return
     for name, count in h.scope.counts.items():
         cost = depth + 0.1 * (count == 2) + 0.1 * ("shape" in name or ".size" in name)
         yield Change(f"{text} / {name}", 1.2 + cost, "scale", lacks + f"the division by `{name}`")
@@ -264,6 +266,22 @@ def other_slope(h: Hole) -> Changes:
                 2 + dearer + (0 if named else 0.4) + (0 if h.in_a_slope or start else 0.2),
                 "activation",
             )
+
+
+def other_loss(h: Hole) -> Changes:
+    """The derivative of a cross-entropy where that of the squared error stands, or the other way round."""
+    if not h.is_product or isinstance(h.node, ast.Name) or h.value is None or not h.value.ndim:
+        return
+    alike = {name: x for name, x in h.scope.arrays.items() if x.shape == h.value.shape}
+    used = [name for name in alike if re.search(rf"(?<![\w.]){re.escape(name)}(?![\w.])", h.text)]
+    targets = [name for name in used if as_a_target(name.rpartition(".")[2]) > 0]
+    outputs = [name for name in used if name not in targets and np.all(np.abs(alike[name] - 0.5) <= 0.5)]
+    # A `dZ = A - Y` may be meant to hold the last activation's slope, and a `dA` is not.
+    stems = spelling((h.site.name,)).stems
+    cost = 1.2 if h.above is None and any(OUTPUT.fullmatch(stem) for stem in stems) else 2.2
+    for y, p in itertools.product(targets, outputs):
+        for new in (f"({p} - {y}) / ({p} * (1 - {p}))", f"-{y} / {p}", f"{p} - {y}"):
+            yield Change(new, cost, "loss")
 
 
 def softmax_rule(h: Hole) -> Changes:

@@ -11,25 +11,26 @@ from tinygrad_mlp.check.mending.judge import Judge
 from tinygrad_mlp.check.mending.scope import Scope
 from tinygrad_mlp.check.mending.screen import Screen
 from tinygrad_mlp.check.mending.sites import watched
-from tinygrad_mlp.check.mending.statements import Edit, moves, of_the_statement
+from tinygrad_mlp.check.mending.statements import Edit, from_a_copy, moves, of_the_statement
 from tinygrad_mlp.check.mending.suspects import Suspect
 from tinygrad_mlp.check.pair import Point
 from tinygrad_mlp.usercode.source import Clock, Stop
 
 
-def candidates(suspect: Suspect, round_: int, judge: Judge, seconds: float) -> list[Edit]:
-    """The site's edits of this round, made while the code waits there."""
+def candidates(suspect: Suspect, round_: int, judge: Judge, seconds: float, dearest: float) -> list[Edit]:
+    """The site's edits of this round that cost less than `dearest`, made while the code waits there."""
     is_first = round_ == 0 == suspect.site.number
     found = {edit.text: edit for edit in of_the_statement(suspect.site)} if is_first else {}
 
     def screen(scope: Scope, value: Any) -> None:
-        for edit in Screen(suspect, scope, judge, value).edits(round_):
+        for edit in Screen(suspect, scope, judge, value).edits(round_, dearest):
             # One by one, so that they are kept when time is up.
             found[edit.text] = min(found.get(edit.text, edit), edit, key=_rank)
 
     with Clock.limited(seconds):
         waiting_at(suspect, judge, screen)
-    return [*found.values(), *(moves(suspect.site) if is_first else ())]
+    in_order = [*moves(suspect.site), *from_a_copy(suspect.site)] if is_first else []
+    return [*found.values(), *in_order]
 
 
 def waiting_at(

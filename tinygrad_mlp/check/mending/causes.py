@@ -19,6 +19,7 @@ from tinygrad_mlp.check.mending.kinds import (
     is_about_a_slope,
     is_of_a_product,
     kind_of,
+    spells_a_slope,
 )
 from tinygrad_mlp.check.mending.parentheses import tidy
 from tinygrad_mlp.check.mending.passages import arrivals, passage
@@ -103,7 +104,7 @@ class _Mend:
 
     def _is_a_fixed_factor(self) -> bool:
         """Any two single numbers are multiples of each other, but not by the same one at every point."""
-        truths = [*self.judge.truths, *filter(None, [self.judge.on_other_data])]
+        truths = [*self.judge.truths, *self.judge.on_other_data]
         # A count that is left out may differ from layer to layer.
         factors = [self._seen(factor_of, x.point)[: 1 if self.edit.kind == "scale" else None] for x in truths]
         return bool(np.allclose(every := [t for found in factors for t in found if t], every[:1], 1e-5, 0))
@@ -138,6 +139,11 @@ class _Mend:
             return told
         if self.edit.origin and self.edit.origin[2].is_anew:  # it says nothing of what was there
             return place if place in ("loss", "softmax") else told or OTHER
+        if kind == told != GARBLED:
+            return kind
+        is_respelled = spells_a_slope(tidy(self.edit.text)) > spells_a_slope(self.edit.statement.text)
+        if kind == GARBLED and is_respelled and place != "softmax" and "/" not in self.edit.words:
+            return "activation"
         if place == "softmax":
             return place if kind in (GARBLED, "activation", "scale", "missing-path") else kind
         if place == "loss":
@@ -150,9 +156,14 @@ class _Mend:
             self._seen(lambda hole, _: hole.in_a_slope and not hole.scope.known.slopes.rows)
         ):
             return "activation"  # of a form that the tape does not know for one
-        if kind != GARBLED or place or told == GARBLED or any(self._seen(is_of_a_product)):
+        if kind != GARBLED or place or told == GARBLED or self._is_of_a_product:
             return kind
         return told if told == "missing-path" else OTHER
+
+    @property
+    def _is_of_a_product(self) -> bool:
+        """An edit of a whole statement has this kind only for `/=` in place of `*=`."""
+        return not self.edit.origin or any(self._seen(is_of_a_product))
 
     def _at_an_activation(self, kind: str, told: str) -> str:
         if kind == GARBLED:
@@ -179,7 +190,7 @@ def _shrinks(edit: Edit) -> bool:
 
 def _bears_out(edit: Edit, story: Cause) -> bool:
     """Several stories can give the same numbers, and the code decides."""
-    is_moved = edit.moved_to or edit.returned
+    is_moved = edit.moved_to or edit.returned or edit.prepared
     # With a factor to spare, their 1/m may only stand elsewhere.
     return not (
         is_moved

@@ -106,7 +106,7 @@ def _spelling(scope: Scope, value: Any) -> str:
         (text, x) for text, x in scope.values.items() if x.shape == np.shape(value) and x.dtype.kind == "f"
     ]
     equal = [text for text, x in alike if np.allclose(x, value, 1e-9, 0)]
-    return min(equal, key=lambda x: (bool(scope.counters and re.search(r"\d'?]", x)), len(x)), default="")
+    return min(equal, key=lambda x: (not scope.follows_the_loop(x), len(x)), default="")
 
 
 def _constants(scope: Scope, nodes: list[Node]) -> dict[str, Array]:

@@ -16,6 +16,7 @@ class Habits:
     def __init__(self, program: Program) -> None:
         self.program = program
         self._forms = Counter(_form(program.text(statement)) for statement in program.statements)
+        self._texts = Counter(statement.text for statement in program.statements)
         self._read = {statement: _read(program.text(statement)) for statement in program.statements}
         self._unshared: dict[Statement, tuple[set[str], set[str]]] = {}
 
@@ -25,7 +26,8 @@ class Habits:
     def _of_its_form(self, edit: Edit) -> float:
         """People write like steps alike."""
         old, new = _form(self.program.text(edit.statement)), _form(edit.text)
-        return 0 if old == new else 0.3 * (self._forms[old] > 1) - 0.3 * (new in self._forms)
+        cost = 0.4 * (self._texts[edit.statement.text] > 1 and "return" not in edit.statement.text)
+        return cost if old == new else cost + 0.3 * (self._forms[old] > 1) - 0.3 * (new in self._forms)
 
     def _of_its_variables(self, edit: Edit) -> float:
         """People use what they compute, and call the functions that they write."""

@@ -86,6 +86,8 @@ class Hole:
 
     @property
     def is_axis(self) -> bool:
+        if self.above is not None and isinstance(self.parent, ast.Tuple):
+            return self.above.is_axis
         if not isinstance(self.parent, ast.Call):
             return False
         named = any(keyword.arg == "axis" and keyword.value is self.node for keyword in self.parent.keywords)
@@ -114,6 +116,14 @@ class Hole:
     @property
     def _is_divisor(self) -> bool:
         return self.above is not None and self.above.operator is ast.Div and self.parent.right is self.node
+
+    @property
+    def is_in_an_exponent(self) -> bool:
+        if self.above is None:
+            return False
+        return (
+            self.above.operator is ast.Pow and self.parent.right is self.node
+        ) or self.above.is_in_an_exponent
 
     @property
     def as_factor(self) -> str:

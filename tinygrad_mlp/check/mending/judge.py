@@ -24,6 +24,7 @@ Marks = dict[str, int]  # for each gradient, how many things are wrong with it
 _CLIPPED_GRADIENT = re.compile(r"clip\w*\((self\.)?(d|g\b|\w*grad)")  # which larger weights would reach
 _CLOSE = 1e-7, 2e-5  # relative, for slight mistakes and gross ones. If nearer, the full comparison is asked
 _A_PART = 0.15  # of a gradient's entries
+IN_PART = 4  # the mark of a gradient that is far off, with such a part right
 _EXCUSING = 0.05  # seconds for the full comparison to see that a tiny difference is harmless
 
 
@@ -47,6 +48,9 @@ class Judge:
         shapes = {name: auto.shape for name, auto in reference.auto.items()}
         self.has_a_wrong_shape = any(c.hand.shape != shapes.get(c.name, c.hand.shape) for c in given.claims)
         self._allowed = {name: 2 * largest(reference.tolerance(name)) for name in reference.auto}
+        self.zero_gradients = {
+            name for name, x in reference.auto.items() if largest(x) <= self._allowed[name]
+        }
 
     def attempt(self, run: Callable[[], T]) -> T | None:
         """None if the edited code raises, exits or takes too long."""
@@ -85,7 +89,7 @@ class Judge:
             return misshapen + (not is_convention)
         is_far = largest(hand - auto) > 0.03 * largest(auto) or np.isnan(t)
         in_part = np.mean((np.abs(hand - auto) <= allowed) & (np.abs(auto) > allowed)) > _A_PART
-        return 3 + misshapen + int(is_far) * (2 - int(in_part))
+        return misshapen + (3 if not is_far else IN_PART if in_part else 5)
 
     def share_of_the_way(self, before: list[Claim], after: list[Claim], names: Container[str]) -> float:
         """How far from `before` to `after` these gradients are nearest the truth; NaN if misshapen."""
@@ -106,28 +110,30 @@ class Judge:
         return 0.15 * min(*gaps, 3) if gaps else 0.04 * max(0, 4 + math.log10(step))
 
     @cached_property
-    def on_other_data(self) -> Truth | None:
-        """The inputs moved a little. Not the targets or the settings, which right code may rely on."""
+    def on_other_data(self) -> list[Truth]:
+        """With the inputs moved a little, and with another target if it is one number."""
         pair, rng = self.pair, np.random.default_rng(2)
         claimed = {claim.name for claim in self.truth.claims}
-        inputs = {n: pair.start(n) for n in self.reading.quantities.parameters if n not in claimed}
+        data = {n: pair.start(n) for n in self.reading.quantities.parameters if n not in claimed}
+        targets = {
+            n: (1 - x if x in (0, 1) else x / 2)
+            for n, x in data.items()
+            if np.size(x) == 1 and as_a_target(n) > 0
+        }
         inputs = {
-            n: x
-            for n, x in inputs.items()
+            n: x + rng.uniform(0.05, 0.2, np.shape(x)) * (largest(np.asarray(x)) or 1)
+            for n, x in data.items()
             if DATA.fullmatch(n.rstrip("0123456789")) and as_a_target(n[:1]) <= 0 >= as_a_target(n)
         }
-        moved = {
-            n: x + rng.uniform(0.05, 0.2, np.shape(x)) * (largest(np.asarray(x)) or 1)
-            for n, x in inputs.items()
-        }
-        with suppress(Exception):  # they may be indices
-            return Truth(pair, self.reading, {**self.point, **moved}) if moved else None
-        return None
+        found = []
+        for moved in filter(None, (inputs, targets)):
+            with suppress(Exception):  # they may be indices
+                found.append(Truth(pair, self.reading, {**self.point, **moved}))
+        return found
 
     def leans_on_the_data(self) -> bool:
-        """Whether the code as it now stands fails on other inputs, as `x` for `x**2` passes on 0s and 1s."""
-        truth = self.on_other_data
-        return truth is not None and self.attempt(partial(self._passes_at, truth)) is False
+        """Whether the code as it now stands fails on other data, as `x` for `x**2` passes on 0s and 1s."""
+        return any(self.attempt(partial(self._passes_at, truth)) is False for truth in self.on_other_data)
 
     def _passes_at(self, truth: Truth) -> bool:
         claims = self.reading.claims(self.pair, truth.point)

@@ -24,6 +24,7 @@ Levels = list[tuple[Hole, str]]
 GARBLED = "derivative"  # the kind of a change that says only that some formula was wrong
 _OPEN_KINDS = (GARBLED, "wrong-operand", "missing-path", "scale", "activation")
 _PICKING = ("delete", "insert", "take", "roll", "split", "pop")  # whose numbers are places
+_A_SLOPE = re.compile(r"(?<![\w./])([\w.]+(?:\[[^]]*\])*)\*1-\1(?![\w\[])|(?<![\w.])1-[\w.\[\]]+\*\*2")
 _LARGEST_EPSILON = 0.1
 
 
@@ -56,12 +57,14 @@ def is_about_a_slope(hole: Hole, change: Change) -> bool:
     )
 
 
+def spells_a_slope(text: str) -> int:
+    """How often it has `a * (1 - a)` or `1 - a**2`. Single numbers are known for slopes by nothing else."""
+    return len(_A_SLOPE.findall(re.sub(r"[\s()]|(?<=\b1)\.0?\b", "", text)))
+
+
 def is_of_a_product(hole: Hole, change: Change) -> bool:
     """Whether it turns a quotient into a product of the same two, or mends an exponent."""
-    is_an_exponent = (
-        hole.above is not None and hole.above.operator is ast.Pow and hole.parent.right is hole.node
-    )
-    return is_an_exponent or (
+    return hole.is_in_an_exponent or (
         hole.operator in (ast.Mult, ast.Div)
         and _names_in(hole.text) == _names_in(change.new)
         and hole.text.count("/") != change.new.count("/")
@@ -120,7 +123,8 @@ def _by_its_place(levels: Levels, change: Change, swaps: bool) -> str | None:
         joined = scope.numbers(runnable(levels[1][1]))
         if joined is not None and joined.size != np.size(hole.above.value):  # type: ignore[arg-type]
             return "shape"  # a row and a column were broadcast
-    if hole.above is None and isinstance(hole.node, ast.Constant) and change.number == 0:
+    is_a_mask = isinstance(hole.site.target, ast.Subscript) and known.slopes.rows
+    if hole.above is None and isinstance(hole.node, ast.Constant) and change.number == 0 and not is_a_mask:
         return "wrong-operand"  # what a sum starts from
     if hole.in_a_slope and not swaps and result is not None and known.is_a_value(result):
         return "activation"  # which is worked out again for its slope
@@ -156,7 +160,7 @@ def _by_its_values(levels: Levels, change: Change, swaps: bool) -> str | None:
         old, new = h.value, h.scope.numbers(runnable(text))
         if old is None or new is None:
             continue
-        if _makes_a_slope(h, text):
+        if (text.count("@") == h.text.count("@")) and _makes_a_slope(h, text):
             return "wrong-operand" if swaps and not _are_of_one_layer(hole, change) else "activation"
         if not swaps and old.shape != new.shape and np.array_equal(old.ravel(), new.ravel()):
             return "shape"

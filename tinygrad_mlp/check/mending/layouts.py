@@ -16,6 +16,8 @@ from tinygrad_mlp.check.mending.holes import (
 from tinygrad_mlp.check.mending.parentheses import held
 from tinygrad_mlp.usercode.effects import callee
 
+_TURNS = ("transpose", "swapaxes", "moveaxis", "flip", "fliplr", "flipud", "rot90")
+
 
 def other_slice(h: Hole) -> Changes:
     """Which end of an array is kept or dropped, as for the column of a bias."""
@@ -79,6 +81,17 @@ def other_axis_order(h: Hole) -> Changes:
         if len(order) == h.value.ndim:
             words = "`{old}` has its axes in the wrong order"
             yield Change(f"{array}.transpose{order}", cost + 0.5 * (order not in undone), "transpose", words)
+
+
+def other_turn(h: Hole) -> Changes:
+    """A kernel that is transposed where it should be flipped, or the other way round."""
+    turns = callee(h.node) in _TURNS if isinstance(h.node, ast.Call) else getattr(h.node, "attr", "") == "T"
+    if not turns or h.value is None or not 1 < h.value.ndim < 5:
+        return
+    arrays = [h.part(x) for x in operands_of(h.node) if h.scope.numbers(h.site.source(x)) is not None]
+    for array, (a, b) in itertools.product(arrays[:1], itertools.combinations(range(h.value.ndim), 2)):
+        yield Change(f"{h.scope.np}flip({array}, ({a}, {b}))", 1.3, "transpose")
+        yield Change(f"{h.scope.np}swapaxes({array}, {a}, {b})", 1.4, "transpose")
 
 
 def matrix_factors(h: Hole) -> list[ast.expr] | None:

@@ -21,6 +21,7 @@ from tinygrad_mlp.check.mending.scope import ACTIVATION
 from tinygrad_mlp.usercode.effects import callee
 
 _TESTS = {ast.Gt: ">", ast.GtE: ">=", ast.Lt: "<", ast.LtE: "<=", ast.Eq: "==", ast.NotEq: "!="}
+_WRONG_END = "`{old}` counts from the wrong end"
 _FAMILIES: dict[str, list[tuple[str, ...]]] = {
     "scale": [("sum", "mean")],
     "derivative": [
@@ -57,10 +58,13 @@ def other_variable(h: Hole) -> Changes:
         return
     for text, x in h.scope.values.items():
         cost = 1 + 0.5 * _unlike(h.text, text)
+        cost += h.above is None and not h.value.ndim and x.dtype.kind != h.value.dtype.kind  # as `m = lr`
         if x.shape == h.value.shape and (x.dtype.kind == "i" or not h.is_index or x.ndim):
             yield Change(text, cost, "wrong-operand", words)
         elif not h.is_index and h.may_reshape:
             yield Change(text, cost + (0.2 if x.ndim and h.value.ndim else 0.4), "wrong-operand", words)
+        if x.ndim == 2 and x.shape != h.value.shape == x.T.shape and not h.is_index:
+            yield Change(f"{text}.T", cost + 0.4, "wrong-operand", words)
     for text in h.scope.counts if not h.value.ndim and h.value.dtype.kind == "i" and not h.is_index else ():
         yield Change(text, 1.5, "scale", words)
 
@@ -76,7 +80,8 @@ def other_index(h: Hole) -> Changes:
     if whole and h.is_index and isinstance(h.node, ast.Name | ast.Call | ast.UnaryOp | ast.Attribute):
         if not h.is_axis and not isinstance(getattr(h.node, "operand", None), ast.Constant):
             yield from (Change(f"{held(h.text)} {sign} 1", 1.15, "wrong-operand") for sign in "-+")
-            yield Change(f"-{held(h.text)}", 1.2, "wrong-operand", "`{old}` counts from the wrong end")
+            yield Change(f"-{held(h.text)}", 1.2, "wrong-operand", _WRONG_END)
+            yield from (Change(f"-{k} - {held(h.text)}", 1.5, "wrong-operand", _WRONG_END) for k in (1, 2))
         for name in [name for name, x in h.scope.scalars.items() if isinstance(x, int) and "." not in name]:
             yield from (Change(f"{held(h.text)} {sign} {name}", 2, "wrong-operand") for sign in "+-*")
     if h.site.statement.is_header and h.above is None and h.value is None:
@@ -112,6 +117,17 @@ def other_constant(h: Hole) -> Changes:
         yield from (
             Change(text, 1.5 + 0.5 * h.in_a_slope, "derivative") for text in h.scope.counts | h.scope.scalars
         )
+
+
+def other_condition(h: Hole) -> Changes:
+    """Which turns of a loop take a branch, as all layers but the last take an activation's slope."""
+    if h.site.statement.key == "test" and isinstance(h.node, ast.Compare):
+        words = "the branch is taken for `{old}`, where it belongs to `{new}`"
+        counters = [name for name in h.scope.counters if re.search(rf"\b{name}\b", h.text)]
+        ends = [text for text, x in (h.scope.scalars | h.scope.lengths).items() if isinstance(x, int)]
+        bounds = ["0", "1", *(end + less for end in ends[:8] if end not in counters for less in ("", " - 1"))]
+        for name, sign, bound in itertools.product(counters, ("<", ">", "=="), bounds):
+            yield Change(f"{name} {sign} {bound}", 1.9, "missing-path", words)
 
 
 def other_switch(h: Hole) -> Changes:
@@ -215,10 +231,18 @@ def part_removed(h: Hole) -> Changes:
 
 def other_grouping(h: Hole) -> Changes:
     """`a / b * c` for `a / (b * c)`, `2 * p - y` for `2 * (p - y)`, and the other way round."""
+    words = "the brackets are wrong in `{old}`"
+    match h.node:
+        case ast.Call(args=[ast.BinOp(first, op, second) as both]) if type(op) in SIGNS and not h.is_index:
+            new = f"{h.with_part(both, h.site.source(first))} {SIGNS[type(op)]} {h.part(second)}"
+            yield Change(new, 1.3, "derivative", words)
     if h.operator not in SIGNS or h.is_index:
         return
-    words, sign = "the brackets are wrong in `{old}`", SIGNS[h.operator]
-    left, right = h.node.left, h.node.right
+    sign, left, right = SIGNS[h.operator], h.node.left, h.node.right
+    if isinstance(left, ast.Call) and left.args:
+        call = Hole(h.site, h.scope, left, h)
+        new = call.with_part(left.args[0], f"{h.part(left.args[0])} {sign} {h.part(right)}")
+        yield Change(new, 1.3, "epsilon" if h.site.source(right) in h.scope.epsilons else "derivative", words)
     if inner := SIGNS.get(type(getattr(left, "op", None))):  # type: ignore[arg-type]
         new = f"{h.part(left.left)} {inner} ({h.part(left.right)} {sign} {h.part(right)})"
         yield Change(new, 1.2, "derivative", words)
@@ -267,7 +291,7 @@ def other_call(h: Hole) -> Changes:
     for a, b in itertools.combinations(node.args[:3], 2) if h.may_reshape and name != "range" else ():
         kind = (
             "transpose"
-            if name in ("dot", "matmul", "outer")
+            if name in ("dot", "matmul", "outer", "kron")
             else "shape"
             if name == "reshape"
             else "wrong-operand"

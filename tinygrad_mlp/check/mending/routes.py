@@ -52,7 +52,7 @@ def _routes(scope: Scope) -> dict[str, int]:
     """Spellings of true gradients, each with its number of operations."""
     known = scope.known
     # A single number is a multiple of any other, so only its name can say that it is a gradient.
-    every = (scope.arrays | scope.differences).items()
+    every = sorted((scope.arrays | scope.differences).items(), key=lambda x: not scope.follows_the_loop(x[0]))
     values = dict([(text, x) for text, x in every if x.size > 1 or INCOMING.fullmatch(text)][:_MOST_VALUES])
     floats = {text: x for text, x in values.items() if x.dtype.kind == "f"}
     spelled = {text: scope.numbers(text) for name in floats for text, _ in slopes_at(scope, name)}

@@ -24,6 +24,7 @@ T = TypeVar("T")
 _MOST_ITEMS = 12  # of one container
 _COMPUTING_LIBRARIES = ("numpy", "scipy", "math", "torch")
 _STEM = re.compile(r"^(f?')[A-Za-z_]+")  # of a key such as 'W' + str(l)
+_PRIVATE = re.compile(r"(?<=\.)__\w+\b(?<!__)")  # an attribute that Python renames inside a class
 _HARMLESS = {"len", "float", "sqrt", "exp", "log", "tanh", "maximum", "where", "sum", "dot", "power"}
 _COUNT = re.compile(r"(.*\.)?(m|n|N|M|B|bs|.*(batch|sample|example|train|data|num|size|len|count).*)")
 
@@ -62,6 +63,7 @@ class Scope:
     def value(self, text: str) -> Any:
         if STRIDED in text:
             raise ValueError("Only a compiled copy checks its bounds.")
+        text = _PRIVATE.sub(rf"_{self.unit.owner.lstrip('_')}\g<0>", text) if "__" in text else text
         if not any(name in text for name in self._writers):
             return eval(f"({text})", self.variables)
         saved = [(x, x.copy()) for x in self.arrays.values() if x.flags.writeable]
@@ -145,7 +147,10 @@ class Scope:
             yield from (f"{text}[{key}]" for key in [*keys, *named[: 4 * _MOST_ITEMS]])
         elif is_own(type(x)):
             for name, part in parts(x).items():
-                yield from self._inside(f"{text}.{name}", part, depth - 1)
+                yield from self._inside(f"{text}.{self._as_written(name)}", part, depth - 1)
+
+    def _as_written(self, attribute: str) -> str:
+        return re.sub(rf"^_{self.unit.owner.lstrip('_')}(?=__)", "", str(attribute))
 
     @cached_property
     def _indices(self) -> list[str]:
@@ -182,18 +187,25 @@ class Scope:
             for text, x in images.items()
             for i in (1, -1)
         }
-        lengths = {f"len({name})": len(x) for name, x in self.locals.items() if isinstance(x, list)}
         found: dict[float, str] = {}
-        for text, count in (named | sides | lengths | sizes).items():
+        for text, count in (named | sides | self.lengths | sizes).items():
             if count > 1 and count == round(count):
                 found.setdefault(count, text)
         return {text: count for count, text in found.items()}
+
+    @cached_property
+    def lengths(self) -> dict[str, int]:
+        return {f"len({name})": len(x) for name, x in self.locals.items() if isinstance(x, list)}
 
     @cached_property
     def counters(self) -> set[str]:
         """The variables of the function's loops."""
         loops = [x for x in ast.walk(self.unit.function) if isinstance(x, ast.For | ast.comprehension)]
         return {x.id for loop in loops for x in ast.walk(loop.target) if isinstance(x, ast.Name)}
+
+    def follows_the_loop(self, text: str) -> bool:
+        """Not so for `W[2]` in a function that goes through the layers, as it serves one turn only."""
+        return not (self.counters and "[" in text) or not self.counters.isdisjoint(re.findall(r"\w+", text))
 
     @cached_property
     def switches(self) -> list[str]:
@@ -276,7 +288,7 @@ class Scope:
             if is_own(type(x := self.variables[name])):
                 methods = [key for kind in type(x).__mro__ for key in parts(kind) if not key.startswith("__")]
                 found |= {
-                    f"{name}.{key}": inspect.getattr_static(x, key)
+                    f"{name}.{self._as_written(key)}": inspect.getattr_static(x, key)
                     for key in [*methods, *parts(x)]
                     if isinstance(key, str)
                 }

@@ -26,6 +26,8 @@ from tinygrad_mlp.check.updates import is_a_step
 from tinygrad_mlp.usercode.source import Clock
 
 _LARGEST_EXPONENT = 16
+_WORD = re.compile(r"[A-Za-z_]\w*|\d*\.\d+")
+_MARKS = str.maketrans("", "", " \t\n\x02\x03")
 _FAR_FETCHED = 2.65  # a dearer edit has to give a true gradient
 
 
@@ -39,30 +41,33 @@ class Screen:
         self.holes = list(holes(self.site, scope))
         self.is_a_step = is_a_step(self.site.tree)
         self.is_a_slope = self.old is not None and judge.known.is_a_slope(self.old)
+        self._was_a_value = self.old is not None and self._is_a_value(self.old)
+        self._had_a_rate = self._has_a_rate(self.site.text)
         self.values: set[tuple[Any, ...]] = set() if self.old is None else {_print_of(self.old)}
 
-    def edits(self, round_: int) -> Iterator[Edit]:
+    def edits(self, round_: int, dearest: float) -> Iterator[Edit]:
         families = [other_variable] * (not round_) if self.site.is_written_into else ROUNDS[round_][1]
-        changes = [(h, c) for h in self.holes for f in families for c in f(h)]
+        changes = [(h, c) for h in self.holes for f in families for c in f(h) if c.cost < dearest]
         changes += [(self.holes[0], c) for c in everywhere(self.holes[0], changes)] if changes else []
-        text, seen = self.site.text, {_bare(self.site.text)}
+        if self.suspect.feeds_the_loss and self.old is not None:  # only a sign can leave the loss as it is
+            changes = [(h, c) for h, c in changes if c.kind == "sign"]
+        text, seen = self.site.text, set[str]()
         removals = [(h, c) for h in self.holes * (part_removed in families) for c in part_removed(h)]
         plainest = {
             _print_of(x): pair for pair in removals[::-1] if (x := self._value_with(*pair)) is not None
         }
         for hole, change in sorted(changes, key=lambda pair: pair[1].cost):
             Clock.look()
-            if (
-                _bare(change.new) == _bare(hole.text)
-                or self._text_with(hole, change) in seen
-                or _cancels(hole, change.new)
-                or _is_a_huge_exponent(hole, change.new)
-            ):
+            if (new := self._text_with(hole, change)) in seen or _bare(change.new) == _bare(hole.text):
                 continue
-            seen.add(self._text_with(hole, change))
+            seen.add(new)
+            if _is_a_huge_exponent(hole, change.new):
+                continue
             try:
                 value = self._evaluated(hole, change)
             except Exception:  # the person could not have run that either
+                continue
+            if _cancels(hole, change.new):
                 continue
             # `x + 0` and `a * (1 / a)` are ways to take a part out, and nobody would write them.
             if value is not None and (removal := plainest.get(_print_of(value))) and _is_padded(hole, change):
@@ -94,11 +99,9 @@ class Screen:
     def _edit(self, hole: Hole, change: Change, text: str) -> Edit:
         words = change.words.replace("{old}", hole.text).replace("{new}", "\x01" + change.new + "\x01")
         cost = change.cost + 0.5 * self.site.is_written_into + 0.5 * self.suspect.is_forward
-        cost += 0.3 * (
-            isinstance(self.site.node, ast.Constant) and not isinstance(self.site.tree, ast.AugAssign)
-        )
         cost += 0.3 * (self.is_a_step and change.kind == "shape") + 0.8 * bool(RATE.fullmatch(self.site.name))
         cost += 0.5 * (hole.is_handed_on and change.kind != "wrong-operand") + 0.2 * (not self.site.is_value)
+        cost += 0.6 * (not self.is_a_step and not self._had_a_rate and self._has_a_rate(change.new))
         return Edit(
             self.site.statement,
             text,
@@ -107,6 +110,17 @@ class Screen:
             words,
             origin=(self.suspect, self.holes.index(hole), change),
         )
+
+    def _has_a_rate(self, text: str) -> bool:
+        """A learning rate, by name or as a number. It belongs in the update."""
+        return any(RATE.fullmatch(word) or word == repr(self.judge.pair.lr) for word in _WORD.findall(text))
+
+    def _restores(self, hole: Hole, value: Array) -> bool:
+        """Whether a formula now gives a value of the forward, or one over it, as it is worked out again."""
+        return hole.above is not None and not self._was_a_value and self._is_a_value(value)
+
+    def _is_a_value(self, x: Array) -> bool:
+        return x.size > 1 and any(map(self.judge.known.is_a_value, (x, 1 / x)))
 
     def _takes_its_name(self, hole: Hole, change: Change) -> bool:
         """As from `W2 = params["b2"]` to `W2 = params["W2"]`."""
@@ -140,6 +154,7 @@ class Screen:
         cost = edit.cost + 0.3 * (change.new.startswith("-") and not is_multiple and old.size > 1)
         # `a + (1 - a)` is no way to write 1.
         cost += 1.5 * (value.size > 1 and "ones" not in text and _is_near(value * 1.0, np.ones(value.shape)))
+        cost += 0.8 * (match is None and is_exact(self.match) and self.suspect.is_cleared)  # it was right
         doubt = 0.7 * is_repeated  # it may differ at another visit
         if self.suspect.wanted is not None and value.size == 1:
             is_promising = math.isclose(value.item(), self.suspect.wanted, rel_tol=1e-5)
@@ -149,7 +164,11 @@ class Screen:
             is_now_exact = is_exact(match) and not is_exact(self.match)
             is_turned = self.match is not None and self.match.factor < 0 < match.factor and t == -1
             is_promising = is_new or is_now_exact or is_turned
-        elif not (is_promising := is_a_new_slope or self._takes_its_name(hole, change)):
+        elif not (
+            is_promising := is_a_new_slope
+            or self._takes_its_name(hole, change)
+            or self._restores(hole, value)
+        ):
             is_reshaped = value.shape != old.shape and not isinstance(tree, ast.AugAssign)
             doubt += (
                 is_reshaped * (0.3 if self.judge.has_a_wrong_shape else 0.6) + 0.8 * self.suspect.is_cleared
@@ -196,4 +215,4 @@ def _print_of(x: Array) -> tuple[Any, ...]:
 
 
 def _bare(text: str) -> str:
-    return re.sub(r"[\s\x02\x03]", "", text)
+    return text.translate(_MARKS)

@@ -19,7 +19,7 @@ from tinygrad_mlp.check.diagnosis.factors import best_factor, simple_fraction
 from tinygrad_mlp.check.mending.candidates import candidates
 from tinygrad_mlp.check.mending.edits import ROUNDS
 from tinygrad_mlp.check.mending.habits import Habits
-from tinygrad_mlp.check.mending.judge import Judge, Marks
+from tinygrad_mlp.check.mending.judge import IN_PART, Judge, Marks
 from tinygrad_mlp.check.mending.oddness import COSTS, oddities
 from tinygrad_mlp.check.mending.parentheses import held, tidy
 from tinygrad_mlp.check.mending.repairs import like
@@ -32,6 +32,7 @@ _ANOTHER_EDIT = 1.5  # what it costs to suppose one more mistake
 _DEAREST = 5.0
 _DEAREST_OF_SEVERAL = 3.6  # or a chain of unlikely edits would write the formula anew
 _FOR_A_BETTER_ONE = 0.7  # seconds at least, once a fix of one edit is found
+_FOR_THE_REST = 6.0  # seconds at least, once an edit has mended a part
 
 _RIVALS = 1.2  # how much dearer a fix may be that leaves the code less odd
 _LEANING = 1.5  # what it costs to pass on the person's data alone
@@ -57,6 +58,7 @@ class Search:
         self.followed: set[tuple[Any, ...]] = set()
         self._queue: list[tuple[float, int, Stage, Step, str]] = []
         self._order, self._began = itertools.count(), time.perf_counter()
+        self._last_deadline = 2 * deadline - self._began
         self.first = Stage(self, (), 0)
 
     def run(self) -> list[Edit]:
@@ -84,6 +86,11 @@ class Search:
             self.deadline, now + max(_FOR_A_BETTER_ONE * len(edits) ** 1.5, now - self._began)
         )
 
+    def allow_more_time(self) -> None:
+        """As an edit has mended a part."""
+        if not self.passed:
+            self.deadline = min(self._last_deadline, max(self.deadline, time.perf_counter() + _FOR_THE_REST))
+
     @property
     def seconds_left(self) -> float:
         return self.deadline - time.perf_counter()
@@ -100,6 +107,8 @@ class Stage:
         self.marks = self.judge.marks(self.claims)
         self.wrong = frozenset(name for name, faults in self.marks.items() if faults)
         self._right = {n: x for n, x in self.judge.right_entries(self.claims).items() if n in self.wrong}
+        self._may_be_fed = self.wrong | self.judge.zero_gradients
+        self._limit = _DEAREST_OF_SEVERAL if earlier else _DEAREST
         self.suspects: list[Suspect] = []
         self._feeds: dict[Statement, Feeds] = {}  # of whole values
 
@@ -123,6 +132,10 @@ class Stage:
         """Whether a last edit of this cost would lose to the best fix so far."""
         return _cost(self.earlier) + _ANOTHER_EDIT + cost >= self.search.bar
 
+    @property
+    def _dearest(self) -> float:
+        return min(self._limit, self.search.bar - _cost(self.earlier) - _ANOTHER_EDIT)
+
     def _consider(self, suspect: Suspect) -> None:
         trace(suspect, self.judge, self.claims, self._right)
         if suspect.site.is_value:
@@ -135,7 +148,9 @@ class Stage:
         self.suspects.append(suspect)
         # What also feeds a right gradient can be at fault only if it is run for each of them in turn.
         shared = 0.6 if suspect.runs > 1 else 1.5
-        doubt = 0.2 if feeds is None else shared * bool(feeds - self.wrong) + 0.8 * bool(self.wrong - feeds)
+        doubt = (
+            0.2 if feeds is None else shared * bool(feeds - self._may_be_fed) + 0.8 * bool(self.wrong - feeds)
+        )
         doubt = (
             0 if feeds and self._step_is_open(feeds) and feeds == self.marks.keys() - self.wrong else doubt
         )
@@ -153,14 +168,13 @@ class Stage:
         if self._is_hopeless(0.5 * doubt + ROUNDS[round_][0] - _LEAST / 2):
             return
         place = 1e-3 * self.suspects.index(suspect)  # of equals, the first wrong step is told
-        for edit in candidates(suspect, round_, self.judge, self.search.seconds_left * _FOR_ONE_SITE):
+        seconds = self.search.seconds_left * _FOR_ONE_SITE
+        for edit in candidates(suspect, round_, self.judge, seconds, self._dearest + _LEAST / 2):
             cost = edit.cost + self.search.habits.cost(edit) + place
             cost -= 0.3 * any(edit.kind == other.kind for other in self.earlier)
             # A promising edit is tried at once, and still has to be the likeliest of those that pass.
             turn = 0.1 * (cost + doubt) if edit.is_promising else cost + doubt + edit.doubt
-            if max(cost, turn) < (_DEAREST_OF_SEVERAL if self.earlier else _DEAREST) and self._may_follow(
-                edit
-            ):
+            if cost < self._dearest and turn < self._limit and self._may_follow(edit):
                 self._push(turn, partial(self._try, suspect.feeds, replace(edit, cost=cost)), edit.kind)
 
     def _may_follow(self, edit: Edit) -> bool:
@@ -204,7 +218,8 @@ class Stage:
                     fitted = replace(
                         edit, text=before + held(like(old, right)) + after, words=words, constant=None
                     )
-                    self._push(edit.cost, partial(self._try, feeds, fitted))
+                    is_odd = len(like(old, abs(right))) > len("0.25")
+                    self._push(edit.cost, partial(self._try, feeds, replace(fitted, cost=edit.cost + is_odd)))
                 return
 
     def _keep_in_mind(self, feeds: Feeds, edit: Edit, marks: Marks) -> None:
@@ -222,10 +237,11 @@ class Stage:
         rivals = [s for s in self.suspects if s.feeds and s.feeds >= self.wrong and not s.feeds_the_loss]
         has_a_rival = any(s.feeds == self.wrong or s.runs > 1 for s in rivals)
         is_all_it_can = feeds is not None and not any(marks.get(name) for name in feeds)
+        is_a_part = any(marks[name] == IN_PART < self.marks[name] for name in self.wrong)
         another = (
             _ANOTHER_EDIT
             * (has_a_rival or not is_all_it_can)
-            * (0.3 if self.earlier else 0.6 if edit.is_promising else 1)
+            * (0.3 if self.earlier or is_a_part else 0.6 if edit.is_promising else 1)
         )
         turn = edit.cost * (0.5 if is_all_it_can else 1) + another + (gain == 0) - 0.02 * gain
         self._push(turn, partial(self._go_on_from, edit, marks, turn))
@@ -235,6 +251,8 @@ class Stage:
         if outcome in self.search.followed or self._is_hopeless(edit.cost + _ANOTHER_EDIT + _LEAST / 2):
             return
         self.search.followed.add(outcome)
+        if any(marks[name] < self.marks[name] and marks[name] in (0, IN_PART) for name in self.wrong):
+            self.search.allow_more_time()
         edit = replace(edit, text=tidy(edit.text))
         with self.program.editing(edit.texts):
             if self.judge.attempt(self.judge.truth.has_the_same_loss):

@@ -111,6 +111,7 @@ def _expressions(statement: Statement, tree: Any) -> list[ast.expr]:
             *tree.value.args,
             *(keyword.value for keyword in tree.value.keywords if keyword.arg != "out"),
         ]
+        roots += [tree.value] * isinstance(targets[0], ast.Tuple)  # for edits of the call itself
     else:
         roots = [tree.value]
     for target in filter(None, targets):

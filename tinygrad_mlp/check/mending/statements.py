@@ -15,6 +15,8 @@ from tinygrad_mlp.check.updates import is_a_step
 from tinygrad_mlp.usercode.source import Program, Statement
 
 KEPT = "passed_back"
+_INDEX = r"\[[^\[\]]*\]"
+_WEIGHTS = re.compile(rf"([\w.]+)(?:({_INDEX})(\.[\w.]+)?)?")  # `W`, `self.W[i]` or `layers[i].W`
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,7 @@ class Edit:
     doubt: float = 0  # that it will pass, which makes it wait longer than it costs
     is_promising: bool = False  # whether it turns the value into a true gradient
     constant: tuple[str, float, str] | None = None  # a number that it raises by 1, between its texts
+    prepared: tuple[Statement, str] | None = None  # an earlier statement, and a new one to follow it
     returned: Statement | None = None  # a later `return`, whose value is worked out before the statement
     origin: tuple[Any, int, Change] | None = None  # the suspect, the number of its hole, and what goes there
 
@@ -40,6 +43,8 @@ class Edit:
         if self.returned:
             early = self.returned.text.replace("return", f"{KEPT} =", 1)
             return {self.statement: early, self.statement.later()[0]: text, self.returned: f"return {KEPT}"}
+        if self.prepared:
+            return {self.statement: text, self.prepared[0].later()[0]: self.prepared[1]}
         if not self.moved_to:
             return {self.statement: text}
         moved = "; ".join([text, *(statement.text for statement in self.along)])
@@ -56,9 +61,8 @@ def of_the_statement(site: Site) -> Iterator[Edit]:
     name, gap = site.source(target), slice(site.span(target)[1], site.span(tree.value)[0])
     was = SIGNS.get(type(getattr(tree, "op", None)), "") + "="  # type: ignore[arg-type]
     for sign in ("=", "+=", "-=", "*=", "/=") if not isinstance(target, ast.Tuple) else ():
-        kind = {"+=-=": "sign", "-=+=": "sign", "*=/=": "scale", "/=*=": "scale"}.get(
-            was + sign, "missing-path"
-        )
+        kinds = {"+=-=": "sign", "-=+=": "sign", "*=/=": "derivative", "/=*=": "derivative"}
+        kind = kinds.get(was + sign, "missing-path")
         words = f"`{name}` is overwritten with `=` where `{sign}` belongs" if was == "=" else None
         new = text[: gap.start] + text[gap].replace(was, sign, 1) + text[gap.stop :]
         if sign != was:
@@ -67,10 +71,17 @@ def of_the_statement(site: Site) -> Iterator[Edit]:
     if was == "=" and last_word(tree.value) and not isinstance(tree.value, ast.Constant):
         words = f"`{name}` is no copy of `{site.source(tree.value)}`, so a change in place reaches both"
         yield Edit(statement, f"{text}.copy()", 1.3, "wrong-operand", words)
-    for a, b in itertools.combinations(getattr(target, "elts", ()), 2):
-        (i, j), (k, l) = site.span(a), site.span(b)
-        new = text[:i] + text[k:l] + text[j:k] + text[i:j] + text[l:]
-        yield Edit(statement, new, 1.6, "wrong-operand", f"`{text[i:j]}` and `{text[k:l]}` change places")
+    indices = [x.slice for x in ast.walk(tree) if isinstance(x, ast.Subscript)]
+    for items in [target, *indices]:
+        for a, b in itertools.combinations(getattr(items, "elts", ()), 2):
+            (i, j), (k, l) = site.span(a), site.span(b)
+            new, words = (
+                text[:i] + text[k:l] + text[j:k] + text[i:j] + text[l:],
+                "`{}` and `{}` change places",
+            )
+            cost = 1.1 + 0.5 * (difflib.SequenceMatcher(None, text[i:j], text[k:l]).ratio() < 0.5)
+            kind = "wrong-operand" if items is target else "transpose"
+            yield from [Edit(statement, new, cost, kind, words.format(text[i:j], text[k:l]))] * (new != text)
     if columns := re.search(r"\[(?::,\s*)?([\w.]+)\]$", name):
         new = f"{name[: columns.start()]}[range(len({columns[1]})), {columns[1]}]{text[gap.start :]}"
         yield Edit(
@@ -156,3 +167,31 @@ def moves(site: Site) -> Iterator[Edit]:
             yield Edit(statement, site.text, 0.75, "wrong-operand", words, moved_to=place)
             if along and along[-1].key < place.key - 1:
                 yield Edit(statement, site.text, 0.9, "wrong-operand", words, moved_to=place, along=along)
+
+
+def from_a_copy(site: Site) -> Iterator[Edit]:
+    """Where an update cannot be moved, the steps after it can read a copy that was made before it."""
+    update = site.statement
+    found = is_a_step(site.tree) and _WEIGHTS.fullmatch(site.source(site.target))
+    if not found:
+        return
+    root, index, attribute = found.groups("")
+    name = "old_" + (attribute or root).removesuffix(".data").rpartition(".")[2]
+    copies = [f"{root}.copy()"]
+    if index:
+        copies = [
+            f"[np.copy(x{attribute}) for x in {root}]",
+            f"{{key: np.copy(x{attribute}) for key, x in {root}.items()}}",
+        ]
+    use = re.compile(
+        rf"(?<![\w.]){re.escape(root)}({_INDEX * bool(index)}){re.escape(attribute)}(?!\w|\.shape)"
+    )
+    simple = [s for s in update.unit.statements if not s.is_header]
+    # The last statement before it in each block around it, from the inside out.
+    earlier = [s for s in simple if s.line < update.line and s.node.col_offset <= update.node.col_offset]
+    for before in {s.node.col_offset: s for s in earlier}.values():
+        for reader in [s for s in simple if s.line > before.line and not is_a_step(s.node)]:
+            words = f"`{root}` is read after line {update.line} has changed it, where its old value belongs"
+            for copy in copies if use.search(reader.text) else ():
+                new = use.sub(rf"{name}\1", reader.text)
+                yield Edit(reader, new, 1.3, "wrong-operand", words, prepared=(before, f"{name} = {copy}"))

@@ -35,7 +35,7 @@ def mend(report: Report, truth: Truth, deadline: float) -> None:
             story = report.cause if report.match is not None and report.changes == 1 else None
             # Wrong numbers matter more than a shape.
             told = sorted(causes(search.judge, edits, story), key=lambda pair: pair[1].kind == "shape")
-            mistakes = [Mistake(*_shown(edit), cause) for edit, cause in told]
+            mistakes = [x for edit, cause in told for x in [Mistake(*_shown(edit), cause), *_prepared(edit)]]
     except Exception as error:  # their code may fail at another point, and the verdict stands
         report.notes.append(notes.SEARCH_FAILED.format(error))
         return
@@ -64,6 +64,14 @@ def _shown(edit: Edit) -> tuple[Location, str]:
         mended = [*lines[count:], *lines[:count]]
     location = Location(statement.unit.file, statement.line, "\n".join(lines).strip(), first.col_offset)
     return location, "\n".join(mended).strip()
+
+
+def _prepared(edit: Edit) -> list[Mistake]:
+    """The new statement that the edit needs, as a change with no cause of its own."""
+    if edit.prepared is None:
+        return []
+    location = _location(edit.prepared[0])
+    return [Mistake(location, f"{location.source}\n{' ' * location.column}{edit.prepared[1]}", None)]
 
 
 def _location(statement: Statement) -> Location:
