@@ -274,7 +274,7 @@ def test_data_that_is_shuffled_after_the_update():
 HIDDEN = np.zeros((6, 1))
 
 
-def test_a_global_that_a_helper_rebinds_for_the_loop_is_no_false_alarm():
+def test_a_global_that_a_helper_rebinds_is_shared_with_the_loop():
     def predict(X, W):
         global HIDDEN
         HIDDEN = X @ W
@@ -287,8 +287,23 @@ def test_a_global_that_a_helper_rebinds_for_the_loop_is_no_false_alarm():
             W -= 0.1 * X.T @ (miss / np.cosh(HIDDEN) ** 2)
 
     report = tm.compare_training(train, X, y, loss="np.sum(miss**2) / 2", lr=0.1)
-    assert report.verdict == "inconclusive" and "share the global HIDDEN" in str(report), report
-    assert not HIDDEN.any()
+    assert report and not HIDDEN.any(), report
+
+
+def test_a_local_that_an_inner_function_reads_is_shared_with_the_loop():
+    def train(X, y, power):
+        def predict():
+            return np.tanh(X @ W)
+
+        W = np.full((3, 1), 0.3)
+        for _ in range(3):
+            out = predict()
+            loss = np.sum((out - y) ** 2) / 2
+            W = W - 0.1 * X.T @ ((out - y) * (1 - out**power))
+        return loss
+
+    assert tm.compare_training(train, X, y, 2, lr=0.1)
+    assert tm.compare_training(train, X, y, 3, lr=0.1).fix.startswith("W = W -")
 
 
 def test_a_loop_that_ends_with_its_forward_is_begun_there():

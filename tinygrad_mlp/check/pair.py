@@ -4,6 +4,7 @@ import ast
 import copy
 import io
 import itertools
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
@@ -152,7 +153,8 @@ class Pair:
     def borrowed(self) -> Iterator[Self]:
         """Inside this block the person's state is ours, and what their code prints goes nowhere."""
         try:
-            with self.program.installed(), redirect_stdout(io.StringIO()), np.errstate(all="ignore"):
+            quiet = warnings.catch_warnings(action="ignore")  # most would be about our edits and trial values
+            with self.program.installed(), redirect_stdout(io.StringIO()), np.errstate(all="ignore"), quiet:
                 yield self
         finally:
             try:

@@ -68,15 +68,13 @@ class Steps:
         ]
 
     def other_guesses(self) -> Iterator[tuple[Plan, str, Offer]]:
-        """What else a parameter of the backprop could be meant to get."""
+        """For a parameter of the backprop: the targets for the output, or another gradient of the loss."""
         offers = self.offers
         for wiring, name in self._guessed:
-            plan = wiring.plan
-            others = (
-                offers.of_the_loss if plan[name] in offers.of_the_loss else [offers.target, offers.output]
-            )
-            for offer in others if wiring.role == "backward" else ():
-                yield from [(plan, name, offer)] if offer and offer not in plan.values() else ()
+            for pair in [offers.of_the_loss, [offers.target, offers.output]]:
+                is_open = wiring.role == "backward" and wiring.plan[name] in pair
+                others = [offer for offer in pair if offer and offer not in wiring.plan.values()]
+                yield from ((wiring.plan, name, offer) for offer in others if is_open)
 
     def are_apart(self, count: int) -> bool:
         """Whether none of the last steps took what another gave, as with one function for each gradient."""

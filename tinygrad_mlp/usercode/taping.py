@@ -10,10 +10,12 @@ from types import CodeType
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from tinygrad_mlp import numpy as recording_numpy
 from tinygrad_mlp.autograd import ops, tree
 from tinygrad_mlp.autograd.core.tensor import Tensor
+from tinygrad_mlp.usercode.effects import within_bounds
 from tinygrad_mlp.usercode.names import listening, telling_names
 from tinygrad_mlp.usercode.origins import Taped
 from tinygrad_mlp.usercode.source import Program, Statement, call, unboxed
@@ -49,6 +51,17 @@ def _entry_by_entry(function: np.vectorize, *args: Any) -> Any:
     return recording_numpy.array(entries).reshape(shape)
 
 
+def _strides(x: Any) -> Any:
+    """A Tensor's are those of a fresh array, which is what `_windows` takes it for."""
+    return np.empty(x.shape, x.dtype).strides if isinstance(x, Tensor) else x.strides
+
+
+def _windows(x: Tensor, shape: Any = None, strides: Any = None, **options: Any) -> Any:
+    """`as_strided`, as a look-up."""
+    places = np.arange(x.size, dtype=f"i{x.dtype.itemsize}").reshape(x.shape)
+    return x.ravel()[within_bounds(as_strided)(places, shape, strides)]
+
+
 def _of_scalars(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: function(*(_scalar(x) if hasattr(x, "reshape") else x for x in args))
 
@@ -60,6 +73,7 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
     float: _scalar,
     np.float64: partial(recording_numpy.asarray, dtype=np.float64),
     np.float32: partial(recording_numpy.asarray, dtype=np.float32),
+    as_strided: _windows,
     copy.copy: lambda x: x.copy(),
     copy.deepcopy: partial(
         tree.map_leaves, lambda x: x.copy() if isinstance(x, Tensor) else copy.deepcopy(x)
@@ -104,6 +118,10 @@ class _StandingIn(ast.NodeTransformer):
         self.generic_visit(node)
         node.func = call(stand_in, node.func)
         return node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        self.generic_visit(node)
+        return call(_strides, node.value) if node.attr == "strides" else node
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.Subscript:
         self.generic_visit(node)

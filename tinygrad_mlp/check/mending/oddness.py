@@ -20,15 +20,17 @@ from tinygrad_mlp.check.spelling import spelling
 from tinygrad_mlp.check.updates import is_a_step
 
 _SAMPLES = 3  # of a site's values
+_ACTIVATED = {"a", "al", "act", "hat", "yhat"}  # so `dA` does not yet hold the activation's slope
 
 # In the unit of the edits' own costs. Rounded from a fit to which of several passing fixes undid a planted
-# mistake, but for "negated" and "rescaled", which are guesses.
+# mistake, but for "misnamed", "negated" and "rescaled", which are guesses.
 COSTS = {
     "meaningless": 0.5,
     "transposed": 0.5,
     "idle": 0.6,
     "one": 0.4,
-    "scaled": 0.1,
+    "scaled": 0.2,
+    "misnamed": 0.5,
     "negated": 0.2,
     "rescaled": 0.25,
     "well named": -0.35,
@@ -90,6 +92,7 @@ def _of_a_value(site: Site, x: Array, known: Known) -> list[str]:
         "negated": is_negated,
         "scaled": is_scaled,
         "well named": is_named,
+        "misnamed": bool(said.stems & _ACTIVATED) and DELTA in match.names and ERROR not in match.names,
         "transposed": match.is_transposed,
     }
     return [mark for mark, holds in marks.items() if holds]

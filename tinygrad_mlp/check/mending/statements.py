@@ -11,10 +11,12 @@ from typing import Any
 from tinygrad_mlp.check.mending.holes import SIGNS, Change
 from tinygrad_mlp.check.mending.parentheses import held, runnable
 from tinygrad_mlp.check.mending.sites import Site, last_word
+from tinygrad_mlp.check.spelling import SETTING, as_a_target
 from tinygrad_mlp.check.updates import is_a_step
 from tinygrad_mlp.usercode.source import Program, Statement
 
 KEPT = "passed_back"
+_NUMBER = re.compile(rf"[\d.]+|.*(shape|size|len\().*|(self\.)?({SETTING.pattern})", re.I)
 _INDEX = r"\[[^\[\]]*\]"
 _WEIGHTS = re.compile(rf"([\w.]+)(?:({_INDEX})(\.[\w.]+)?)?")  # `W`, `self.W[i]` or `layers[i].W`
 
@@ -60,8 +62,9 @@ def of_the_statement(site: Site) -> Iterator[Edit]:
     target = site.target
     name, gap = site.source(target), slice(site.span(target)[1], site.span(tree.value)[0])
     was = SIGNS.get(type(getattr(tree, "op", None)), "") + "="  # type: ignore[arg-type]
+    of_a_factor = "scale" if _NUMBER.fullmatch(site.source(tree.value)) else "derivative"
     for sign in ("=", "+=", "-=", "*=", "/=") if not isinstance(target, ast.Tuple) else ():
-        kinds = {"+=-=": "sign", "-=+=": "sign", "*=/=": "derivative", "/=*=": "derivative"}
+        kinds = {"+=-=": "sign", "-=+=": "sign", "*=/=": of_a_factor, "/=*=": of_a_factor}
         kind = kinds.get(was + sign, "missing-path")
         words = f"`{name}` is overwritten with `=` where `{sign}` belongs" if was == "=" else None
         new = text[: gap.start] + text[gap].replace(was, sign, 1) + text[gap.stop :]
@@ -71,26 +74,8 @@ def of_the_statement(site: Site) -> Iterator[Edit]:
     if was == "=" and last_word(tree.value) and not isinstance(tree.value, ast.Constant):
         words = f"`{name}` is no copy of `{site.source(tree.value)}`, so a change in place reaches both"
         yield Edit(statement, f"{text}.copy()", 1.3, "wrong-operand", words)
-    indices = [x.slice for x in ast.walk(tree) if isinstance(x, ast.Subscript)]
-    for items in [target, *indices]:
-        for a, b in itertools.combinations(getattr(items, "elts", ()), 2):
-            (i, j), (k, l) = site.span(a), site.span(b)
-            new, words = (
-                text[:i] + text[k:l] + text[j:k] + text[i:j] + text[l:],
-                "`{}` and `{}` change places",
-            )
-            cost = 1.1 + 0.5 * (difflib.SequenceMatcher(None, text[i:j], text[k:l]).ratio() < 0.5)
-            kind = "wrong-operand" if items is target else "transpose"
-            yield from [Edit(statement, new, cost, kind, words.format(text[i:j], text[k:l]))] * (new != text)
-    if columns := re.search(r"\[(?::,\s*)?([\w.]+)\]$", name):
-        new = f"{name[: columns.start()]}[range(len({columns[1]})), {columns[1]}]{text[gap.start :]}"
-        yield Edit(
-            statement,
-            new,
-            1.3,
-            "softmax" if was == "-=" else "axis",
-            f"`{name}` picks more than one entry for each example",
-        )
+    yield from _swaps(site)
+    yield from _for_each_example(site, name, was, text[gap.start :])
     if was in ("+=", "-=") and isinstance(target, ast.Subscript):
         index = site.source(target.slice)
         parts = (
@@ -109,6 +94,32 @@ def of_the_statement(site: Site) -> Iterator[Edit]:
     if was != "=" or name in site.source(tree.value) or isinstance(target, ast.Subscript):
         kind = "scale" if was in ("*=", "/=") else "missing-path"
         yield Edit(statement, "pass", 1.35, kind, f"the step `{text}` does not belong")
+
+
+def _swaps(site: Site) -> Iterator[Edit]:
+    """Of two indices, or of two targets."""
+    text, indices = site.text, [x.slice for x in ast.walk(site.tree) if isinstance(x, ast.Subscript)]
+    for items in [site.target, *indices]:
+        for a, b in itertools.combinations(getattr(items, "elts", ()), 2):
+            (i, j), (k, l) = site.span(a), site.span(b)
+            are_places = items is not site.target or "unravel_index" in text
+            cost = 0.85 if are_places and isinstance(a, ast.Name) and isinstance(b, ast.Name) else 1.6
+            new = text[:i] + text[k:l] + text[j:k] + text[i:j] + text[l:]
+            words = f"`{text[i:j]}` and `{text[k:l]}` change places"
+            if new != text:
+                yield Edit(site.statement, new, cost, "transpose" if are_places else "wrong-operand", words)
+
+
+def _for_each_example(site: Site, name: str, sign: str, rest: str) -> Iterator[Edit]:
+    """`P[:, y] -= 1` and `P -= 1`, where each row has an entry of its own."""
+    kind, words = "softmax" if sign == "-=" else "axis", f"`{name}` is more than one entry for each example"
+    if columns := re.search(r"\[(?::,\s*)?([\w.]+)\]$", name):
+        picks = [f"{name[: columns.start()]}[range(len({columns[1]})), {columns[1]}]"]
+    else:
+        arguments = site.statement.unit.function.args.args if re.fullmatch(r" *-= *1\.?0?", rest) else ()
+        targets = [x.arg for x in arguments if as_a_target(x.arg) > 0]
+        picks = [f"{name}[{index}]" for y in targets for index in (y, f"range(len({y})), {y}")]
+    yield from (Edit(site.statement, pick + rest, 1.3, kind, words) for pick in picks)
 
 
 def other_targets(site: Site) -> Iterator[Edit]:

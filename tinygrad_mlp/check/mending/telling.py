@@ -2,7 +2,6 @@
 
 import ast
 import re
-import warnings
 
 from tinygrad_mlp.check import notes
 from tinygrad_mlp.check.mending.causes import causes
@@ -29,13 +28,12 @@ def mend(report: Report, truth: Truth, deadline: float) -> None:
         report.notes.append(notes.REACHES_OUTSIDE.format(outside[0].line))
         return
     try:
-        with warnings.catch_warnings(action="ignore"):  # which would be about our edits
-            search = Search(Judge(truth), deadline)
-            edits = search.run() if search.first.wrong else []
-            story = report.cause if report.match is not None and report.changes == 1 else None
-            # Wrong numbers matter more than a shape.
-            told = sorted(causes(search.judge, edits, story), key=lambda pair: pair[1].kind == "shape")
-            mistakes = [x for edit, cause in told for x in [Mistake(*_shown(edit), cause), *_prepared(edit)]]
+        search = Search(Judge(truth), deadline)
+        edits = search.run() if search.first.wrong else []
+        story = report.cause if report.match is not None and report.changes == 1 else None
+        # Wrong numbers matter more than a shape.
+        told = sorted(causes(search.judge, edits, story), key=lambda pair: pair[1].kind == "shape")
+        mistakes = [x for edit, cause in told for x in [Mistake(*_shown(edit), cause), *_prepared(edit)]]
     except Exception as error:  # their code may fail at another point, and the verdict stands
         report.notes.append(notes.SEARCH_FAILED.format(error))
         return

@@ -1,0 +1,102 @@
+"""Where names do not say what a function wants or leaves, shapes and numbers do; or no verdict is given."""
+
+import numpy as np
+import pytest
+
+import tinygrad_mlp as tm
+
+rng = np.random.default_rng(0)
+X, Y = rng.normal(size=(6, 3)), np.eye(2)[rng.integers(0, 2, 6)]
+
+
+class Net:
+    def __init__(self):
+        rng = np.random.default_rng(1)
+        self.weights_matrix = [rng.normal(size=(3, 4)), rng.normal(size=(4, 2))]
+
+    def scores(self, X):
+        self.X, self.hidden = X, np.tanh(X @ self.weights_matrix[0])
+        self.result = self.hidden @ self.weights_matrix[1]
+        return self.result
+
+    def probabilities(self, X):
+        e = np.exp(self.scores(X))
+        return e / e.sum(axis=1, keepdims=True)
+
+    def cost(self, X, y):
+        return np.sum((self.scores(X) - y) ** 2) / 2
+
+    def both(self, top):
+        back = top @ self.weights_matrix[1].T * (1 - self.hidden**2)
+        return [self.X.T @ back, self.hidden.T @ top]
+
+    def by_a_word(self, X, y):
+        self.cost_grad_weights = self.both(self.result - y)
+
+    def by_shapes_from_the_last_layer(self, X, y):
+        self.slopes = self.both(self.result - y)[::-1]
+
+    def with_a_wrong_sign(self, X, y):
+        self.slopes = self.both(y - self.result)
+
+    def with_no_gradients(self, X, y):
+        self.noise = [np.random.default_rng(5).normal(size=shape) for shape in ((3, 4), (4, 2))]
+
+    def with_two_that_fit(self, X, y):
+        self.one, self.other = self.both(self.result - y), self.both(self.result)
+
+    def from_the_targets(self, out_matrix):
+        return self.both(self.result - out_matrix)
+
+    def from_the_top(self, d_y):
+        return self.both(d_y)
+
+
+@pytest.mark.parametrize("name", ["by_a_word", "by_shapes_from_the_last_layer"])
+def test_stored_gradients_need_no_usual_name(name):
+    net = Net()
+    report = tm.compare(net.cost, getattr(net, name), X, Y)
+    assert report and len(report.rows) == 2, report
+
+
+def test_a_failure_says_what_was_taken_for_the_gradients():
+    net = Net()
+    report = tm.compare(net.cost, net.with_a_wrong_sign, X, Y)
+    assert report.fix and report.cause.kind == "sign" and "slopes[0] was taken for" in str(report), report
+
+
+def test_arrays_that_only_fit_by_shape_are_not_called_wrong():
+    net = Net()
+    report = tm.compare(net.cost, net.with_no_gradients, X, Y)
+    assert report.verdict == "inconclusive" and "noise[0] was taken for" in str(report), report
+    with pytest.raises(TypeError, match="stored no gradient"):
+        tm.compare(net.cost, net.with_two_that_fit, X, Y)
+
+
+def test_the_numbers_say_whether_a_parameter_wants_the_output_or_the_targets():
+    net = Net()
+    assert tm.compare((net.scores, "mse"), net.from_the_targets, X, Y)
+
+
+@pytest.mark.parametrize(
+    ("forward", "loss"),
+    [("scores", "mse"), ("scores", "cross_entropy"), ("probabilities", "cross_entropy")],
+)
+def test_a_loss_by_name_gives_a_backprop_its_first_gradient(forward, loss):
+    net = Net()
+    report = tm.compare((getattr(net, forward), loss), net.from_the_top, X, Y)
+    assert report and len(report.rows) == 2, report
+
+
+def test_a_layer_may_store_its_input_gradient_under_any_name():
+    class Square:
+        def forward(self, x):
+            self.twice, self.output = 2 * x, x**2
+
+        def backward(self, passback):
+            self.passback = passback * self.twice
+
+    layer = Square()
+    assert [
+        row.name for row in tm.compare_layer(layer.forward, layer.backward, X).rows if row.verdict == "pass"
+    ] == ["dx"]

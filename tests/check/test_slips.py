@@ -1,0 +1,132 @@
+"""Slips in indices, brackets, branches and the order of updates: each gets its own line, and a fix."""
+
+import runpy
+
+import numpy as np
+import pytest
+
+import tinygrad_mlp as tm
+
+NET = """\
+import numpy as np
+
+class Net:
+    def __init__(self, rng):
+        self.__weights = list(rng.normal(size=(3, 4, 4)))
+
+    def cost(self, X, Y):
+        self.A = [X]
+        for W in self.__weights:
+            self.A.append(1 / (1 + np.exp(-self.A[-1] @ W)))
+        return -np.sum(Y * np.log(self.A[-1]) + (1 - Y) * np.log(1 - self.A[-1]))
+
+    def train(self, X, Y, lr):
+        A, last = self.A[-1], len(self.__weights) - 1
+        dA = -Y / A + (1 - Y) / (1 - A)
+        delta = self.through_a_sigmoid(dA, A)
+        steps = []
+        for l in range(last, -1, -1):
+            if l < last:
+                delta = self.through_a_sigmoid(delta @ self.__weights[l + 1].T, self.A[l + 1])
+            steps.append(lr * self.A[l].T @ delta)
+        for k in range(len(steps)):
+            self.__weights[k] -= steps[last - k]
+
+    def through_a_sigmoid(self, incoming, out):
+        return incoming * out * (1 - out)
+"""
+EARLY = NET.replace("steps.append(lr * self.A[l].T @ delta)", "self.__weights[l] -= lr * self.A[l].T @ delta")
+LAYERS = """\
+import numpy as np
+
+def scale(x, eps=1e-2):
+    mean_square = np.mean(x**2, axis=1, keepdims=True)
+    return x / np.sqrt(mean_square + eps), (x, mean_square, eps)
+
+def scale_backward(dout, cache):
+    x, mean_square, eps = cache
+    root = np.sqrt(mean_square + eps)
+    return dout / root - x * np.mean(dout * x, axis=1, keepdims=True) / root**3
+
+def top(x):
+    return x.max(axis=(1, 2)), x
+
+def top_backward(dout, x):
+    dx = np.zeros_like(x)
+    for n in range(len(x)):
+        at_row, at_column = divmod(x[n].argmax(), x.shape[2])
+        dx[n, at_row, at_column] = dout[n]
+    return dx
+
+KERNEL = np.array([[1.0, -2.0], [0.5, 3.0]])
+
+def windows(x):
+    return np.lib.stride_tricks.as_strided(x, (len(x) - 1, len(x) - 1, 2, 2), x.strides * 2)
+
+def blur(x):
+    return np.tensordot(windows(x), KERNEL), None
+
+def blur_backward(dout, cache):
+    kernel = np.flip(KERNEL, (0, 1))
+    return np.tensordot(windows(np.pad(dout, 1)), kernel)
+"""
+rng = np.random.default_rng(0)
+X, Y = rng.normal(size=(6, 4)), rng.integers(0, 2, (6, 4)).astype(float)
+INPUTS = {"scale": X, "top": rng.normal(size=(5, 3, 3)), "blur": rng.normal(size=(4, 4))}
+
+
+def loaded(source, folder):
+    (path := folder / f"net{abs(hash(source))}.py").write_text(source)
+    return runpy.run_path(str(path))
+
+
+def of_the_net(source, folder):
+    net = loaded(source, folder)["Net"](np.random.default_rng(1))
+    return tm.compare(net.cost, net.train, X, Y, lr=0.1)
+
+
+def mended(source, report):
+    for mistake in report.mistakes:
+        source = source.replace(mistake.location.source, mistake.fix)
+    return source
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "kind"),
+    [
+        ("self.__weights[l + 1].T", "self.__weights[l].T", "wrong-operand"),
+        ("steps[last - k]", "steps[k]", "wrong-operand"),
+        ("dA = -Y / A + (1 - Y) / (1 - A)", "dA = A - Y", "loss"),
+        ("if l < last:", "if l == 0:", "missing-path"),
+    ],
+)
+def test_a_slip_in_a_network(right, wrong, kind, tmp_path):
+    report = of_the_net(source := NET.replace(right, wrong), tmp_path)
+    assert report.fix and wrong in report.location.source and report.cause.kind == kind, report
+    assert of_the_net(mended(source, report), tmp_path)
+
+
+def test_weights_that_a_loop_updates_a_turn_early_are_read_from_a_copy(tmp_path):
+    report = of_the_net(EARLY, tmp_path)
+    assert (report.location.line, report.cause.kind) == (20, "wrong-operand"), report
+    assert report.mistakes[1].cause is None and "It needs a new line too" in str(report)
+    assert of_the_net(mended(EARLY, report), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong", "kind"),
+    [
+        ("scale", "root = np.sqrt(mean_square + eps)", "root = np.sqrt(mean_square) + eps", "epsilon"),
+        ("top", "dx[n, at_row, at_column]", "dx[n, at_column, at_row]", "transpose"),
+        ("blur", "np.flip(KERNEL, (0, 1))", "KERNEL.T", "transpose"),
+    ],
+)
+def test_a_slip_in_a_layer(name, right, wrong, kind, tmp_path):
+    def check(source):
+        program = loaded(source, tmp_path)
+        return tm.compare_layer(program[name], program[f"{name}_backward"], INPUTS[name])
+
+    assert (report := check(LAYERS)) and report.method == "tape", report
+    report = check(source := LAYERS.replace(right, wrong))
+    assert report.fix and wrong in report.location.source and report.cause.kind == kind, report
+    assert check(mended(source, report))
