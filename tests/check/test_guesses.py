@@ -100,3 +100,28 @@ def test_a_layer_may_store_its_input_gradient_under_any_name():
     assert [
         row.name for row in tm.compare_layer(layer.forward, layer.backward, X).rows if row.verdict == "pass"
     ] == ["dx"]
+
+
+def test_a_criterion_may_return_its_gradient_without_a_name():
+    def criterion(out, y):
+        return np.sum((out - y) ** 2) / 2, out - y
+
+    net = Net()
+    assert tm.compare((net.scores, criterion), net.from_the_top, X, Y)
+
+
+def test_one_step_may_move_a_weight_before_a_loop_and_again_in_it():
+    class Pulled:
+        w = np.array([0.5, -1.0, 2.0])
+
+        def cost(self, X):
+            return np.sum(np.sin(X @ self.w))
+
+        def step(self, X, lr):
+            slopes = np.cos(X @ self.w)
+            self.w -= lr * slopes[0] * X[0]
+            for slope, x in zip(slopes[1:], X[1:], strict=True):
+                self.w -= lr * slope * x
+
+    model = Pulled()
+    assert tm.compare(model.cost, model.step, X, lr=0.1)

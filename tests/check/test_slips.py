@@ -98,11 +98,24 @@ def mended(source, report):
         ("steps[last - k]", "steps[k]", "wrong-operand"),
         ("dA = -Y / A + (1 - Y) / (1 - A)", "dA = A - Y", "loss"),
         ("if l < last:", "if l == 0:", "missing-path"),
+        ("dA = -Y / A + (1 - Y) / (1 - A)", "dA = -Y / A + (1 - 12) / (1 - A)", "wrong-operand"),
     ],
 )
 def test_a_slip_in_a_network(right, wrong, kind, tmp_path):
     report = of_the_net(source := NET.replace(right, wrong), tmp_path)
     assert report.fix and wrong in report.location.source and report.cause.kind == kind, report
+    assert of_the_net(mended(source, report), tmp_path)
+
+
+def test_an_update_that_stands_after_its_loop_is_moved_into_it(tmp_path):
+    update = "self.__weights[k] -= step"
+    loop = f"            step = steps[last - k]\n        {update}\n"
+    source = NET.replace("            self.__weights[k] -= steps[last - k]\n", loop)
+    source = source.replace(
+        "        for k in", "        self.__weights = [1 * W for W in self.__weights]\n        for k in"
+    )
+    report = of_the_net(source, tmp_path)
+    assert (report.location.source, report.fix) == (update, f"    {update}"), report
     assert of_the_net(mended(source, report), tmp_path)
 
 

@@ -309,3 +309,28 @@ def test_a_local_that_an_inner_function_reads_is_shared_with_the_loop():
 def test_a_loop_that_ends_with_its_forward_is_begun_there():
     report = tm.compare_training(forward_last, X, y, 2, lr=0.1)
     assert report and "the first turn of the loop" in report.notes[0], report
+
+
+def test_a_variable_called_loss_in_its_derivative_is_not_the_loss():
+    def error_derivative(out, y):
+        loss = 2 * (out - y)
+        return loss
+
+    def train(X, y):
+        W, epoch_loss = np.full((3, 1), 0.3), 0
+        for x, target in zip(X, y, strict=True):
+            out = x @ W
+            epoch_loss += np.sum((out - target) ** 2)
+            W -= 0.1 * np.outer(x, error_derivative(out, target))
+
+    assert tm.compare_training(train, X, y - 9, lr=0.1)
+
+
+def test_one_step_into_names_with_a_prefix():
+    def once(X, y):
+        w1 = np.full((3, 1), 0.3)
+        miss = X @ w1 - y
+        n_w1 = w1 - 0.1 * X.T @ miss
+        return n_w1
+
+    assert tm.compare_training(once, X, y, loss="np.sum(miss**2) / 2", lr=0.1)

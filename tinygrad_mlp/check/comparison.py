@@ -99,7 +99,7 @@ def _judged(pair: Pair, seconds: float, deadline: float | None) -> Report:
         mend(report, truth, max(deadline, time.perf_counter() + seconds / 2))
     if truth is None or report.verdict != "fail" or report.fix:
         return report
-    if truth.reading.turns:
+    if truth.reading.turns is not None:
         return unjudged(truth.claims, notes.SEVERAL_STEPS)
     is_slight = max(row.error for row in report.rows) < _SLIGHT
     if is_slight and deadline and truth.pair.program.functions:

@@ -354,14 +354,15 @@ class Reader:
         pair = self.pair
         turns = updates.first_step(pair, [s.name for s in sources if s.path[0] != "returned"])
         written = [self._steps[s.name][1] for s in sources if s.name in self._steps]
-        first = Reading(self.quantities, sources, notes=[notes.FIRST_STEP] * bool(turns), turns=turns)
+        is_cut = turns is not None
+        first = Reading(self.quantities, sources, notes=[notes.FIRST_STEP] * is_cut, turns=turns)
         fitting = [c for c in first.claims(pair) if c.hand.shape == self.quantities.shape(c.name)]
         if fitting and is_adaptive(pair.program, fitting, written):
             stored = [source for source in stored if source.name in {step.name for step in sources}]
             if len(stored) < len(sources):
                 return [replace(first, obstacle=notes.ADAPTIVE)]
             return [replace(first, sources=stored, notes=[notes.ADAPTIVE_AND_STORED])]
-        return [first, Reading(self.quantities, sources)][: 1 + bool(turns and not self.is_endless)]
+        return [first, Reading(self.quantities, sources)][: 1 + (is_cut and not self.is_endless)]
 
 
 def _numbers(roots: dict[str, Any]) -> dict[Path, tuple[Any, Any]]:

@@ -5,7 +5,7 @@ settled in its first run, and kept.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,8 @@ class Steps:
             # A criterion may return its gradient beside the loss.
             beside = [x for x in given if x.is_named(INCOMING.fullmatch) and role == "criterion"]
             offers.incoming = given if role == "backward" else beside
+            if role == "criterion":
+                offers.of_the_loss = [x for x in given if not x.names[0] and getattr(x.of(values), "ndim", 0)]
             if isinstance(f, StandardLoss):
                 paths = [self._wirings[step].plan[name].paths[0] for name in ("output", "targets")]
                 offers.of_the_loss = [
@@ -70,8 +72,9 @@ class Steps:
     def other_guesses(self) -> Iterator[tuple[Plan, str, Offer]]:
         """For a parameter of the backprop: the targets for the output, or another gradient of the loss."""
         offers = self.offers
+        pairs: list[Sequence[Offer | None]] = [offers.of_the_loss, [offers.target, offers.output]]
         for wiring, name in self._guessed:
-            for pair in [offers.of_the_loss, [offers.target, offers.output]]:
+            for pair in pairs:
                 is_open = wiring.role == "backward" and wiring.plan[name] in pair
                 others = [offer for offer in pair if offer and offer not in wiring.plan.values()]
                 yield from ((wiring.plan, name, offer) for offer in others if is_open)

@@ -29,6 +29,7 @@ _PLAINLY = re.compile(r"loss|cost|J|L|mse|objective|nll", re.I)
 _ERROR = re.compile(r"(?!d_?e|.*(grad|delta|hidden)).*err.*|(?-i:E)|sse", re.I)
 _ANOTHER = re.compile(r"val|test|smooth|best|prev|old|min_|last", re.I)
 _OF_OTHER_DATA = re.compile(r"(?<![a-z])(val|valid\w*|test|dev)(?![a-z])|[xy](val|test)", re.I)
+_OF_A_GRADIENT = re.compile(r"deriv|prime", re.I)  # a function whose `loss` is the slope of one
 _STEPPING = re.compile(r"(update|step|descen|optim|sgd)[\w.]*\(", re.I)
 _SHOWING = ("print", "str", "format", "round")
 _SEED = 7_919_301  # with a usual one, a shift could be a multiple of their own first example
@@ -212,7 +213,7 @@ class Turn(Pair):
 
     def _likely_losses(self) -> Iterator[str]:
         """Variables that are named like a loss; then what such a one would be given, had its line run."""
-        ran = [s.node for s in self._ran]
+        ran = [s.node for s in self._ran if not _OF_A_GRADIENT.search(s.unit.name)]
         units = {s.unit for s in self._ran}
         idle = [s.node for s in self._statements if s.unit in units and s not in self._ran]
         printed = [node for unit in units for node in unit.outputs]

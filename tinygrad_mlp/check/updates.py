@@ -140,7 +140,9 @@ def renamed_by_a_step(node: Any) -> tuple[str, str] | None:
     """The old name and the new, in `w1_new = w1 - lr * dw1`."""
     match node:
         case ast.Assign([ast.Name(new)], ast.BinOp(ast.Name(old), ast.Add() | ast.Sub())):
-            is_renamed = old in new and old != new and spelling((old,)) == spelling((new,))
+            was, now = spelling((old,)), spelling((new,))
+            is_alike = was == now or (was.is_just_a_weight and now.stems == now.words and "_" in new)
+            is_renamed = old in new and old != new and is_alike
             return (old, new) if is_renamed else None
     return None
 

@@ -159,7 +159,7 @@ class Unit:
         self.statements: list[Statement] = []
         self.outputs: list[ast.stmt] = []  # the statements that its copies leave out
         self.unchecked_lines: set[int] = set()
-        self.after_loops: dict[ast.stmt, Statement] = {}  # free places, by the loops' last statements
+        self.ends_of_loops: list[tuple[Statement, Statement]] = []  # the last place inside each, and the next
         if isinstance(function, ast.Lambda):
             self._add_header(body[0], "value")
         else:
@@ -193,14 +193,14 @@ class Unit:
                 if getattr(node, "value", node) and not _is_comment(node):
                     self.statements.append(Statement(self, body, len(body) - 2, node))
                 continue
-            if isinstance(node, ast.For | ast.While) and not node.orelse:
-                self.after_loops[node.body[-1]] = Statement(self, body, len(body) - 1, body[-1])
             if type(node) in _HEADERS:
                 self._add_header(node, _HEADERS[type(node)])
             for part in [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]:
                 for name in ("body", "orelse", "finalbody"):
                     self._gather(getattr(part, name, []))
             if isinstance(node, ast.For | ast.While):
+                end, after = (Statement(self, x, len(x) - 1, x[-1]) for x in (node.body, body))
+                self.ends_of_loops += [(end, after)] * (not node.orelse)
                 node.body = [_located(ast.Expr(call(Clock.look)), node), _around(node.body)]
 
     def compiled(self, changes: Mapping[Statement, ast.stmt]) -> CodeType:

@@ -225,6 +225,17 @@ def variable_for_a_formula(h: Hole) -> Changes:
             yield Change(name, 2.3, "wrong-operand", is_anew=True)
 
 
+def variable_for_a_number(h: Hole) -> Changes:
+    """An array where a constant stands, as `l2` for `12`; or the whole sum, where a number does."""
+    if not h.is_number or np.ndim(h.value):  # type: ignore[arg-type]
+        return
+    for name, x in h.scope.arrays.items():
+        if isinstance(h.node, ast.Constant) and h.above is not None and x.shape == h.room:
+            yield Change(name, 2.1, "wrong-operand")
+        if isinstance(h.node, ast.Name) and x.ndim == 1 and x.dtype.kind == "f":
+            yield Change(f"{h.scope.np}sum({name})", 2.2, "wrong-operand")
+
+
 def formula_from_elsewhere(h: Hole) -> Changes:
     """Backprop often works a value of the forward out again."""
     for text in h.scope.formulas if h.above is None and h.is_number else ():
@@ -270,7 +281,7 @@ def other_slope(h: Hole) -> Changes:
 
 def other_loss(h: Hole) -> Changes:
     """The derivative of a cross-entropy where that of the squared error stands, or the other way round."""
-    if not h.is_product or isinstance(h.node, ast.Name) or h.value is None or not h.value.ndim:
+    if not (h.is_product and isinstance(h.node, ast.BinOp | ast.UnaryOp)) or h.value is None:
         return
     alike = {name: x for name, x in h.scope.arrays.items() if x.shape == h.value.shape}
     used = [name for name in alike if re.search(rf"(?<![\w.]){re.escape(name)}(?![\w.])", h.text)]
@@ -298,6 +309,8 @@ def softmax_rule(h: Hole) -> Changes:
                 yield Change(
                     new, 2.2, "softmax", words if diagonal else "the softmax's Jacobian was left out"
                 )
+                if diagonal:  # and the factor `p` comes in a later step
+                    yield Change(new.removeprefix(f"{p} * (")[:-1], 2.2, "softmax", words)
 
 
 def _first_factors(node: Any) -> list[Any]:

@@ -8,10 +8,11 @@ from contextlib import suppress
 from typing import Any
 
 from tinygrad_mlp.check.mending.judge import Judge
+from tinygrad_mlp.check.mending.order import from_a_copy, moves
 from tinygrad_mlp.check.mending.scope import Scope
 from tinygrad_mlp.check.mending.screen import Screen
 from tinygrad_mlp.check.mending.sites import watched
-from tinygrad_mlp.check.mending.statements import Edit, from_a_copy, moves, of_the_statement
+from tinygrad_mlp.check.mending.statements import Edit, of_the_statement
 from tinygrad_mlp.check.mending.suspects import Suspect
 from tinygrad_mlp.check.pair import Point
 from tinygrad_mlp.usercode.source import Clock, Stop

@@ -138,7 +138,8 @@ class _Mend:
         if kind == GARBLED and told in ("tie", "epsilon"):
             return told
         if self.edit.origin and self.edit.origin[2].is_anew:  # it says nothing of what was there
-            return place if place in ("loss", "softmax") else told or OTHER
+            is_another_loss = place == "softmax" != told and _has_the_targets(self.edit.statement.text)
+            return "loss" if is_another_loss else place if place in ("loss", "softmax") else told or OTHER
         if kind == told != GARBLED:
             return kind
         is_respelled = spells_a_slope(tidy(self.edit.text)) > spells_a_slope(self.edit.statement.text)
@@ -178,10 +179,13 @@ class _Mend:
         if "activation" in (kind, told) and kind in (GARBLED, "activation") and _shrinks(self.edit):
             return "activation"
         if kind in (GARBLED, "missing-path"):
-            has_the_targets = any(as_a_target(word) > 0 for word in re.findall(r"\w+", self.edit.text))
-            return "loss" if has_the_targets or not self.passage.has_a_curve else OTHER
+            return "loss" if _has_the_targets(self.edit.text) or not self.passage.has_a_curve else OTHER
         is_in_doubt = kind == "activation" or (kind == "scale" and self.edit.kind == GARBLED)
         return OTHER if is_in_doubt and told not in (kind, "missing-path") else kind
+
+
+def _has_the_targets(text: str) -> bool:
+    return any(as_a_target(word) > 0 for word in re.findall(r"\w+", text))
 
 
 def _shrinks(edit: Edit) -> bool:

@@ -10,6 +10,8 @@ from tinygrad_mlp.check.mending.holes import Changes, Hole
 
 Family = Callable[[Hole], Changes]
 
+ANEW = 2  # the round that writes steps anew
+
 # Each with the least cost that its edits have.
 ROUNDS: list[tuple[float, list[Family]]] = [
     (
@@ -46,6 +48,7 @@ ROUNDS: list[tuple[float, list[Family]]] = [
             additions.bias_left_out,
             additions.missing_call,
             additions.variable_for_a_formula,
+            additions.variable_for_a_number,
             additions.formula_from_elsewhere,
             additions.missing_start,
             additions.missing_flip,
@@ -53,5 +56,6 @@ ROUNDS: list[tuple[float, list[Family]]] = [
             additions.softmax_rule,
         ],
     ),
-    (2.8, [routes.written_anew, additions.missing_product, derived.from_the_tape]),
+    (2.8, [routes.written_anew, derived.from_the_tape]),
+    (3.1, [additions.missing_product]),
 ]

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from functools import lru_cache
 
+from tinygrad_mlp.check.mending.kinds import spells_a_slope
 from tinygrad_mlp.check.mending.statements import Edit
 from tinygrad_mlp.usercode.source import Program, Statement
 
@@ -46,11 +47,11 @@ class Habits:
 
 
 def _of_its_function(edit: Edit) -> float:
-    """A `tanh_grad` is not mended by making it the sigmoid's."""
-    own, before, after = (
-        set(_CURVE.findall(x.lower())) for x in (edit.statement.unit.name, edit.statement.text, edit.text)
-    )
-    return 0.8 * bool(own and after - before - own)
+    """A `tanh_grad` is not mended by making it the sigmoid's, nor by making it take the output."""
+    unit = edit.statement.unit
+    own, before, after = (set(_CURVE.findall(x.lower())) for x in (unit.name, edit.statement.text, edit.text))
+    is_a_slope = len(unit.statements) <= 3 and any(spells_a_slope(s.text) for s in unit.statements)
+    return 0.8 * bool((own and after - before - own) or (is_a_slope and before - after))
 
 
 def _assigned(node: ast.AST) -> set[str]:

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable, Container
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ import numpy as np
 from tinygrad_mlp.check.claims import Array, Claim
 from tinygrad_mlp.check.diagnosis.factors import best_factor
 from tinygrad_mlp.check.mending.known import Known
+from tinygrad_mlp.check.reading import is_a_bare_row
 from tinygrad_mlp.check.rounding import largest
 from tinygrad_mlp.check.spelling import DATA, as_a_target
 from tinygrad_mlp.check.truth import Truth
@@ -32,6 +34,7 @@ class Judge:
     """Judges at a random point, where a wrong edit seldom passes, unless the mistake hides there."""
 
     def __init__(self, given: Truth) -> None:
+        given = _with_bare_rows(given)
         self.pair, self.reading = given.pair, given.reading
         began = time.perf_counter()
         self.reading.claims(self.pair)
@@ -144,6 +147,13 @@ class Judge:
         with suppress(Exception, Stop):
             return len(self.truths) > 1 and all(map(self._passes_at, self.truths))
         return False
+
+
+def _with_bare_rows(given: Truth) -> Truth:
+    """A gradient of shape (n,) for (1, n) will pass once its numbers are right."""
+    reading = given.reading
+    rows = {c.name for c in given.claims if is_a_bare_row(c.hand.shape, reading.quantities.shape(c.name))}
+    return Truth(given.pair, replace(reading, as_rows=reading.as_rows | rows), given.point) if rows else given
 
 
 def _elsewhere(given: Truth) -> Truth | None:

@@ -38,6 +38,8 @@ def kind_of(hole: Hole, change: Change) -> str:
         return kind
     if isinstance(hole.parent, ast.Call) and callee(hole.parent) in _PICKING and change.number is not None:
         return "wrong-operand"
+    if hole.site.picks_entries and not hole.is_index:
+        return "wrong-operand"
     if hole.is_index or change.kind not in _OPEN_KINDS:
         return change.kind
     if kind := _by_its_values(levels, change, swaps):

@@ -22,6 +22,9 @@ _TURNS = ("transpose", "swapaxes", "moveaxis", "flip", "fliplr", "flipud", "rot9
 def other_slice(h: Hole) -> Changes:
     """Which end of an array is kept or dropped, as for the column of a bias."""
     index = h.node.slice if isinstance(h.node, ast.Subscript) else None
+    if isinstance(index, ast.Tuple) and h.site.source(index).endswith("::-1"):
+        new = h.with_part(index, f"{h.site.source(index)}, ::-1")
+        yield Change(new, 1.1, "transpose", "`{old}` flips only one of the two axes")
     for part in getattr(index, "elts", [index]):
         if isinstance(part, ast.Slice) and h.site.source(part) == "::-1" and part is not index:
             yield Change(h.with_part(part, ":"), 0.9, "transpose", "the flip in `{old}` does not belong")
@@ -57,7 +60,8 @@ def other_transpose(h: Hole) -> Changes:
         yield Change(h.part(h.node.value), 0.9, "transpose", "`{new}` was transposed, and should not be")
     elif getattr(h.parent, "attr", "") not in ("T", "shape") and h.value.ndim == 2:
         is_summed = isinstance(h.parent, ast.Call) and callee(h.parent) in REDUCTIONS
-        cost = 0.9 if is_reference(h.node) and not is_summed else 1.3
+        is_picked_from = isinstance(h.parent, ast.Subscript)
+        cost = 0.9 if is_reference(h.node) and not (is_summed or is_picked_from) else 1.3
         yield Change(f"{held(h.text)}.T", cost, "transpose", "`{old}` was not transposed")
     if (factors := matrix_factors(h)) is not None:
         a, b = (h.part(x.value if isinstance(x, ast.Attribute) and x.attr == "T" else x) for x in factors)

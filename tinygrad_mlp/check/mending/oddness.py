@@ -60,6 +60,8 @@ def oddities(judge: Judge) -> Counter[str]:
         found.update({"idle": _is_idle(site), "an echo": _is_an_echo(site)} if seen else {})
         for x in seen:
             found.update(dict.fromkeys(_of_a_value(site, x, judge.known), 1 / len(seen)))
+    if judge.reading.fits_the_step(judge.pair):  # then no scale is the true one
+        del found["scaled"]
     return found
 
 

@@ -176,10 +176,9 @@ def other_operator(h: Hole) -> Changes:
             yield Change(spaced.join([left, sign, right]), cost, kind, words)
     if own in "-/@" and (own != "@" or h.may_reshape):
         kind = {"-": "sign", "/": "derivative", "@": "transpose"}[own]
+        has_a_constant = isinstance(node.left, ast.Constant) or isinstance(node.right, ast.Constant)
         yield Change(
-            spaced.join([right, own, left]),
-            1 if isinstance(node.left, ast.Constant) or h.text[0] == "-" else 0.8,
-            kind,
+            spaced.join([right, own, left]), 1.05 if has_a_constant or h.text[0] == "-" else 0.8, kind
         )
     if own == "*" and h.may_reshape and not h.is_index:
         for name in ("dot", "outer")[: 1 + h.joins_vectors]:

@@ -16,6 +16,7 @@ import numpy as np
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.mending.additions import slopes_at
 from tinygrad_mlp.check.mending.holes import Change, Changes, Hole
+from tinygrad_mlp.check.mending.layouts import matrix_factors
 from tinygrad_mlp.check.mending.parentheses import held, runnable
 from tinygrad_mlp.check.mending.scope import Scope, once_for_a_scope
 from tinygrad_mlp.check.spelling import INCOMING
@@ -40,7 +41,7 @@ def written_anew(h: Hole) -> Changes:
         yield Change(product, cost - 0.2, "missing-path", lacks.replace("term", "factor"))
         for count in list(scope.counts)[:3]:
             yield Change(f"{held(route)} / {count}", cost + 0.3, kind, is_anew=h.text not in route)
-        if h.is_product:
+        if h.is_product or matrix_factors(h):
             scaled = [f"{held(route)} / {count}" for count in scope.counts]
             scaled += [f"{name} * {held(route)}" for name in scope.scalars]
             for term, sign in itertools.product([held(route), *scaled], "+-"):

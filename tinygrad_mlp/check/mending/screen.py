@@ -13,7 +13,7 @@ import numpy as np
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.diagnosis.factors import best_factor
 from tinygrad_mlp.check.mending.edits import ROUNDS
-from tinygrad_mlp.check.mending.holes import Change, Hole, holes, operands_of
+from tinygrad_mlp.check.mending.holes import Change, Hole, holes, is_reference, operands_of
 from tinygrad_mlp.check.mending.judge import Judge
 from tinygrad_mlp.check.mending.known import is_exact
 from tinygrad_mlp.check.mending.parentheses import held, runnable
@@ -177,7 +177,9 @@ class Screen:
 
 
 def _is_padded(hole: Hole, change: Change) -> bool:
-    """Whether it may be equal to a removal at every visit, as another index may not."""
+    """Whether it may be equal to a removal at every visit, as another index or variable may not."""
+    if is_reference(hole.node) and not hole.is_index and change.kind == "wrong-operand":
+        return False
     return not hole.is_index or isinstance(hole.parent, ast.BinOp if change.new == "0" else ast.Slice)
 
 

@@ -17,13 +17,14 @@ import numpy as np
 from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.diagnosis.factors import best_factor, simple_fraction
 from tinygrad_mlp.check.mending.candidates import candidates
-from tinygrad_mlp.check.mending.edits import ROUNDS
+from tinygrad_mlp.check.mending.edits import ANEW, ROUNDS
 from tinygrad_mlp.check.mending.habits import Habits
 from tinygrad_mlp.check.mending.judge import IN_PART, Judge, Marks
 from tinygrad_mlp.check.mending.oddness import COSTS, oddities
-from tinygrad_mlp.check.mending.parentheses import held, tidy
+from tinygrad_mlp.check.mending.order import into_their_loops, out_of_their_loops
+from tinygrad_mlp.check.mending.parentheses import tidy
 from tinygrad_mlp.check.mending.repairs import like
-from tinygrad_mlp.check.mending.statements import Edit, other_targets, out_of_their_loops
+from tinygrad_mlp.check.mending.statements import Edit, other_targets
 from tinygrad_mlp.check.mending.suspects import Suspect, executed, trace
 from tinygrad_mlp.usercode.source import Statement
 
@@ -37,6 +38,7 @@ _FOR_THE_REST = 6.0  # seconds at least, once an edit has mended a part
 _RIVALS = 1.2  # how much dearer a fix may be that leaves the code less odd
 _LEANING = 1.5  # what it costs to pass on the person's data alone
 _FOR_ONE_SITE = 0.15  # of the time that is left, as it may call something slow
+_AT_THE_FRONT = 0.75  # the turn at which the first steps that go astray are written anew
 _LEAST = 1.0  # about what the likeliest edits cost
 
 Feeds = frozenset[str] | None  # the gradients that an edit can change, if that is known
@@ -82,9 +84,8 @@ class Search:
         heapq.heapify(self._queue)
         self.bar = min(self.bar, _cost(edits) + _RIVALS)
         now = time.perf_counter()
-        self.deadline = min(
-            self.deadline, now + max(_FOR_A_BETTER_ONE * len(edits) ** 1.5, now - self._began)
-        )
+        seconds = _FOR_A_BETTER_ONE * len(edits) ** 1.5 * (3 if edits[-1].cost > ROUNDS[ANEW][0] else 1)
+        self.deadline = min(self.deadline, now + max(seconds, now - self._began))
 
     def allow_more_time(self) -> None:
         """As an edit has mended a part."""
@@ -122,7 +123,9 @@ class Stage:
                 self._consider(suspect)
         # What these mend feeds no gradient yet, so no nudge can find it.
         lost = [edit for s in every if s.site.is_value and not s.is_forward for edit in other_targets(s.site)]
-        for edit in filter(self._may_follow, [*out_of_their_loops(self.program), *lost]):
+        for edit in filter(
+            self._may_follow, [*out_of_their_loops(self.program), *into_their_loops(self.program), *lost]
+        ):
             self._push(edit.cost, partial(self._try, None, edit))
 
     def _push(self, cost: float, step: Step, kind: str = "") -> None:
@@ -155,9 +158,12 @@ class Stage:
             0 if feeds and self._step_is_open(feeds) and feeds == self.marks.keys() - self.wrong else doubt
         )
         doubt += 0.6 * suspect.spills
+        astray = [s for s in self.suspects if s.goes_astray and s.feeds and s.feeds >= self.wrong]
+        is_first = suspect in astray[:2]
         for round_, (least, _) in enumerate(ROUNDS[: 1 if suspect.feeds_the_loss else None]):
             cleared = 0.5 * suspect.is_cleared * round_
-            self._push(doubt + 0.5 * least + cleared, partial(self._propose, suspect, round_, doubt))
+            turn = _AT_THE_FRONT if is_first and round_ == ANEW else doubt + 0.5 * least + cleared
+            self._push(turn, partial(self._propose, suspect, round_, doubt))
 
     def _step_is_open(self, feeds: frozenset[str]) -> bool:
         """With a fitted step, the right ones and those that are off by a factor may change places."""
@@ -208,16 +214,13 @@ class Stage:
         """Two values of a number that the gradients are linear in give its right value."""
         if edit.constant is None or self.judge.reading.fits_the_step(self.judge.pair):
             return
-        before, old, after = edit.constant
+        old = edit.constant[1]
         autos = self.judge.truth.gradients(self.claims)[0]
         for was, now in zip(self.claims, claims, strict=True):
             if was.name in self.wrong and was.hand.shape == now.hand.shape == autos[was.name].shape:
                 right = old + best_factor(autos[was.name] - was.hand, now.hand - was.hand)
                 if (right := simple_fraction(right) or np.nan) == round(right, 4):
-                    words = f"`{old}` was written where `{like(old, right)}` belongs"
-                    fitted = replace(
-                        edit, text=before + held(like(old, right)) + after, words=words, constant=None
-                    )
+                    fitted = edit.with_constant(right)
                     is_odd = len(like(old, abs(right))) > len("0.25")
                     self._push(edit.cost, partial(self._try, feeds, replace(fitted, cost=edit.cost + is_odd)))
                 return

@@ -5,20 +5,18 @@ import difflib
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tinygrad_mlp.check.mending.holes import SIGNS, Change
 from tinygrad_mlp.check.mending.parentheses import held, runnable
+from tinygrad_mlp.check.mending.repairs import like
 from tinygrad_mlp.check.mending.sites import Site, last_word
 from tinygrad_mlp.check.spelling import SETTING, as_a_target
-from tinygrad_mlp.check.updates import is_a_step
-from tinygrad_mlp.usercode.source import Program, Statement
+from tinygrad_mlp.usercode.source import Statement
 
 KEPT = "passed_back"
 _NUMBER = re.compile(rf"[\d.]+|.*(shape|size|len\().*|(self\.)?({SETTING.pattern})", re.I)
-_INDEX = r"\[[^\[\]]*\]"
-_WEIGHTS = re.compile(rf"([\w.]+)(?:({_INDEX})(\.[\w.]+)?)?")  # `W`, `self.W[i]` or `layers[i].W`
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +36,17 @@ class Edit:
     prepared: tuple[Statement, str] | None = None  # an earlier statement, and a new one to follow it
     returned: Statement | None = None  # a later `return`, whose value is worked out before the statement
     origin: tuple[Any, int, Change] | None = None  # the suspect, the number of its hole, and what goes there
+
+    def with_constant(self, right: float) -> "Edit":
+        """With another number in place of its `constant`."""
+        assert self.constant and self.origin
+        (before, old, after), (suspect, hole, change) = self.constant, self.origin
+        new, kind = like(old, right), "sign" if right == -old else self.kind
+        origin = suspect, hole, change._replace(new=new, kind=kind, number=right)
+        words = f"`{old}` was written where `{new}` belongs"
+        return replace(
+            self, text=before + held(new) + after, kind=kind, words=words, constant=None, origin=origin
+        )
 
     @property
     def texts(self) -> dict[Statement, str]:
@@ -136,73 +145,3 @@ def other_targets(site: Site) -> Iterator[Edit]:
         ):
             words = f"the result goes to `{name}`, which nothing here reads, and not to `{other}`"
             yield Edit(site.statement, site.text.replace(name, other, 1), 1.6, "wrong-operand", words)
-
-
-def out_of_their_loops(program: Program) -> Iterator[Edit]:
-    """A `return`, a division or an update that is indented into a loop."""
-    for statement in program.statements:
-        if (place := statement.unit.after_loops.get(statement.node)) is None:
-            continue
-        text, inside = program.text(statement), f"is inside the loop at line {place.line}, so"
-        if isinstance(statement.node, ast.Return):
-            words = f"the `return` {inside} that makes only one turn"
-            yield Edit(statement, text, 0.5, "missing-path", words, moved_to=place)
-        elif is_a_step(statement.node) or re.match(r"(.+?) *= *\1 */", text):
-            kind = "scale" if re.search(r"[*/]=|= *[\w.]+ */", text) else "other"
-            yield Edit(
-                statement, text, 1.2, kind, f"`{text}` {inside} it is done at every turn", moved_to=place
-            )
-
-
-def moves(site: Site) -> Iterator[Edit]:
-    """An update belongs after the last use of the old value."""
-    if not is_a_step(site.tree):
-        return
-    name, statement = site.source(site.target), site.statement
-    root = re.match(r"[\w.]*", name)
-    used = re.compile(rf"(?<![\w.]){re.escape(root[0] if root else name)}(?!\w)")
-    siblings = [
-        s for s in statement.unit.statements if s.holder is statement.holder and s.key > statement.key
-    ]
-    adjacent = [s for i, s in enumerate(siblings, 1) if s.key == statement.key + 2 * i]
-    # One update may take several statements, as `w[0] -= ...` and then `w[1] -= ...`.
-    along = tuple(itertools.takewhile(lambda s: is_a_step(s.node) and used.match(s.text), adjacent))
-    for place in statement.later()[1:]:
-        words = f"`{name}` is changed before line {place.line} has used its old value"
-        if used.search(place.text) and place.text.startswith("return"):
-            last = [
-                s for s in statement.unit.statements if s.holder is place.holder and s.key == place.key - 1
-            ]
-            yield from (Edit(statement, site.text, 0.9, "wrong-operand", words, returned=s) for s in last)
-        elif used.search(place.text):
-            yield Edit(statement, site.text, 0.75, "wrong-operand", words, moved_to=place)
-            if along and along[-1].key < place.key - 1:
-                yield Edit(statement, site.text, 0.9, "wrong-operand", words, moved_to=place, along=along)
-
-
-def from_a_copy(site: Site) -> Iterator[Edit]:
-    """Where an update cannot be moved, the steps after it can read a copy that was made before it."""
-    update = site.statement
-    found = is_a_step(site.tree) and _WEIGHTS.fullmatch(site.source(site.target))
-    if not found:
-        return
-    root, index, attribute = found.groups("")
-    name = "old_" + (attribute or root).removesuffix(".data").rpartition(".")[2]
-    copies = [f"{root}.copy()"]
-    if index:
-        copies = [
-            f"[np.copy(x{attribute}) for x in {root}]",
-            f"{{key: np.copy(x{attribute}) for key, x in {root}.items()}}",
-        ]
-    use = re.compile(
-        rf"(?<![\w.]){re.escape(root)}({_INDEX * bool(index)}){re.escape(attribute)}(?!\w|\.shape)"
-    )
-    simple = [s for s in update.unit.statements if not s.is_header]
-    # The last statement before it in each block around it, from the inside out.
-    earlier = [s for s in simple if s.line < update.line and s.node.col_offset <= update.node.col_offset]
-    for before in {s.node.col_offset: s for s in earlier}.values():
-        for reader in [s for s in simple if s.line > before.line and not is_a_step(s.node)]:
-            words = f"`{root}` is read after line {update.line} has changed it, where its old value belongs"
-            for copy in copies if use.search(reader.text) else ():
-                new = use.sub(rf"{name}\1", reader.text)
-                yield Edit(reader, new, 1.3, "wrong-operand", words, prepared=(before, f"{name} = {copy}"))

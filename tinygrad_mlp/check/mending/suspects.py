@@ -30,11 +30,19 @@ class Suspect:
     feeds_the_loss: bool = False
     spills: bool = False  # whether it also feeds the right entries of a wrong gradient
     wanted: float | None = None  # for a single number, the value that would mend all that it feeds
+    has_a_forward_value: bool = False  # whether its value is one that the forward has too
     is_forward: bool = False  # whether it runs only while the loss is computed
 
     @property
     def is_cleared(self) -> bool:
         return bool(self.known) and all(self.known.values())
+
+    @property
+    def goes_astray(self) -> bool:
+        """Whether it works out an array that is no gradient, no slope and no value of the forward."""
+        computes = self.site.is_value and isinstance(self.site.node, ast.BinOp | ast.Call)
+        is_of_the_backprop = not (self.is_forward or self.feeds_the_loss or self.has_a_forward_value)
+        return computes and is_of_the_backprop and not all(self.known.values())
 
     @property
     def telling_runs(self) -> set[int]:
@@ -59,6 +67,7 @@ def executed(judge: Judge) -> list[Suspect]:
             suspect.known[suspect.runs] = bool(
                 match and (adds or not match.is_a_share)
             ) or judge.known.is_a_slope(x)
+            suspect.has_a_forward_value |= judge.known.is_a_value(x)
         return value
 
     with program.changed(watched({site: partial(note, site) for site in sites})):

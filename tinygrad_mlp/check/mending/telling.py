@@ -2,6 +2,7 @@
 
 import ast
 import re
+from dataclasses import replace
 
 from tinygrad_mlp.check import notes
 from tinygrad_mlp.check.mending.causes import causes
@@ -49,6 +50,11 @@ def _shown(edit: Edit) -> tuple[Location, str]:
     if other is None:
         return _location(statement), statement.shown(tidy(edit.text))
     first, last = statement.node, other.node
+    if last.col_offset > first.col_offset and last.lineno < first.lineno:  # into the loop that ends there
+        lines = statement.unit.lines[first.lineno - 1 : [statement, *edit.along][-1].node.end_lineno]
+        more = statement.unit.lines[last.lineno - 1][first.col_offset : last.col_offset]
+        source = "".join(lines).strip()
+        return replace(_location(statement), source=source), more + source.replace("\n", f"\n{more}")
     if last.lineno < first.lineno:  # out of the loop that starts there
         fix = statement.shown()
         source = " " * (first.col_offset - last.col_offset) + fix

@@ -1,0 +1,114 @@
+"""Edits of when a statement runs: moved down its block, into a loop or out of one, or after a copy."""
+
+import ast
+import itertools
+import re
+from collections.abc import Iterator
+
+from tinygrad_mlp.check.mending.sites import Site
+from tinygrad_mlp.check.mending.statements import Edit
+from tinygrad_mlp.check.updates import is_a_step
+from tinygrad_mlp.usercode.source import Program, Statement
+
+_INDEX = r"\[[^\[\]]*\]"
+_WEIGHTS = re.compile(rf"([\w.]+)(?:({_INDEX})(\.[\w.]+)?)?")  # `W`, `self.W[i]` or `layers[i].W`
+
+
+def out_of_their_loops(program: Program) -> Iterator[Edit]:
+    """A `return`, a division or an update that is indented into a loop."""
+    after_loops = {end.holder[end.key - 1]: after for end, after in _ends_of_loops(program)}
+    for statement in program.statements:
+        if (place := after_loops.get(statement.node)) is None:
+            continue
+        text, inside = program.text(statement), f"is inside the loop at line {place.line}, so"
+        if isinstance(statement.node, ast.Return):
+            words = f"the `return` {inside} that makes only one turn"
+            yield Edit(statement, text, 0.5, "missing-path", words, moved_to=place)
+        elif is_a_step(statement.node) or re.match(r"(.+?) *= *\1 */", text):
+            kind = "scale" if re.search(r"[*/]=|= *[\w.]+ */", text) else "other"
+            yield Edit(
+                statement, text, 1.2, kind, f"`{text}` {inside} it is done at every turn", moved_to=place
+            )
+
+
+def into_their_loops(program: Program) -> Iterator[Edit]:
+    """Steps that follow a loop and use its variables, so that only its last turn counts."""
+    for end, after in _ends_of_loops(program):
+        loop, steps = after.holder[after.key - 1], _steps_after(after)
+        variables = {x.id for x in ast.walk(loop) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
+        for count, step in enumerate(steps, 1):
+            if variables.isdisjoint(re.findall(r"\w+", step.text)):
+                break
+            words = f"`{steps[0].text}` stands after the loop at line {loop.lineno}, so it is done only once"
+            along = tuple(steps[1:count])
+            yield Edit(steps[0], steps[0].text, 1.2, "missing-path", words, moved_to=end, along=along)
+
+
+def _ends_of_loops(program: Program) -> list[tuple[Statement, Statement]]:
+    return [places for unit in program.functions for places in unit.ends_of_loops]
+
+
+def _steps_after(place: Statement) -> list[Statement]:
+    """The updates that come next in its block, with nothing between them."""
+    later = {s.key: s for s in place.unit.statements if s.holder is place.holder and is_a_step(s.node)}
+    keys = itertools.count(place.key + 1, 2)
+    return [later[key] for key in itertools.takewhile(later.__contains__, keys)]
+
+
+def moves(site: Site) -> Iterator[Edit]:
+    """An update, or any new value for a variable, belongs after the last use of the old one."""
+    if site.target is None or not (is_a_step(site.tree) or _is_given_a_new_value(site)):
+        return
+    name, statement, dearer = site.source(site.target), site.statement, 0.5 * (not is_a_step(site.tree))
+    root = re.match(r"[\w.]*", name)
+    used = re.compile(rf"(?<![\w.]){re.escape(root[0] if root else name)}(?!\w)")
+    # One update may take several statements, as `w[0] -= ...` and then `w[1] -= ...`.
+    along = tuple(itertools.takewhile(lambda s: used.match(s.text), _steps_after(statement.later()[0])))
+    for place in statement.later()[1:]:
+        words = f"`{name}` is changed before line {place.line} has used its old value"
+        if used.search(place.text) and place.text.startswith("return"):
+            last = [
+                s for s in statement.unit.statements if s.holder is place.holder and s.key == place.key - 1
+            ]
+            yield from (
+                Edit(statement, site.text, 0.9 + dearer, "wrong-operand", words, returned=s) for s in last
+            )
+        elif used.search(place.text):
+            yield Edit(statement, site.text, 0.75 + dearer, "wrong-operand", words, moved_to=place)
+            if along and along[-1].key < place.key - 1:
+                yield Edit(statement, site.text, 0.9, "wrong-operand", words, moved_to=place, along=along)
+
+
+def _is_given_a_new_value(site: Site) -> bool:
+    """Whether its variable had one before: in its own formula, or from an earlier line."""
+    name, line = getattr(site.target, "id", None), site.statement.line
+    uses = [x for x in site.statement.unit.nodes if isinstance(x, ast.Name) and x.id == name]
+    return sum(x.lineno <= line for x in uses) > 1
+
+
+def from_a_copy(site: Site) -> Iterator[Edit]:
+    """Where an update cannot be moved, the steps after it can read a copy that was made before it."""
+    update = site.statement
+    found = is_a_step(site.tree) and _WEIGHTS.fullmatch(site.source(site.target))
+    if not found:
+        return
+    root, index, attribute = found.groups("")
+    name = "old_" + (attribute or root).removesuffix(".data").rpartition(".")[2]
+    copies = [f"{root}.copy()"]
+    if index:
+        copies = [
+            f"[np.copy(x{attribute}) for x in {root}]",
+            f"{{key: np.copy(x{attribute}) for key, x in {root}.items()}}",
+        ]
+    use = re.compile(
+        rf"(?<![\w.]){re.escape(root)}({_INDEX * bool(index)}){re.escape(attribute)}(?!\w|\.shape)"
+    )
+    simple = [s for s in update.unit.statements if not s.is_header]
+    # The last statement before it in each block around it, from the inside out.
+    earlier = [s for s in simple if s.line < update.line and s.node.col_offset <= update.node.col_offset]
+    for before in {s.node.col_offset: s for s in earlier}.values():
+        for reader in [s for s in simple if s.line > before.line and not is_a_step(s.node)]:
+            words = f"`{root}` is read after line {update.line} has changed it, where its old value belongs"
+            for copy in copies if use.search(reader.text) else ():
+                new = use.sub(rf"{name}\1", reader.text)
+                yield Edit(reader, new, 1.3, "wrong-operand", words, prepared=(before, f"{name} = {copy}"))
