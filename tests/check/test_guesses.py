@@ -125,3 +125,8 @@ def test_one_step_may_move_a_weight_before_a_loop_and_again_in_it():
 
     model = Pulled()
     assert tm.compare(model.cost, model.step, X, lr=0.1)
+
+
+def test_a_count_beside_a_list_of_gradients_is_passed_over():
+    net = Net()
+    assert tm.compare(net.cost, lambda X, y: (net.both(net.result - y), len(X)), X, Y)

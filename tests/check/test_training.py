@@ -334,3 +334,17 @@ def test_one_step_into_names_with_a_prefix():
         return n_w1
 
     assert tm.compare_training(once, X, y, loss="np.sum(miss**2) / 2", lr=0.1)
+
+
+def test_no_weight_of_an_update_in_one_statement_goes_unchecked():
+    def line(xs, ys, power):
+        a, b = 0.3, -0.2
+        for x, target in zip(xs, ys, strict=True):
+            miss = a * x + b - target
+            loss = miss**2 / 2
+            next_a, next_b = a - 0.1 * miss * x**power, b - 0.1 * miss
+            a, b = next_a, next_b
+        return loss
+
+    assert {row.name for row in tm.compare_training(line, X[:, 0], y[:, 0], 1, lr=0.1).rows} == {"da", "db"}
+    assert tm.compare_training(line, X[:, 0], y[:, 0], 2, lr=0.1).first_wrong == "da"

@@ -107,9 +107,11 @@ def without_outputs(
             return fits or may_fit or any(spelling(e.path).is_a_weight for e in left)
         return any(spelling(e.path).is_a_weight and np.shape(e.value) in shapes for e in left)
 
-    kept = list(filter(stays, items))
     has_names = named or any(x.is_called_a_gradient for x in whole.leaves(variables))
-    if not (isinstance(whole.value, tuple | list) and has_names) or len(kept) == len(items):
+    # Without names to go by, a whole number beside a container of arrays is still a count.
+    has_a_container = any(part.inside() for part in items)
+    kept = [x for x in items if (stays(x) if has_names else type(x.value) is not int or not has_a_container)]
+    if not isinstance(whole.value, tuple | list) or len(kept) == len(items):
         return whole
     return _Gathered(tuple(kept)) if len(kept) > 1 else kept[0]
 

@@ -4,7 +4,7 @@ import ast
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from types import FrameType, FunctionType
@@ -26,7 +26,7 @@ from tinygrad_mlp.usercode.state import State, at, put_at
 from tinygrad_mlp.usercode.taping import taped_expression
 
 _PLAINLY = re.compile(r"loss|cost|J|L|mse|objective|nll", re.I)
-_ERROR = re.compile(r"(?!d_?e|.*(grad|delta|hidden)).*err.*|(?-i:E)|sse", re.I)
+_ERROR = re.compile(r"(?!d_?e|.*(grad|delta|hidden)).*err.*|(?-i:E)(_?tot.*)?|sse", re.I)
 _ANOTHER = re.compile(r"val|test|smooth|best|prev|old|min_|last", re.I)
 _OF_OTHER_DATA = re.compile(r"(?<![a-z])(val|valid\w*|test|dev)(?![a-z])|[xy](val|test)", re.I)
 _OF_A_GRADIENT = re.compile(r"deriv|prime", re.I)  # a function whose `loss` is the slope of one
@@ -126,15 +126,16 @@ class Turn(Pair):
                     last[name], self._lines[name] = now, _line_of_the_turn(frame)
 
         self._after_each(listener)
-        found: dict[str, list[Statement]] = {}
         firsts = {name: s for s, made in reversed(changes.items()) for name, *_ in made}
-        for statement, made in changes.items():
-            for name in dict.fromkeys(name for name, _, new in made if holds_floats(new)):
-                first = firsts[name]
-                went_wrong = _has_steps_beside(first, changes) and not DATA.fullmatch(name)
-                if self._is_a_step(name, first, changes[first]) or went_wrong:
-                    found.setdefault(name, []).append(statement)
-        return found | idle
+        floats = {s: [name for name, _, new in made if holds_floats(new)] for s, made in changes.items()}
+        names = dict.fromkeys(name for own in floats.values() for name in own)
+        stepping = [name for name in names if self._is_a_step(name, firsts[name], changes[firsts[name]])]
+        steps = [s for s, own in floats.items() if own and is_a_step(s.node)]
+        steps += [
+            firsts[name] for name in stepping if np.ndim(self.start(name)) or len(floats[firsts[name]]) > 1
+        ]
+        stepping += [n for n in names if _has_steps_beside(firsts[n], steps) and not DATA.fullmatch(n)]
+        return {name: [s for s in floats if name in floats[s]] for name in names if name in stepping} | idle
 
     def _is_a_step(self, name: str, statement: Statement, changes: list[tuple[str, Any, Any]]) -> bool:
         """Whether it adds to what was there. An activation that is worked out again forgets what it was."""
@@ -341,12 +342,13 @@ def as_numbers_at(outcome: dict[str, Any], path: tuple[Any, ...]) -> Any:
     return None
 
 
-def _has_steps_beside(statement: Statement, changes: Mapping[Statement, Any]) -> bool:
-    """Among updates, `W = lr * dW` is one that went wrong."""
-    steps = [s for s, made in changes.items() if is_a_step(s.node) and holds_floats(made[0][2])]
-    others = [s for s in steps if s.holder is statement.holder]
-    computes = isinstance(getattr(statement.node, "value", None), ast.BinOp | ast.Call)
-    return computes and any(abs(s.key - statement.key) <= _NEARBY for s in others)
+def _has_steps_beside(statement: Statement, steps: list[Statement]) -> bool:
+    """Among updates, `W = lr * dW` is one that went wrong; and `a, b = new_a, new_b` updates both or none."""
+    value = getattr(statement.node, "value", None)
+    if isinstance(value, ast.Tuple):
+        return statement in steps
+    near = [s for s in steps if s.holder is statement.holder and abs(s.key - statement.key) <= _NEARBY]
+    return isinstance(value, ast.BinOp | ast.Call) and bool(near)
 
 
 def _writes_to_another(node: Any, words: set[str]) -> bool:

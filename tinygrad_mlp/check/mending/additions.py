@@ -283,14 +283,14 @@ def other_loss(h: Hole) -> Changes:
     """The derivative of a cross-entropy where that of the squared error stands, or the other way round."""
     if not (h.is_product and isinstance(h.node, ast.BinOp | ast.UnaryOp)) or h.value is None:
         return
-    alike = {name: x for name, x in h.scope.arrays.items() if x.shape == h.value.shape and x.dtype != bool}
+    alike = {name: x for name, x in h.scope.arrays.items() if x.shape == h.value.shape}
     used = [name for name in alike if re.search(rf"(?<![\w.]){re.escape(name)}(?![\w.])", h.text)]
     targets = [name for name in used if as_a_target(name.rpartition(".")[2]) > 0]
     outputs = [name for name in used if name not in targets and np.all(np.abs(alike[name] - 0.5) <= 0.5)]
     # A `dZ = A - Y` may be meant to hold the last activation's slope, and a `dA` is not.
     is_of_the_output = h.above is None and any(map(OUTPUT.fullmatch, spelling((h.site.name,)).stems))
     for y, p in itertools.product(targets, outputs):
-        usual = [f"({p} - {y}) / ({p} * (1 - {p}))", f"-{y} / {p}", f"{p} - {y}"]
+        usual = [f"({p} - {y}) / ({p} * (1 - {p}))", f"-({y} / {p})", f"{p} - {y}"]
         is_one = any(np.allclose(np.abs(h.scope.value(text)), np.abs(h.value)) for text in usual)
         yield from (Change(new, 1.2 if is_one and is_of_the_output else 2.2, "loss") for new in usual)
 

@@ -112,7 +112,7 @@ def _swaps(site: Site) -> Iterator[Edit]:
         for a, b in itertools.combinations(getattr(items, "elts", ()), 2):
             (i, j), (k, l) = site.span(a), site.span(b)
             are_places = items is not site.target or "unravel_index" in text
-            cost = 0.85 if are_places and isinstance(a, ast.Name) and isinstance(b, ast.Name) else 1.6
+            cost = 0.85 if are_places and type(a) is type(b) and isinstance(a, ast.Name | ast.BinOp) else 1.6
             new = text[:i] + text[k:l] + text[j:k] + text[i:j] + text[l:]
             words = f"`{text[i:j]}` and `{text[k:l]}` change places"
             if new != text:
