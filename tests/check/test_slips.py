@@ -143,3 +143,18 @@ def test_a_slip_in_a_layer(name, right, wrong, kind, tmp_path):
     report = check(source := LAYERS.replace(right, wrong))
     assert report.fix and wrong in report.location.source and report.cause.kind == kind, report
     assert check(mended(source, report))
+
+
+def test_no_edit_asks_for_an_array_far_larger_than_the_codes_own(monkeypatch):
+    sizes, eye, labels = [], np.eye, np.array([0, 2, 1, 3, 1, 0])
+    monkeypatch.setattr(np, "eye", lambda n, *rest: sizes.append(n) or eye(min(n, 50), *rest))
+
+    def loss(W):
+        return tm.nn.cross_entropy(X @ W, labels)
+
+    def hand(W):
+        budget, E = 10_000, np.exp(X @ W)
+        return X.T @ (E / E.sum(axis=1, keepdims=True) + np.eye(len(W))[labels]) / len(X) + 0 * budget
+
+    assert tm.compare(loss, hand, np.arange(16.0).reshape(4, 4) / 30).cause.kind in ("sign", "softmax")
+    assert 4 < max(sizes) <= 12

@@ -22,7 +22,7 @@ from tinygrad_mlp.check.standard import StandardLoss
 from tinygrad_mlp.check.truth import Truth, unjudged
 from tinygrad_mlp.usercode.state import at
 
-SEARCH_SECONDS = 8.0
+SEARCH_SECONDS = 9.0
 _SLIGHT = 1e-6  # a relative difference that is called a mistake only if an edit mends it
 _UNRELATED = 0.6  # an unlikeness at which a guess may be what is wrong
 _SHARE_OF_THE_TAPE = 0.06  # of those seconds, where there is code to edit as well

@@ -132,7 +132,7 @@ class Hole:
 
     @property
     def may_reshape(self) -> bool:
-        return all(max(x.shape) <= _LONGEST_SIDE for x in self.scope.arrays.values())
+        return self.scope.longest_side <= _LONGEST_SIDE
 
     @property
     def joins_vectors(self) -> bool:

@@ -169,6 +169,10 @@ class Scope:
         return {text: x for text, x in self.values.items() if x.ndim}
 
     @cached_property
+    def longest_side(self) -> int:
+        return max((max(x.shape) for x in self.arrays.values()), default=1)
+
+    @cached_property
     def scalars(self) -> dict[str, float]:
         return {text: x.item() for text, x in self.values.items() if not x.ndim and x.dtype != bool}
 

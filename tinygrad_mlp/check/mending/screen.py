@@ -23,9 +23,11 @@ from tinygrad_mlp.check.mending.statements import Edit
 from tinygrad_mlp.check.mending.suspects import Suspect
 from tinygrad_mlp.check.spelling import RATE
 from tinygrad_mlp.check.updates import is_a_step
+from tinygrad_mlp.usercode.effects import callee
 from tinygrad_mlp.usercode.source import Clock
 
 _LARGEST_EXPONENT = 16
+_TAKING_SIZES = ("eye", "identity", "zeros", "ones", "empty", "full", "arange", "tile", "repeat", "pad")
 _WORD = re.compile(r"[A-Za-z_]\w*|\d*\.\d+")
 _MARKS = str.maketrans("", "", " \t\n\x02\x03")
 _FAR_FETCHED = 2.65  # a dearer edit has to give a true gradient
@@ -61,7 +63,7 @@ class Screen:
             if (new := self._text_with(hole, change)) in seen or _bare(change.new) == _bare(hole.text):
                 continue
             seen.add(new)
-            if _is_a_huge_exponent(hole, change.new):
+            if _is_too_large(hole, change.new):
                 continue
             try:
                 value = self._evaluated(hole, change)
@@ -187,11 +189,23 @@ def _is_near(x: Array, y: Array) -> bool:
     return bool(np.abs(x - y).max() <= 1e-10 * np.abs(y).max())
 
 
-def _is_a_huge_exponent(hole: Hole, new: str) -> bool:
-    """Python would work out `10 ** epochs` digit by digit, and no clock could stop it."""
-    is_one = hole.above is not None and hole.above.operator is ast.Pow and hole.parent.right is hole.node
-    x = hole.scope.numbers(runnable(new)) if is_one else 0
-    return x is None or bool(np.any(np.abs(x * 1.0) > _LARGEST_EXPONENT))
+def _is_too_large(hole: Hole, new: str) -> bool:
+    """No clock can stop `10 ** epochs`, which Python works out digit by digit, or `np.eye(W.size)`."""
+    while parent := hole.above:
+        if parent.operator is ast.Pow and parent.node.right is hole.node:
+            x = hole.scope.numbers(runnable(new))
+            return x is None or bool(np.any(np.abs(x * 1.0) > _LARGEST_EXPONENT))
+        if isinstance(parent.node, ast.Call) and callee(parent.node) in _TAKING_SIZES:
+            return _largest_size(hole, new) > 2 * max(hole.scope.longest_side, _largest_size(hole, hole.text))
+        hole, new = parent, parent.with_part(hole.node, held(new))
+    return False
+
+
+def _largest_size(hole: Hole, text: str) -> float:
+    with suppress(Exception):  # then the edit cannot run either
+        x = np.asarray(hole.scope.value(runnable(text)))
+        return float(np.abs(x).max()) if x.dtype.kind in "iu" else 0
+    return 0
 
 
 def _cancels(hole: Hole, new: str) -> bool:

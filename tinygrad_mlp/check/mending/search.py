@@ -33,7 +33,6 @@ _ANOTHER_EDIT = 1.5  # what it costs to suppose one more mistake
 _DEAREST = 5.0
 _DEAREST_OF_SEVERAL = 3.6  # or a chain of unlikely edits would write the formula anew
 _FOR_A_BETTER_ONE = 0.7  # seconds at least, once a fix of one edit is found
-_FOR_THE_REST = 6.0  # seconds at least, once an edit has mended a part
 
 _RIVALS = 1.2  # how much dearer a fix may be that leaves the code less odd
 _LEANING = 1.5  # what it costs to pass on the person's data alone
@@ -60,7 +59,6 @@ class Search:
         self.followed: set[tuple[Any, ...]] = set()
         self._queue: list[tuple[float, int, Stage, Step, str]] = []
         self._order, self._began = itertools.count(), time.perf_counter()
-        self._last_deadline = 2 * deadline - self._began
         self.first = Stage(self, (), 0)
 
     def run(self) -> list[Edit]:
@@ -86,11 +84,6 @@ class Search:
         now = time.perf_counter()
         seconds = _FOR_A_BETTER_ONE * len(edits) ** 1.5 * (3 if edits[-1].cost > ROUNDS[ANEW][0] else 1)
         self.deadline = min(self.deadline, now + max(seconds, now - self._began))
-
-    def allow_more_time(self) -> None:
-        """As an edit has mended a part."""
-        if not self.passed:
-            self.deadline = min(self._last_deadline, max(self.deadline, time.perf_counter() + _FOR_THE_REST))
 
     @property
     def seconds_left(self) -> float:
@@ -254,8 +247,6 @@ class Stage:
         if outcome in self.search.followed or self._is_hopeless(edit.cost + _ANOTHER_EDIT + _LEAST / 2):
             return
         self.search.followed.add(outcome)
-        if any(marks[name] < self.marks[name] and marks[name] in (0, IN_PART) for name in self.wrong):
-            self.search.allow_more_time()
         edit = replace(edit, text=tidy(edit.text))
         with self.program.editing(edit.texts):
             if self.judge.attempt(self.judge.truth.has_the_same_loss):
