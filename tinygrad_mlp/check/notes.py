@@ -87,6 +87,12 @@ def on_a_misreading(guesses: list[str]) -> str:
     return f"Your numbers bear no likeness to the gradients, and no edit mends them. {on_guesses(guesses)[0]}"
 
 
+def on_cleared(names: list[str]) -> list[str]:
+    return [f"{listed(names)}: set to 0 before the backprop, as an earlier one may have left them."] * bool(
+        names
+    )
+
+
 def on_bare_rows(rows: list[Row]) -> str:
     shapes = [f"{row.name} has shape {row.hand.shape} for {row.shape}" for row in rows]
     return f"{listed(shapes)}. An update broadcasts that to the same."

@@ -97,6 +97,7 @@ class Reader:
         self._forward_values = list(map(np.array, self._forward_values[-_MOST_HELD:]))
         named = [] if pair.is_joint else entries_of(with_arrays(dict(named_by(results))))
         self._caches = set() if pair.is_joint else {name for name in pair.held if self._is_rewritten(name)}
+        self._cleared: list[str] = []  # stored gradients that held something else than 0
         self._watch_hand()
         pair.steps.refuse_idle_keywords()
         self.quantities = Quantities(pair.arguments, self._held_parameters(), named, variables, value)
@@ -229,7 +230,11 @@ class Reader:
             return [*self._as_returned(fitting), *of_the_update * (not is_seen)]
         if stored and not any(self._has_parameters(placement, len(stored)) for placement in placements):
             said = [f"{spelled(source.path[2:])} was taken for d{source.name}" for source in guessed]
-            return [self._with_the_returned(Reading(quantities, stored, guesses=said))]
+            return [
+                self._with_the_returned(
+                    Reading(quantities, stored, notes=notes.on_cleared(self._cleared), guesses=said)
+                )
+            ]
         return self._as_returned(placements)
 
     def _updates(self) -> list[Source]:
@@ -330,6 +335,7 @@ class Reader:
             )
             if name not in self.quantities.parameters and np.ndim(start) and (carried or path in paths):
                 pair.base[name] = np.zeros_like(start)
+                self._cleared += [name] * bool(np.any(start) and path in paths)
 
     def _returned_updates(self) -> list[Source]:
         """The parameters after a step, if that is what `hand` returns."""

@@ -31,7 +31,7 @@ COSTS = {
     "one": 0.4,
     "scaled": 0.2,
     "misnamed": 0.5,
-    "negated": 0.2,
+    "negated": 0.15,
     "rescaled": 0.25,
     "well named": -0.35,
     "an echo": -0.2,
@@ -60,6 +60,7 @@ def oddities(judge: Judge) -> Counter[str]:
         found.update({"idle": _is_idle(site), "an echo": _is_an_echo(site)} if seen else {})
         for x in seen:
             found.update(dict.fromkeys(_of_a_value(site, x, judge.known), 1 / len(seen)))
+    found["negated"] = min(found["negated"], 1)  # a habit, however many values have it
     if judge.reading.fits_the_step(judge.pair):  # then no scale is the true one
         del found["scaled"]
     return found

@@ -103,6 +103,7 @@ class Screen:
         cost = change.cost + 0.5 * self.site.is_written_into + 0.5 * self.suspect.is_forward
         cost += 0.3 * (self.is_a_step and change.kind == "shape") + 0.8 * bool(RATE.fullmatch(self.site.name))
         cost += 0.5 * (hole.is_handed_on and change.kind != "wrong-operand") + 0.2 * (not self.site.is_value)
+        cost += 0.5 * (self.site.is_value and isinstance(self.site.target, ast.Tuple))  # it only hands on
         cost += 0.6 * (not self.is_a_step and not self._had_a_rate and self._has_a_rate(change.new))
         return Edit(
             self.site.statement,

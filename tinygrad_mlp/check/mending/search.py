@@ -155,7 +155,8 @@ class Stage:
         is_first = suspect in astray[:2]
         for round_, (least, _) in enumerate(ROUNDS[: 1 if suspect.feeds_the_loss else None]):
             cleared = 0.5 * suspect.is_cleared * round_
-            turn = _AT_THE_FRONT if is_first and round_ == ANEW else doubt + 0.5 * least + cleared
+            turn = doubt + cleared + least * (0.5 if round_ < ANEW else 0.75)
+            turn = min(turn, _AT_THE_FRONT) if is_first and round_ <= ANEW else turn
             self._push(turn, partial(self._propose, suspect, round_, doubt))
 
     def _step_is_open(self, feeds: frozenset[str]) -> bool:
