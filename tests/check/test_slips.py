@@ -1,6 +1,7 @@
 """Slips in indices, brackets, branches and the order of updates: each gets its own line, and a fix."""
 
 import runpy
+from operator import index
 
 import numpy as np
 import pytest
@@ -147,7 +148,7 @@ def test_a_slip_in_a_layer(name, right, wrong, kind, tmp_path):
 
 def test_no_edit_asks_for_an_array_far_larger_than_the_codes_own(monkeypatch):
     sizes, eye, labels = [], np.eye, np.array([0, 2, 1, 3, 1, 0])
-    monkeypatch.setattr(np, "eye", lambda n, **options: sizes.append(n) or eye(min(n, 50), **options))
+    monkeypatch.setattr(np, "eye", lambda n, **options: sizes.append(index(n)) or eye(min(n, 50), **options))
 
     def loss(W):
         return tm.nn.cross_entropy(X @ W, labels)

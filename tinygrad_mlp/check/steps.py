@@ -44,7 +44,9 @@ class Steps:
             beside = [x for x in given if x.is_named(INCOMING.fullmatch) and role == "criterion"]
             offers.incoming = given if role == "backward" else beside
             if role == "criterion":
-                offers.of_the_loss = [x for x in given if not x.names[0] and getattr(x.of(values), "ndim", 0)]
+                offers.of_the_loss = [
+                    x for x in given if not x.names[0] and getattr(x.of(values), "ndim", 0) > 0
+                ]
             if isinstance(f, StandardLoss):
                 paths = [self._wirings[step].plan[name].paths[0] for name in ("output", "targets")]
                 offers.of_the_loss = [

@@ -3,6 +3,7 @@
 import ast
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -23,13 +24,14 @@ from tinygrad_mlp.check.mending.statements import Edit
 from tinygrad_mlp.check.mending.suspects import Suspect
 from tinygrad_mlp.check.spelling import RATE
 from tinygrad_mlp.check.updates import is_a_step
-from tinygrad_mlp.usercode.effects import callee
+from tinygrad_mlp.usercode.effects import callee, only_computes
 from tinygrad_mlp.usercode.source import Clock
 
 _LARGEST_EXPONENT = 16
 _TAKING_SIZES = ("eye", "identity", "zeros", "ones", "empty", "full", "arange", "tile", "repeat", "pad")
 _WORD = re.compile(r"[A-Za-z_]\w*|\d*\.\d+")
 _MARKS = str.maketrans("", "", " \t\n\x02\x03")
+_SPELLINGS = 4  # of one value, that are tried at once
 _FAR_FETCHED = 2.65  # a dearer edit has to give a true gradient
 
 
@@ -45,7 +47,7 @@ class Screen:
         self.is_a_slope = self.old is not None and judge.known.is_a_slope(self.old)
         self._was_a_value = self.old is not None and self._is_a_value(self.old)
         self._had_a_rate = self._has_a_rate(self.site.text)
-        self.values: set[tuple[Any, ...]] = set() if self.old is None else {_print_of(self.old)}
+        self.values = Counter([] if self.old is None else [_print_of(self.old)])
 
     def edits(self, round_: int, dearest: float) -> Iterator[Edit]:
         families = [other_variable] * (not round_) if self.site.is_written_into else ROUNDS[round_][1]
@@ -54,6 +56,7 @@ class Screen:
         if self.suspect.feeds_the_loss and self.old is not None:  # only a sign can leave the loss as it is
             changes = [(h, c) for h, c in changes if c.kind == "sign"]
         text, seen = self.site.text, set[str]()
+        may_grow = "**" in text or any(map(_may_take_a_size, ast.walk(self.site.node)))
         removals = [(h, c) for h in self.holes * (part_removed in families) for c in part_removed(h)]
         plainest = {
             _print_of(x): pair for pair in removals[::-1] if (x := self._value_with(*pair)) is not None
@@ -63,7 +66,7 @@ class Screen:
             if (new := self._text_with(hole, change)) in seen or _bare(change.new) == _bare(hole.text):
                 continue
             seen.add(new)
-            if _is_too_large(hole, change.new):
+            if may_grow and _is_too_large(hole, change.new):
                 continue
             try:
                 value = self._evaluated(hole, change)
@@ -118,9 +121,10 @@ class Screen:
         """A learning rate, by name or as a number. It belongs in the update."""
         return any(RATE.fullmatch(word) or word == repr(self.judge.pair.lr) for word in _WORD.findall(text))
 
-    def _restores(self, hole: Hole, value: Array) -> bool:
+    def _restores(self, change: Change, value: Array) -> bool:
         """Whether a formula now gives a value of the forward, or one over it, as it is worked out again."""
-        return hole.above is not None and not self._was_a_value and self._is_a_value(value)
+        is_a_repair = change.cost < ROUNDS[1][0] and change.kind in ("derivative", "epsilon")
+        return is_a_repair and not self._was_a_value and self._is_a_value(value)
 
     def _is_a_value(self, x: Array) -> bool:
         return x.size > 1 and any(map(self.judge.known.is_a_value, (x, 1 / x)))
@@ -144,7 +148,7 @@ class Screen:
         if change.cost > _FAR_FETCHED and is_a_gradient and not (match or is_a_new_slope):
             return None
         is_repeated = (mark := _print_of(value)) in self.values
-        self.values.add(mark)
+        self.values[mark] += 1
         t = best_factor(value.ravel() * 1.0, old.ravel() * 1.0) if value.shape == old.shape else 0
         is_multiple = bool(t) and old.size > 1 and abs(t - 1) > 1e-9 and _is_near(value, t * old)
         # Two variables may be equal on their data alone.
@@ -170,12 +174,13 @@ class Screen:
         elif not (
             is_promising := is_a_new_slope
             or self._takes_its_name(hole, change)
-            or self._restores(hole, value)
+            or self._restores(change, value)
         ):
             is_reshaped = value.shape != old.shape and not isinstance(tree, ast.AugAssign)
             doubt += (
                 is_reshaped * (0.3 if self.judge.has_a_wrong_shape else 0.6) + 0.8 * self.suspect.is_cleared
             )
+        is_promising &= self.values[mark] <= _SPELLINGS
         return replace(edit, cost=cost, doubt=doubt, is_promising=is_promising)
 
 
@@ -196,10 +201,15 @@ def _is_too_large(hole: Hole, new: str) -> bool:
         if parent.operator is ast.Pow and parent.node.right is hole.node:
             x = hole.scope.numbers(runnable(new))
             return x is None or bool(np.any(np.abs(x * 1.0) > _LARGEST_EXPONENT))
-        if isinstance(parent.node, ast.Call) and callee(parent.node) in _TAKING_SIZES:
+        if _may_take_a_size(parent.node) and (hole.value is None or hole.value.dtype.kind != "f"):
             return _largest_size(hole, new) > 2 * max(hole.scope.longest_side, _largest_size(hole, hole.text))
         hole, new = parent, parent.with_part(hole.node, held(new))
     return False
+
+
+def _may_take_a_size(node: ast.AST) -> bool:
+    """The person's own functions may, as `one_hot(y, n)` does."""
+    return isinstance(node, ast.Call) and (callee(node) in _TAKING_SIZES or not only_computes(node))
 
 
 def _largest_size(hole: Hole, text: str) -> float:
