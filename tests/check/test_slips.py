@@ -159,3 +159,23 @@ def test_no_edit_asks_for_an_array_far_larger_than_the_codes_own(monkeypatch):
 
     assert tm.compare(loss, hand, np.arange(16.0).reshape(4, 4) / 30).cause.kind in ("sign", "softmax")
     assert 4 < max(sizes) <= 12
+
+
+def test_the_gradient_from_the_next_time_step_is_put_back_inside_a_product():
+    def states(U):
+        h = [np.zeros(4)]
+        for x in X[:4]:
+            h.append(np.tanh(x + U @ h[-1]))
+        return h
+
+    def hand(U):
+        h, dU, from_next = states(U), np.zeros((4, 4)), np.zeros(4)
+        for t in reversed(range(4)):
+            delta = (Y.T @ (Y @ h[t + 1])) * (1 - h[t + 1] ** 2)
+            dU += np.outer(delta, h[t])
+            from_next = delta  # noqa: F841
+        return dU
+
+    report = tm.compare(lambda U: sum(np.sum((Y @ h) ** 2) / 2 for h in states(U)), hand, X[:4] / 3)
+    assert report.fix and report.fix.startswith("delta =") and "from_next" in report.fix, report
+    assert report.cause.kind == "missing-path", report

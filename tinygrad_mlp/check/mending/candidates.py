@@ -24,11 +24,12 @@ def candidates(suspect: Suspect, round_: int, judge: Judge, seconds: float, dear
     found = {edit.text: edit for edit in of_the_statement(suspect.site)} if is_first else {}
 
     def screen(scope: Scope, value: Any) -> None:
-        for edit in Screen(suspect, scope, judge, value).edits(round_, dearest):
-            # One by one, so that they are kept when time is up.
-            found[edit.text] = min(found.get(edit.text, edit), edit, key=_rank)
+        with suppress(Stop), Clock.limited(seconds / len(suspect.telling_runs)):
+            for edit in Screen(suspect, scope, judge, value).edits(round_, dearest):
+                # One by one, so that they are kept when time is up.
+                found[edit.text] = min(found.get(edit.text, edit), edit, key=_rank)
 
-    with Clock.limited(seconds):
+    with Clock.limited(1.5 * seconds):
         waiting_at(suspect, judge, screen)
     in_order = [*moves(suspect.site), *from_a_copy(suspect.site)] if is_first else []
     return [*found.values(), *in_order]

@@ -42,8 +42,8 @@ def written_anew(h: Hole) -> Changes:
         for count in list(scope.counts)[:3]:
             yield Change(f"{held(route)} / {count}", cost + 0.3, kind, is_anew=h.text not in route)
         if h.is_product or matrix_factors(h):
-            scaled = [f"{held(route)} / {count}" for count in scope.counts]
-            scaled += [f"{name} * {held(route)}" for name in scope.scalars]
+            scaled = [f"{held(route)} / {count}" for count in scope.counts if h.is_product]
+            scaled += [f"{name} * {held(route)}" for name in scope.scalars if h.is_product]
             for term, sign in itertools.product([held(route), *scaled], "+-"):
                 yield Change(f"{text} {sign} {term}", cost + 0.2 * (term in scaled), "missing-path", lacks)
 
@@ -53,7 +53,8 @@ def _routes(scope: Scope) -> dict[str, int]:
     """Spellings of true gradients, each with its number of operations."""
     known = scope.known
     # A single number is a multiple of any other, so only its name can say that it is a gradient.
-    every = sorted((scope.arrays | scope.differences).items(), key=lambda x: not scope.follows_the_loop(x[0]))
+    every = list((scope.arrays | scope.differences).items())
+    every.sort(key=lambda pair: (pair[0] not in scope.unread, not scope.follows_the_loop(pair[0])))
     values = dict([(text, x) for text, x in every if x.size > 1 or INCOMING.fullmatch(text)][:_MOST_VALUES])
     floats = {text: x for text, x in values.items() if x.dtype.kind == "f"}
     spelled = {text: scope.numbers(text) for name in floats for text, _ in slopes_at(scope, name)}

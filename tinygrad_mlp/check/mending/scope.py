@@ -207,6 +207,12 @@ class Scope:
         loops = [x for x in ast.walk(self.unit.function) if isinstance(x, ast.For | ast.comprehension)]
         return {x.id for loop in loops for x in ast.walk(loop.target) if isinstance(x, ast.Name)}
 
+    @cached_property
+    def unread(self) -> set[str]:
+        """Variables that the function sets and never reads, as when the term that did was left out."""
+        names = [x for x in self.nodes if isinstance(x, ast.Name)]
+        return {x.id for x in names} - {x.id for x in names if isinstance(x.ctx, ast.Load)}
+
     def follows_the_loop(self, text: str) -> bool:
         """Not so for `W[2]` in a function that goes through the layers, as it serves one turn only."""
         return not (self.counters and "[" in text) or not self.counters.isdisjoint(re.findall(r"\w+", text))

@@ -154,8 +154,8 @@ class Stage:
         astray = [s for s in self.suspects if s.goes_astray and s.feeds and s.feeds >= self.wrong]
         is_first = suspect in astray[:2]
         for round_, (least, _) in enumerate(ROUNDS[: 1 if suspect.feeds_the_loss else None]):
-            cleared = 0.5 * suspect.is_cleared * round_
-            turn = doubt + cleared + least * (0.5 if round_ < ANEW else 0.75)
+            cleared = 0.5 * suspect.is_cleared * bool(round_)
+            turn = doubt + cleared + least * (0.5 if round_ < ANEW else 0.6)
             turn = min(turn, _AT_THE_FRONT) if is_first and round_ <= ANEW else turn
             self._push(turn, partial(self._propose, suspect, round_, doubt))
 
