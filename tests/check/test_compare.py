@@ -260,7 +260,7 @@ def test_a_huge_jacobian_is_refused():
 
 def test_to_dict_is_strict_json():
     result = json.loads(
-        json.dumps(tm.compare(loss, lambda *args: (-dW, db[None]), W, b, X, y).to_dict(), allow_nan=False)
+        json.dumps(tm.compare(loss, lambda *args: (-dW, db[:, None]), W, b, X, y).to_dict(), allow_nan=False)
     )
     assert (result["verdict"], result["first_wrong"], result["cause"]["kind"]) == ("fail", "dW", "sign")
     assert [row["error"] for row in result["rows"]] == [pytest.approx(2), None]

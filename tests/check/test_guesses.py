@@ -130,3 +130,47 @@ def test_one_step_may_move_a_weight_before_a_loop_and_again_in_it():
 def test_a_count_beside_a_list_of_gradients_is_passed_over():
     net = Net()
     assert tm.compare(net.cost, lambda X, y: (net.both(net.result - y), len(X)), X, Y)
+
+
+class Affine:
+    def __init__(self):
+        self.params = {"W1": np.full((3, 2), 0.3), "b1": np.zeros(2)}
+
+    def forward(self, x_):
+        self.inputs = x = x_
+        self.out = x = x @ self.params["W1"] + self.params["b1"]
+        return x
+
+    def again(self, x, y):
+        miss = self.forward(x) - y
+        return {"W1": x.T @ miss, "b1": miss.sum(axis=0, keepdims=True)}
+
+    def if_given(self, y=()):
+        return {"W1": self.inputs.T @ (self.out - y)}
+
+    def under_another_key(self, y):
+        self.params["W"] = self.params["W1"] - 0.1 * self.inputs.T @ (self.out - y)
+        self.params["b1"] -= 0.1 * (self.out - y).sum(axis=0)
+
+
+def test_an_output_called_x_is_not_the_backprops_input_and_a_row_stands_for_a_vector():
+    layer = Affine()
+    report = tm.compare((layer.forward, "mse"), layer.again, X, Y)
+    assert report and "db1 has shape (1, 2) for (2,)" in str(report), report
+
+
+def test_targets_with_a_default_are_given():
+    layer = Affine()
+    assert tm.compare((layer.forward, "mse"), layer.if_given, X, Y)
+
+
+def test_a_weight_that_stays_while_its_bias_moves_fails():
+    layer = Affine()
+    report = tm.compare((layer.forward, "mse"), layer.under_another_key, X, Y)
+    assert report.verdict == "fail" and report.first_wrong.endswith("W1"), report
+
+
+def test_a_list_of_weights_with_one_left_out_does_not_pass():
+    net = Net()
+    report = tm.compare(net.cost, lambda X, y: net.both(net.result - y)[1:], X, Y)
+    assert report.verdict == "inconclusive" and "weights_matrix[0] got none" in str(report), report

@@ -179,3 +179,13 @@ def test_the_gradient_from_the_next_time_step_is_put_back_inside_a_product():
     report = tm.compare(lambda U: sum(np.sum((Y @ h) ** 2) / 2 for h in states(U)), hand, X[:4] / 3)
     assert report.fix and report.fix.startswith("delta =") and "from_next" in report.fix, report
     assert report.cause.kind == "missing-path", report
+
+
+def test_a_mask_that_is_the_wrong_way_round_is_mended_in_the_mask():
+    def backward(dout, cache):
+        z = cache
+        dz = dout.copy()
+        dz[z >= 0] = 0
+        return dz
+
+    assert tm.compare_layer(lambda z: (np.maximum(z, 0), z), backward, X).fix == "dz[z <= 0] = 0"

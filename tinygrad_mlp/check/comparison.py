@@ -15,11 +15,12 @@ from tinygrad_mlp.check.adaptive import ROOT, without_roots
 from tinygrad_mlp.check.calls import Function
 from tinygrad_mlp.check.mending import mend
 from tinygrad_mlp.check.pair import Pair, as_numbers, in_float64, precision_of
-from tinygrad_mlp.check.reading import Reader, Reading, is_a_bare_row, parameters_left
-from tinygrad_mlp.check.report import Cause, Report, Row
+from tinygrad_mlp.check.reading import Reader, Reading, is_the_same_row, parameters_left
+from tinygrad_mlp.check.report import Cause, Report, Row, listed
 from tinygrad_mlp.check.rounding import largest
 from tinygrad_mlp.check.standard import StandardLoss
 from tinygrad_mlp.check.truth import Truth, unjudged
+from tinygrad_mlp.explain.recorded import Entry
 from tinygrad_mlp.usercode.state import at
 
 SEARCH_SECONDS = 9.0
@@ -186,18 +187,28 @@ def _finding(pair: Pair, reading: Reading, seconds: float) -> Finding:
     if why := _obstacle(truth):
         return unjudged(truth.claims, why), None
     report = truth.report(truth.claims, seconds)
-    rows = [row for row in report.rows if is_a_bare_row(row.hand.shape, row.shape)]
-    if rows := [row for row in rows if largest(row.hand - row.auto) <= 1e-4 * largest(row.auto)]:
+    rows = [row for row in report.rows if is_the_same_row(row.hand.shape, row.shape)]
+    if any(largest(row.hand - row.auto) <= 1e-4 * largest(row.auto) for row in rows):
         names, said = frozenset(row.name[1:] for row in rows), [*reading.notes, notes.on_bare_rows(rows)]
         return _finding(pair, replace(reading, as_rows=names | reading.as_rows, notes=said), seconds)
     _check_their_loss(report, truth)
-    report.unchecked = [e.name for e in parameters_left(reading, {row.name for row in report.rows}, pair)]
+    left = parameters_left(reading, {row.name for row in report.rows}, pair)
+    report.unchecked = [entry.name for entry in left]
+    if report and (skipped := _skipped_layers(truth, left)):
+        return unjudged(truth.claims, notes.SKIPPED.format(listed(skipped))), None
     report.jacobian = truth.value.size > 1
     report.notes += [*reading.notes, *notes.on_rows(report.rows, truth.value)]
     report.notes += [notes.NO_SCALE if pair.has_no_scale else notes.STEP_FITTED] * reading.fits_the_step(pair)
     if report.verdict == "fail":
         report.notes += notes.on_guesses(_guesses(pair, reading))
     return report, truth
+
+
+def _skipped_layers(truth: Truth, left: list[Entry]) -> list[str]:
+    """The held weights that have no gradient, though others in their list do."""
+    pair = truth.pair
+    lists = {pair.entries[c.name].path[:-1] for c in truth.claims if c.name in pair.held}
+    return [e.name for e in left if e.name in pair.held and e.path[:-1] in lists and type(e.path[-1]) is int]
 
 
 def _obstacle(truth: Truth) -> str | None:

@@ -44,6 +44,10 @@ WHOSE = (
     "Several of the arrays that are returned fit none of the parameters that they were taken for. Return "
     "them as a dict, with keys such as 'dW'."
 )
+SKIPPED = (
+    "The other gradients are right, but {} got none, and no step. Does a loop end a layer early? To check "
+    "only some of a list, pass those as arguments."
+)
 ADAPTIVE = (
     "The update scales each weight's step, as Adam's first does, so it hides the gradients. Pass the "
     "function that computes them, or store them under names such as dW."
@@ -95,7 +99,13 @@ def on_cleared(names: list[str]) -> list[str]:
 
 def on_bare_rows(rows: list[Row]) -> str:
     shapes = [f"{row.name} has shape {row.hand.shape} for {row.shape}" for row in rows]
-    return f"{listed(shapes)}. An update broadcasts that to the same."
+    is_wider = any(row.hand.ndim > len(row.shape) for row in rows)
+    effect = (
+        "gives the same numbers, though `-=` refuses an axis too many"
+        if is_wider
+        else "broadcasts that to the same"
+    )
+    return f"{listed(shapes)}. An update {effect}."
 
 
 def on_aside(aside: list[Claim]) -> list[str]:

@@ -41,7 +41,9 @@ class Reading:
     guesses: list[str] = field(default_factory=list)  # in words, what else rests on no name
     alone: bool = False
     turns: int | None = None
-    as_rows: frozenset[str] = frozenset()  # gradients of shape (n,) that stand for (1, n)
+    as_rows: frozenset[str] = (
+        frozenset()
+    )  # gradients of shape (n,) that stand for (1, n), or the other way round
     means: tuple[frozenset[str], int] = frozenset(), 1  # gradients that are means over so many examples
 
     def claims(self, pair: Pair, point: Point = AS_GIVEN) -> list[Claim]:
@@ -55,7 +57,7 @@ class Reading:
     def _claim(self, pair: Pair, point: Point, source: Source, found: Array) -> Claim:
         if source.is_update:
             return updates.claim_from(source.name, pair.start(source.name, point), found, pair.lr)
-        if source.name in self.as_rows and is_a_bare_row(
+        if source.name in self.as_rows and is_the_same_row(
             found.shape, shape := self.quantities.shape(source.name)
         ):
             found = found.reshape(shape)
@@ -77,9 +79,10 @@ class Reading:
         return hand.reshape(out.shape + shape) if hand.shape == (out.size, inputs) else hand
 
 
-def is_a_bare_row(has: tuple[int, ...], due: tuple[int, ...]) -> bool:
-    """Whether it only lacks leading axes of 1, which broadcasting puts back in any update."""
-    return 0 < len(has) < len(due) and (1,) * (len(due) - len(has)) + has == due
+def is_the_same_row(has: tuple[int, ...], due: tuple[int, ...]) -> bool:
+    """Whether they differ only in leading axes of 1, so that no broadcast can mix their entries up."""
+    short, long = sorted((has, due), key=len)
+    return 0 < len(short) < len(long) and (1,) * (len(long) - len(short)) + short == long
 
 
 class Reader:
@@ -271,9 +274,15 @@ class Reader:
         is_meant = (
             name in self.changed
             or self._is_rebound(name)
+            or (own.stems == {"w"} and self._has_a_bias_that_moved(entry, own.numbers))
             or any(x.stems and x.is_gradient_of(own) for x in said)
         )
         return is_meant and self.pair.matters(name)
+
+    def _has_a_bias_that_moved(self, weight: Entry, numbers: tuple[int, ...]) -> bool:
+        """Many leave their biases as they are, and hardly anyone trains a bias alone."""
+        beside_it = [e for n in self.changed if (e := self.pair.entries[n]).path[:-1] == weight.path[:-1]]
+        return any(spelling(e.path[-1:]) == (frozenset("b"), numbers) for e in beside_it)
 
     def _as_returned(self, placements: list[Placement]) -> list[Reading]:
         def is_ignored(p: Placement) -> bool:

@@ -144,7 +144,7 @@ class Turn(Pair):
         if is_recast and np.allclose(old.ravel(), new.ravel(), 1e-6, 0):
             return False
         is_said = is_a_step(statement.node) or bool(_STEPPING.search(statement.text))
-        is_said |= spelling(self.entries[name].path[-2:]).is_a_weight
+        is_said |= spelling(self.entries[name].path[-2:]).is_a_weight and (old.size == new.size)
         is_small = old.shape == new.shape and np.linalg.norm(new - old) < 0.5 * np.linalg.norm(old)
         # What a forward hands from block to block may keep most of what it was, too.
         is_handed_on = (

@@ -84,6 +84,8 @@ class Wiring:
             self._by_name(p.name, is_needed=p.default is p.empty)
         self.fixed = settings([p for p in parameters if p.name not in self.plan], lr)
         self.wanted = [name for name in needed(f) if name not in self.fixed]
+        if role == "backward" and offers.in_steps and not (self.wanted or self.plan or offers.incoming):
+            self._give([p.name for p in parameters[:1] if as_a_target(p.name) > 0], [offers.target])
         self._hand_the_output_on()
         named = dict(self.plan)
         self._by_role()
@@ -127,6 +129,9 @@ class Wiring:
             offers.plans.get(id(getattr(self.f, "__self__", None)), {}) if self.role == "backward" else {}
         )
         earlier = offers.incoming if offers.incoming and INCOMING.fullmatch(name) else offers.latest_first
+        # A forward may return its output in its input's variable, which its `backward(x, y)` does not mean.
+        is_an_input = forward and DATA.fullmatch(name) and as_a_target(name) <= 0
+        earlier = [x for x in earlier if not (is_an_input and x is offers.output)]
         every = [*offers.arguments, *(earlier if is_needed else ())]
         # An output may be called `y` too, which does not make it what `backward(y_pred, y)` means by that.
         others = [other for other in needed(self.f) if other != name]

@@ -14,7 +14,7 @@ import numpy as np
 from tinygrad_mlp.check.claims import Array, Claim
 from tinygrad_mlp.check.diagnosis.factors import best_factor
 from tinygrad_mlp.check.mending.known import Known
-from tinygrad_mlp.check.reading import is_a_bare_row
+from tinygrad_mlp.check.reading import is_the_same_row
 from tinygrad_mlp.check.rounding import largest
 from tinygrad_mlp.check.spelling import DATA, as_a_target
 from tinygrad_mlp.check.truth import Truth
@@ -155,7 +155,7 @@ def _with_bare_rows(given: Truth) -> Truth:
     Where they are just off by a factor, the shape is told as well.
     """
     reading, autos = given.reading, given.gradients(given.claims)[0]
-    bare = [c for c in given.claims if c.name in autos and is_a_bare_row(c.hand.shape, autos[c.name].shape)]
+    bare = [c for c in given.claims if c.name in autos and is_the_same_row(c.hand.shape, autos[c.name].shape)]
     pairs = {c.name: (c.hand.ravel(), autos[c.name].ravel()) for c in bare}
     rows = {
         name for name, (hand, auto) in pairs.items() if not np.allclose(hand, best_factor(hand, auto) * auto)

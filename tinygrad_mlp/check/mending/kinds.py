@@ -42,12 +42,20 @@ def kind_of(hole: Hole, change: Change) -> str:
         return "wrong-operand"
     if hole.is_index or change.kind not in _OPEN_KINDS:
         return change.kind
+    is_a_slope = hole.value is not None and scope.known.is_a_slope(hole.value)
+    if is_a_slope and hole.text in change.new and _gains_a_forward_value(hole, change):
+        return "missing-path"  # the slope was whole, and what it multiplies was lost
     if kind := _by_its_values(levels, change, swaps):
         return kind
     if not swaps and (_loses_a_slope(hole, change) or (not scope.known.is_complete and hole.in_a_slope)):
         return "activation"
     # A function that only sounds like an activation's, or a mask that is none.
     return GARBLED if change.kind == "activation" and scope.known.is_complete else change.kind
+
+
+def _gains_a_forward_value(hole: Hole, change: Change) -> bool:
+    gained = [hole.scope.numbers(name) for name in _names_in(change.new) - _names_in(hole.text)]
+    return any(x is not None and hole.scope.known.is_a_value(x) for x in gained)
 
 
 def is_about_a_slope(hole: Hole, change: Change) -> bool:

@@ -44,7 +44,7 @@ class Screen:
         self.match = None if self.old is None else judge.known.gradients.match(self.old)
         self.holes = list(holes(self.site, scope))
         self.is_a_step = is_a_step(self.site.tree)
-        self.is_a_slope = self.old is not None and judge.known.is_a_slope(self.old)
+        self.is_a_slope = self.old is not None and judge.known.is_a_slope(self.site.as_a_slope(self.old))
         self._was_a_value = self.old is not None and self._is_a_value(self.old)
         self._had_a_rate = self._has_a_rate(self.site.text)
         self.values = Counter([] if self.old is None else [_print_of(self.old)])
@@ -107,6 +107,11 @@ class Screen:
         cost += 0.3 * (self.is_a_step and change.kind == "shape") + 0.8 * bool(RATE.fullmatch(self.site.name))
         cost += 0.5 * (hole.is_handed_on and change.kind != "wrong-operand") + 0.2 * (not self.site.is_value)
         cost += 0.5 * (self.site.is_value and isinstance(self.site.target, ast.Tuple))  # it only hands on
+        is_a_count = self.old is not None and self.old.dtype.kind == "i" and hole.above is None
+        is_as_meant = self.suspect.has_a_forward_value or (
+            is_a_count and not isinstance(hole.node, ast.Constant)
+        )
+        cost += 0.7 * (is_as_meant and change.kind in ("scale", "sign") and hole.text in change.new)
         cost += 0.6 * (not self.is_a_step and not self._had_a_rate and self._has_a_rate(change.new))
         return Edit(
             self.site.statement,
@@ -141,7 +146,7 @@ class Screen:
         if value is None or (value.size > 64 * max(old.size, 4096)):
             return None
         match = known.gradients.match(value)
-        is_a_new_slope = not self.is_a_slope and known.is_a_slope(value)
+        is_a_new_slope = not self.is_a_slope and known.is_a_slope(self.site.as_a_slope(value))
         is_a_gradient = (
             known.is_complete and value.size > 1 and not (self.is_a_step and isinstance(tree, ast.Assign))
         )

@@ -23,7 +23,6 @@ from tinygrad_mlp.check.mending.judge import IN_PART, Judge, Marks
 from tinygrad_mlp.check.mending.oddness import COSTS, oddities
 from tinygrad_mlp.check.mending.order import into_their_loops, out_of_their_loops
 from tinygrad_mlp.check.mending.parentheses import tidy
-from tinygrad_mlp.check.mending.repairs import like
 from tinygrad_mlp.check.mending.statements import Edit, other_targets
 from tinygrad_mlp.check.mending.suspects import Suspect, executed, trace
 from tinygrad_mlp.usercode.source import Statement
@@ -215,7 +214,7 @@ class Stage:
                 right = old + best_factor(autos[was.name] - was.hand, now.hand - was.hand)
                 if (right := simple_fraction(right) or np.nan) == round(right, 4):
                     fitted = edit.with_constant(right)
-                    is_odd = len(like(old, abs(right))) > len("0.25")
+                    is_odd = 4 * right % 1 != 0
                     self._push(edit.cost, partial(self._try, feeds, replace(fitted, cost=edit.cost + is_odd)))
                 return
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.usercode.effects import callee, only_computes
 from tinygrad_mlp.usercode.source import Program, Statement, call
 
@@ -66,6 +67,13 @@ class Site:
             part for x in self.statement.unit.nodes if isinstance(x, ast.Slice) for part in ast.walk(x)
         ]
         return any(isinstance(part, ast.Name) and part.id == self.name for part in indices)
+
+    def as_a_slope(self, x: Array) -> Array:
+        """Its value; but the mask of `dZ[mask] = 0` says where the slope is not."""
+        zeroes = (
+            self.node is getattr(self.target, "slice", None) and getattr(self.tree.value, "value", 1) == 0
+        )
+        return ~x if zeroes and x.dtype == bool else x
 
     @property
     def is_written_into(self) -> bool:

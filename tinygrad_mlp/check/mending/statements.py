@@ -115,8 +115,9 @@ def _swaps(site: Site) -> Iterator[Edit]:
             cost = 0.85 if are_places and type(a) is type(b) and isinstance(a, ast.Name | ast.BinOp) else 1.6
             new = text[:i] + text[k:l] + text[j:k] + text[i:j] + text[l:]
             words = f"`{text[i:j]}` and `{text[k:l]}` change places"
+            kind = "axis" if ":" in (text[i:j], text[k:l]) else "transpose"
             if new != text:
-                yield Edit(site.statement, new, cost, "transpose" if are_places else "wrong-operand", words)
+                yield Edit(site.statement, new, cost, kind if are_places else "wrong-operand", words)
 
 
 def _for_each_example(site: Site, name: str, sign: str, rest: str) -> Iterator[Edit]:

@@ -66,7 +66,7 @@ def executed(judge: Judge) -> list[Suspect]:
             match, adds = judge.known.gradients.match(x), isinstance(site.tree, ast.AugAssign)
             suspect.known[suspect.runs] = bool(
                 match and (adds or not match.is_a_share)
-            ) or judge.known.is_a_slope(x)
+            ) or judge.known.is_a_slope(site.as_a_slope(x))
             suspect.has_a_forward_value |= judge.known.is_a_value(x)
         return value
 
