@@ -41,9 +41,7 @@ class Reading:
     guesses: list[str] = field(default_factory=list)  # in words, what else rests on no name
     alone: bool = False
     turns: int | None = None
-    as_rows: frozenset[str] = (
-        frozenset()
-    )  # gradients of shape (n,) that stand for (1, n), or the other way round
+    as_rows: frozenset[str] = frozenset()  # gradients for which (n,) and (1, n) are the same
     means: tuple[frozenset[str], int] = frozenset(), 1  # gradients that are means over so many examples
 
     def claims(self, pair: Pair, point: Point = AS_GIVEN) -> list[Claim]:

@@ -92,7 +92,9 @@ class Known:
         found += _gradients(run, self.is_complete) if run else []
         self.gradients = Table(found + (_around_activations(steps) if steps else []))
         operands = {id(x): x for node in (whole.nodes if whole else ()) for x in [node.out, *inputs_of(node)]}
-        self.values = Table([(x, "") for x in operands.values() if isinstance(x, np.ndarray | np.floating)])
+        self.values = Table(
+            [(np.asarray(x), "") for x in operands.values() if isinstance(x, np.ndarray | np.floating)]
+        )
         self.slopes = Table(_slopes(steps) if steps else [])
         self.steps = Backward(steps, []) if steps else None
 

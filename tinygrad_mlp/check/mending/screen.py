@@ -176,11 +176,10 @@ class Screen:
             is_now_exact = is_exact(match) and not is_exact(self.match)
             is_turned = self.match is not None and self.match.factor < 0 < match.factor and t == -1
             is_promising = is_new or is_now_exact or is_turned
-        elif not (
-            is_promising := is_a_new_slope
-            or self._takes_its_name(hole, change)
-            or self._restores(change, value)
-        ):
+        elif is_a_new_slope or self._takes_its_name(hole, change) or self._restores(change, value):
+            is_promising = True
+        else:
+            is_promising = False
             is_reshaped = value.shape != old.shape and not isinstance(tree, ast.AugAssign)
             doubt += (
                 is_reshaped * (0.3 if self.judge.has_a_wrong_shape else 0.6) + 0.8 * self.suspect.is_cleared
