@@ -10,6 +10,7 @@ from tinygrad_mlp.check.mending.statements import Edit
 from tinygrad_mlp.check.updates import is_a_step
 from tinygrad_mlp.usercode.source import Program, Statement
 
+_PLACES = 12  # that are tried for a copy
 _INDEX = r"\[[^\[\]]*\]"
 _WEIGHTS = re.compile(rf"([\w.]+)(?:({_INDEX})(\.[\w.]+)?)?")  # `W`, `self.W[i]` or `layers[i].W`
 
@@ -104,9 +105,9 @@ def from_a_copy(site: Site) -> Iterator[Edit]:
         rf"(?<![\w.]){re.escape(root)}({_INDEX * bool(index)}){re.escape(attribute)}(?!\w|\.shape)"
     )
     simple = [s for s in update.unit.statements if not s.is_header]
-    # The last statement before it in each block around it, from the inside out.
-    earlier = [s for s in simple if s.line < update.line and s.node.col_offset <= update.node.col_offset]
-    for before in {s.node.col_offset: s for s in earlier}.values():
+    # The statements before it in the blocks around it, the nearest first.
+    earlier = [s for s in simple if s.line < update.line <= s.holder[-1].end_lineno]
+    for before in earlier[::-1][:_PLACES]:
         for reader in [s for s in simple if s.line > before.line and not is_a_step(s.node)]:
             words = f"`{root}` is read after line {update.line} has changed it, where its old value belongs"
             for copy in copies if use.search(reader.text) else ():
