@@ -274,7 +274,8 @@ def _module_around(function: Any, body: list[Any], free: list[str], owner: str) 
 def _steps(code: CodeType, ignored: set[int]) -> list[Any]:
     """The names, numbers and operators of compiled code, to tell whether a file still says what was run."""
     steps: list[Any] = []
-    for i in dis.get_instructions(code):
+    # Python may compile a function's last statement once for each way into it.
+    for i in {(i.positions, i.opcode, i.arg): i for i in dis.get_instructions(code)}.values():
         if (
             i.opcode in _TELLING
             and i.argval is not None
