@@ -54,15 +54,14 @@ class Stored:
 
         `cost_grad_weights[i]` goes with `weights_matrix[i]` by a word. Failing that, only shapes can tell.
         """
-        pair, taken = self.pair, {source.path for source in named}
+        pair, free = self.pair, changed - {source.path for source in named}
         names = [name for name in self.quantities.parameters if all(name != s.name for s in named)]
         of_path = {pair.paths(name)[0]: name for name in names if self._may_have_one(name)}
         starts = [pair.start(name) for name in self.quantities.parameters]
         fresh = [
             path
             for path in self._others
-            if path in changed - taken
-            and not any(np.any(x) and np.array_equal(self.after[path], x) for x in starts)
+            if path in free and not any(np.any(x) and np.array_equal(self.after[path], x) for x in starts)
         ]
         found, series = [], _series(fresh)
         for own in _series(of_path):

@@ -23,7 +23,7 @@ _SAMPLES = 3  # of a site's values
 _ACTIVATED = {"a", "al", "act", "hat", "yhat"}  # so `dA` does not yet hold the activation's slope
 
 # In the unit of the edits' own costs. Rounded from a fit to which of several passing fixes undid a planted
-# mistake, but for "misnamed", "negated" and "rescaled", which are guesses.
+# mistake, but for "misnamed", "negated", "rescaled" and "scaled", which are set by hand.
 COSTS = {
     "meaningless": 0.5,
     "transposed": 0.5,

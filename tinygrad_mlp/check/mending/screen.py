@@ -77,7 +77,8 @@ class Screen:
             # `x + 0` and `a * (1 / a)` are ways to take a part out, and nobody would write them.
             if value is not None and (removal := plainest.get(_print_of(value))) and _is_padded(hole, change):
                 hole, change = removal[0], removal[1]._replace(cost=min(change.cost, removal[1].cost))
-            (a, b), new = self.site.span(hole.node), self._text_with(hole, change)
+                new = self._text_with(hole, change)
+            a, b = self.site.span(hole.node)
             if (edit := self._weighed(hole, change, new, value)) is None:
                 continue
             number = None if hole.value is None or change.number is None else hole.value.item()
