@@ -348,3 +348,18 @@ def test_no_weight_of_an_update_in_one_statement_goes_unchecked():
 
     assert {row.name for row in tm.compare_training(line, X[:, 0], y[:, 0], 1, lr=0.1).rows} == {"da", "db"}
     assert tm.compare_training(line, X[:, 0], y[:, 0], 2, lr=0.1).first_wrong == "da"
+
+
+def test_a_local_that_an_inner_function_rebinds_is_shared_with_the_loop():
+    def train(X, y):
+        def predict(W):
+            nonlocal hidden
+            hidden = X @ W
+            return np.tanh(hidden)
+
+        W, hidden = np.full((3, 1), 0.3), np.zeros((6, 1))
+        for _ in range(3):
+            miss = predict(W) - y
+            W -= 0.1 * X.T @ (miss / np.cosh(hidden) ** 2)
+
+    assert tm.compare_training(train, X, y, loss="np.sum(miss**2) / 2", lr=0.1)
