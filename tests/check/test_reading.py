@@ -278,3 +278,33 @@ def test_a_fitted_step_does_not_excuse_a_returned_gradient():
         return loss, grad
 
     assert tm.compare(both, both, A, X).cause.kind == "scale"
+
+
+def joined(x):
+    return x + [1.0]  # noqa: RUF005
+
+
+def appended(x):
+    x.append(1.0)
+    return x
+
+
+@pytest.mark.parametrize("with_a_one", [joined, appended])
+def test_lists_stay_lists_for_code_that_needs_them(with_a_one):
+    def cost(w, x):
+        return sum(a * b for a, b in zip(w, with_a_one(x), strict=False)) ** 2
+
+    def slopes(w, x):
+        x = with_a_one(x)
+        out = sum(a * b for a, b in zip(w, x, strict=False))
+        return [out * b for b in x]
+
+    w, x = [0.5, -1.0, 2.0], [3.0, 4.0]
+    report = tm.compare(cost, slopes, w, x)
+    assert report.method == "tape" and report.cause.kind == "scale"
+    assert report.rows[0].auto.tolist() == [-3, -4, -1]
+    assert x == [3.0, 4.0]
+
+
+def test_lists_become_arrays_for_code_that_runs_on_both():
+    assert tm.compare(lambda w: np.dot(w, w), lambda w: 2 * w, [0.5, -1.0])

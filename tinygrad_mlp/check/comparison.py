@@ -76,6 +76,7 @@ def examine(pair: Pair, seconds: float, mending: bool = True) -> Report:
     """The report on `pair`, with about `seconds` allowed in the search for a cause and a fix."""
     deadline = time.perf_counter() + seconds
     with pair.borrowed():
+        pair.choose_lists_or_arrays()
         pair.let_it_build()
         report = _judged(pair, seconds, deadline if mending else None)
         if notes.ADAPTIVE not in report.notes:

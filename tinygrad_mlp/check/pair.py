@@ -6,7 +6,7 @@ import io
 import itertools
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from functools import partial
 from types import CodeType
@@ -36,9 +36,12 @@ from tinygrad_mlp.explain.recorded import (
 from tinygrad_mlp.usercode.names import returned_names
 from tinygrad_mlp.usercode.source import Clock, Program, Statement, Stop, Unit, block, call
 from tinygrad_mlp.usercode.state import Held, State, at, is_number, is_own, is_set, parts
+from tinygrad_mlp.usercode.taping import as_a_list
 
 Point = Mapping[str, Any]  # other values for some entries, by name
 AS_GIVEN: Point = {}
+
+_A_GLANCE = 0.5  # seconds to see whether `hand` runs at all
 
 
 def in_float64(value: Any) -> Any:
@@ -63,6 +66,10 @@ def _is_the_persons(x: Any) -> bool:
 def named_by(results: Sequence[Any]) -> dict[Any, Any]:
     """The intermediates that a loss names by returning a dict of them."""
     return results[-1] if results and isinstance(results[-1], dict) else {}
+
+
+def _are_close(a: Array, b: Array) -> bool:
+    return a.shape == b.shape and np.allclose(a, b, 1e-9, 0, equal_nan=True)
 
 
 def _size(x: Any) -> int:
@@ -106,6 +113,10 @@ class Pair:
         positional, args = len(args), with_arrays(tuple(given))
         self._structure = tree.flatten(args)[1]
         self.arguments = entries_of(dict(zip(self.names, args, strict=True)))
+        as_given = dict(zip(self.names, given, strict=True))
+        arrays = [e for e in self.arguments if isinstance(e.value, np.ndarray)]
+        self._tables = {e.name for e in arrays if type(at(as_given, e.path)) is list}
+        self._lists: Container[str] = ()  # those of them that the code gets as lists, and not as arrays
         objects = {e.name: e.value for e in self.arguments if _is_the_persons(e.value)}
         self._roots = {**owners, **objects, **steps}
         self._as_found = State(self._roots)
@@ -125,6 +136,22 @@ class Pair:
         self.entries = {e.name: e for e in self.arguments if is_numeric(e.value)} | {
             name: Entry(name, _readable(held.paths[0]), held.saved) for name, held in self.held.items()
         }
+
+    def choose_lists_or_arrays(self) -> None:
+        """Lists of floats stay lists for code that needs them, as `x + [1.0]` and `x.append(1.0)` do."""
+        if self._tables:
+            on_lists, on_arrays = self._loss_if_both_run(self._tables), self._loss_if_both_run(())
+            if on_lists is not None and (on_arrays is None or not _are_close(on_arrays, on_lists)):
+                self._lists = self._tables
+
+    def _loss_if_both_run(self, lists: Container[str]) -> Array | None:
+        self._lists = lists
+        with suppress(Exception):  # it was written for the other form
+            value = self.value()
+            with suppress(Stop), Clock.limited(_A_GLANCE):
+                self.run()
+            return value
+        return None
 
     def let_it_build(self) -> None:
         """Start from after a first forward, if that makes weights which a second one keeps and reads."""
@@ -176,7 +203,8 @@ class Pair:
         values = [
             (e.name, self.start(e.name, point) if e.name in self.entries else e.value) for e in self.arguments
         ]
-        keep = [(x, name in self._shared or (name in point and isinstance(x, Tensor))) for name, x in values]
+        values = [(name, as_a_list(x) if name in self._lists else x) for name, x in values]
+        keep = [(x, name in self._shared or isinstance(point.get(name), Tensor)) for name, x in values]
         args = tree.unflatten(self._structure, [x if kept else copy.deepcopy(x) for x, kept in keep])
         return [x.container if isinstance(x, _Live) else x for x in args]
 

@@ -36,8 +36,11 @@ def _scalar(x: Any) -> Any:
     return x.reshape(())[()]
 
 
-def _listed(x: Any) -> Any:
-    return [_listed(row) for row in x] if x.ndim else x
+def as_a_list(x: Any) -> Any:
+    """`tolist`, which keeps the entries of a Tensor on the tape."""
+    if not isinstance(x, Tensor):
+        return x.tolist()
+    return [as_a_list(row) for row in x] if x.ndim else x
 
 
 def _is_instance(x: Any, kinds: Any) -> bool:
@@ -88,7 +91,7 @@ def stand_in(f: Any) -> Any:
     """What to call in place of `f`, so that Tensors among the arguments stay on the tape."""
     name, owner = getattr(f, "__name__", ""), getattr(f, "__self__", None)
     if isinstance(owner, Tensor):
-        return {"item": partial(_scalar, owner), "tolist": partial(_listed, owner)}.get(name, f)
+        return {"item": partial(_scalar, owner), "tolist": partial(as_a_list, owner)}.get(name, f)
     if type(owner) is np.ndarray:
         if name == "copy":
             return partial(recording_numpy.copy, owner)
