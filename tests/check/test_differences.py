@@ -19,7 +19,7 @@ def sines(x):
     ("loss", "hand"),
     [
         (sines, np.cos),
-        (lambda x: sum(math.erf(v) for v in x), lambda x: 2 / math.sqrt(math.pi) * np.exp(-x * x)),
+        (lambda x: sum(-math.erfc(v) for v in x), lambda x: 2 / math.sqrt(math.pi) * np.exp(-x * x)),
         (lambda x: 1e6 + sines(x), np.cos),
         (lambda x: 1e-7 * sines(x), lambda x: 1e-7 * np.cos(x)),
         (lambda x: sines(1e4 * x), lambda x: 1e4 * np.cos(1e4 * x)),
@@ -83,3 +83,18 @@ def test_an_epsilon_is_harmless_off_the_tape_too(epsilon, slope, first_wrong):
     report = tm.compare(loss, hand, 0.02 * rng.normal(size=(4, 3)), rng.normal(size=4))
     assert (report.method, report.first_wrong) == ("finite differences", first_wrong)
     assert report.verdict != "inconclusive"
+
+
+def test_the_common_functions_of_scipy_stay_on_the_tape():
+    special = pytest.importorskip("scipy.special")
+
+    def loss(x):
+        spread = special.logsumexp(x) + special.log_softmax(x)[0] + special.softmax(x)[1]
+        return spread + np.sum(special.erf(x)) + math.erf(x[2])
+
+    def hand(x):
+        p, at = np.exp(x) / np.exp(x).sum(), np.eye(3)
+        return at[0] + p[1] * (at[1] - p) + (1 + at[2]) * 2 / math.sqrt(math.pi) * np.exp(-x * x)
+
+    report = tm.compare(loss, hand, np.array([0.3, -1.2, 0.7]))
+    assert report and report.method == "tape", report

@@ -308,3 +308,35 @@ def test_lists_stay_lists_for_code_that_needs_them(with_a_one):
 
 def test_lists_become_arrays_for_code_that_runs_on_both():
     assert tm.compare(lambda w: np.dot(w, w), lambda w: 2 * w, [0.5, -1.0])
+
+
+def test_data_that_is_shuffled_in_place_is_no_weight():
+    class Line:
+        def __init__(self):
+            self.w, self.points = np.ones(3), np.random.default_rng(3).normal(size=(6, 3))
+
+        def cost(self):
+            return np.sum((self.points @ self.w) ** 2)
+
+        def step(self, lr):
+            np.random.default_rng(0).shuffle(self.points)
+            self.w -= lr * 2 * self.points.T @ self.points @ self.w
+
+    line = Line()
+    assert (report := tm.compare(line.cost, line.step, lr=0.1)) and len(report.rows) == 1, report
+
+
+def test_a_weight_without_a_gradient_beside_a_bias_with_one_is_no_pass():
+    class Line:
+        def __init__(self):
+            self.W, self.b, self.x = np.ones((3, 2)), np.ones(2), np.arange(12.0).reshape(4, 3)
+
+        def cost(self):
+            return np.sum((self.x @ self.W + self.b) ** 2)
+
+        def backward(self):
+            self.db = 2 * (self.x @ self.W + self.b).sum(axis=0)
+
+    line = Line()
+    report = tm.compare(line.cost, line.backward)
+    assert report.verdict == "inconclusive" and "W got none" in str(report), report

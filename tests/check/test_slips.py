@@ -189,3 +189,57 @@ def test_a_mask_that_is_the_wrong_way_round_is_mended_in_the_mask():
         return dz
 
     assert tm.compare_layer(lambda z: (np.maximum(z, 0), z), backward, X).fix == "dz[z <= 0] = 0"
+
+
+def test_the_letters_of_an_einsum():
+    def backward(dout, cache):
+        x, w = cache
+        return dout @ w.T, np.einsum("bi,bo->oi", x, dout)
+
+    report = tm.compare_layer(lambda x, w: (x @ w, (x, w)), backward, X, X[:4])
+    assert "bi,bo->io" in report.fix and report.cause.kind == "transpose", report
+
+
+def test_a_batch_of_matrices_that_is_not_transposed():
+    def backward(dout, cache):
+        q, k = cache
+        return dout @ k, dout @ q
+
+    q, k = np.random.default_rng(2).normal(size=(2, 2, 3, 5))
+    report = tm.compare_layer(lambda q, k: (q @ k.swapaxes(1, 2), (q, k)), backward, q, k)
+    assert report.fix == "return dout @ k, dout.swapaxes(-1, -2) @ q", report
+
+
+def test_a_call_that_writes_its_result_into_an_argument():
+    def backward(dout, out):
+        dx = np.empty_like(out)
+        np.add(dout, out, out=dx)
+        return dx
+
+    report = tm.compare_layer(lambda x: (np.exp(x), np.exp(x)), backward, X)
+    assert report.fix == "np.multiply(dout, out, out=dx)", report
+
+
+def test_an_entry_of_an_array_that_the_statement_does_not_mention():
+    def backward(dout, cache):
+        x, w = cache
+        dx, dw = dout * w, np.zeros_like(w)
+        for i in range(len(x)):
+            for j in range(len(w)):
+                dw[j] += dout[i, j]
+        return dx, dw
+
+    report = tm.compare_layer(lambda x, w: (x * w, (x, w)), backward, X, X[0])
+    assert report.fix == "dw[j] += x[i, j] * dout[i, j]", report
+
+
+def test_a_weight_that_is_handed_on_without_its_step():
+    def step(w, b, lr):
+        error = X @ w + b - Y[:, 0]
+        dw, db = 2 * X.T @ error, 2 * error.sum()  # noqa: F841
+        w = w
+        b = b - lr * db
+        return w, b
+
+    report = tm.compare(lambda w, b: np.sum((X @ w + b - Y[:, 0]) ** 2), step, X[0], 0.5, lr=0.1)
+    assert report.fix == "w = w - lr * dw", report

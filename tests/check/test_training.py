@@ -363,3 +363,28 @@ def test_a_local_that_an_inner_function_rebinds_is_shared_with_the_loop():
             W -= 0.1 * X.T @ (miss / np.cosh(hidden) ** 2)
 
     assert tm.compare_training(train, X, y, loss="np.sum(miss**2) / 2", lr=0.1)
+
+
+def test_the_rate_and_a_count_of_epochs_reach_the_function():
+    def fit(X, y, epochs, lr=0.5):
+        W = np.ones((3, 1))
+        for _ in range(epochs):
+            loss = np.sum((X @ W - y) ** 2) / 2
+            W -= lr * X.T @ (X @ W - y)
+        return loss
+
+    assert tm.compare_training(fit, X, y, lr=0.01)
+
+
+def test_an_error_that_is_squared_is_the_loss_and_one_that_is_passed_back_is_not():
+    def fit(X, y):
+        V, W = np.full((3, 2), 0.3), np.array([[0.5], [-1.0]])
+        for _ in range(9):
+            hidden = X @ V
+            total_error = np.sum((hidden @ W - y) ** 2) / 2
+            inner_error = (hidden @ W - y) @ W.T
+            W -= 0.1 * hidden.T @ (hidden @ W - y)
+            V -= 0.1 * X.T @ inner_error
+        return total_error
+
+    assert tm.compare_training(fit, X, y, lr=0.1)

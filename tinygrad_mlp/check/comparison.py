@@ -18,9 +18,10 @@ from tinygrad_mlp.check.pair import Pair, as_numbers, in_float64, precision_of
 from tinygrad_mlp.check.reading import Reader, Reading, is_the_same_row, parameters_left
 from tinygrad_mlp.check.report import Cause, Report, Row, listed
 from tinygrad_mlp.check.rounding import largest
+from tinygrad_mlp.check.spelling import spelling
 from tinygrad_mlp.check.standard import StandardLoss
 from tinygrad_mlp.check.truth import Truth, unjudged
-from tinygrad_mlp.explain.recorded import Entry
+from tinygrad_mlp.explain.recorded import Entry, Path
 from tinygrad_mlp.usercode.state import at
 
 SEARCH_SECONDS = 9.0
@@ -176,7 +177,13 @@ def _best_finding(pair: Pair, seconds: float) -> Finding:
         # Of two failures, the literal reading is the one to tell if a mistake explains it.
         explained = [finding for finding in found[::-1] if finding[0].match is not None and len(found) == 2]
         best.append(min([*explained, *found], key=lambda finding: _share_wrong(finding[0].rows)))
-    return min(best, key=lambda f: (_share_wrong(f[0].rows), sum(min(row.error, 2) for row in f[0].rows)))
+    return min(best, key=_distance)
+
+
+def _distance(finding: Finding) -> tuple[float, ...]:
+    """A convention counts only if some gradient bears it out."""
+    rows, has_a_convention = finding[0].rows, finding[1] is not None and finding[1].reading.means[1] > 1
+    return _share_wrong(rows), has_a_convention, sum(min(row.error, 2) for row in rows)
 
 
 def _share_wrong(rows: Iterable[Row]) -> float:
@@ -206,10 +213,16 @@ def _finding(pair: Pair, reading: Reading, seconds: float) -> Finding:
 
 
 def _skipped_layers(truth: Truth, left: list[Entry]) -> list[str]:
-    """The held weights that have no gradient, though others in their list do."""
+    """The held weights that have no gradient, though others in their list do, or their bias does."""
     pair = truth.pair
-    lists = {pair.entries[c.name].path[:-1] for c in truth.claims if c.name in pair.held}
-    return [e.name for e in left if e.name in pair.held and e.path[:-1] in lists and type(e.path[-1]) is int]
+    checked = [pair.entries[c.name].path for c in truth.claims if c.name in pair.held]
+
+    def is_beside(path: Path, other: Path) -> bool:
+        own, others = spelling(path[-1:]), spelling(other[-1:])
+        is_its_bias = own.stems == {"w"} and others == (frozenset("b"), own.numbers)
+        return path[:-1] == other[:-1] and (type(path[-1]) is int or is_its_bias)
+
+    return [e.name for e in left if e.name in pair.held and any(is_beside(e.path, x) for x in checked)]
 
 
 def _obstacle(truth: Truth) -> str | None:

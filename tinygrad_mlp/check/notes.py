@@ -46,7 +46,7 @@ WHOSE = (
 )
 SKIPPED = (
     "The other gradients are right, but {} got none, and no step. Does a loop end a layer early? To check "
-    "only some of a list, pass those as arguments."
+    "only some of the weights, pass those as arguments."
 )
 ADAPTIVE = (
     "The update scales each weight's step, as Adam's first does, so it hides the gradients. Pass the "

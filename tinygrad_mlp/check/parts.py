@@ -95,7 +95,7 @@ def without_outputs(
             return False
         if not is_marked and any(_is_among(x, forward or []) for x in leaves):
             return False
-        if forward is None and any(np.size(x) > 1 for x in leaves):
+        if forward is None and sum(map(np.size, leaves)) > 1:
             return True
         shapes = set(map(np.shape, leaves))
         if is_marked or not part.label:

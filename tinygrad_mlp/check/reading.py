@@ -20,7 +20,7 @@ from tinygrad_mlp.check.spelling import LOSS, OPTIMISER_STATE, spelling
 from tinygrad_mlp.check.stored import Stored
 from tinygrad_mlp.explain.recorded import Entry, Path, entries_of, holds_floats, spelled, with_arrays
 from tinygrad_mlp.usercode.names import Assignment, listening
-from tinygrad_mlp.usercode.source import Clock, Stop
+from tinygrad_mlp.usercode.source import Clock, Statement, Stop
 from tinygrad_mlp.usercode.state import State, at, is_number, parts
 
 _MOST_ROWS, _MOST_ENTRIES = 10_000, 25_000_000  # of a Jacobian
@@ -39,6 +39,7 @@ class Reading:
     obstacle: str | None = None  # why its numbers cannot be judged
     is_a_guess: bool = False  # whether their names do not say whose gradients they return
     guesses: list[str] = field(default_factory=list)  # in words, what else rests on no name
+    updates: tuple[Statement, ...] = ()  # that give the weights their step
     alone: bool = False
     turns: int | None = None
     as_rows: frozenset[str] = frozenset()  # gradients for which (n,) and (1, n) are the same
@@ -121,7 +122,16 @@ class Reader:
         changed |= {name: path for name in pair.entries if (path := pair.changed_at(name, pair.outcome))}
         names = [name for name in pair.entries if name in changed and name not in self._caches]
         self.changed = {name: changed[name] for name in names if not LOSS.fullmatch(name)}
+        self.changed = {name: path for name, path in self.changed.items() if not self._is_shuffled(name)}
         self.result = _frozen(pair.outcome["returned"], self._variables)
+
+    def _is_shuffled(self, name: str) -> bool:
+        """Whether it only has its own numbers in another order, or those of an item beside it in a list."""
+        pair, path = self.pair, self.pair.entries[name].path
+        now = np.sort(as_numbers(at(pair.outcome, self.changed[name])), None)
+        beside = [e for e in pair.entries.values() if _without_places(e.path) == _without_places(path)]
+        starts = (np.sort(pair.start(e.name), None) for e in beside if np.size(e.value) == now.size)
+        return name not in self._steps and any(np.array_equal(now, x) for x in starts)
 
     def _held_parameters(self) -> list[Entry]:
         """What is held, and read by the loss. A bias may be a whole number until its first update."""
@@ -327,7 +337,9 @@ class Reader:
         with suppress(ValueError, TypeError):
             if self.pair.is_layer:
                 taken = {source.name for source in reading.sources}
-                more = [source for source in self._placements(taken)[0].sources if source.name not in taken]
+                whole = self._placements()[0]  # it may return what it has stored or applied
+                placement = whole if whole.is_by_name and not whole.misfit else self._placements(taken)[0]
+                more = [source for source in placement.sources if source.name not in taken]
                 return replace(reading, sources=[*more, *reading.sources])
         return reading
 
@@ -368,14 +380,19 @@ class Reader:
         turns = updates.first_step(pair, [s.name for s in sources if s.path[0] != "returned"])
         written = [self._steps[s.name][1] for s in sources if s.name in self._steps]
         is_cut = turns is not None
-        first = Reading(self.quantities, sources, notes=[notes.FIRST_STEP] * is_cut, turns=turns)
+        whole = Reading(self.quantities, sources, updates=tuple(dict.fromkeys(written)))
+        first = replace(whole, notes=[notes.FIRST_STEP] * is_cut, turns=turns)
         fitting = [c for c in first.claims(pair) if c.hand.shape == self.quantities.shape(c.name)]
         if fitting and is_adaptive(pair.program, fitting, written):
             stored = [source for source in stored if source.name in {step.name for step in sources}]
             if len(stored) < len(sources):
                 return [replace(first, obstacle=notes.ADAPTIVE)]
             return [replace(first, sources=stored, notes=[notes.ADAPTIVE_AND_STORED])]
-        return [first, Reading(self.quantities, sources)][: 1 + (is_cut and not self.is_endless)]
+        return [first, whole][: 1 + (is_cut and not self.is_endless)]
+
+
+def _without_places(path: Path) -> Path:
+    return tuple(key if isinstance(key, str) else None for key in path)
 
 
 def _numbers(roots: dict[str, Any]) -> dict[Path, tuple[Any, Any]]:

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.check.calls import Function
+from tinygrad_mlp.check.calls import Function, parameters_of, settings
 from tinygrad_mlp.check.comparison import SEARCH_SECONDS, checked_rate, examine
 from tinygrad_mlp.check.report import Report
 from tinygrad_mlp.check.truth import unjudged
@@ -50,6 +50,7 @@ def compare_training(
     if not callable(train) or not isinstance(loss, str | None):
         raise TypeError('Write compare_training(train, X, y), with loss="..." as text if it needs one.')
     compile(loss or "0", "loss", "eval")
+    named = _settings_for(train, len(args), checked_rate(lr)) | named
     state = State({"train": train, "args": args, "named": named})
     units = Program(state.functions).functions
     if not units:
@@ -62,13 +63,17 @@ def compare_training(
         train(*args, **named)
 
     try:
-        return _first_update(
-            start, bodies or [(unit.file, _body(unit)) for unit in units], loss, checked_rate(lr)
-        )
+        return _first_update(start, bodies or [(unit.file, _body(unit)) for unit in units], loss, lr)
     except CannotTell as obstacle:
         return unjudged([], str(obstacle).replace("--loss ", "loss="))
     finally:
         state.restore()
+
+
+def _settings_for(train: Function, given: int, lr: float | None) -> dict[str, Any]:
+    """For the parameters that are left and need one; and `lr=` cannot reach the function in another way."""
+    rest = [p for p in (parameters_of(train) or [])[given:] if p.default is p.empty or p.name == "lr"]
+    return settings(rest, lr)
 
 
 def _body(unit: Unit) -> list[Any]:

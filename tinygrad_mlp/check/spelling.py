@@ -9,7 +9,7 @@ LOSS = re.compile(
     r"(?!d_?(loss|cost|L|J)|.*(grad|deriv|prime))(.*(loss|cost|mse|nll|entropy).*|J|L|objective)", re.I
 )
 DATA = re.compile(r"[xyt]s?|[xy]_\w+|\w+_[xy]|inputs?(_\w+)?|features|data|labels?|targets?", re.I)
-_TARGET = re.compile(r"label|target|expect|desir|true|truth|correct|answer|gold|real|one_?hot", re.I)
+_TARGET = re.compile(r"label|target|expect|desir|true|truth|correct|answer|gold|real|hot$|one_?hot", re.I)
 _MAYBE_TARGET = re.compile(r"[yt]s?|(y|t)_\w+|\w+_[yt]|y(train|batch)|.*actual.*", re.I)
 PREDICTION = re.compile(r"pred|hat|guess|prob|logit|score|estim", re.I)
 OUTPUT = re.compile(rf".*(out|{PREDICTION.pattern}).*|a_?(\d+|l|last)?|[op]", re.I)
@@ -76,6 +76,7 @@ class Spelling(NamedTuple):
 
     def is_gradient_of(self, other: "Spelling") -> bool:
         named = bool(self.stems) or any(word.startswith(("grad", "der", "diff")) for word in self.words)
+        named |= self.words == {"g"}
         return named and self.is_about(other) and not self.words <= other.words
 
 

@@ -13,7 +13,15 @@ import numpy as np
 from tinygrad_mlp.autograd import tree
 from tinygrad_mlp.check.calls import Function
 from tinygrad_mlp.check.claims import is_numeric
-from tinygrad_mlp.check.spelling import CACHE, DATA, INCOMING, LOSS, PLAINLY_AN_OUTPUT, is_an_output
+from tinygrad_mlp.check.spelling import (
+    CACHE,
+    DATA,
+    INCOMING,
+    LOSS,
+    PLAINLY_AN_OUTPUT,
+    as_a_target,
+    is_an_output,
+)
 from tinygrad_mlp.check.standard import StandardLoss
 from tinygrad_mlp.check.wiring import Offer, Offers, Plan, Role, Wiring, Worked
 from tinygrad_mlp.usercode.names import last_lines, returned_names
@@ -139,7 +147,8 @@ class Steps:
             offers.output = output
         for name, offer in wiring.plan.items():
             if name.lower() not in map(str.lower, offer.names) and not name.isdigit():
-                are_data = DATA.fullmatch(name) and DATA.fullmatch(offer.names[0])
+                are_data = bool(DATA.fullmatch(name) and DATA.fullmatch(offer.names[0]))
+                are_data |= offer is offers.target and as_a_target(name) > 3
                 is_plain = PLAINLY_AN_OUTPUT.fullmatch(name) if offer is output else are_data
                 self._guessed += [(wiring, name)] * (not is_plain)
                 offer.names.append(name)

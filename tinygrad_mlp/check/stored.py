@@ -71,7 +71,9 @@ class Stored:
             best = max(likeness, default=(False,) * 3)
             shares_a_word, fits, _ = best
             chosen = [paths for paths, x in zip(ways, likeness, strict=True) if x == best]
-            is_sure = all(best) if named else shares_a_word or (fits and all(shapes))
+            is_of_a_weight = bool(chosen) and spelling(chosen[0][0][-1:]).is_just_a_weight
+            is_marked = (shares_a_word or is_of_a_weight) and all(best[1:])
+            is_sure = is_marked if named else shares_a_word or (fits and all(shapes))
             if is_sure and len(set(map(frozenset, chosen))) == 1:
                 found += [Source(of_path[a], b) for a, b in zip(own, chosen[0], strict=True)]
                 series = [paths for paths in series if paths[0] not in chosen[0]]

@@ -27,6 +27,7 @@ from tinygrad_mlp.usercode.taping import taped_expression
 
 _PLAINLY = re.compile(r"loss|cost|J|L|mse|objective|nll", re.I)
 _ERROR = re.compile(r"(?!d_?e|.*(grad|delta|hidden)).*err.*|(?-i:E)(_?tot.*)?|sse", re.I)
+_A_PENALTY = re.compile(r"\*\*|square|pow|log|abs|norm|loss|cost|mse")
 _ANOTHER = re.compile(r"val|test|smooth|best|prev|old|min_|last", re.I)
 _OF_OTHER_DATA = re.compile(r"(?<![a-z])(val|valid\w*|test|dev)(?![a-z])|[xy](val|test)", re.I)
 _OF_A_GRADIENT = re.compile(r"deriv|prime", re.I)  # a function whose `loss` is the slope of one
@@ -222,11 +223,13 @@ class Turn(Pair):
         totals = [node for node in repeated if isinstance(node, ast.AugAssign)]
         for pattern in (_PLAINLY, LOSS, _ERROR):
             assigned = [(name, node) for node in ran[::-1] if (name := _loss_assigned(node, pattern))]
+            if pattern is _ERROR:  # `error = y - out` is none, and nor is the one that is passed back
+                assigned.sort(key=lambda pair: not _A_PENALTY.search(ast.unparse(pair[1])))
             # `total = loss + penalty` is the loss, however plain the name of its first term.
             # So is `total += loss`, where `loss` is only that of one example of the batch.
             for name, own in assigned:
                 wider = [node for node in ran[::-1] if _adds_to(node, name)]
-                wider += totals[::-1] if own in repeated and own not in totals else []
+                wider += totals[::-1] if own in repeated else []
                 yield from [*filter(None, (_loss_assigned(node, LOSS) for node in wider)), name]
             for node in [*ran[::-1], *idle, *printed]:
                 yield from (text for text in _losses_given(node, pattern) if not _OF_OTHER_DATA.search(text))

@@ -71,6 +71,8 @@ def is_output(statement: ast.AST) -> bool:
         return False
     if callee(node) == "print":  # but not print(net.train(X, y)), which does the work
         return all(only_computes(x) for x in ast.walk(node) if isinstance(x, ast.Call) and x is not node)
+    if callee(node) == "flush" and (node.args or node.keywords):  # no file's
+        return False
     name = ast.unparse(node.func)
     return (
         bool(_OUTPUT.fullmatch(callee(node)) or _WRITING.fullmatch(name)) or name.split(".")[0] in _PLOTTING

@@ -124,7 +124,7 @@ class Statement:
         whole, end = b"".join(lines), sum(map(len, lines[:-1])) + node.end_col_offset
         return whole[: node.col_offset].decode(), whole[node.col_offset : end].decode(), whole[end:].decode()
 
-    @property
+    @cached_property
     def text(self) -> str:
         return self._around()[1]
 

@@ -3,6 +3,7 @@
 import ast
 import copy
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -72,6 +73,7 @@ def _of_scalars(function: Callable[..., Any]) -> Callable[..., Any]:
 _STAND_INS: dict[Any, Callable[..., Any]] = {
     **{getattr(math, name): _of_scalars(getattr(np, name.replace("fabs", "abs"))) for name in _MATH},
     math.log: _of_scalars(lambda x, base=None: np.log(x) if base is None else np.log(x) / np.log(base)),
+    math.erf: _of_scalars(ops.erf),
     math.fsum: sum,
     float: _scalar,
     np.float64: partial(recording_numpy.asarray, dtype=np.float64),
@@ -84,7 +86,15 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
     isinstance: _is_instance,
     np.isscalar: lambda x: np.isscalar(x._value if isinstance(x, Tensor) else x),
 }
-_BY_NAME = {"expit": ops.sigmoid, "log_expit": ops.log_sigmoid}  # SciPy's, which is not imported for them
+# SciPy's, which is not imported for them.
+_BY_NAME: dict[str, Callable[..., Any]] = {
+    "expit": ops.sigmoid,
+    "log_expit": ops.log_sigmoid,
+    "erf": ops.erf,
+    "softmax": lambda x, axis=None: ops.softmax(x, axis),
+    "log_softmax": lambda x, axis=None: ops.log_softmax(x, axis),
+    "logsumexp": lambda a, axis=None, *, keepdims=False: ops.logsumexp(a, axis, keepdims),
+}
 
 
 def stand_in(f: Any) -> Any:
@@ -98,7 +108,7 @@ def stand_in(f: Any) -> Any:
         return partial(_if_recorded, f, lambda *args, **kwargs: getattr(Tensor(owner), name)(*args, **kwargs))
     if isinstance(f, np.vectorize):
         return partial(_if_recorded, f, partial(_entry_by_entry, f))
-    if isinstance(f, np.ufunc) and name in _BY_NAME:
+    if name in _BY_NAME and f in [getattr(sys.modules.get("scipy.special"), name, None)]:
         return partial(_if_recorded, f, _BY_NAME[name])
     if f.__hash__ and f in _STAND_INS:
         return partial(_if_recorded, f, _STAND_INS[f])

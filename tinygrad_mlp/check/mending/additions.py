@@ -104,13 +104,16 @@ def _usual_slopes(scope: Scope, name: str) -> Iterator[tuple[str, float]]:
     yield f"(1 - {name})", 0.15
     for leak in scope.leaks:
         yield f"{scope.np}where({name} > 0, 1, {leak})", 0.3
+    yield f"(1 - {name} ** 2) / 2", 0.3  # of a bipolar sigmoid
+    yield f"{scope.np}where({name} > 0, 1, {scope.np}exp({name}))", 0.4
+    yield f"{scope.np}where({name} > 0, 1, {name} + 1)", 0.4
     yield f"(1 - {scope.np}tanh({name}) ** 2)", 0.2
     for function in ("exp", "cos", "sign"):
         yield f"{scope.np}{function}({name})", 0.5
 
 
 def missing_factor(h: Hole) -> Changes:
-    if not h.is_product:
+    if not (h.is_product or h.is_only_turned):
         return
     depth = 0 if h.above is None else 0.15
     for name, x in h.scope.arrays.items() if len(h.room) == 2 else ():
@@ -150,8 +153,10 @@ def missing_term(h: Hole) -> Changes:
     depth = 0 if h.above is None else 0.1 if h.is_product else 0.25
     yield Change(f"1 - {text}", 2, "derivative")
     yield Change(f"{text} ** 2", 2, "derivative")
-    for new in (f"{text} - 1", f"{text} + 1", f"1 / {text}", f"{text} > 0"):
+    for new in (f"{text} - 1", f"{text} + 1", f"1 / {text}", f"-1 / {text}", f"{text} > 0"):
         yield Change(new, 2.3, "derivative")
+    for name in h.scope.scalars if not np.ndim(h.value) else ():  # type: ignore[arg-type]
+        yield Change(f"{name} / {text}", 2.1, "scale", f"`{{old}}` was written for `{name} / {{old}}`")
     for name in h.fitting():
         for new in (f"{text} - {name}", f"{text} + {name}", f"{name} - {text}"):
             yield Change(
@@ -191,6 +196,15 @@ def _penalties(h: Hole) -> Iterator[tuple[str, float]]:
             yield f"2 * {rate} / {count} * {name}", likely + 0.3
 
 
+def missing_step(h: Hole) -> Changes:
+    """Of a weight that is only handed on."""
+    rates = [name for name in h.scope.scalars if RATE.fullmatch(name.rpartition(".")[2])]
+    alike = [name for name, x in h.fitting().items() if x.shape == h.room] if h.above is None else []
+    for rate, name, sign in itertools.product(rates, alike if h.is_number else (), "-+"):
+        words = f"`{{old}}` lacks its step, `{rate} * {name}`"
+        yield Change(f"{held(h.text)} {sign} {rate} * {name}", 2.2, "missing-path", words)
+
+
 def bias_left_out(h: Hole) -> Changes:
     """A penalty spares the biases, which many keep as the weights' first column or row."""
     is_scaled = h.above is not None and h.above.operator is ast.Mult
@@ -213,6 +227,8 @@ def missing_call(h: Hole) -> Changes:
     if h.is_number and not isinstance(h.node, ast.Constant):
         single = [f for f, ps in h.scope.functions.items() if sum(p.default is p.empty for p in ps) == 1]
         library = [h.scope.np + name for name in ("tanh", "exp", "sqrt", "sign", "abs", "log")]
+        if h.above is None and h.site.is_value:  # what a sum starts from
+            yield Change(f"{h.scope.np}zeros_like({held(h.text)})", 1.9, "wrong-operand")
         for function in [*single, *library]:
             kind = "activation" if ACTIVATION.search(function) else "derivative"
             words = f"`{{old}}` was used where `{function}({{old}})` belongs"

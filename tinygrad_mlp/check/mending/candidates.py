@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from tinygrad_mlp.check.mending.judge import Judge
-from tinygrad_mlp.check.mending.order import from_a_copy, moves
+from tinygrad_mlp.check.mending.order import moves
 from tinygrad_mlp.check.mending.scope import Scope
 from tinygrad_mlp.check.mending.screen import Screen
 from tinygrad_mlp.check.mending.sites import watched
@@ -31,8 +31,7 @@ def candidates(suspect: Suspect, round_: int, judge: Judge, seconds: float, dear
 
     with Clock.limited(1.5 * seconds):
         waiting_at(suspect, judge, screen)
-    in_order = [*moves(suspect.site), *from_a_copy(suspect.site)] if is_first else []
-    return [*found.values(), *in_order]
+    return [*found.values(), *(moves(suspect.site) if is_first else ())]
 
 
 def waiting_at(

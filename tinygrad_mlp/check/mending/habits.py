@@ -40,10 +40,23 @@ class Habits:
             elsewhere = {name for s in own if s is not statement for name in self._read[s]}
             helpers = {x for unit in self.program.functions for x in (unit.name, f"self.{unit.name}")}
             helpers -= {name for s, names in self._read.items() if s is not statement for name in names}
-            self._unshared[statement] = (assigned - elsewhere) | helpers, self._read[statement]
+            lonely = (assigned - elsewhere) | helpers | self._just_worked_out(statement)
+            self._unshared[statement] = lonely, self._read[statement]
         lonely, before = self._unshared[statement]
         after = _read(edit.text)
         return 0.5 * len(lonely & before - after) - 0.3 * bool(lonely & after - before)
+
+    def _just_worked_out(self, statement: Statement) -> set[str]:
+        """What it alone reads of the statements before it, though their variables serve again."""
+        own, found = statement.unit.statements, set[str]()
+        for s in own[: own.index(statement)]:
+            found = found - self._read[s] | set(_targets(s.text))
+        later = {name for s in own[own.index(statement) + 1 :] for name in self._read[s]}
+        return found - (later - set(_targets(statement.text)))
+
+
+def _targets(text: str) -> list[str]:
+    return re.findall(r"^((?:self\.)?\w+) *=(?!=)", text)
 
 
 def _of_its_function(edit: Edit) -> float:

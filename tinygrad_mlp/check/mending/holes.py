@@ -114,6 +114,13 @@ class Hole:
         return self.is_number and not viewed and not (inner and not self._is_divisor)
 
     @property
+    def is_only_turned(self) -> bool:
+        """As in `g.T` and `g[:, None]`, where a factor of its own shape cannot go outside."""
+        index = getattr(self.parent, "slice", self.node)
+        gains_an_axis = index is not self.node and re.search(r"None|newaxis", self.site.source(index))
+        return self.is_number and bool(gains_an_axis or getattr(self.parent, "attr", "") in ("T", "reshape"))
+
+    @property
     def _is_divisor(self) -> bool:
         return self.above is not None and self.above.operator is ast.Div and self.parent.right is self.node
 
@@ -143,8 +150,13 @@ class Hole:
     def fitting(self) -> dict[str, Array]:
         """The values in scope that broadcast to its room; and for a single number, the other single ones."""
         found = {text: x for text, x in self.scope.arrays.items() if _stretches(x.shape, self.room)}
+        turned = {f"{text}.T": x.T for text, x in self.scope.arrays.items() if text not in found}
+        found |= {text: x for text, x in turned.items() if x.shape == self.room}
         if self.above is None:  # a whole expression may have lost what gave it its shape
             found |= {text: x for text, x in self.scope.arrays.items() if _stretches(self.room, x.shape)}
+        if len(self.room) > 2 and 1 in self.room:  # it was given axes, to be broadcast along them
+            alike = {text: x for text, x in self.scope.arrays.items() if x.ndim == len(self.room)}
+            found |= {text: x for text, x in alike.items() if 1 in x.shape}
         if self.value is not None and not self.value.ndim:
             singles = {text: x for text, x in self.scope.values.items() if not x.ndim}
             found |= {text: x for text, x in singles.items() if x.dtype.kind == "f" or as_a_target(text) > 0}

@@ -149,6 +149,11 @@ class Judge:
         return False
 
 
+def spoils(before: Marks, after: Marks) -> bool:
+    """Whether a gradient that was right but for a factor or a shape is now worse than that."""
+    return any(faults > 2 >= before[name] for name, faults in after.items())
+
+
 def _with_bare_rows(given: Truth) -> Truth:
     """A gradient of shape (n,) for (1, n) passes once its numbers are right, so only those need mending.
 

@@ -1,6 +1,7 @@
 """The values that a right backprop passes through, to recognise the person's by."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -36,17 +37,20 @@ class Match(NamedTuple):
 
 
 class Table:
-    """Arrays, to be found again at any scale, and also transposed. Single numbers have to be equal."""
+    """Arrays, to be found again at any scale, and also transposed. Single numbers, only at `scales`."""
 
-    def __init__(self, named: list[tuple[Array, str]]) -> None:
+    def __init__(self, named: list[tuple[Array, str]], scales: Sequence[float] = (1,)) -> None:
         by_size: dict[int, list[tuple[Array, str, bool]]] = defaultdict(list)
         for x, name in named:
             if x.size > 1 and np.isfinite(x).all() and np.ptp(x * 1.0) > 0:
                 layouts = [x, x.T] if sum(side > 1 for side in x.shape) > 1 else [x]
                 by_size[x.size] += [(layout.ravel() * 1.0, name, layout is not x) for layout in layouts]
         singles = [(x.item(), name) for x, name in named if x.size == 1 and x.item() % 0.5]
-        self._singles, self._single_names = np.array([x for x, _ in singles], float), [n for _, n in singles]
-        self._entries = by_size
+        self._singles = [(k, name) for k in scales for _, name in singles]
+        values = np.array([x for x, _ in singles], float)
+        telling = np.where(np.round(2 / values, 9) % 1, values, np.nan)  # a multiple of 1/m is just a number
+        self._scaled = np.concatenate([values if k == 1 else k * telling for k in scales])
+        self._entries, self._count = by_size, len(singles)
         self._lengths = {
             size: np.linalg.norm([x for x, *_ in rows], axis=1) for size, rows in by_size.items()
         }
@@ -57,9 +61,7 @@ class Table:
 
     def match(self, x: Array) -> Match | None:
         if x.size == 1:
-            equal = np.flatnonzero(np.abs(self._singles - x.item()) < 1e-9 * abs(x.item()))
-            names = frozenset(self._single_names[i] for i in equal)
-            return Match(int(equal[0]), 1, names - {"", _SHARE}, False, False) if equal.size else None
+            return self._match_of_a_number(x.item())
         if x.size not in self.rows:
             return None
         x = x.ravel() * 1.0
@@ -78,6 +80,14 @@ class Table:
             all(transposed),
         )
 
+    def _match_of_a_number(self, x: float) -> Match | None:
+        equal = np.flatnonzero(np.abs(self._scaled - x) < 1e-9 * abs(x))
+        if not equal.size:
+            return None
+        factor = self._singles[equal[0]][0]
+        names = frozenset(name for k, name in (self._singles[i] for i in equal) if k == factor)
+        return Match(int(equal[0]) % self._count, factor, names - {"", _SHARE}, False, False)
+
 
 class Known:
     """The true `gradients` of every step and its shares of them, the forward's `values`, and the `slopes` of
@@ -90,13 +100,16 @@ class Known:
         whole = run if self.is_complete else None
         steps = whole and in_steps(whole)
         found += _gradients(run, self.is_complete) if run else []
-        self.gradients = Table(found + (_around_activations(steps) if steps else []))
+        self.steps = Backward(steps, []) if steps else None
+        # People turn the sign, and leave a 2 or a 1/m out or put it in.
+        counts = [1, *sorted(self.steps.divisors if self.steps else ())[:4]]
+        self._scales = list(dict.fromkeys(k * m for m in counts for k in (1, -1, 0.5, -0.5, 2, -2)))
+        self.gradients = Table(found + (_around_activations(steps) if steps else []), self._scales)
         operands = {id(x): x for node in (whole.nodes if whole else ()) for x in [node.out, *inputs_of(node)]}
         self.values = Table(
             [(np.asarray(x), "") for x in operands.values() if isinstance(x, np.ndarray | np.floating)]
         )
         self.slopes = Table(_slopes(steps) if steps else [])
-        self.steps = Backward(steps, []) if steps else None
 
     @cached_property
     def with_curves(self) -> Backward | None:
@@ -107,12 +120,12 @@ class Known:
     def _numbered(self) -> tuple[list[Node], Table]:
         nodes = self.with_curves.nodes if self.with_curves else []
         pulled = self.with_curves.pull({}, nodes) if self.with_curves else {}
-        return nodes, Table([(pulled[node], str(i)) for i, node in enumerate(nodes)])
+        return nodes, Table([(pulled[node], str(i)) for i, node in enumerate(nodes)], self._scales)
 
     def records_with(self, gradient: Array) -> list[Node]:
         """Those of `with_curves` whose gradient it is, at any scale, in forward order."""
         nodes, table = self._numbered
-        match = table.match(gradient) or table.match(-1.0 * gradient)
+        match = table.match(gradient)
         return [nodes[i] for i in sorted(map(int, match.names if match else ()))]
 
     def is_a_slope(self, x: Array) -> bool:

@@ -81,10 +81,21 @@ def other_axis_order(h: Hole) -> Changes:
     undone = [tuple(map(order.index, range(len(order)))) for order in h.scope.axis_orders]
     others = list(itertools.permutations(range(h.value.ndim)))[1:] if h.value.ndim < 5 else []
     cost = 1.1 if is_one else 1.2 if is_reference(h.node) else 1.4
+    if not is_one:
+        yield Change(f"{array}.swapaxes(-1, -2)", cost - 0.1, "transpose", "`{old}` was not transposed")
     for order in [*undone, *others]:
         if len(order) == h.value.ndim:
             words = "`{old}` has its axes in the wrong order"
             yield Change(f"{array}.transpose{order}", cost + 0.5 * (order not in undone), "transpose", words)
+
+
+def other_subscripts(h: Hole) -> Changes:
+    """Of an `einsum`: two letters of one operand, or of the result, change places."""
+    if isinstance(h.node, ast.Constant) and isinstance(h.parent, ast.Call) and callee(h.parent) == "einsum":
+        for group in re.finditer(r"[A-Za-z]{2,}", h.text):
+            for i, j in itertools.combinations(range(*group.span()), 2):
+                text = h.text
+                yield Change(text[:i] + text[j] + text[i + 1 : j] + text[i] + text[j + 1 :], 0.9, "transpose")
 
 
 def other_turn(h: Hole) -> Changes:

@@ -22,12 +22,16 @@ from tinygrad_mlp.check.updates import is_a_step
 _SAMPLES = 3  # of a site's values
 _ACTIVATED = {"a", "al", "act", "hat", "yhat"}  # so `dA` does not yet hold the activation's slope
 
+# `a * (a - 1)` and `a**2 - 1`
+_TURNED_SLOPE = re.compile(r"([\w.]+(?:\(.*?\)|\[.*?\])*)\*\(+\1-1\.?0?\)|\*\*2\)?-1\.?0?(?![\d.])")
+
 # In the unit of the edits' own costs. Rounded from a fit to which of several passing fixes undid a planted
-# mistake, but for "misnamed", "negated", "rescaled" and "scaled", which are set by hand.
+# mistake, but for "misnamed", "negated", "rescaled", "scaled" and "turned slope", which are set by hand.
 COSTS = {
     "meaningless": 0.5,
     "transposed": 0.5,
     "idle": 0.6,
+    "turned slope": 1.0,
     "one": 0.4,
     "scaled": 0.2,
     "misnamed": 0.5,
@@ -58,6 +62,7 @@ def oddities(judge: Judge) -> Counter[str]:
     found: Counter[str] = Counter(rescaled=_changes_of_scale(in_order, judge))
     for site, seen in values.items():
         found.update({"idle": _is_idle(site), "an echo": _is_an_echo(site)} if seen else {})
+        found["turned slope"] += len(_TURNED_SLOPE.findall(re.sub(r"\s", "", site.source(site.node))))
         for x in seen:
             found.update(dict.fromkeys(_of_a_value(site, x, judge.known), 1 / len(seen)))
     found["negated"] = min(found["negated"], 1)  # a habit, however many values have it
@@ -110,7 +115,8 @@ def _is_idle(site: Site) -> bool:
         return len(unit.statements) == 1 and text in [x.arg for x in unit.function.args.args]
     old, new = spelling((last_word(site.node),)), spelling((site.name,))
     is_a_new_name = isinstance(site.target, ast.Name | ast.Attribute) and isinstance(site.node, ast.Name)
-    is_a_new_name &= not new.is_a_weight  # one example's `db = dz` is all there is to it
+    # One example's `db = dz` is all there is to it.
+    is_a_new_name &= isinstance(site.tree, ast.Assign) and not new.is_a_weight
     return (is_a_new_name and not new.stems & old.stems) or (site.is_value and text == _target_of(site))
 
 

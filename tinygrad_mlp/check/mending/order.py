@@ -1,4 +1,4 @@
-"""Edits of when a statement runs: moved down its block, into a loop or out of one, or after a copy."""
+"""Edits of when a statement runs: moved down its block, into a loop or out of one."""
 
 import ast
 import itertools
@@ -9,10 +9,6 @@ from tinygrad_mlp.check.mending.sites import Site
 from tinygrad_mlp.check.mending.statements import Edit
 from tinygrad_mlp.check.updates import is_a_step
 from tinygrad_mlp.usercode.source import Program, Statement
-
-_PLACES = 12  # that are tried for a copy
-_INDEX = r"\[[^\[\]]*\]"
-_WEIGHTS = re.compile(rf"([\w.]+)(?:({_INDEX})(\.[\w.]+)?)?")  # `W`, `self.W[i]` or `layers[i].W`
 
 
 def out_of_their_loops(program: Program) -> Iterator[Edit]:
@@ -58,11 +54,17 @@ def _steps_after(place: Statement) -> list[Statement]:
 
 def moves(site: Site) -> Iterator[Edit]:
     """An update, or any new value for a variable, belongs after the last use of the old one."""
-    if site.target is None or not (is_a_step(site.tree) or _is_given_a_new_value(site)):
-        return
-    name, statement, dearer = site.source(site.target), site.statement, 0.5 * (not is_a_step(site.tree))
-    root = re.match(r"[\w.]*", name)
-    used = re.compile(rf"(?<![\w.]){re.escape(root[0] if root else name)}(?!\w)")
+    if site.target is not None and (is_a_step(site.tree) or _is_given_a_new_value(site)):
+        name = site.source(site.target)
+        root = re.escape(re.split(r"[^\w.]", name)[0] or name)
+        used = re.compile(rf"(?<![\w.]){root}(?!\w)")
+        yield from moves_past(site.statement, site.text, name, used, 0.5 * (not is_a_step(site.tree)))
+
+
+def moves_past(
+    statement: Statement, text: str, name: str, used: re.Pattern[str], dearer: float
+) -> Iterator[Edit]:
+    """The statement, which changes `name`, below each later one of its block in which that is `used`."""
     # One update may take several statements, as `w[0] -= ...` and then `w[1] -= ...`.
     along = tuple(itertools.takewhile(lambda s: used.match(s.text), _steps_after(statement.later()[0])))
     for place in statement.later()[1:]:
@@ -71,13 +73,11 @@ def moves(site: Site) -> Iterator[Edit]:
             last = [
                 s for s in statement.unit.statements if s.holder is place.holder and s.key == place.key - 1
             ]
-            yield from (
-                Edit(statement, site.text, 0.9 + dearer, "wrong-operand", words, returned=s) for s in last
-            )
+            yield from (Edit(statement, text, 0.9 + dearer, "wrong-operand", words, returned=s) for s in last)
         elif used.search(place.text):
-            yield Edit(statement, site.text, 0.75 + dearer, "wrong-operand", words, moved_to=place)
+            yield Edit(statement, text, 0.75 + dearer, "wrong-operand", words, moved_to=place)
             if along and along[-1].key < place.key - 1:
-                yield Edit(statement, site.text, 0.9, "wrong-operand", words, moved_to=place, along=along)
+                yield Edit(statement, text, 0.9, "wrong-operand", words, moved_to=place, along=along)
 
 
 def _is_given_a_new_value(site: Site) -> bool:
@@ -85,31 +85,3 @@ def _is_given_a_new_value(site: Site) -> bool:
     name, line = getattr(site.target, "id", None), site.statement.line
     uses = [x for x in site.statement.unit.nodes if isinstance(x, ast.Name) and x.id == name]
     return sum(x.lineno <= line for x in uses) > 1
-
-
-def from_a_copy(site: Site) -> Iterator[Edit]:
-    """Where an update cannot be moved, the steps after it can read a copy that was made before it."""
-    update = site.statement
-    found = is_a_step(site.tree) and _WEIGHTS.fullmatch(site.source(site.target))
-    if not found:
-        return
-    root, index, attribute = found.groups("")
-    name = "old_" + (attribute or root).removesuffix(".data").rpartition(".")[2]
-    copies = [f"{root}.copy()"]
-    if index:
-        copies = [
-            f"[np.copy(x{attribute}) for x in {root}]",
-            f"{{key: np.copy(x{attribute}) for key, x in {root}.items()}}",
-        ]
-    use = re.compile(
-        rf"(?<![\w.]){re.escape(root)}({_INDEX * bool(index)}){re.escape(attribute)}(?!\w|\.shape)"
-    )
-    simple = [s for s in update.unit.statements if not s.is_header]
-    # The statements before it in the blocks around it, the nearest first.
-    earlier = [s for s in simple if s.line < update.line <= s.holder[-1].end_lineno]
-    for before in earlier[::-1][:_PLACES]:
-        for reader in [s for s in simple if s.line > before.line and not is_a_step(s.node)]:
-            words = f"`{root}` is read after line {update.line} has changed it, where its old value belongs"
-            for copy in copies if use.search(reader.text) else ():
-                new = use.sub(rf"{name}\1", reader.text)
-                yield Edit(reader, new, 1.3, "wrong-operand", words, prepared=(before, f"{name} = {copy}"))

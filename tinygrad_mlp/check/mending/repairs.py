@@ -63,8 +63,10 @@ def other_variable(h: Hole) -> Changes:
             yield Change(text, cost, "wrong-operand", words)
         elif not h.is_index and h.may_reshape:
             yield Change(text, cost + (0.2 if x.ndim and h.value.ndim else 0.4), "wrong-operand", words)
-        if x.ndim == 2 and x.shape != h.value.shape == x.T.shape and not h.is_index:
-            yield Change(f"{text}.T", cost + 0.4, "wrong-operand", words)
+        if x.ndim == 2 == h.value.ndim and x.shape != h.value.shape and not h.is_index and text != h.text:
+            fits = x.T.shape == h.value.shape
+            if fits or (h.above and matrix_factors(h.above) and h.may_reshape):
+                yield Change(f"{text}.T", cost + (0.4 if fits else 0.6), "wrong-operand", words)
     for text in h.scope.counts if not h.value.ndim and h.value.dtype.kind == "i" and not h.is_index else ():
         yield Change(text, 1.5, "scale", words)
 
@@ -254,7 +256,7 @@ def other_call(h: Hole) -> Changes:
     if not isinstance(node := h.node, ast.Call):
         return
     name, function = callee(node), h.site.source(node.func)
-    words = f"`{name}` was called where `{{called}}` belongs"
+    words = f"`{name or function}` was called where `{{called}}` belongs"
     for kind, families in _FAMILIES.items() if h.may_reshape and function not in h.scope.functions else ():
         for other in dict.fromkeys(x for family in families if name in family for x in family):
             new = h.with_part(node.func, function.removesuffix(name) + other)

@@ -25,6 +25,7 @@ _MOST_ITEMS = 12  # of one container
 _COMPUTING_LIBRARIES = ("numpy", "scipy", "math", "torch")
 _STEM = re.compile(r"^(f?')[A-Za-z_]+")  # of a key such as 'W' + str(l)
 _PRIVATE = re.compile(r"(?<=\.)__\w+\b(?<!__)")  # an attribute that Python renames inside a class
+_COUNTING = re.compile(r"(reversed\()?range\((len\(|[^(])*")  # and calling nothing else
 _HARMLESS = {"len", "float", "sqrt", "exp", "log", "tanh", "maximum", "where", "sum", "dot", "power"}
 _COUNT = re.compile(r"(.*\.)?(m|n|N|M|B|bs|.*(batch|sample|example|train|data|num|size|len|count).*)")
 
@@ -52,10 +53,11 @@ class Scope:
         if frame.f_code.co_name in ("<listcomp>", "<dictcomp>") and frame.f_back:
             self.locals = frame.f_back.f_locals | self.locals
         self.variables = frame.f_globals | self.locals
-        self.unit, self.program, self.known = unit, program, known
+        self.unit, self.program, self.known, self.line = unit, program, known, frame.f_lineno
         self.nodes = unit.nodes
         self.answers: dict[Any, Any] = {}  # for `once_for_a_scope`
         self._writers = [f"{other.name}(" for other in program.functions if _writes_in_place(other)]
+        self._writers.append("out=")
         self._every_node = [node for other in program.functions for node in other.nodes]
         self.np = next((name for name, x in self.variables.items() if x is np), "")
         self.np += "." if self.np else ""
@@ -131,6 +133,8 @@ class Scope:
 
     def _inside(self, text: str, x: Any, depth: int) -> Iterator[str]:
         yield text
+        if isinstance(x, np.ndarray):
+            yield from (text + index for index in self._turns_over(x.shape))
         if not depth or isinstance(x, ModuleType | type | FunctionType | MethodType) or np.isscalar(x):
             return
         if isinstance(x, list | tuple | dict):
@@ -148,6 +152,24 @@ class Scope:
         elif is_own(type(x)):
             for name, part in parts(x).items():
                 yield from self._inside(f"{text}.{self._as_written(name)}", part, depth - 1)
+
+    def _turns_over(self, shape: tuple[int, ...]) -> list[str]:
+        """`[i]` and `[i, j]`, for the loops around here that go along an array's first axes."""
+        along = [[name for name, n in self._ranges.items() if n == side] for side in shape]
+        ways = [*itertools.product(*along[:1]), *itertools.product(*along)] if shape else []
+        return [f"[{', '.join(way)}]" for way in dict.fromkeys(ways) if len(set(way)) == len(way)]
+
+    @cached_property
+    def _ranges(self) -> dict[str, Any]:
+        """How far each counter goes."""
+        found = {}
+        for loop in [x for x in ast.walk(self.unit.function) if isinstance(x, ast.For)]:
+            text = re.sub(r"^enumerate\((.*)\)$", r"range(len(\1))", ast.unparse(loop.iter))
+            counter = getattr(loop.target, "elts", [loop.target])[0]
+            if loop.lineno <= self.line <= (loop.end_lineno or 0) and _COUNTING.fullmatch(text):
+                with suppress(Exception):  # as in `numbers`
+                    found[ast.unparse(counter)] = max(self.value(text)) + 1
+        return found
 
     def _as_written(self, attribute: str) -> str:
         return re.sub(rf"^_{self.unit.owner.lstrip('_')}(?=__)", "", str(attribute))
@@ -294,8 +316,11 @@ class Scope:
     def functions(self) -> dict[str, list[inspect.Parameter]]:
         """The person's own functions and methods that return something, with their parameters."""
         found = dict(self.variables)
-        for name in self._names:
-            if is_own(type(x := self.variables[name])):
+        objects = {name: x for name in self._names if is_own(type(x := self.variables[name]))}
+        inner = {f"{name}.{key}": part for name, x in objects.items() for key, part in parts(x).items()}
+        # Such as a layer's activation, whose derivative is a method.
+        for name, x in (objects | {name: x for name, x in inner.items() if ACTIVATION.search(name)}).items():
+            if is_own(type(x)):
                 methods = [key for kind in type(x).__mro__ for key in parts(kind) if not key.startswith("__")]
                 found |= {
                     f"{name}.{self._as_written(key)}": inspect.getattr_static(x, key)
@@ -339,7 +364,8 @@ def once_for_a_scope(f: Callable[..., T]) -> Callable[..., T]:
 def _writes_in_place(unit: Unit) -> bool:
     """As `x[x > 0] = 1` in a relu's derivative does, which must not reach the other edits on trial."""
     stores = [x for x in unit.nodes if isinstance(x, ast.Subscript) and isinstance(x.ctx, ast.Store)]
-    return bool(stores) or any(isinstance(x, ast.AugAssign) for x in unit.nodes)
+    outs = [x for x in unit.nodes if isinstance(x, ast.keyword) and x.arg == "out"]
+    return bool(stores or outs) or any(isinstance(x, ast.AugAssign) for x in unit.nodes)
 
 
 @lru_cache(maxsize=4096)

@@ -43,7 +43,7 @@ class Screen:
         self.old = None if (x := numbers_of(value)) is None else x.copy()
         self.match = None if self.old is None else judge.known.gradients.match(self.old)
         self.holes = list(holes(self.site, scope))
-        self.is_a_step = is_a_step(self.site.tree)
+        self.is_a_step = is_a_step(self.site.tree) and not self.site.adds_up_a_gradient
         self.is_a_slope = self.old is not None and judge.known.is_a_slope(self.site.as_a_slope(self.old))
         self._was_a_value = self.old is not None and self._is_a_value(self.old)
         self._had_a_rate = self._has_a_rate(self.site.text)
@@ -76,6 +76,8 @@ class Screen:
                 continue
             # `x + 0` and `a * (1 / a)` are ways to take a part out, and nobody would write them.
             if value is not None and (removal := plainest.get(_print_of(value))) and _is_padded(hole, change):
+                if self.suspect.runs > 1:  # it may be equal at this visit alone
+                    yield self._edit(hole, change, new, 0.3 * (change.kind != "sign"), doubt=0.3)
                 hole, change = removal[0], removal[1]._replace(cost=min(change.cost, removal[1].cost))
                 new = self._text_with(hole, change)
             a, b = self.site.span(hole.node)
@@ -102,9 +104,9 @@ class Screen:
             return self._evaluated(hole, change)
         return None
 
-    def _edit(self, hole: Hole, change: Change, text: str) -> Edit:
+    def _edit(self, hole: Hole, change: Change, text: str, dearer: float = 0, **more: Any) -> Edit:
         words = change.words.replace("{old}", hole.text).replace("{new}", "\x01" + change.new + "\x01")
-        cost = change.cost + 0.5 * self.site.is_written_into + 0.5 * self.suspect.is_forward
+        cost = change.cost + dearer + 0.5 * self.site.is_written_into + 0.5 * self.suspect.is_forward
         cost += 0.3 * (self.is_a_step and change.kind == "shape") + 0.8 * bool(RATE.fullmatch(self.site.name))
         cost += 0.5 * (hole.is_handed_on and change.kind != "wrong-operand") + 0.2 * (not self.site.is_value)
         cost += 0.5 * (self.site.is_value and isinstance(self.site.target, ast.Tuple))  # it only hands on
@@ -121,6 +123,7 @@ class Screen:
             change.kind,
             words,
             origin=(self.suspect, self.holes.index(hole), change),
+            **more,
         )
 
     def _has_a_rate(self, text: str) -> bool:
@@ -163,11 +166,13 @@ class Screen:
             self.suspect.feeds_the_loss and not (is_multiple and t == -1)
         ):
             return None
-        edit = self._edit(hole, change, text)
-        cost = edit.cost + 0.3 * (change.new.startswith("-") and not is_multiple and old.size > 1)
+        cost = 0.3 * (change.new.startswith("-") and not is_multiple and old.size > 1)
         # `a + (1 - a)` is no way to write 1.
-        cost += 1.5 * (value.size > 1 and "ones" not in text and _is_near(value * 1.0, np.ones(value.shape)))
+        cost += 1.5 * (value.size > 1 and "ones" not in text and _is_all_ones(value))
         cost += 0.8 * (match is None and is_exact(self.match) and self.suspect.is_cleared)  # it was right
+        if self._was_a_value and self.site.is_value and not self.site.adds_up_a_gradient:
+            cost += 0.4 * (not self.is_a_step and not self._is_a_value(value))  # and was meant to be
+        cost += 0.6 * (old.dtype.kind == "i" and not old.ndim and value.ndim > 0 and bool(self.site.name))
         doubt = 0.7 * is_repeated  # it may differ at another visit
         if self.suspect.wanted is not None and value.size == 1:
             is_promising = math.isclose(value.item(), self.suspect.wanted, rel_tol=1e-5)
@@ -186,7 +191,7 @@ class Screen:
                 is_reshaped * (0.3 if self.judge.has_a_wrong_shape else 0.6) + 0.8 * self.suspect.is_cleared
             )
         is_promising &= self.values[mark] <= _SPELLINGS
-        return replace(edit, cost=cost, doubt=doubt, is_promising=is_promising)
+        return self._edit(hole, change, text, cost, doubt=doubt, is_promising=is_promising)
 
 
 def _is_padded(hole: Hole, change: Change) -> bool:
@@ -198,6 +203,10 @@ def _is_padded(hole: Hole, change: Change) -> bool:
 
 def _is_near(x: Array, y: Array) -> bool:
     return bool(np.abs(x - y).max() <= 1e-10 * np.abs(y).max())
+
+
+def _is_all_ones(x: Array) -> bool:
+    return bool(abs(x.item(0) - 1) < 1e-10) and _is_near(x * 1.0, np.ones(x.shape))
 
 
 def _is_too_large(hole: Hole, new: str) -> bool:
@@ -218,9 +227,12 @@ def _may_take_a_size(node: ast.AST) -> bool:
 
 
 def _largest_size(hole: Hole, text: str) -> float:
+    """A fraction in place of a whole number may be a stride, which the size is divided by."""
     with suppress(Exception):  # then the edit cannot run either
-        x = np.asarray(hole.scope.value(runnable(text)))
-        return float(np.abs(x).max()) if x.dtype.kind in "iu" else 0
+        x = np.abs(hole.scope.value(runnable(text)))
+        if x.dtype.kind in "iu":
+            return float(x.max())
+        return max(float(x), 1 / float(x)) if hole.value is not None else 0
     return 0
 
 

@@ -17,13 +17,14 @@ import numpy as np
 from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.diagnosis.factors import best_factor, simple_fraction
 from tinygrad_mlp.check.mending.candidates import candidates
+from tinygrad_mlp.check.mending.early import with_late_updates
 from tinygrad_mlp.check.mending.edits import ANEW, ROUNDS
 from tinygrad_mlp.check.mending.habits import Habits
-from tinygrad_mlp.check.mending.judge import IN_PART, Judge, Marks
+from tinygrad_mlp.check.mending.judge import IN_PART, Judge, Marks, spoils
 from tinygrad_mlp.check.mending.oddness import COSTS, oddities
 from tinygrad_mlp.check.mending.order import into_their_loops, out_of_their_loops
 from tinygrad_mlp.check.mending.parentheses import tidy
-from tinygrad_mlp.check.mending.statements import Edit, other_targets
+from tinygrad_mlp.check.mending.statements import Edit, other_targets, texts_of
 from tinygrad_mlp.check.mending.suspects import Suspect, executed, trace
 from tinygrad_mlp.usercode.source import Statement
 
@@ -37,6 +38,8 @@ _RIVALS = 1.2  # how much dearer a fix may be that leaves the code less odd
 _LEANING = 1.5  # what it costs to pass on the person's data alone
 _FOR_ONE_SITE = 0.15  # of the time that is left, as it may call something slow
 _AT_THE_FRONT = 0.75  # the turn at which the first steps that go astray are written anew
+_FOR_THE_UPDATES = 2.0  # seconds at most, to see whether some come too early
+_PAST_AN_EARLY_UPDATE = 1.0  # how much longer the edits wait that leave such an update as it is
 _LEAST = 1.0  # about what the likeliest edits cost
 
 Feeds = frozenset[str] | None  # the gradients that an edit can change, if that is known
@@ -61,12 +64,24 @@ class Search:
         self.first = Stage(self, (), 0)
 
     def run(self) -> list[Edit]:
+        late = with_late_updates(self.judge, self._has_room_after)
+        if late:
+            self.first.delay = _PAST_AN_EARLY_UPDATE
+            with self.judge.pair.program.editing(texts_of(late)):
+                stage = Stage(self, tuple(late), 0)
+                if stage.wrong:
+                    stage.begin()
+                elif self.judge.passes():
+                    return late
         self.first.begin()
         while self._queue and self._queue[0][0] < self.bar and self.seconds_left > 0:
             _, _, stage, step, _ = heapq.heappop(self._queue)
             with self.judge.pair.program.editing(stage.texts):
                 step()
         return min(self.passed, key=lambda fix: fix[0], default=(0, []))[1]
+
+    def _has_room_after(self, edits: list[Edit]) -> bool:
+        return len(edits) < _MOST_EDITS and time.perf_counter() < self._began + _FOR_THE_UPDATES
 
     def push(self, cost: float, stage: "Stage", step: Step, kind: str) -> None:
         heapq.heappush(self._queue, (cost, next(self._order), stage, step, kind))
@@ -95,13 +110,13 @@ class Stage:
     def __init__(self, search: Search, earlier: tuple[Edit, ...], delay: float) -> None:
         self.search, self.judge, self.earlier, self.delay = search, search.judge, earlier, delay
         self.program = self.judge.pair.program
-        self.texts = {statement: text for edit in earlier for statement, text in edit.texts.items()}
+        self.texts = texts_of(earlier)
         self.claims = self.judge.claims()
         self.marks = self.judge.marks(self.claims)
         self.wrong = frozenset(name for name, faults in self.marks.items() if faults)
         self._right = {n: x for n, x in self.judge.right_entries(self.claims).items() if n in self.wrong}
         self._may_be_fed = self.wrong | self.judge.zero_gradients
-        self._limit = _DEAREST_OF_SEVERAL if earlier else _DEAREST
+        self._limit = _DEAREST_OF_SEVERAL if any(edit.origin for edit in earlier) else _DEAREST
         self.suspects: list[Suspect] = []
         self._feeds: dict[Statement, Feeds] = {}  # of whole values
 
@@ -141,22 +156,28 @@ class Stage:
         if feeds is not None and not feeds & self.wrong and not self._step_is_open(feeds):
             return
         self.suspects.append(suspect)
-        # What also feeds a right gradient can be at fault only if it is run for each of them in turn.
-        shared = 0.6 if suspect.runs > 1 else 1.5
-        doubt = (
-            0.2 if feeds is None else shared * bool(feeds - self._may_be_fed) + 0.8 * bool(self.wrong - feeds)
-        )
-        doubt = (
-            0 if feeds and self._step_is_open(feeds) and feeds == self.marks.keys() - self.wrong else doubt
-        )
-        doubt += 0.6 * suspect.spills
+        doubt = self._doubt_of(suspect)
         astray = [s for s in self.suspects if s.goes_astray and s.feeds and s.feeds >= self.wrong]
         is_first = suspect in astray[:2]
         for round_, (least, _) in enumerate(ROUNDS[: 1 if suspect.feeds_the_loss else None]):
-            cleared = 0.5 * suspect.is_cleared * bool(round_)
-            turn = doubt + cleared + least * (0.5 if round_ < ANEW else 0.6)
+            # The later rounds are long, and seldom needed where the value has a meaning as it is.
+            has_a_meaning = suspect.is_cleared or suspect.has_a_forward_value
+            turn = doubt + (0.3 * doubt + 0.7 * has_a_meaning) * bool(round_)
+            turn += least * (0.5 if round_ < ANEW else 0.6)
             turn = min(turn, _AT_THE_FRONT) if is_first and round_ <= ANEW else turn
             self._push(turn, partial(self._propose, suspect, round_, doubt))
+
+    def _doubt_of(self, suspect: Suspect) -> float:
+        """That the mistake is here. Rounded from a fit to where planted mistakes were."""
+        feeds = suspect.feeds
+        doubt = 0.6 * suspect.spills + 0.8 * suspect.feeds_the_loss + 0.2 * (not suspect.site.is_value)
+        if feeds is None:
+            return doubt + 0.6
+        if self._step_is_open(feeds) and feeds == self.marks.keys() - self.wrong:
+            return doubt
+        # What also feeds a right gradient can be at fault only if it is run for each of them in turn.
+        shared = 0.7 if suspect.runs > 1 else 1.5
+        return doubt + shared * bool(feeds - self._may_be_fed) + 1.0 * bool(self.wrong - feeds)
 
     def _step_is_open(self, feeds: frozenset[str]) -> bool:
         """With a fitted step, the right ones and those that are off by a factor may change places."""
@@ -169,16 +190,22 @@ class Stage:
         place = 1e-3 * self.suspects.index(suspect)  # of equals, the first wrong step is told
         seconds = self.search.seconds_left * _FOR_ONE_SITE
         for edit in candidates(suspect, round_, self.judge, seconds, self._dearest + _LEAST / 2):
-            cost = edit.cost + self.search.habits.cost(edit) + place
-            cost -= 0.3 * any(edit.kind == other.kind for other in self.earlier)
+            cost = edit.cost + place - 0.3 * any(edit.kind == other.kind for other in self.earlier)
             # A promising edit is tried at once, and still has to be the likeliest of those that pass.
             turn = 0.1 * (cost + doubt) if edit.is_promising else cost + doubt + edit.doubt
-            if cost < self._dearest and turn < self._limit and self._may_follow(edit):
-                self._push(turn, partial(self._try, suspect.feeds, replace(edit, cost=cost)), edit.kind)
+            if cost < self._dearest + _LEAST / 2 and turn < self._limit:
+                self._push(turn, partial(self._weigh, suspect.feeds, edit, cost), edit.kind)
+
+    def _weigh(self, feeds: Feeds, edit: Edit, cost: float) -> None:
+        """Most edits never have their turn, so what takes time to know is left until then."""
+        if (cost := cost + self.search.habits.cost(edit)) < self._dearest and self._may_follow(edit):
+            self._try(feeds, replace(edit, cost=cost))
 
     def _may_follow(self, edit: Edit) -> bool:
         """A statement gets a second edit only if one of the two is slight."""
         same = [other for other in self.earlier if other.statement is edit.statement]
+        if any(map(edit.clashes_with, self.earlier)):
+            return False
         return len(same) < 2 and all(min(other.cost, edit.cost) < 1.7 for other in same)
 
     def _try(self, feeds: Feeds, edit: Edit) -> None:
@@ -220,11 +247,8 @@ class Stage:
 
     def _keep_in_mind(self, feeds: Feeds, edit: Edit, marks: Marks) -> None:
         gain = sum(self.marks.values()) - sum(marks.values())
-        spoils = any(
-            faults > max(2, self.marks[name]) and self.marks[name] < 3 for name, faults in marks.items()
-        )
         if (
-            spoils
+            spoils(self.marks, marks)
             or edit.cost > _DEAREST_OF_SEVERAL
             or len(self.earlier) + 1 >= _MOST_EDITS
             or (gain <= 0 and not (gain == 0 and edit.is_promising))

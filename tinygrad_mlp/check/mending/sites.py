@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from tinygrad_mlp.check.claims import Array
+from tinygrad_mlp.check.spelling import spelling
 from tinygrad_mlp.usercode.effects import callee, only_computes
 from tinygrad_mlp.usercode.source import Program, Statement, call
 
@@ -59,6 +60,12 @@ class Site:
         for table in (x for x in ast.walk(self.tree) if isinstance(x, ast.Dict)):
             places += zip(table.values, table.keys, strict=True)
         return next((last_word(place) for node, place in places if node is self.node and place), "")
+
+    @property
+    def adds_up_a_gradient(self) -> bool:
+        """As `dW += ...` does, which is spelled like an update."""
+        said = spelling((last_word(self.target),))
+        return said.stems != said.words
 
     @cached_property
     def picks_entries(self) -> bool:
@@ -119,7 +126,8 @@ def _expressions(statement: Statement, tree: Any) -> list[ast.expr]:
             *tree.value.args,
             *(keyword.value for keyword in tree.value.keywords if keyword.arg != "out"),
         ]
-        roots += [tree.value] * isinstance(targets[0], ast.Tuple)  # for edits of the call itself
+        has_a_result = isinstance(targets[0], ast.Tuple) or any(x.arg == "out" for x in tree.value.keywords)
+        roots += [tree.value] * has_a_result  # for edits of the call itself
     else:
         roots = [tree.value]
     for target in filter(None, targets):

@@ -4,7 +4,7 @@ import ast
 import difflib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -49,6 +49,21 @@ class Edit:
         )
 
     @property
+    def lines(self) -> range:
+        """Those that are shown with it."""
+        ends = [s.node for s in (self.statement, self.moved_to, self.returned, *self.along) if s]
+        return range(self.statement.line, max(node.end_lineno for node in ends) + 1)
+
+    def clashes_with(self, other: "Edit") -> bool:
+        """Whether one moves the other's statement, or both move something over the same lines."""
+        moving = [edit for edit in (self, other) if edit.moved_to or edit.returned]
+        if not moving or self.statement.unit is not other.statement.unit:
+            return False
+        if len(moving) == 2:
+            return bool(set(self.lines) & set(other.lines))
+        return not self.texts.keys().isdisjoint(other.texts)
+
+    @property
     def texts(self) -> dict[Statement, str]:
         text = runnable(self.text)
         if self.returned:
@@ -60,6 +75,10 @@ class Edit:
             return {self.statement: text}
         moved = "; ".join([text, *(statement.text for statement in self.along)])
         return dict.fromkeys([self.statement, *self.along], "pass") | {self.moved_to: f"if True: {moved}"}
+
+
+def texts_of(edits: Iterable[Edit]) -> dict[Statement, str]:
+    return {statement: text for edit in edits for statement, text in edit.texts.items()}
 
 
 def of_the_statement(site: Site) -> Iterator[Edit]:
@@ -80,11 +99,9 @@ def of_the_statement(site: Site) -> Iterator[Edit]:
         if sign != was:
             cost = 0.9 if kind != "missing-path" or "+=" in (was, sign) else 1.1
             yield Edit(statement, new, cost, kind, words or f"`{was}` was written where `{sign}` belongs")
-    if was == "=" and last_word(tree.value) and not isinstance(tree.value, ast.Constant):
-        words = f"`{name}` is no copy of `{site.source(tree.value)}`, so a change in place reaches both"
-        yield Edit(statement, f"{text}.copy()", 1.3, "wrong-operand", words)
+    yield from as_a_copy(site, 1.3)
     yield from _swaps(site)
-    yield from _for_each_example(site, name, was, text[gap.start :])
+    yield from _for_each_example(site, name, text[gap.start :])
     if was in ("+=", "-=") and isinstance(target, ast.Subscript):
         index = site.source(target.slice)
         parts = (
@@ -105,6 +122,14 @@ def of_the_statement(site: Site) -> Iterator[Edit]:
         yield Edit(statement, "pass", 1.35, kind, f"the step `{text}` does not belong")
 
 
+def as_a_copy(site: Site, cost: float) -> Iterator[Edit]:
+    value = site.tree.value
+    if isinstance(site.tree, ast.Assign) and last_word(value) and not isinstance(value, ast.Constant):
+        name, other = site.source(site.target), site.source(value)
+        words = f"`{name}` is no copy of `{other}`, so a change in place reaches both"
+        yield Edit(site.statement, f"{site.text}.copy()", cost, "wrong-operand", words)
+
+
 def _swaps(site: Site) -> Iterator[Edit]:
     """Of two indices, or of two targets."""
     text, indices = site.text, [x.slice for x in ast.walk(site.tree) if isinstance(x, ast.Subscript)]
@@ -120,9 +145,10 @@ def _swaps(site: Site) -> Iterator[Edit]:
                 yield Edit(site.statement, new, cost, kind if are_places else "wrong-operand", words)
 
 
-def _for_each_example(site: Site, name: str, sign: str, rest: str) -> Iterator[Edit]:
+def _for_each_example(site: Site, name: str, rest: str) -> Iterator[Edit]:
     """`P[:, y] -= 1` and `P -= 1`, where each row has an entry of its own."""
-    kind, words = "softmax" if sign == "-=" else "axis", f"`{name}` is more than one entry for each example"
+    kind = "softmax" if re.fullmatch(r" *-?= *1\.?0?", rest) else "axis"
+    words = f"`{name}` is more than one entry for each example"
     if columns := re.search(r"\[(?::,\s*)?([\w.]+)\]$", name):
         picks = [f"{name[: columns.start()]}[range(len({columns[1]})), {columns[1]}]"]
     else:

@@ -83,6 +83,8 @@ def executed(judge: Judge) -> list[Suspect]:
 
 def trace(suspect: Suspect, judge: Judge, before: list[Claim], right: dict[str, Array]) -> None:
     """Find what the suspect feeds. `right` marks the entries that are right already."""
+    if isinstance(suspect.site.tree, ast.Expr) and suspect.site.is_value:  # it gives its result by `out=`
+        return
     nudged: list[Array] = []
 
     def nudge(value: Any) -> Any:

@@ -11,7 +11,7 @@ from tinygrad_mlp.check.mending.parentheses import tidy
 from tinygrad_mlp.check.mending.search import Search, Stage
 from tinygrad_mlp.check.mending.sites import Site
 from tinygrad_mlp.check.mending.statements import Edit
-from tinygrad_mlp.check.report import Location, Mistake, Report
+from tinygrad_mlp.check.report import Cause, Location, Mistake, Report
 from tinygrad_mlp.check.truth import Truth
 from tinygrad_mlp.usercode.effects import callee, reaches_outside
 from tinygrad_mlp.usercode.source import Statement
@@ -34,7 +34,7 @@ def mend(report: Report, truth: Truth, deadline: float) -> None:
         story = report.cause if report.match is not None and report.changes == 1 else None
         # Wrong numbers matter more than a shape.
         told = sorted(causes(search.judge, edits, story), key=lambda pair: pair[1].kind == "shape")
-        mistakes = [x for edit, cause in told for x in [Mistake(*_shown(edit), cause), *_prepared(edit)]]
+        mistakes = _one_after_another(told)
     except Exception as error:  # their code may fail at another point, and the verdict stands
         report.notes.append(notes.SEARCH_FAILED.format(error))
         return
@@ -43,6 +43,24 @@ def mend(report: Report, truth: Truth, deadline: float) -> None:
         report.notes = [note for note in report.notes if not notes.is_a_guess(note)]
     else:
         _without_a_fix(report, search.first)
+
+
+def _one_after_another(told: list[tuple[Edit, Cause]]) -> list[Mistake]:
+    """A statement is moved last, past lines as the other fixes have left them."""
+    every = [edit for edit, _ in told]
+    found: list[Mistake] = []
+    for edit, cause in sorted(told, key=lambda pair: bool(_passed_by(pair[0], every))):
+        location, fix = _shown(edit)
+        for inner, mended in map(_shown, _passed_by(edit, every)):
+            location = replace(location, source=location.source.replace(inner.source, mended, 1))
+            fix = fix.replace(inner.source, mended, 1)
+        found += [Mistake(location, fix, cause), *(x for x in _prepared(edit) if x not in found)]
+    return found
+
+
+def _passed_by(edit: Edit, every: list[Edit]) -> list[Edit]:
+    beside = [x for x in every if x is not edit and x.statement.unit is edit.statement.unit]
+    return [x for x in beside if x.statement.line in edit.lines[1:]]
 
 
 def _shown(edit: Edit) -> tuple[Location, str]:
