@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from tinygrad_mlp.check.claims import Claim
+from tinygrad_mlp.check.claims import Array, Claim
 from tinygrad_mlp.check.rounding import largest
 from tinygrad_mlp.usercode.effects import callee
 from tinygrad_mlp.usercode.source import Program, Statement
@@ -32,16 +32,25 @@ def is_adaptive(program: Program, claims: list[Claim], updates: Iterable[Stateme
     return len(moved) >= 4 and all(is_even) and moved.min() < 0 < moved.max()
 
 
-def without_roots(program: Program, steps: Callable[[], list[Claim]]) -> dict[Statement, str]:
-    """The statements whose roots set the size of a step, without them. Other roots can only turn its sign."""
-    before, found = steps(), {}
+def without_roots(
+    program: Program, steps: Callable[[], list[Claim]]
+) -> tuple[dict[Statement, str], frozenset[str]]:
+    """The statements whose roots set the size of some steps, without them; and whose steps those are.
+
+    Other roots can only turn the sign of an adaptive step.
+    """
+    before, found, names = steps(), {}, set[str]()
     for statement in [s for s in program.statements if ROOT.search(s.text)]:
         text = ast.unparse(_WithoutRoots().visit(statement.parsed()))
         with suppress(Exception), program.editing({statement: text}):
-            sizes = [(np.abs(a.hand), np.abs(b.hand)) for a, b in zip(before, steps(), strict=True)]
-            if any(np.mean(~np.isclose(a, b, 0.01, 0)[a > 0]) > 0.5 for a, b in sizes if a.any()):
-                found[statement] = text
-    return found
+            pairs = zip(before, steps(), strict=True)
+            if resized := {a.name for a, b in pairs if _differ_in_size(a.hand, b.hand)}:
+                found[statement], names = text, names | resized
+    return found, frozenset(names)
+
+
+def _differ_in_size(a: Array, b: Array) -> bool:
+    return bool(a.any() and np.mean(~np.isclose(np.abs(a), np.abs(b), 0.01, 0)[a != 0]) > 0.5)
 
 
 class _WithoutRoots(ast.NodeTransformer):

@@ -82,11 +82,11 @@ def examine(pair: Pair, seconds: float, mending: bool = True) -> Report:
         report = _judged(pair, seconds, deadline if mending else None)
         if notes.ADAPTIVE not in report.notes:
             return report
-        plain = without_roots(pair.program, partial(next(Reader(pair).readings())[0].claims, pair))
-        pair.has_no_scale = True
+        reading = next(Reader(pair).readings())[0]
+        steps = replace(reading, sources=[source for source in reading.sources if source.is_update])
+        plain, pair.adaptive = without_roots(pair.program, partial(steps.claims, pair))
         with pair.program.editing(plain):
             second = _judged(pair, seconds, deadline if mending else None)
-        second.notes = [notes.WITHOUT_ROOTS if note == notes.NO_SCALE else note for note in second.notes]
         # It is not their update any more, so only a fix of something else shows that the mistake is theirs.
         is_theirs = second.fix and not any(
             ROOT.search(mistake.location.source) for mistake in second.mistakes
@@ -206,7 +206,8 @@ def _finding(pair: Pair, reading: Reading, seconds: float) -> Finding:
         return unjudged(truth.claims, notes.SKIPPED.format(listed(skipped))), None
     report.jacobian = truth.value.size > 1
     report.notes += [*reading.notes, *notes.on_rows(report.rows, truth.value)]
-    report.notes += [notes.NO_SCALE if pair.has_no_scale else notes.STEP_FITTED] * reading.fits_the_step(pair)
+    fitted = notes.NO_SCALE if pair.has_no_scale else notes.STEP_FITTED
+    report.notes += [notes.WITHOUT_ROOTS if pair.adaptive else fitted] * reading.fits_the_step(pair)
     if report.verdict == "fail":
         report.notes += notes.on_guesses(_guesses(pair, reading))
     return report, truth

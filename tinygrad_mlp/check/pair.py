@@ -105,6 +105,7 @@ class Pair:
         self.loss, self.hand, self.lr = self.losses[-1], self.hands[-1], lr
         self.is_joint = loss == hand  # one function gives the loss and the gradients
         self.has_no_scale = isinstance(self.loss, StandardLoss)
+        self.adaptive: frozenset[str] = frozenset()  # the entries whose steps have a scale of their own
         self.names = [*self._argument_names(len(args), keywords), *keywords]
         steps = {f"step{i}()": f for i, f in enumerate([*self.losses, *self.hands])}
         owners = _owners(steps.values())
@@ -121,7 +122,7 @@ class Pair:
         self._roots = {**owners, **objects, **steps}
         self._as_found = State(self._roots)
         self.program = Program(self._as_found.functions, known)
-        offers = [Offer([(0, i)], [name]) for i, name in enumerate(self.names)]
+        offers = [Offer([(0, i)], [n], is_single=np.isscalar(as_given[n])) for i, n in enumerate(self.names)]
         self.steps = Steps(self.program, Offers(offers, positional, in_steps=len(self.losses) > 1), lr)
         self._shared = {*objects, *(e.name for e in self.arguments if isinstance(e.value, _Live))}
         self._start_from(self._as_found)
@@ -161,8 +162,8 @@ class Pair:
         made = [held for held in after.held if id(held.value) not in known and np.ndim(held.saved)]
         if made:
             self._run_the_loss(AS_GIVEN)
-            kept = {id(held.value) for held in State(self._roots).held}
-            made = [held for held in made if id(held.value) in kept and holds_floats(held.saved)]
+            kept = {id(held.value): held.paths for held in State(self._roots).held}
+            made = [x for x in made if set(x.paths) <= {*kept.get(id(x.value), ())} and holds_floats(x.saved)]
         if made:
             self._start_from(after)
             if not any(self.matters(name) for name, held in self.held.items() if held in made):

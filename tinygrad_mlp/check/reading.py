@@ -50,8 +50,13 @@ class Reading:
         claims = [self._claim(pair, point, s, as_numbers(at(outcome, s.path))) for s in self.sources]
         return [replace(c, hand=m * c.hand, noise=m * c.noise) if c.name in names else c for c in claims]
 
+    def free_scales(self, pair: Pair) -> list[frozenset[str]]:
+        """The groups of gradients that each share a factor which is not known."""
+        unknown = {s.name for s in self.sources if pair.has_no_scale or (s.is_update and pair.lr is None)}
+        return list(filter(None, [pair.adaptive, frozenset(unknown - pair.adaptive)]))
+
     def fits_the_step(self, pair: Pair) -> bool:
-        return pair.has_no_scale or (pair.lr is None and any(source.is_update for source in self.sources))
+        return bool(self.free_scales(pair))
 
     def _claim(self, pair: Pair, point: Point, source: Source, found: Array) -> Claim:
         if source.is_update:
@@ -212,6 +217,7 @@ class Reader:
         after = {path: saved for path, (_, saved) in self.after.items()}
         left = Stored(pair, quantities, after, self.written, returns=self.result is not None)
         updated, stored = self._updates(), left.by_name()
+        updated = [] if self._is_carried_on(updated, stored) else updated
         if updated and quantities.value.size > 1 and self.result is None:
             raise TypeError(
                 f"The loss returned shape {quantities.value.shape}, and an update follows one number. If "
@@ -260,6 +266,13 @@ class Reader:
         for name in filter(self._is_left_behind, self.quantities.parameters) if is_an_update else ():
             paths.setdefault(name, self.changed.get(name, self.pair.paths(name)[0]))
         return [Source(name, path, is_update=True) for name, path in paths.items()]
+
+    def _is_carried_on(self, updated: list[Source], stored: list[Source]) -> bool:
+        """Whether all that changed is the state of a recurrence, and the weights' gradients are stored."""
+        names = {source.name for source in updated}
+        paths = [self.pair.entries[name].path for name in names]
+        has_a_step = names & self._steps.keys() or any(spelling(path[-2:]).is_a_weight for path in paths)
+        return not has_a_step and any(source.name not in names for source in stored)
 
     def _is_rebound(self, name: str) -> bool:
         """Whether `hand` put another array in a weight's place, even if with a step of 0."""

@@ -20,7 +20,7 @@ from tinygrad_mlp.check.calls import Function, parameters_of, settings
 from tinygrad_mlp.check.comparison import SEARCH_SECONDS, checked_rate, examine
 from tinygrad_mlp.check.report import Report
 from tinygrad_mlp.check.truth import unjudged
-from tinygrad_mlp.check.turn import CannotTell, Turn
+from tinygrad_mlp.check.turn import Backprop, CannotTell, Turn
 from tinygrad_mlp.usercode.effects import is_output
 from tinygrad_mlp.usercode.source import TURN, Clock, Program, Stop, Unit, copied
 from tinygrad_mlp.usercode.state import State, is_own_file
@@ -28,7 +28,9 @@ from tinygrad_mlp.usercode.state import State, is_own_file
 Blocks = list[tuple[str, list[Any]]]  # lists of statements, each with its file
 
 _PATIENCE = 3.0  # seconds for such a loop to end, in case it only prepares the data
-_NO_UPDATE = "The code ended, and nothing in it updated weights that a loss depends on."
+_NO_UPDATE = (
+    "The code ended, and nothing in it updated weights that a loss depends on, or set a variable such as dW."
+)
 
 
 def compare_training(
@@ -105,10 +107,12 @@ def _first_update(start: Callable[[], None], blocks: Blocks, loss: str | None, l
     _run(start, loops.on_call)
     if loops.report is not None:
         return loops.report
-    stretches = _Stretches(blocks, loss, lr)
+    stretches, backprops = (_Stretches(blocks, kind, loss, lr) for kind in (Turn, Backprop))
     if not loops.has_given_up:
         _run(start, stretches.on_call)
-    if (best := stretches.best or loops.fragment) is None:
+    if not (stretches.best or loops.fragment or loops.obstacle or stretches.obstacle):
+        _run(start, backprops.on_call)
+    if (best := stretches.best or loops.fragment or backprops.best) is None:
         raise loops.obstacle or stretches.obstacle or CannotTell(_NO_UPDATE)
     begun, turn = best
     begun.state.restore()
@@ -167,9 +171,9 @@ class _Begun:
         self._step = self._function(statements)
         self.state = State({"turn": self._step[0]})
 
-    def turn(self, loss: str | None, lr: float | None) -> Turn:
+    def turn(self, loss: str | None, lr: float | None, kind: type[Turn] = Turn) -> Turn:
         """A loop that ends with the forward for its next turn is begun there."""
-        turn = Turn(*self._step, lr)
+        turn = kind(*self._step, lr)
         cut = sum(x.lineno <= turn.last_update for x in self._statements)
         if 0 < cut < len(self._statements):
             with suppress(Exception):  # its end needs what its start makes
@@ -192,7 +196,7 @@ class _Begun:
             if isinstance(node, ast.AnnAssign):
                 node.simple = 0  # or it could not be a global
         declared = ", ".join(stored - set(self._cells) | {"__"})
-        function: Any = ast.parse(f"def {TURN}():\n global {declared}\n for __once in [0]: pass").body[0]
+        function: Any = ast.parse(f"def {TURN}():\n global {declared}\n for __once__ in [0]: pass").body[0]
         once = function.body[1]
         once.body = body
         once.iter.end_lineno += 1  # so that it is not taken for a header of the person's
@@ -277,8 +281,8 @@ class _Stretches:
     The best start is the first from which the most weights are updated.
     """
 
-    def __init__(self, blocks: Blocks, loss: str | None, lr: float | None) -> None:
-        self.loss, self.lr = loss, lr
+    def __init__(self, blocks: Blocks, kind: type[Turn], loss: str | None, lr: float | None) -> None:
+        self.kind, self.loss, self.lr = kind, loss, lr
         self.best: tuple[_Begun, Turn] | None = None
         self.obstacle: CannotTell | None = None
         self._files = {file for file, _ in blocks}
@@ -297,7 +301,7 @@ class _Stretches:
             try:
                 begun = _Begun(frame.f_lineno, rest, frame)
                 with Clock.limited(_PATIENCE / 6):
-                    turn = begun.turn(self.loss, self.lr)
+                    turn = begun.turn(self.loss, self.lr, self.kind)
                 if self.best is None or turn.weights_updated > self.best[1].weights_updated:
                     self.best = begun, turn
             except CannotTell as obstacle:

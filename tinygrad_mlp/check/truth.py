@@ -92,13 +92,13 @@ class Truth:
     def prepared(self, claims: list[Claim]) -> list[Claim]:
         """Those that can be judged, in backward order, and with an unknown step divided out."""
         claims = self._in_order(claims)
-        if not self.reading.fits_the_step(self.pair):
-            return claims
-        step, error = self.fitted_step(claims)
-        return [updates.per_step(c, step, error) if c.name in self._updated else c for c in claims]
+        for names in self._free_scales:
+            step, error = self.fitted_step(claims, names)
+            claims = [updates.per_step(c, step, error) if c.name in names else c for c in claims]
+        return claims
 
-    def fitted_step(self, claims: list[Claim]) -> tuple[float, float]:
-        steps = [claim for claim in self._in_order(claims) if claim.name in self._updated]
+    def fitted_step(self, claims: list[Claim], names: frozenset[str] | None = None) -> tuple[float, float]:
+        steps = [claim for claim in self._in_order(claims) if claim.name in (names or self._free_scales[0])]
         if self.run is None:
             pairs = [self._differences.probed(claim.name, claim.hand) for claim in steps]
         else:
@@ -106,8 +106,8 @@ class Truth:
         return updates.fitted_step(steps, pairs, self.rates)
 
     @cached_property
-    def _updated(self) -> set[str]:
-        return {source.name for source in self.reading.sources if source.is_update or self.pair.has_no_scale}
+    def _free_scales(self) -> list[frozenset[str]]:
+        return self.reading.free_scales(self.pair)
 
     @cached_property
     def rates(self) -> list[float]:
@@ -199,7 +199,7 @@ class Truth:
         self.reference = tape.reference
         report = Report(list(map(tape.reference.judge, tape.claims)), "tape", notes=said)
         diagnose(report, tape.claims, tape.reference, tape, seconds)
-        if _needs_a_witness(report, claims, tape):
+        if not self.point and _needs_a_witness(report, claims, tape):  # a random point has no special values
             witness, self.reference = self._by_differences(by_layer(claims), 0), tape.reference
             overruled = (
                 notes.BETWEEN_SIDES in witness.notes and tape.kinks.count

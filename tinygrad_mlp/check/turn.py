@@ -19,7 +19,7 @@ from tinygrad_mlp.check.pair import AS_GIVEN, Pair, Point, as_numbers
 from tinygrad_mlp.check.spelling import DATA, LOSS, is_an_output, spelling
 from tinygrad_mlp.check.updates import hear, is_a_step, renamed_by_a_step, stepped
 from tinygrad_mlp.explain.recorded import Path, holds_floats
-from tinygrad_mlp.usercode.effects import callee
+from tinygrad_mlp.usercode.effects import callee, only_computes
 from tinygrad_mlp.usercode.names import Assignment, listening
 from tinygrad_mlp.usercode.source import TURN, Program, Statement, Stop, Unit, block, call
 from tinygrad_mlp.usercode.state import State, at, put_at
@@ -28,7 +28,7 @@ from tinygrad_mlp.usercode.taping import taped_expression
 _PLAINLY = re.compile(r"loss|cost|J|L|mse|objective|nll", re.I)
 _ERROR = re.compile(r"(?!d_?e|.*(grad|delta|hidden)).*err.*|(?-i:E)(_?tot.*)?|sse", re.I)
 _A_PENALTY = re.compile(r"\*\*|square|pow|log|abs|norm|loss|cost|mse")
-_ANOTHER = re.compile(r"val|test|smooth|best|prev|old|min_|last", re.I)
+_ANOTHER = re.compile(r"val(?!ue)|test|smooth|best|prev|old|min_|last", re.I)
 _OF_OTHER_DATA = re.compile(r"(?<![a-z])(val|valid\w*|test|dev)(?![a-z])|[xy](val|test)", re.I)
 _OF_A_GRADIENT = re.compile(r"deriv|prime", re.I)  # a function whose `loss` is the slope of one
 _STEPPING = re.compile(r"(update|step|descen|optim|sgd)[\w.]*\(", re.I)
@@ -246,7 +246,11 @@ class Turn(Pair):
         with suppress(Exception), self.program.changed(self.program.added):
             value = self.value()
             if np.isfinite(value) and value == self.value():
-                written, every = (sum(map(self.matters, names)) for names in (self._written(), self.updates))
+                wholes = {id(self.held[name].value) for name in self.updates}
+                views = {n for n in self.updates if id(getattr(self.held[n].value, "base", None)) in wholes}
+                written, every = (
+                    sum(map(self.matters, {*x} - views)) for x in (self._written(), self.updates)
+                )
                 self.weights_updated = written, every  # that the loss reads: by a plain step, and at all
                 is_plain = any(np.size(self.start(name)) > 1 for name in self._written())  # and no total
                 return bool(written or (every and not is_plain))
@@ -267,7 +271,6 @@ class Turn(Pair):
         updating, before = self._updating, list[int]()
         counts: Counter[Statement] = Counter()
         moments: list[tuple[_Moment, Any]] = []
-        words = set(re.findall(r"\w+", self.expression))
         busy: list[bool] = []
 
         def listener(statement: Statement, frame: FrameType) -> None:
@@ -288,8 +291,7 @@ class Turn(Pair):
         self._after_each(listener, self._shifted(self._written()))
         found = []
         for some in (moments[: min(before, default=0)], moments):
-            # `dscores = probs; dscores[rows, y] -= 1` changes what a loss made of `probs` would be.
-            while len(some) > 1 and _writes_to_another(some[-1][0].statement.node, words):
+            while len(some) > 1 and _is_about_another(some[-1][0].statement.node, self.expression):
                 some.pop()
             found += [moment for moment, _ in some[-1:]]
         return list(dict.fromkeys(found))
@@ -320,6 +322,17 @@ class Turn(Pair):
             self._point = None
             value = self._evaluated(sys._getframe(1))
             raise _Measured(np.sum(value) if np.ndim(value) else value)
+
+
+class Backprop(Turn):
+    """Code that makes no update, and leaves the gradients in variables such as `dW`."""
+
+    def _find_updates(self) -> dict[str, list[Statement]]:
+        super()._find_updates()
+        names = [x for s in self._ran for x in ast.walk(s.node) if isinstance(x, ast.Name)]
+        said = [spelling((x.id,)) for x in names if isinstance(x.ctx, ast.Store)]
+        own = {x.id: spelling((x.id,)) for x in names if x.id in self.held and holds_floats(self.start(x.id))}
+        return {name: [] for name in own if any(x.stems and x.is_gradient_of(own[name]) for x in said)}
 
 
 def _line_of_the_turn(frame: FrameType) -> int:
@@ -354,11 +367,17 @@ def _has_steps_beside(statement: Statement, steps: list[Statement]) -> bool:
     return isinstance(value, ast.BinOp | ast.Call) and bool(near)
 
 
-def _writes_to_another(node: Any, words: set[str]) -> bool:
-    """Whether the statement writes in place, into something that is not among these names."""
-    in_place = isinstance(node, ast.AugAssign) or any(isinstance(x, ast.Subscript) for x in _targets(node))
-    roots = [re.findall(r"\w+", ast.unparse(x).partition("[")[0])[-1] for x in _targets(node)]
-    return in_place and words.isdisjoint(roots)
+def _is_about_another(node: Any, loss: str) -> bool:
+    """Whether the statement sets nothing that the loss names, though that changed.
+
+    `dscores = probs; dscores[rows, y] -= 1` changes `probs`, and a later loop may take the `i` of `y[i]`.
+    """
+    targets = _targets(node)
+    in_place = isinstance(node, ast.AugAssign) or any(isinstance(x, ast.Subscript) for x in targets)
+    calls = [x for tree in (node, ast.parse(loss)) for x in ast.walk(tree) if isinstance(x, ast.Call)]
+    is_plain = bool(targets) and all(map(only_computes, calls))
+    roots = {re.findall(r"\w+", ast.unparse(x).partition("[")[0])[-1] for x in targets}
+    return (in_place or is_plain) and roots.isdisjoint(re.findall(r"\w+", loss))
 
 
 def _targets(node: Any) -> list[Any]:

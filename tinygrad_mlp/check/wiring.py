@@ -20,6 +20,7 @@ class Offer:
     paths: list[Path]
     names: list[str]
     is_inside: bool = False  # of a dict or a list that was returned
+    is_single: bool = False  # an argument that is one number, as settings are
 
     def of(self, values: list[Any]) -> Any:
         found = tuple(at(values, path) for path in self.paths)
@@ -59,7 +60,7 @@ class Offers:
     @property
     def target(self) -> Offer | None:
         targets = [x for x in self.arguments[::-1] if as_a_target(x.names[0]) > 0]
-        return max(targets, key=lambda x: as_a_target(x.names[0]), default=None)
+        return max(targets, key=lambda x: (not x.is_single, as_a_target(x.names[0])), default=None)
 
     @property
     def latest_first(self) -> list[Offer]:
@@ -89,6 +90,7 @@ class Wiring:
         self._hand_the_output_on()
         named = dict(self.plan)
         self._by_role()
+        self._hand_the_output_on()
         if self._takes_just_the_arguments(named):
             self.plan = dict(zip((p.name for p in parameters), offers.arguments, strict=False))
             self.fixed = settings(parameters[offers.positional :], lr)

@@ -11,7 +11,7 @@ import numpy as np
 from tinygrad_mlp.check.mending.holes import Change, Changes, Hole
 from tinygrad_mlp.check.mending.parentheses import held
 from tinygrad_mlp.check.mending.scope import ACTIVATION, Scope, once_for_a_scope
-from tinygrad_mlp.check.spelling import OUTPUT, RATE, as_a_target, spelling
+from tinygrad_mlp.check.spelling import OUTPUT, as_a_target, spelling
 from tinygrad_mlp.check.updates import is_a_step
 
 _SIDES = [(0, 1), (1, 2), (2, 3), (0,), (1,), (2,), (3,)]  # where a kernel's rows and columns may be
@@ -49,7 +49,7 @@ def missing_scale(h: Hole) -> Changes:
 def _is_the_rate(h: Hole, name: str) -> bool:
     tree, target = h.site.tree, h.site.target
     reads_its_target = target is not None and h.site.source(target) in h.site.source(tree.value)
-    return bool(RATE.fullmatch(name.rpartition(".")[2])) and (is_a_step(tree) or reads_its_target)
+    return name in h.scope.rates and (is_a_step(tree) or reads_its_target)
 
 
 def missing_scales(h: Hole) -> Changes:
@@ -89,14 +89,15 @@ def slopes_at(scope: Scope, name: str) -> list[tuple[str, float]]:
 
 
 def _usual_slopes(scope: Scope, name: str) -> Iterator[tuple[str, float]]:
+    derivatives = [
+        function for function in scope.functions if _DERIVATIVE.search(function.rpartition(".")[2])
+    ]
     for function, parameters in scope.functions.items():
         if sum(p.default is p.empty for p in parameters) == 1:
-            yield f"{function}({name})", 0 if _DERIVATIVE.search(function.rpartition(".")[2]) else 0.4
-            if re.search("sig|logistic", function) and not _DERIVATIVE.search(function.rpartition(".")[2]):
-                yield (
-                    f"{function}({name}) * (1 - {function}({name}))",
-                    1.5 if OUTPUT.fullmatch(name) or name == "y" else -0.5,
-                )
+            yield f"{function}({name})", 0 if function in derivatives else 0.4
+            if re.search("sig|logistic", function) and function not in derivatives:
+                dearer = 1.5 if OUTPUT.fullmatch(name) or name == "y" else 0.1 if derivatives else -0.5
+                yield f"{function}({name}) * (1 - {function}({name}))", dearer
             yield from ((f"{function}({name}, {p.name}=True)", 0) for p in parameters if p.default is False)
     yield f"({name} > 0)", 0.05
     yield f"{name} * (1 - {name})", 0.1
@@ -155,7 +156,7 @@ def missing_term(h: Hole) -> Changes:
     yield Change(f"{text} ** 2", 2, "derivative")
     for new in (f"{text} - 1", f"{text} + 1", f"1 / {text}", f"-1 / {text}", f"{text} > 0"):
         yield Change(new, 2.3, "derivative")
-    for name in h.scope.scalars if not np.ndim(h.value) else ():  # type: ignore[arg-type]
+    for name in () if np.ndim(h.value) or h.is_in_an_exponent else h.scope.scalars:  # type: ignore[arg-type]
         yield Change(f"{name} / {text}", 2.1, "scale", f"`{{old}}` was written for `{name} / {{old}}`")
     for name in h.fitting():
         for new in (f"{text} - {name}", f"{text} + {name}", f"{name} - {text}"):
@@ -198,9 +199,8 @@ def _penalties(h: Hole) -> Iterator[tuple[str, float]]:
 
 def missing_step(h: Hole) -> Changes:
     """Of a weight that is only handed on."""
-    rates = [name for name in h.scope.scalars if RATE.fullmatch(name.rpartition(".")[2])]
     alike = [name for name, x in h.fitting().items() if x.shape == h.room] if h.above is None else []
-    for rate, name, sign in itertools.product(rates, alike if h.is_number else (), "-+"):
+    for rate, name, sign in itertools.product(h.scope.rates, alike if h.is_number else (), "-+"):
         words = f"`{{old}}` lacks its step, `{rate} * {name}`"
         yield Change(f"{held(h.text)} {sign} {rate} * {name}", 2.2, "missing-path", words)
 

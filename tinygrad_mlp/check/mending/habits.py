@@ -10,7 +10,7 @@ from tinygrad_mlp.check.mending.statements import Edit
 from tinygrad_mlp.usercode.source import Program, Statement
 
 _CURVE = re.compile("sigm|tanh|relu")
-_VARIABLE = re.compile(r"(?<![\w.])(?:self\.)?[A-Za-z_]\w*")
+_VARIABLE = re.compile(r"(?<![\w.])(?:self\.)?[A-Za-z_]\w*(?:\[.\w+['\"]\])?")
 
 
 class Habits:
@@ -56,7 +56,7 @@ class Habits:
 
 
 def _targets(text: str) -> list[str]:
-    return re.findall(r"^((?:self\.)?\w+) *=(?!=)", text)
+    return re.findall(rf"^({_VARIABLE.pattern}) *=(?!=)", text)
 
 
 def _of_its_function(edit: Edit) -> float:
@@ -72,7 +72,7 @@ def _assigned(node: ast.AST) -> set[str]:
 
 
 def _read(text: str) -> set[str]:
-    target = re.match(r"[\w., ]+[-+*/]?=(?!=)", text)
+    target = re.match(r"([\w., ]|\[.\w+['\"]\])+[-+*/]?=(?!=)", text)
     return set(_VARIABLE.findall(text[target.end() :] if target else text))
 
 

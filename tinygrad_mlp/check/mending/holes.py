@@ -100,6 +100,7 @@ class Hole:
         is_an_argument = isinstance(self.parent, ast.Call) and not only_computes(self.parent)
         is_all_it_does = len(self.site.statement.unit.statements) == 1
         is_stored = self.site.is_value and (self.site.target is not None or is_all_it_does)
+        is_stored |= bool(self.site.name) and isinstance(self.site.tree.value, ast.List)
         return bool(last_word(self.node)) and (is_an_argument or (self.above is None and not is_stored))
 
     @property
@@ -128,9 +129,9 @@ class Hole:
     def is_in_an_exponent(self) -> bool:
         if self.above is None:
             return False
-        return (
-            self.above.operator is ast.Pow and self.parent.right is self.node
-        ) or self.above.is_in_an_exponent
+        is_a_call = isinstance(self.parent, ast.Call) and callee(self.parent) in ("pow", "power")
+        is_a_power = self.above.operator is ast.Pow or is_a_call
+        return (is_a_power and operands_of(self.parent)[-1] is self.node) or self.above.is_in_an_exponent
 
     @property
     def as_factor(self) -> str:

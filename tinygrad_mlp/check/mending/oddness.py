@@ -44,7 +44,7 @@ COSTS = {
 
 def oddities(judge: Judge) -> Counter[str]:
     """Of the code as it now stands."""
-    program = judge.pair.program
+    program, updates = judge.pair.program, judge.reading.updates
     every = [site for statement in program.statements for site in sites_of(program, statement)]
     values: dict[Site, list[Array]] = defaultdict(list)
     in_order: list[tuple[Site, Array]] = []
@@ -63,8 +63,9 @@ def oddities(judge: Judge) -> Counter[str]:
     for site, seen in values.items():
         found.update({"idle": _is_idle(site), "an echo": _is_an_echo(site)} if seen else {})
         found["turned slope"] += len(_TURNED_SLOPE.findall(re.sub(r"\s", "", site.source(site.node))))
+        is_an_update = site.statement in updates if updates else is_a_step(site.tree)
         for x in seen:
-            found.update(dict.fromkeys(_of_a_value(site, x, judge.known), 1 / len(seen)))
+            found.update(dict.fromkeys(_of_a_value(site, x, judge.known, is_an_update), 1 / len(seen)))
     found["negated"] = min(found["negated"], 1)  # a habit, however many values have it
     if judge.reading.fits_the_step(judge.pair):  # then no scale is the true one
         del found["scaled"]
@@ -82,19 +83,22 @@ def _changes_of_scale(values: list[tuple[Site, Array]], judge: Judge) -> int:
     return sum(a != b for a, b in itertools.pairwise(scales[True])) + len(set(scales[False]))
 
 
-def _of_a_value(site: Site, x: Array, known: Known) -> list[str]:
+def _of_a_value(site: Site, x: Array, known: Known, is_an_update: bool) -> list[str]:
     if x.size < 2:
         return ["one"] * bool(x.size and x.item() == 1 and not isinstance(site.node, ast.Constant))
-    if x.min() == x.max() or known.is_a_slope(x) or known.is_a_value(x):
+    if x.min() == x.max() or known.is_a_slope(x):
         return []
+    if known.is_a_value(x):
+        return ["misnamed"] * (site.is_named_for_a_gradient and not known.gradients.match(x))
     if (match := known.gradients.match(x)) is None:
         return ["meaningless"]
     said, names = spelling((site.name,)), [spelling((name,)) for name in match.names]
     is_named = any((said.stems, said.numbers) == (name.stems, name.numbers) for name in names if name.stems)
     is_named |= any(word in site.name.lower() and word in match.names for word in (ERROR, DELTA))
     is_scaled = match.is_scaled and not is_a_step(site.tree)
-    is_negated = match.factor < 0 and not (
-        is_a_step(site.tree) or re.search(f"{ERROR}|{DELTA}", site.name.lower())
+    is_taken_off = isinstance(getattr(site.tree, "op", None), ast.Sub)
+    is_negated = (match.factor < 0) != is_taken_off and not (
+        is_an_update or re.search(f"{ERROR}|{DELTA}", site.name.lower())
     )
     marks = {
         "negated": is_negated,
@@ -113,8 +117,9 @@ def _is_idle(site: Site) -> bool:
         return True
     if isinstance(site.tree, ast.Return):
         return len(unit.statements) == 1 and text in [x.arg for x in unit.function.args.args]
-    old, new = spelling((last_word(site.node),)), spelling((site.name,))
-    is_a_new_name = isinstance(site.target, ast.Name | ast.Attribute) and isinstance(site.node, ast.Name)
+    node = getattr(site.node, "operand", site.node)  # a sign gives such a step no purpose
+    old, new = spelling((last_word(node),)), spelling((site.name,))
+    is_a_new_name = isinstance(site.target, ast.Name | ast.Attribute) and isinstance(node, ast.Name)
     # One example's `db = dz` is all there is to it.
     is_a_new_name &= isinstance(site.tree, ast.Assign) and not new.is_a_weight
     return (is_a_new_name and not new.stems & old.stems) or (site.is_value and text == _target_of(site))

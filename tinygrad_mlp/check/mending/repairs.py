@@ -109,12 +109,14 @@ def other_constant(h: Hole) -> Changes:
         words = "`{old}` was written where `{new}` belongs" + (f", in `{h.above.text}`" if h.above else "")
         yield from (Change(str(k), 1, kind, words) for k in dict.fromkeys([c - 1, c + 1, 0, -1, -c]))
         counters = [name for name, x in h.scope.locals.items() if type(x) is int and name in h.scope.counters]
-        yield from (Change(name, 1.3, "wrong-operand", words) for name in counters if not is_a_size)
+        for name in () if is_a_size else counters:
+            yield Change(name, 1.3, "wrong-operand", words)
+            yield from (Change(f"{name} {sign} 1", 1.5, "wrong-operand", words) for sign in "-+")
     else:
         written = [x.value for x in h.scope.nodes if isinstance(x, ast.Constant) and type(x.value) is float]
-        for k in dict.fromkeys(
-            [c - 1, c + 1, 1, 2, 0, c / 2, 2 * c, 0.5, -c, c / 10, 10 * c, *written, *(-x for x in written)]
-        ):
+        usual = [c - 1, c + 1, 1, 2, 0, c / 2, 2 * c, 0.5, -c, c / 10, 10 * c]
+        usual += [3, -3] * h.is_in_an_exponent
+        for k in dict.fromkeys([*usual, *written, *(-x for x in written)]):
             yield Change(like(c, k), 1 + 0.2 * (k < 0 < c), "sign" if k == -c else "derivative", number=k)
         yield from (
             Change(text, 1.5 + 0.5 * h.in_a_slope, "derivative") for text in h.scope.counts | h.scope.scalars

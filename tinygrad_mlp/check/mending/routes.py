@@ -20,6 +20,7 @@ from tinygrad_mlp.check.mending.layouts import matrix_factors
 from tinygrad_mlp.check.mending.parentheses import held, runnable
 from tinygrad_mlp.check.mending.scope import Scope, once_for_a_scope
 from tinygrad_mlp.check.spelling import INCOMING
+from tinygrad_mlp.check.updates import is_a_step
 from tinygrad_mlp.usercode.source import Clock
 
 _MOST_STEPS, _MOST_VALUES, _SPELLINGS = 4, 60, 2
@@ -41,6 +42,10 @@ def written_anew(h: Hole) -> Changes:
         yield Change(product, cost - 0.2, "missing-path", lacks.replace("term", "factor"))
         for count in list(scope.counts)[:3]:
             yield Change(f"{held(route)} / {count}", cost + 0.3, kind, is_anew=h.text not in route)
+        if is_a_step(h.site.tree) and h.above is None:
+            means = ["", *(f" / {count}" for count in list(scope.counts)[:3])]
+            for rate, per in itertools.product(scope.rates, means):
+                yield Change(f"{rate} * {held(route)}{per}", cost + 0.1 * bool(per), "missing-path")
         if h.is_product or matrix_factors(h):
             scaled = [f"{held(route)} / {count}" for count in scope.counts if h.is_product]
             scaled += [f"{name} * {held(route)}" for name in scope.scalars if h.is_product]
@@ -78,9 +83,9 @@ def _routes(scope: Scope) -> dict[str, int]:
         found.update(dict.fromkeys(fresh, steps))
         return fresh
 
-    latest = kept(((text, x) for text, x in floats.items() if not known.is_a_value(x)), 0) | kept(
-        iter(errors.items()), 1
-    )
+    # A probability is its own gradient where the target is 0.
+    own = [(text, x) for text, x in floats.items() if INCOMING.fullmatch(text) or not known.is_a_value(x)]
+    latest = kept(iter(own), 0) | kept(iter(errors.items()), 1)
     latest |= {text: x for text, x in floats.items() if x.size == 1 or not known.is_complete}
     for steps in range(1, _MOST_STEPS + 1):
         latest = kept((x for item in latest.items() for x in _steps(scope, *item, values, slopes)), steps)

@@ -8,13 +8,14 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property, lru_cache, wraps
-from types import FrameType, FunctionType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.mending.known import Known
+from tinygrad_mlp.check.spelling import RATE
 from tinygrad_mlp.usercode.effects import STRIDED, callee, only_computes
 from tinygrad_mlp.usercode.source import TURN, Program, Unit
 from tinygrad_mlp.usercode.state import is_own, parts
@@ -67,10 +68,10 @@ class Scope:
             raise ValueError("Only a compiled copy checks its bounds.")
         text = _PRIVATE.sub(rf"_{self.unit.owner.lstrip('_')}\g<0>", text) if "__" in text else text
         if not any(name in text for name in self._writers):
-            return eval(f"({text})", self.variables)
+            return eval(_compiled(text), self.variables)
         saved = [(x, x.copy()) for x in self.arrays.values() if x.flags.writeable]
         try:
-            return copy.copy(eval(f"({text})", self.variables))
+            return copy.copy(eval(_compiled(text), self.variables))
         finally:
             for x, contents in saved:
                 x[...] = contents
@@ -121,13 +122,13 @@ class Scope:
         names = dict.fromkeys(
             [*self.locals, *used, *(n for n, x in self.variables.items() if isinstance(x, kinds))]
         )
-        return [n for n in names if n in self.variables and n.isidentifier() and not n.startswith("__")]
+        return [n for n in names if n in self.variables and n.isidentifier() and n[:2] not in ("_", "__")]
 
     @cached_property
     def values(self) -> dict[str, Array]:
         """By their spelling: variables, what those hold, and the function's own look-ups."""
         spellings = [text for name in self._names for text in self._inside(name, self.variables[name], 2)]
-        spellings += [ast.unparse(node) for node in self.nodes if _is_look_up(node)]
+        spellings += _look_ups(self.unit).values()
         found = {text: self.numbers(text) for text in dict.fromkeys(spellings)}
         return {text: x for text, x in found.items() if x is not None}
 
@@ -149,6 +150,9 @@ class Scope:
                 if stem.isidentifier()
             ]
             yield from (f"{text}[{key}]" for key in [*keys, *named[: 4 * _MOST_ITEMS]])
+            if isinstance(x, list) and x and is_own(type(x[0])):  # an object for each layer or time step
+                for key in sorted(self.counters.intersection(keys)):
+                    yield from self._inside(f"{text}[{key}]", x[0], 1)
         elif is_own(type(x)):
             for name, part in parts(x).items():
                 yield from self._inside(f"{text}.{self._as_written(name)}", part, depth - 1)
@@ -176,9 +180,12 @@ class Scope:
 
     @cached_property
     def _indices(self) -> list[str]:
-        slices = [node.slice for node in self.nodes if isinstance(node, ast.Subscript) and _is_look_up(node)]
-        single = [ast.unparse(x) for x in slices if not isinstance(x, ast.Tuple | ast.Slice)]
-        return list(dict.fromkeys(single))[:_MOST_ITEMS]
+        """`l`, and `l][t` for two in a row."""
+        picks = [node for node in _look_ups(self.unit) if _picks_one(node)]
+        single = [ast.unparse(x.slice) for x in picks]
+        twice = [(x.value.slice, x.slice) for x in picks if _picks_one(x.value)]
+        double = ["][".join(map(ast.unparse, pair)) for pair in twice]
+        return list(dict.fromkeys([*single, *(x for x in double if "'" not in x)]))[:_MOST_ITEMS]
 
     @cached_property
     def _computed_keys(self) -> list[str]:
@@ -199,10 +206,16 @@ class Scope:
         return {text: x.item() for text, x in self.values.items() if not x.ndim and x.dtype != bool}
 
     @cached_property
+    def rates(self) -> list[str]:
+        return [name for name in self.scalars if RATE.fullmatch(name.rpartition(".")[2])]
+
+    @cached_property
     def counts(self) -> dict[str, float]:
         """Spellings of what could be the `m` of a 1/m, the likeliest for each number."""
         named = {
-            text: x for text, x in self.scalars.items() if _COUNT.fullmatch(text) and "shape" not in text
+            text: self.scalars[text]
+            for text in sorted(self.scalars, key=lambda text: "." in text)
+            if _COUNT.fullmatch(text) and "shape" not in text
         }
         plain = {text: x for text, x in self.arrays.items() if "[" not in text}
         sides = {f"{text}.shape[{i}]": n for text, x in plain.items() for i, n in enumerate(x.shape)}
@@ -373,6 +386,20 @@ def _is_plain(node: ast.AST) -> bool:
     return all(callee(x) in _HARMLESS for x in ast.walk(node) if isinstance(x, ast.Call))
 
 
+@lru_cache(maxsize=16384)
+def _compiled(text: str) -> CodeType:
+    return compile(f"({text})", "<edit>", "eval")
+
+
+@lru_cache(maxsize=256)
+def _look_ups(unit: Unit) -> dict[Any, str]:
+    return {node: ast.unparse(node) for node in unit.nodes if _is_look_up(node)}
+
+
+def _picks_one(node: Any) -> bool:
+    return isinstance(node, ast.Subscript) and not isinstance(node.slice, ast.Tuple | ast.Slice)
+
+
 def _is_look_up(node: ast.AST) -> bool:
     """`self.W[l]` or `cache["A" + str(l)]`, which can be evaluated without any effect."""
     calls = [x for x in ast.walk(node) if isinstance(x, ast.Call)]
@@ -389,7 +416,8 @@ def _is_formula(unit: Unit) -> bool:
     """Whether a function only works out a value, so that calling it on trial can do no harm."""
     nodes = list(ast.walk(unit.function))
     stores = [x for x in nodes if isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Store)]
-    calls = [x for x in nodes if isinstance(x, ast.Call) and not only_computes(x)]
+    errors = [x.exc for x in nodes if isinstance(x, ast.Raise)]
+    calls = [x for x in nodes if isinstance(x, ast.Call) and not only_computes(x) and x not in errors]
     returns = isinstance(unit.function, ast.Lambda) or any(isinstance(x, ast.Return) for x in nodes)
     own_calls = all(ACTIVATION.search(ast.unparse(x.func)) for x in calls)
     plain = not any(isinstance(x, ast.Global | ast.While) for x in nodes) and not unit.unchecked_lines
@@ -397,5 +425,6 @@ def _is_formula(unit: Unit) -> bool:
 
 
 ACTIVATION = re.compile(
-    r"sig(?!n)|tanh|relu|elu|logistic|softplus|activ|nonlin|prime|deriv|transfer", re.IGNORECASE
+    r"sig(?!n)|tanh|relu|elu|logistic|softplus|activ|(?<![a-z])act(?![a-z])|nonlin|prime|deriv|transfer",
+    re.IGNORECASE,
 )

@@ -118,10 +118,12 @@ class Stage:
         self._may_be_fed = self.wrong | self.judge.zero_gradients
         self._limit = _DEAREST_OF_SEVERAL if any(edit.origin for edit in earlier) else _DEAREST
         self.suspects: list[Suspect] = []
+        self._turned: list[float] = []
         self._feeds: dict[Statement, Feeds] = {}  # of whole values
 
     def begin(self) -> None:
         every = executed(self.judge)
+        self._turned = sorted(s.turned for s in every if s.turned < math.inf)
         first = {suspect.site.statement: i for i, suspect in reversed(list(enumerate(every)))}
         for suspect in sorted(every, key=lambda s: (first[s.site.statement], not s.site.is_value)):
             if suspect.is_forward:  # a wrong value in a cache is rare, and there are many to try
@@ -158,7 +160,7 @@ class Stage:
         self.suspects.append(suspect)
         doubt = self._doubt_of(suspect)
         astray = [s for s in self.suspects if s.goes_astray and s.feeds and s.feeds >= self.wrong]
-        is_first = suspect in astray[:2]
+        is_first = suspect in astray[:2] or suspect.turned in self._turned[:1]
         for round_, (least, _) in enumerate(ROUNDS[: 1 if suspect.feeds_the_loss else None]):
             # The later rounds are long, and seldom needed where the value has a meaning as it is.
             has_a_meaning = suspect.is_cleared or suspect.has_a_forward_value
@@ -171,6 +173,7 @@ class Stage:
         """That the mistake is here. Rounded from a fit to where planted mistakes were."""
         feeds = suspect.feeds
         doubt = 0.6 * suspect.spills + 0.8 * suspect.feeds_the_loss + 0.2 * (not suspect.site.is_value)
+        doubt += 0.7 * (suspect.turned in self._turned[1:])  # it was right until another went wrong
         if feeds is None:
             return doubt + 0.6
         if self._step_is_open(feeds) and feeds == self.marks.keys() - self.wrong:

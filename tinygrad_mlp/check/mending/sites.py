@@ -1,13 +1,14 @@
 """The expressions of a program at which a mistake could be made, and how to watch them as they run."""
 
 import ast
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from tinygrad_mlp.check.claims import Array
-from tinygrad_mlp.check.spelling import spelling
+from tinygrad_mlp.check.spelling import INCOMING, spelling
 from tinygrad_mlp.usercode.effects import callee, only_computes
 from tinygrad_mlp.usercode.source import Program, Statement, call
 
@@ -57,6 +58,7 @@ class Site:
             (value, target),
             *zip(getattr(value, "elts", ()), getattr(target, "elts", ()), strict=False),
         ]
+        places += [(value.elts[0], target)] if isinstance(value, ast.List) and len(value.elts) == 1 else []
         for table in (x for x in ast.walk(self.tree) if isinstance(x, ast.Dict)):
             places += zip(table.values, table.keys, strict=True)
         return next((last_word(place) for node, place in places if node is self.node and place), "")
@@ -66,6 +68,10 @@ class Site:
         """As `dW += ...` does, which is spelled like an update."""
         said = spelling((last_word(self.target),))
         return said.stems != said.words
+
+    @cached_property
+    def is_named_for_a_gradient(self) -> bool:
+        return bool(INCOMING.fullmatch(self.name) or re.fullmatch(r"d[a-z]\d?", self.name))
 
     @cached_property
     def picks_entries(self) -> bool:

@@ -12,7 +12,7 @@ from tinygrad_mlp.check.mending.holes import SIGNS, Change
 from tinygrad_mlp.check.mending.parentheses import held, runnable
 from tinygrad_mlp.check.mending.repairs import like
 from tinygrad_mlp.check.mending.sites import Site, last_word
-from tinygrad_mlp.check.spelling import SETTING, as_a_target
+from tinygrad_mlp.check.spelling import RATE, SETTING, as_a_target
 from tinygrad_mlp.usercode.source import Statement
 
 KEPT = "passed_back"
@@ -98,6 +98,7 @@ def of_the_statement(site: Site) -> Iterator[Edit]:
         new = text[: gap.start] + text[gap].replace(was, sign, 1) + text[gap.stop :]
         if sign != was:
             cost = 0.9 if kind != "missing-path" or "+=" in (was, sign) else 1.1
+            cost += 0.1 * (sign == "-=" and not any(map(RATE.fullmatch, re.findall(r"\w+", text))))
             yield Edit(statement, new, cost, kind, words or f"`{was}` was written where `{sign}` belongs")
     yield from as_a_copy(site, 1.3)
     yield from _swaps(site)

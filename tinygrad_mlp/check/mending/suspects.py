@@ -5,6 +5,8 @@ ones that it feeds. An expression whose value is a true gradient is cleared, but
 """
 
 import ast
+import itertools
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
@@ -31,6 +33,7 @@ class Suspect:
     spills: bool = False  # whether it also feeds the right entries of a wrong gradient
     wanted: float | None = None  # for a single number, the value that would mend all that it feeds
     has_a_forward_value: bool = False  # whether its value is one that the forward has too
+    turned: float = math.inf  # when it first gave a wrong value after a right one
     is_forward: bool = False  # whether it runs only while the loss is computed
 
     @property
@@ -59,6 +62,8 @@ def executed(judge: Judge) -> list[Suspect]:
     seen: dict[Site, Suspect] = {}
     in_the_loss: dict[Site, int] = defaultdict(int)
 
+    clock = itertools.count()
+
     def note(site: Site, value: Any) -> Any:
         suspect = seen.setdefault(site, Suspect(site))
         suspect.runs += 1
@@ -67,7 +72,9 @@ def executed(judge: Judge) -> list[Suspect]:
             suspect.known[suspect.runs] = bool(
                 match and (adds or not match.is_a_share)
             ) or judge.known.is_a_slope(site.as_a_slope(x))
-            suspect.has_a_forward_value |= judge.known.is_a_value(x)
+            suspect.has_a_forward_value |= judge.known.is_a_value(x) and not site.is_named_for_a_gradient
+            if any(suspect.known.values()) and not suspect.known[suspect.runs]:
+                suspect.turned = min(suspect.turned, next(clock))
         return value
 
     with program.changed(watched({site: partial(note, site) for site in sites})):
