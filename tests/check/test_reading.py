@@ -340,3 +340,24 @@ def test_a_weight_without_a_gradient_beside_a_bias_with_one_is_no_pass():
     line = Line()
     report = tm.compare(line.cost, line.backward)
     assert report.verdict == "inconclusive" and "W got none" in str(report), report
+
+
+class Cell:
+    def __init__(self):
+        self.Wh, self.h, self.states = np.full((3, 3), 0.3) - np.eye(3), np.full(3, 0.2), []
+
+    def cost(self, x):
+        self.states.append(self.h)
+        self.new = np.tanh(self.h @ self.Wh + x)
+        return np.sum(self.new**2) / 2
+
+    def backward(self, x, factor):
+        self.dWh = factor * np.outer(self.states[-1], self.new * (1 - self.new**2))
+        self.h = self.new
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_state_that_is_carried_on_is_no_update(factor):
+    cell = Cell()
+    report = tm.compare(cell.cost, cell.backward, np.array([0.1, -0.4, 0.7]), factor=factor)
+    assert [(row.name, row.verdict) for row in report.rows] == [("dWh", "pass" if factor == 1 else "fail")]

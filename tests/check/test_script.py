@@ -105,3 +105,37 @@ def test_a_batch_taken_one_example_at_a_time_has_the_total_for_its_loss(run):
     assert status == 0 and "`total_loss` as the loss" in text
     status, text = run(source.replace("dW +=", "dW ="), "--json")
     assert status == 1 and json.loads(text)["fix"].startswith("dW +=")
+
+
+GRADIENTS = STEP.replace("W -= 0.1 *", "dW =").replace("b -= 0.1 *", "db =")
+
+
+@pytest.mark.parametrize(
+    "body", [GRADIENTS, "for _ in range(2):\n" + indented(GRADIENTS)], ids=["once", "loop"]
+)
+def test_a_script_that_only_computes_gradients(run, body):
+    source = START.replace(", 0\n", ", 0.5\n") + body
+    status, text = run(source, "--json")
+    assert (status, {row["name"] for row in json.loads(text)["rows"]}) == (0, {"dW", "db"})
+    status, text = run(source.replace("delta.sum()", "delta.mean()"), "--json")
+    assert (status, json.loads(text)["fix"]) == (1, "db = delta.sum()")
+
+
+def test_a_loss_called_value_is_not_taken_for_one_of_validation(run):
+    source = START + LOOP.replace("loss = ", "loss_value = ")
+    assert run(source, "--lr", "0.1")[0] == 0
+    assert run(source, "--lr", "0.2")[0] == 1
+
+
+def test_an_index_of_the_loss_that_a_later_loop_takes_over(run):
+    turn = """\
+out = np.tanh(X[i] @ W)[0]
+delta = (out - y[i, 0]) * (1 - out**2)
+step = delta * X[i]
+for i in range(3):
+    row = step[i]
+W -= 0.1 * step[:, None]
+"""
+    source, loss = START + "for i in range(8):\n" + indented(turn), "(out - y[i, 0]) ** 2 / 2"
+    assert run(source, "--loss", loss, "--lr", "0.1")[0] == 0
+    assert run(source.replace("1 - out**2", "1 - out"), "--loss", loss, "--lr", "0.1")[0] == 1

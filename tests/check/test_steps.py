@@ -212,3 +212,18 @@ def test_a_layer_with_an_output_that_gets_no_gradient():
         return (dh * (1 - h**2)) @ W.T, x.T @ (dh * (1 - h**2))
 
     assert names(tm.compare_layer(cell, cell_backward, X, W=W0)) == ["dW", "dx"]
+
+
+def test_a_single_number_is_not_taken_for_the_targets():
+    def forward(X, W, t):
+        return X @ W / t
+
+    def cost(out, target):
+        return np.sum((out - target) ** 2) / 2
+
+    def backward(X, out, target, t):
+        dW = X.T @ (out - target) / t
+        return dW
+
+    inputs, W, labels = np.random.default_rng(0).normal(size=(3, 4, 4))
+    assert tm.compare((forward, cost), backward, X=inputs, W=W, labels=labels, t=2.0)

@@ -1,6 +1,7 @@
 """Updates such as Adam's and Adagrad's, which divide each step by a root and so hide the gradients.
 
-With 1 in place of that root, their first step is one of plain descent.
+With 1 in place of that root, their first step is one of plain descent. So is that of a running mean, but
+it is not as long as the learning rate says.
 """
 
 import ast
@@ -12,10 +13,13 @@ import numpy as np
 
 from tinygrad_mlp.check.claims import Array, Claim
 from tinygrad_mlp.check.rounding import largest
+from tinygrad_mlp.check.spelling import spelling
 from tinygrad_mlp.usercode.effects import callee
 from tinygrad_mlp.usercode.source import Program, Statement
 
 ROOT = re.compile(r"sqrt\(|\*\* ?0?\.5")
+_DECAY = re.compile(r"[\w.]*(beta|moment|decay|damp|rho|gamma|alpha|\bmu\b|\bb1\b)\w*", re.I)
+Steps = Callable[[], list[Claim]]
 
 
 def is_adaptive(program: Program, claims: list[Claim], updates: Iterable[Statement]) -> bool:
@@ -32,16 +36,41 @@ def is_adaptive(program: Program, claims: list[Claim], updates: Iterable[Stateme
     return len(moved) >= 4 and all(is_even) and moved.min() < 0 < moved.max()
 
 
-def without_roots(
-    program: Program, steps: Callable[[], list[Claim]]
-) -> tuple[dict[Statement, str], frozenset[str]]:
+def without_roots(program: Program, steps: Steps) -> tuple[dict[Statement, str], frozenset[str]]:
     """The statements whose roots set the size of some steps, without them; and whose steps those are.
 
     Other roots can only turn the sign of an adaptive step.
     """
+    rooted = [s for s in program.statements if ROOT.search(s.text)]
+    return _resizing(program, steps, {s: ast.unparse(_WithoutRoots().visit(s.parsed())) for s in rooted})
+
+
+def averaged(program: Program, steps: Steps) -> frozenset[str]:
+    """The weights whose steps follow a running mean, as `v = beta * v + (1 - beta) * dW`."""
+    means = [s for s in program.statements if _is_a_running_mean(s.node)]
+    doubled = {s: f"{ast.unparse(s.node.targets[0])} = 2 * ({ast.unparse(s.node.value)})" for s in means}
+    return _resizing(program, steps, doubled)[1] if means else frozenset()
+
+
+def _is_a_running_mean(node: ast.stmt) -> bool:
+    if not isinstance(node, ast.Assign) or not isinstance(getattr(node.value, "op", None), ast.Add | ast.Sub):
+        return False
+    parts = [x for x in ast.walk(node.value) if isinstance(x, ast.expr)]
+    texts, target = set(map(ast.unparse, parts)), ast.unparse(node.targets[0])
+    if target not in texts or spelling((re.sub(r"^\w+\.", "", target),)).is_just_a_weight:  # weight decay
+        return False
+    shares = {round(x.value, 9) for x in parts if isinstance(x, ast.Constant) and type(x.value) is float}
+    decays = [*filter(_DECAY.fullmatch, texts), *shares]
+    return any({f"1 - {x}", f"1.0 - {x}"} & texts for x in decays) or any(
+        x > 0.5 and round(1 - x, 9) in shares for x in shares
+    )
+
+
+def _resizing(
+    program: Program, steps: Steps, edits: dict[Statement, str]
+) -> tuple[dict[Statement, str], frozenset[str]]:
     before, found, names = steps(), {}, set[str]()
-    for statement in [s for s in program.statements if ROOT.search(s.text)]:
-        text = ast.unparse(_WithoutRoots().visit(statement.parsed()))
+    for statement, text in edits.items():
         with suppress(Exception), program.editing({statement: text}):
             pairs = zip(before, steps(), strict=True)
             if resized := {a.name for a, b in pairs if _differ_in_size(a.hand, b.hand)}:

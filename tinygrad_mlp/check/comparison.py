@@ -2,17 +2,18 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.check import notes
-from tinygrad_mlp.check.adaptive import ROOT, without_roots
+from tinygrad_mlp.check.adaptive import ROOT, averaged, without_roots
 from tinygrad_mlp.check.calls import Function
+from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.mending import mend
 from tinygrad_mlp.check.pair import Pair, as_numbers, in_float64, precision_of
 from tinygrad_mlp.check.reading import Reader, Reading, is_the_same_row, parameters_left
@@ -79,12 +80,13 @@ def examine(pair: Pair, seconds: float, mending: bool = True) -> Report:
     with pair.borrowed():
         pair.choose_lists_or_arrays()
         pair.let_it_build()
+        if pair.lr is not None:
+            pair.rescaled = averaged(pair.program, _steps(pair)), notes.AVERAGED
         report = _judged(pair, seconds, deadline if mending else None)
         if notes.ADAPTIVE not in report.notes:
             return report
-        reading = next(Reader(pair).readings())[0]
-        steps = replace(reading, sources=[source for source in reading.sources if source.is_update])
-        plain, pair.adaptive = without_roots(pair.program, partial(steps.claims, pair))
+        plain, names = without_roots(pair.program, _steps(pair))
+        pair.rescaled = names, notes.WITHOUT_ROOTS
         with pair.program.editing(plain):
             second = _judged(pair, seconds, deadline if mending else None)
         # It is not their update any more, so only a fix of something else shows that the mistake is theirs.
@@ -92,6 +94,17 @@ def examine(pair: Pair, seconds: float, mending: bool = True) -> Report:
             ROOT.search(mistake.location.source) for mistake in second.mistakes
         )
         return second if second or is_theirs else report
+
+
+def _steps(pair: Pair) -> Callable[[], list[Claim]]:
+    """What gives the steps of the code as it then stands. The code is read only once that is called."""
+
+    @cache
+    def updates() -> Reading:
+        reading = next(Reader(pair).readings())[0]
+        return replace(reading, sources=[source for source in reading.sources if source.is_update])
+
+    return lambda: updates().claims(pair)
 
 
 def _judged(pair: Pair, seconds: float, deadline: float | None) -> Report:
@@ -207,7 +220,7 @@ def _finding(pair: Pair, reading: Reading, seconds: float) -> Finding:
     report.jacobian = truth.value.size > 1
     report.notes += [*reading.notes, *notes.on_rows(report.rows, truth.value)]
     fitted = notes.NO_SCALE if pair.has_no_scale else notes.STEP_FITTED
-    report.notes += [notes.WITHOUT_ROOTS if pair.adaptive else fitted] * reading.fits_the_step(pair)
+    report.notes += [pair.rescaled[1] if pair.rescaled[0] else fitted] * reading.fits_the_step(pair)
     if report.verdict == "fail":
         report.notes += notes.on_guesses(_guesses(pair, reading))
     return report, truth

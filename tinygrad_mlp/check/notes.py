@@ -56,6 +56,7 @@ WITHOUT_ROOTS = (
     "The update is an adaptive one, such as Adam's. It was run with 1 for its square root, so a factor "
     "common to all gradients went unchecked."
 )
+AVERAGED = "The update follows a running mean, so a factor common to all gradients went unchecked."
 ADAPTIVE_AND_STORED = (
     "The update is an adaptive one, such as Adam's. The stored gradients were checked, not it."
 )

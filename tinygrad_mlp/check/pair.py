@@ -105,7 +105,7 @@ class Pair:
         self.loss, self.hand, self.lr = self.losses[-1], self.hands[-1], lr
         self.is_joint = loss == hand  # one function gives the loss and the gradients
         self.has_no_scale = isinstance(self.loss, StandardLoss)
-        self.adaptive: frozenset[str] = frozenset()  # the entries whose steps have a scale of their own
+        self.rescaled = frozenset[str](), ""  # the entries whose steps have a scale of their own, and why
         self.names = [*self._argument_names(len(args), keywords), *keywords]
         steps = {f"step{i}()": f for i, f in enumerate([*self.losses, *self.hands])}
         owners = _owners(steps.values())

@@ -53,7 +53,8 @@ class Reading:
     def free_scales(self, pair: Pair) -> list[frozenset[str]]:
         """The groups of gradients that each share a factor which is not known."""
         unknown = {s.name for s in self.sources if pair.has_no_scale or (s.is_update and pair.lr is None)}
-        return list(filter(None, [pair.adaptive, frozenset(unknown - pair.adaptive)]))
+        rescaled = pair.rescaled[0] & {s.name for s in self.sources if s.is_update}
+        return list(filter(None, [rescaled, frozenset(unknown - rescaled)]))
 
     def fits_the_step(self, pair: Pair) -> bool:
         return bool(self.free_scales(pair))
