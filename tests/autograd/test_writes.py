@@ -204,6 +204,16 @@ def test_a_scalar_result_is_immutable_as_in_numpy(w, reduce):
     assert loss.item() == reduce(w.numpy())
 
 
+def test_a_write_to_the_reshape_of_an_einsum_reaches_it(w):
+    def outer_without_its_second_entry(x):
+        product = np.einsum("j,i", x, x + 1)
+        product.reshape(-1)[1] = 0
+        return product
+
+    expected = outer_without_its_second_entry(w.numpy())
+    assert expected[0, 1] == 0 and outer_without_its_second_entry(w).tolist() == expected.tolist()
+
+
 @pytest.mark.parametrize("point", [2.0, 2, np.float32(2)])
 def test_a_number_given_to_grad_is_immutable_too(point):
     def cube(x):

@@ -17,6 +17,8 @@ from tinygrad_mlp.autograd.ops.shapes import reshape, transpose
 from tinygrad_mlp.autograd.ops.sparse import sparse_times
 from tinygrad_mlp.autograd.ops.table import implements
 
+_MOST_LABELS = 12  # of an einsum whose layout is asked of NumPy, which takes 2**labels steps
+
 
 @implements(np.linalg.matmul)
 def matmul(a: Any, b: Any) -> Tensor:
@@ -152,6 +154,7 @@ def einsum(*operands: Any, optimize: Any = False) -> Tensor:
     def result_size(pair: tuple[int, int]) -> int:
         return math.prod(size[label] for label in {*terms[pair[0]][1], *terms[pair[1]][1]} & needed(*pair))
 
+    given = list(terms)
     for i, term in enumerate(terms):
         terms[i] = _simplified(*term, size, needed(i))
     while len(terms) > 1:
@@ -159,7 +162,18 @@ def einsum(*operands: Any, optimize: Any = False) -> Tensor:
         terms[i] = _contract(*terms[i], *terms[j], needed(i, j))
         del terms[j]
     result, labels = terms[0]
-    return transpose(result, [labels.index(label) for label in output]) if output else result[()]
+    order = [labels.index(label) for label in output]
+    result = transpose(result, order) if output else result[()]
+    return result.copy() if order != sorted(order) and _is_in_rows(given, output, list(size)) else result
+
+
+def _is_in_rows(terms: list[tuple[Tensor, list[Any]]], output: list[Any], labels: list[Any]) -> bool:
+    """Whether NumPy lays a product out in rows, so that a write to its reshape reaches it."""
+    if len(terms) == 1 or len(labels) > _MOST_LABELS:
+        return False
+    small = [(np.ones([min(n, 2) for n in x.shape]), some) for x, some in terms]
+    operands: list[Any] = [part for x, some in small for part in (x, list(map(labels.index, some)))]
+    return bool(np.einsum(*operands, list(map(labels.index, output))).flags.c_contiguous)
 
 
 def _simplified(
