@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tinygrad_mlp as tm
+from tests.check import test_slips as slips
 from tinygrad_mlp.check.mending.scope import Scope
 from tinygrad_mlp.usercode.source import Program
 
@@ -212,3 +213,33 @@ class Dense:
     report = checked(source)
     assert (report.location.line, report.cause.kind) == (7, "wrong-operand")
     assert checked(source.replace(report.location.source, report.fix))
+
+
+STATES = """\
+import numpy as np
+
+def cost(W, X, Y):
+    hs = [np.full(4, 0.1)]
+    for x in X:
+        hs.append(np.tanh(hs[-1] @ W + x))
+    return sum(np.sum((h - y) ** 2) / 2 for h, y in zip(hs[1:], Y)), hs
+
+def backward(W, Y, hs):
+    dW, carried = np.zeros((4, 4)), np.zeros(4)
+    for t in range(len(Y), 0, -1):
+        dh = hs[t] - Y[t - 1] + carried
+        dz = (1 - hs[t] ** 2) * dh
+        dW += np.outer(hs[t - 1], dz)
+        carried = W @ dz
+    return dW
+"""
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "line", "kind"),
+    [(" + carried", "", 12, "missing-path"), ("hs[t - 1]", "hs[1 - t]", 14, "wrong-operand")],
+)
+def test_a_slip_in_a_recurrence(right, wrong, line, kind, tmp_path):
+    own = slips.loaded(STATES.replace(right, wrong), tmp_path)
+    report = tm.compare(own["cost"], own["backward"], 0.3 * slips.X[:4], slips.X, slips.Y)
+    assert (report.location.line, report.cause.kind) == (line, kind), report

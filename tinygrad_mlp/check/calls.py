@@ -1,5 +1,6 @@
 """What a function's signature asks for."""
 
+import dis
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,13 +13,19 @@ _SOME_RATE = 0.1  # for a function that needs one, when the step is going to be 
 
 
 def parameters_of(f: Function) -> list[inspect.Parameter] | None:
-    """None if it takes `*args`, or does not say."""
+    """None if it takes `*args` and may read them, or does not say."""
     try:
         found = list(inspect.signature(f).parameters.values())
     except ValueError:  # written in C
         return None
-    variadic = any(p.kind is p.VAR_POSITIONAL for p in found)
-    return None if variadic else [p for p in found if p.kind is not p.VAR_KEYWORD]
+    if any(p.kind is p.VAR_POSITIONAL and _may_read(f, p.name) for p in found):
+        return None
+    return [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def _may_read(f: Function, name: str) -> bool:
+    code = getattr(inspect.unwrap(f), "__code__", None)
+    return code is None or any(name in x.argrepr.split(", ") for x in dis.get_instructions(code))
 
 
 def needed(f: Function) -> list[str]:

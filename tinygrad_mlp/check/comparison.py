@@ -84,7 +84,7 @@ def examine(pair: Pair, seconds: float, mending: bool = True) -> Report:
             pair.rescaled = averaged(pair.program, _steps(pair)), notes.AVERAGED
         report = _judged(pair, seconds, deadline if mending else None)
         if notes.ADAPTIVE not in report.notes:
-            return report
+            return _away_from_zero(pair, report, seconds, deadline) if report and seconds else report
         plain, names = without_roots(pair.program, _steps(pair))
         pair.rescaled = names, notes.WITHOUT_ROOTS
         with pair.program.editing(plain):
@@ -94,6 +94,24 @@ def examine(pair: Pair, seconds: float, mending: bool = True) -> Report:
             ROOT.search(mistake.location.source) for mistake in second.mistakes
         )
         return second if second or is_theirs else report
+
+
+def _away_from_zero(pair: Pair, passed: Report, seconds: float, deadline: float) -> Report:
+    """Weights that start at 0 hide most mistakes. One that shows beside them counts if a fix bears it out."""
+    start = {row.name[1:]: pair.start(row.name[1:]) for row in passed.rows if row.name[1:] in pair.entries}
+    blank = {name: x for name, x in start.items() if spelling((name,)).is_a_weight and not np.any(x)}
+    if not pair.program.functions or all("b" in spelling((name,)).stems for name in blank):
+        return passed
+    rng = np.random.default_rng(0)
+    pair.base |= {
+        name: (0.1 * rng.normal(size=np.shape(x))).astype(np.result_type(x, 1.0))[()]
+        for name, x in blank.items()
+    }
+    with suppress(Exception):  # the code may need its zeros
+        if (beside := _judged(pair, seconds, deadline)).fix:
+            beside.notes.append(notes.AWAY_FROM_ZERO.format(listed(list(blank))))
+            return beside
+    return passed
 
 
 def _steps(pair: Pair) -> Callable[[], list[Claim]]:
@@ -189,6 +207,7 @@ def _best_finding(pair: Pair, seconds: float) -> Finding:
                 return found[-1]
         # Of two failures, the literal reading is the one to tell if a mistake explains it.
         explained = [finding for finding in found[::-1] if finding[0].match is not None and len(found) == 2]
+        explained.sort(key=lambda finding: not (finding[1] and finding[1].reading.is_literal))
         best.append(min([*explained, *found], key=lambda finding: _share_wrong(finding[0].rows)))
     return min(best, key=_distance)
 

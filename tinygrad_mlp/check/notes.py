@@ -57,6 +57,7 @@ WITHOUT_ROOTS = (
     "common to all gradients went unchecked."
 )
 AVERAGED = "The update follows a running mean, so a factor common to all gradients went unchecked."
+AWAY_FROM_ZERO = "With {} at 0 the mistake does not show, so these figures are for small random values."
 ADAPTIVE_AND_STORED = (
     "The update is an adaptive one, such as Adam's. The stored gradients were checked, not it."
 )

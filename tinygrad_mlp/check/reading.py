@@ -38,6 +38,7 @@ class Reading:
     notes: list[str] = field(default_factory=list)
     obstacle: str | None = None  # why its numbers cannot be judged
     is_a_guess: bool = False  # whether their names do not say whose gradients they return
+    is_literal: bool = False  # whether they are taken in the order of the arguments
     guesses: list[str] = field(default_factory=list)  # in words, what else rests on no name
     updates: tuple[Statement, ...] = ()  # that give the weights their step
     alone: bool = False
@@ -316,7 +317,12 @@ class Reader:
             p.sources = [source for source in p.sources if not source.intermediate]
         return [
             Reading(
-                self.quantities, p.sources, p.loss, notes.on_unknown(p.unknown), is_a_guess=not p.is_by_name
+                self.quantities,
+                p.sources,
+                p.loss,
+                notes.on_unknown(p.unknown),
+                is_a_guess=not p.is_by_name,
+                is_literal=p.is_literal,
             )
             for p in placements
         ]

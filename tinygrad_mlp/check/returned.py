@@ -116,8 +116,10 @@ class Quantities:
         held = {
             n for n, e in self.parameters.items() if n not in self.arguments and spelling(e.path).is_a_weight
         }
-        has_data = any(DATA.fullmatch(source.name) for source in placement.sources)
-        return placement.misfits_the_data or (has_data and not placement.covers(held))
+        data = {source.name for source in placement.sources if DATA.fullmatch(source.name)}
+        if not data <= self.arguments.keys():  # then the arguments are the weights
+            held |= {n for n, e in self.arguments.items() if holds_floats(e.value) and not DATA.fullmatch(n)}
+        return placement.misfits_the_data or (bool(data) and not placement.covers(held))
 
     def _ways_to_read(self, whole: Part, variables: Mapping[int, str]) -> list[Placement]:
         """By the names, if each part has a parameter's. Else by position, and by likely names and shapes."""

@@ -76,7 +76,7 @@ class Spelling(NamedTuple):
 
     def is_gradient_of(self, other: "Spelling") -> bool:
         named = bool(self.stems) or any(word.startswith(("grad", "der", "diff")) for word in self.words)
-        named |= self.words == {"g"}
+        named |= self.words == {"g"} or (other.words == {"g"} and "g" in self.words)  # `d_g`, of a gain
         return named and self.is_about(other) and not self.words <= other.words
 
 

@@ -1,14 +1,17 @@
 """From a suspect to whole edited statements, made while the running code waits there."""
 
+import ast
 import itertools
+import re
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from tinygrad_mlp.check.mending.judge import Judge
 from tinygrad_mlp.check.mending.order import moves
+from tinygrad_mlp.check.mending.parentheses import held
 from tinygrad_mlp.check.mending.scope import Scope
 from tinygrad_mlp.check.mending.screen import Screen
 from tinygrad_mlp.check.mending.sites import watched
@@ -32,6 +35,24 @@ def candidates(suspect: Suspect, round_: int, judge: Judge, seconds: float, dear
     with Clock.limited(1.5 * seconds):
         waiting_at(suspect, judge, screen)
     return [*found.values(), *(moves(suspect.site) if is_first else ())]
+
+
+def at_the_source(edit: Edit, suspects: list[Suspect]) -> Iterator[Edit]:
+    """An edit that makes something of a variable, made where that variable is set."""
+    if edit.origin is None:
+        return
+    change, statement = edit.origin[2], edit.statement
+    for suspect in [s for s in suspects if s.site.is_value and isinstance(s.site.tree, ast.Assign)]:
+        site = suspect.site
+        name, old, (start, end) = site.source(site.target), site.source(site.node), site.span(site.node)
+        parts = re.split(rf"(?<![\w.]){re.escape(name)}(?!\w)", change.new)
+        is_before = site.statement.unit is statement.unit and site.statement.line < statement.line
+        is_before &= not (suspect.has_a_forward_value or suspect.feeds_the_loss)
+        if is_before and len(parts) == 2 and edit.text.replace(held(change.new), name) == statement.text:
+            new = change._replace(new=held(old).join(parts))
+            words = new.words.replace("{old}", old).replace("{new}", f"\x01{new.new}\x01")
+            text = site.text[:start] + held(new.new) + site.text[end:]
+            yield Edit(site.statement, text, new.cost, new.kind, words, origin=(suspect, 0, new))
 
 
 def waiting_at(

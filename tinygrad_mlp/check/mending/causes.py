@@ -142,7 +142,7 @@ class _Mend:
             return "loss" if is_another_loss else place if place in ("loss", "softmax") else told or OTHER
         if kind == told != GARBLED:
             return kind
-        is_respelled = spells_a_slope(tidy(self.edit.text)) > spells_a_slope(self.edit.statement.text)
+        is_respelled = spells_a_slope(tidy(self.edit.text)) != spells_a_slope(self.edit.statement.text)
         if kind == GARBLED and is_respelled and place != "softmax" and "/" not in self.edit.words:
             return "activation"
         if place == "softmax":

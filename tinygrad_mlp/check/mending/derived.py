@@ -29,7 +29,7 @@ _PLAIN = (0, 1, 2, 3, 0.5, 1.5)  # numbers that a rule may hold at any size of t
 def from_the_tape(h: Hole) -> Changes:
     for text, shape in _formulas(h.scope) if h.above is None and h.is_number else ():
         if h.value is not None and (shape == h.value.shape or not h.value.ndim):
-            cost = 3 + len(text) / _LONGEST_TEXT / 2 + 0.4 * _is_at_another_scale(h, text)
+            cost = 3 + len(text) / _LONGEST_TEXT + 0.4 * _is_at_another_scale(h, text)
             yield Change(text, cost, "derivative", is_anew=True)
 
 

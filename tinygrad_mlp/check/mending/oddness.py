@@ -14,6 +14,7 @@ from typing import Any
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.mending.judge import Judge
 from tinygrad_mlp.check.mending.known import DELTA, ERROR, Known
+from tinygrad_mlp.check.mending.parentheses import tidy
 from tinygrad_mlp.check.mending.scope import numbers_of
 from tinygrad_mlp.check.mending.sites import Site, last_word, sites_of, watched
 from tinygrad_mlp.check.spelling import spelling
@@ -21,6 +22,7 @@ from tinygrad_mlp.check.updates import is_a_step
 
 _SAMPLES = 3  # of a site's values
 _ACTIVATED = {"a", "al", "act", "hat", "yhat"}  # so `dA` does not yet hold the activation's slope
+_A_LINK = re.compile(r"d\w+_d\w+")  # of the chain rule, as `dL_dz`
 
 # `a * (a - 1)` and `a**2 - 1`
 _TURNED_SLOPE = re.compile(r"([\w.]+(?:\(.*?\)|\[.*?\])*)\*\(+\1-1\.?0?\)|\*\*2\)?-1\.?0?(?![\d.])")
@@ -60,9 +62,10 @@ def oddities(judge: Judge) -> Counter[str]:
     ):
         judge.attempt(judge.claims)
     found: Counter[str] = Counter(rescaled=_changes_of_scale(in_order, judge))
+    texts = [re.sub(r"\s", "", tidy(program.text(statement))) for statement in program.statements]
+    found["turned slope"] = sum(len(_TURNED_SLOPE.findall(text)) for text in texts)
     for site, seen in values.items():
         found.update({"idle": _is_idle(site), "an echo": _is_an_echo(site)} if seen else {})
-        found["turned slope"] += len(_TURNED_SLOPE.findall(re.sub(r"\s", "", site.source(site.node))))
         is_an_update = site.statement in updates if updates else is_a_step(site.tree)
         for x in seen:
             found.update(dict.fromkeys(_of_a_value(site, x, judge.known, is_an_update), 1 / len(seen)))
@@ -122,7 +125,8 @@ def _is_idle(site: Site) -> bool:
     is_a_new_name = isinstance(site.target, ast.Name | ast.Attribute) and isinstance(node, ast.Name)
     # One example's `db = dz` is all there is to it.
     is_a_new_name &= isinstance(site.tree, ast.Assign) and not new.is_a_weight
-    return (is_a_new_name and not new.stems & old.stems) or (site.is_value and text == _target_of(site))
+    is_another = not new.stems & old.stems or all(map(_A_LINK.fullmatch, (last_word(node), site.name)))
+    return (is_a_new_name and is_another) or (site.is_value and text == _target_of(site))
 
 
 def _target_of(site: Site) -> str:

@@ -179,7 +179,7 @@ def other_operator(h: Hole) -> Changes:
             cost = 1.6 if sign == "-" and _ends_a_window(h) else 0.9 if flipped else 1.1
             yield Change(spaced.join([left, sign, right]), cost, kind, words)
     if own in "-/@" and (own != "@" or h.may_reshape):
-        kind = {"-": "sign", "/": "derivative", "@": "transpose"}[own]
+        kind = "wrong-operand" if h.is_index else {"-": "sign", "/": "derivative", "@": "transpose"}[own]
         has_a_constant = isinstance(node.left, ast.Constant) or isinstance(node.right, ast.Constant)
         yield Change(
             spaced.join([right, own, left]), 1.05 if has_a_constant or h.text[0] == "-" else 0.8, kind

@@ -40,8 +40,14 @@ def written_anew(h: Hole) -> Changes:
         yield Change(route, cost, kind, is_anew=h.text not in route)
         product = f"{held(route)} * {text}" if h.value.ndim else f"{text} * {held(route)}"
         yield Change(product, cost - 0.2, "missing-path", lacks.replace("term", "factor"))
-        for count in list(scope.counts)[:3]:
-            yield Change(f"{held(route)} / {count}", cost + 0.3, kind, is_anew=h.text not in route)
+        for count in [*list(scope.counts)[:3], *[h.text] * (h.value.dtype.kind == "i" and not h.value.ndim)]:
+            is_anew = h.text not in route and h.text != count
+            yield Change(
+                f"{held(route)} / {count}",
+                cost + 0.3 * (h.text != count),
+                kind if is_anew else "missing-path",
+                is_anew=is_anew,
+            )
         if is_a_step(h.site.tree) and h.above is None:
             means = ["", *(f" / {count}" for count in list(scope.counts)[:3])]
             for rate, per in itertools.product(scope.rates, means):

@@ -141,6 +141,7 @@ class Scope:
         if isinstance(x, list | tuple | dict):
             named = [repr(key) for key in x if isinstance(key, str)] if isinstance(x, dict) else []
             keys = list(self._indices) or list(map(str, range(min(len(x), _MOST_ITEMS))))
+            keys += ["-1"] * isinstance(x, list)
             # With `cache["A" + str(l)]` in the code, `cache["Z" + str(l)]` is one slip away.
             stems = dict.fromkeys(key.strip("'").rstrip("0123456789") for key in named if key[-2].isdigit())
             keys += [

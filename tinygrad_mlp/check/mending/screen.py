@@ -22,7 +22,7 @@ from tinygrad_mlp.check.mending.repairs import everywhere, other_variable, part_
 from tinygrad_mlp.check.mending.scope import Scope, numbers_of
 from tinygrad_mlp.check.mending.statements import Edit
 from tinygrad_mlp.check.mending.suspects import Suspect
-from tinygrad_mlp.check.spelling import RATE
+from tinygrad_mlp.check.spelling import RATE, as_a_target
 from tinygrad_mlp.check.updates import is_a_step
 from tinygrad_mlp.usercode.effects import callee, only_computes
 from tinygrad_mlp.usercode.source import Clock
@@ -58,6 +58,7 @@ class Screen:
         text, seen = self.site.text, set[str]()
         may_grow = "**" in text or any(map(_may_take_a_size, ast.walk(self.site.node)))
         removals = [(h, c) for h in self.holes * (part_removed in families) for c in part_removed(h)]
+        removals = [(h, c) for h, c in removals if _targets_in(h.text) <= _targets_in(c.new)]  # 0 this time
         plainest = {
             _print_of(x): pair for pair in removals[::-1] if (x := self._value_with(*pair)) is not None
         }
@@ -107,7 +108,7 @@ class Screen:
     def _edit(self, hole: Hole, change: Change, text: str, dearer: float = 0, **more: Any) -> Edit:
         words = change.words.replace("{old}", hole.text).replace("{new}", "\x01" + change.new + "\x01")
         cost = change.cost + dearer + 0.5 * self.site.is_written_into + 0.5 * self.suspect.is_forward
-        cost += 0.3 * (self.is_a_step and change.kind == "shape") + 0.8 * bool(RATE.fullmatch(self.site.name))
+        cost += 0.3 * (self.is_a_step and change.kind == "shape") + 0.8 * self._sets_the_rate
         cost += 0.5 * (hole.is_handed_on and change.kind != "wrong-operand") + 0.2 * (not self.site.is_value)
         cost += 0.5 * (self.site.is_value and isinstance(self.site.target, ast.Tuple))  # it only hands on
         is_a_count = self.old is not None and self.old.dtype.kind == "i" and hole.above is None
@@ -115,6 +116,7 @@ class Screen:
             is_a_count and not isinstance(hole.node, ast.Constant)
         )
         cost += 0.7 * (is_as_meant and change.kind in ("scale", "sign") and hole.text in change.new)
+        cost += 0.7 * (change.kind == "sign" and self.site.name in ("m", "n", "N"))  # no count is negative
         cost += 0.6 * (not self.is_a_step and not self._had_a_rate and self._has_a_rate(change.new))
         return Edit(
             self.site.statement,
@@ -125,6 +127,12 @@ class Screen:
             origin=(self.suspect, self.holes.index(hole), change),
             **more,
         )
+
+    @property
+    def _sets_the_rate(self) -> bool:
+        lr = self.judge.pair.lr
+        is_the_number = self.site.is_value and lr is not None and getattr(self.site.node, "value", None) == lr
+        return is_the_number or bool(RATE.fullmatch(self.site.name))
 
     def _has_a_rate(self, text: str) -> bool:
         """A learning rate, by name or as a number. It belongs in the update."""
@@ -169,7 +177,9 @@ class Screen:
         cost = 0.3 * (change.new.startswith("-") and not is_multiple and old.size > 1)
         # `a + (1 - a)` is no way to write 1.
         cost += 1.5 * (value.size > 1 and "ones" not in text and _is_all_ones(value))
-        cost += 0.8 * (match is None and is_exact(self.match) and self.suspect.is_cleared)  # it was right
+        if self.match and self.suspect.is_cleared:  # it was right, if perhaps at a scale of their own
+            cost += (0.8 if is_exact(self.match) else 0.5) * (match is None)
+            cost += 0.2 * (match is not None and match.is_scaled > self.match.is_scaled)
         if self._was_a_value and self.site.is_value and not self.site.adds_up_a_gradient:
             cost += 0.4 * (not self.is_a_step and not self._is_a_value(value))  # and was meant to be
         cost += 0.6 * (old.dtype.kind == "i" and not old.ndim and value.ndim > 0 and bool(self.site.name))
@@ -197,8 +207,12 @@ class Screen:
 def _is_padded(hole: Hole, change: Change) -> bool:
     """Whether it may be equal to a removal at every visit, as another index or variable may not."""
     if is_reference(hole.node) and not hole.is_index and change.kind == "wrong-operand":
-        return False
+        return hole.text in hole.scope.counts and hole.scope.scalars.get(change.new) == 1
     return not hole.is_index or isinstance(hole.parent, ast.BinOp if change.new == "0" else ast.Slice)
+
+
+def _targets_in(text: str) -> set[str]:
+    return {word for word in _WORD.findall(text) if as_a_target(word) > 0}
 
 
 def _is_near(x: Array, y: Array) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 
 from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.diagnosis.factors import best_factor, simple_fraction
-from tinygrad_mlp.check.mending.candidates import candidates
+from tinygrad_mlp.check.mending.candidates import at_the_source, candidates
 from tinygrad_mlp.check.mending.early import with_late_updates
 from tinygrad_mlp.check.mending.edits import ANEW, ROUNDS
 from tinygrad_mlp.check.mending.habits import Habits
@@ -202,7 +202,8 @@ class Stage:
     def _weigh(self, feeds: Feeds, edit: Edit, cost: float) -> None:
         """Most edits never have their turn, so what takes time to know is left until then."""
         if (cost := cost + self.search.habits.cost(edit)) < self._dearest and self._may_follow(edit):
-            self._try(feeds, replace(edit, cost=cost))
+            needed = [x.prepared for x in self.earlier if x.statement is edit.statement and x.prepared]
+            self._try(feeds, replace(edit, cost=cost, prepared=next(iter(needed), edit.prepared)))
 
     def _may_follow(self, edit: Edit) -> bool:
         """A statement gets a second edit only if one of the two is slight."""
@@ -226,6 +227,8 @@ class Stage:
                     if not self._is_hopeless(edit.cost) and judge.passes():
                         edit = replace(edit, cost=edit.cost + _LEANING * judge.leans_on_the_data())
                         self.search.accept([*self.earlier, edit])
+                        for rival in at_the_source(edit, self.suspects):
+                            self._push(0, partial(self._weigh, None, rival, rival.cost))
                     return
         except SyntaxError:
             return
@@ -244,7 +247,7 @@ class Stage:
                 right = old + best_factor(autos[was.name] - was.hand, now.hand - was.hand)
                 if (right := simple_fraction(right) or np.nan) == round(right, 4):
                     fitted = edit.with_constant(right)
-                    is_odd = 4 * right % 1 != 0
+                    is_odd = 4 * right % 1 != 0 or (abs(right) > 3 * abs(old) > 0)  # it may hide a count
                     self._push(edit.cost, partial(self._try, feeds, replace(fitted, cost=edit.cost + is_odd)))
                 return
 

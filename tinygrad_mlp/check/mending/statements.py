@@ -150,7 +150,7 @@ def _for_each_example(site: Site, name: str, rest: str) -> Iterator[Edit]:
     """`P[:, y] -= 1` and `P -= 1`, where each row has an entry of its own."""
     kind = "softmax" if re.fullmatch(r" *-?= *1\.?0?", rest) else "axis"
     words = f"`{name}` is more than one entry for each example"
-    if columns := re.search(r"\[(?::,\s*)?([\w.]+)\]$", name):
+    if columns := re.search(r"\[(?::,\s*)?([\w.]+(?:\(.*\))?)\]$", name):
         picks = [f"{name[: columns.start()]}[range(len({columns[1]})), {columns[1]}]"]
     else:
         arguments = site.statement.unit.function.args.args if re.fullmatch(r" *-= *1\.?0?", rest) else ()
