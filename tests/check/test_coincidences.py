@@ -97,3 +97,33 @@ def test_a_gain_called_g_is_checked_and_a_keyword_reaches_a_forward_with_idle_ar
     layer = Gain(factor)
     report = tm.compare_layer(layer.forward, layer.backward, X, squared=True)
     assert {row.name: row.verdict == "pass" for row in report.rows} == {"dg": factor == 1, "db": True}
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_weight_that_is_updated_in_place_beside_a_returned_one_is_checked(sign):
+    def cost(W1, W2, X, Y):
+        return np.sum((X @ W1 @ W2 - Y) ** 2) / 2
+
+    def train(W1, W2, X, Y, lr):
+        error = X @ W1 @ W2 - Y
+        dW1, dW2 = X.T @ error @ W2.T, (X @ W1).T @ error
+        W2 -= sign * lr * dW2
+        W1 = W1 - lr * dW1
+        return W1
+
+    report = tm.compare(cost, train, X[:4], X[2:], X, Y, lr=0.1)
+    assert {row.name: row.verdict == "pass" for row in report.rows} == {"dW1": True, "dW2": sign == 1}
+
+
+@pytest.mark.parametrize(
+    ("update", "fix"), [("w -= grad", "w -= 0.01 * grad"), ("w -= 0.01 / grad", "w -= 0.01 * grad")]
+)
+def test_a_slip_in_the_update_is_mended_there(update, fix, tmp_path):
+    source = f"""\
+x, y, w = np.linspace(0, 1, 7), np.linspace(3, 1, 7), 0.3
+for _ in range(3):
+    loss = np.mean((w * x - y) ** 2) / 2
+    grad = np.sum((w * x - y) * x) / len(x)
+    {update}
+"""
+    assert of_the_script(source, tmp_path, 0.01).fix == fix

@@ -234,6 +234,7 @@ class Reader:
         if any(source.name in pair.held for source in updated) or (updated and is_the_loss):
             return list(map(self._with_the_returned, self._of_an_update(updated, stored)))
         if stepped := self._returned_updates():
+            stepped += [source for source in updated if all(source.name != s.name for s in stepped)]
             return [*self._of_an_update(stepped, stored), *self._as_returned(self._placements())]
         of_the_update = self._of_an_update(updated, stored) if updated else []
         try:

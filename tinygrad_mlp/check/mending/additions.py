@@ -34,7 +34,8 @@ def missing_scale(h: Hole) -> Changes:
         yield Change(f"{text} / {name}", 1.2 + cost, "scale", lacks + f"the division by `{name}`")
         yield Change(f"{text} * {name}", 1.75 + cost, "scale", lacks + f"the factor `{name}`")
         yield Change(f"2 * {text} / {name}", 1.7 + cost, "scale", lacks + f"the factor `2 / {name}`")
-    for rate in dict.fromkeys(h.scope.written) if h.above is None or h.above.above is None else ():
+    rates = [*h.scope.written, h.scope.known.rate if is_a_step(h.site.tree) and not h.scope.rates else None]
+    for rate in filter(None, dict.fromkeys(rates)) if h.above is None or h.above.above is None else ():
         yield Change(f"{rate} * {text}", 1.5 + depth, "scale", lacks + f"the factor `{rate}`")
     for name in h.scope.scalars:
         yield Change(

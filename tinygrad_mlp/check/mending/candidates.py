@@ -18,6 +18,7 @@ from tinygrad_mlp.check.mending.sites import watched
 from tinygrad_mlp.check.mending.statements import Edit, of_the_statement
 from tinygrad_mlp.check.mending.suspects import Suspect
 from tinygrad_mlp.check.pair import Point
+from tinygrad_mlp.check.updates import is_a_step
 from tinygrad_mlp.usercode.source import Clock, Stop
 
 
@@ -39,7 +40,7 @@ def candidates(suspect: Suspect, round_: int, judge: Judge, seconds: float, dear
 
 def at_the_source(edit: Edit, suspects: list[Suspect]) -> Iterator[Edit]:
     """An edit that makes something of a variable, made where that variable is set."""
-    if edit.origin is None:
+    if edit.origin is None or is_a_step(edit.statement.node):
         return
     change, statement = edit.origin[2], edit.statement
     for suspect in [s for s in suspects if s.site.is_value and isinstance(s.site.tree, ast.Assign)]:

@@ -157,13 +157,15 @@ def spoils(before: Marks, after: Marks) -> bool:
 def _with_bare_rows(given: Truth) -> Truth:
     """A gradient of shape (n,) for (1, n) passes once its numbers are right, so only those need mending.
 
-    Where they are just off by a factor, the shape is told as well.
+    Where it is the only one, and just off by a factor, the shape is told as well.
     """
     reading, autos = given.reading, given.gradients(given.claims)[0]
     bare = [c for c in given.claims if c.name in autos and is_the_same_row(c.hand.shape, autos[c.name].shape)]
     pairs = {c.name: (c.hand.ravel(), autos[c.name].ravel()) for c in bare}
     rows = {
-        name for name, (hand, auto) in pairs.items() if not np.allclose(hand, best_factor(hand, auto) * auto)
+        name
+        for name, (hand, auto) in pairs.items()
+        if len(pairs) > 1 or not np.allclose(hand, best_factor(hand, auto) * auto)
     }
     return Truth(given.pair, replace(reading, as_rows=reading.as_rows | rows), given.point) if rows else given
 

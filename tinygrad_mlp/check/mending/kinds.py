@@ -107,6 +107,8 @@ def _factor_at(h: Hole, text: str) -> float:
     is_added = isinstance(getattr(h.site.tree, "op", None), ast.Add | ast.Sub)
     is_added |= isinstance(h.site.tree, ast.Assign) and isinstance(h.site.target, ast.Subscript)
     is_a_factor = h.above.operator in (ast.Mult, ast.Div) if h.above else not is_added
+    if h.is_in_an_exponent:
+        return 0
     t = best_factor(new.ravel() * 1.0, old.ravel() * 1.0)
     return t if (is_a_factor or _names_in(h.text)) and np.allclose(new, t * old, 1e-6, 0) else 0
 
@@ -213,7 +215,7 @@ def _makes_a_slope(h: Hole, text: str) -> bool:
     """Whether a factor that it gains or loses is an activation's slope, alone or with one other."""
     sides = [_factors(ast.parse(f"({x})", mode="eval").body) for x in (h.text, runnable(text))]
     before, after = ([(h.scope.numbers(name), power) for name, power in side] for side in sides)
-    for own, other in ((after, before), (before, after)):
+    for own, other in ((after, before), (before, after))[: 1 + (h.text not in text)]:
         values = [x for x, _ in own if x is not None]
         fresh = [
             x
@@ -223,7 +225,7 @@ def _makes_a_slope(h: Hole, text: str) -> bool:
         ]
         for group in [*zip(fresh), *itertools.product(fresh, values)]:
             with suppress(ValueError):  # their shapes do not fit
-                if (group[0].ndim or not h.room) and h.scope.known.slopes.match(
+                if (group[0].size > 1 or math.prod(h.room) == 1) and h.scope.known.slopes.match(
                     np.asarray(math.prod(group), float)
                 ):
                     # The incoming gradient, put back beside a slope that was all there was, is no part of it.

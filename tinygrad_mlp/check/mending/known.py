@@ -95,6 +95,7 @@ class Known:
 
     def __init__(self, truth: Truth) -> None:
         run = truth.run if truth.value.size == 1 else None
+        self.rate = truth.pair.lr
         self.is_complete = run is not None and len(run.nodes) <= _LONGEST_TAPE
         found = [(g, name) for name, g in truth.gradients(truth.claims)[0].items()]
         whole = run if self.is_complete else None

@@ -137,4 +137,5 @@ def _is_an_echo(site: Site) -> bool:
     """`W2 = params["W2"]`, `Z_prev = layer.Z`, `{"dW": dW}` and `W2 -= lr * dW2`."""
     text, name = site.source(site.node), re.match(r"[A-Za-z]+\d*", site.name)
     words = set(re.findall(r"[A-Za-z]+\d*", text))
-    return name is not None and "(" not in text and bool({name[0], f"d{name[0]}"} & words)
+    is_plain = not any(isinstance(part, ast.Call) for part in ast.walk(site.node))
+    return name is not None and is_plain and bool({name[0], f"d{name[0]}"} & words)

@@ -16,7 +16,7 @@ from tinygrad_mlp.check.mending.holes import (
     operands_of,
 )
 from tinygrad_mlp.check.mending.layouts import matrix_factors, with_factors
-from tinygrad_mlp.check.mending.parentheses import held
+from tinygrad_mlp.check.mending.parentheses import held, runnable
 from tinygrad_mlp.check.mending.scope import ACTIVATION
 from tinygrad_mlp.usercode.effects import callee
 
@@ -181,9 +181,9 @@ def other_operator(h: Hole) -> Changes:
     if own in "-/@" and (own != "@" or h.may_reshape):
         kind = "wrong-operand" if h.is_index else {"-": "sign", "/": "derivative", "@": "transpose"}[own]
         has_a_constant = isinstance(node.left, ast.Constant) or isinstance(node.right, ast.Constant)
-        yield Change(
-            spaced.join([right, own, left]), 1.05 if has_a_constant or h.text[0] == "-" else 0.8, kind
-        )
+        cost = 1.05 if has_a_constant or h.text[0] == "-" else 0.8
+        is_a_mean = own == "/" and (m := h.scope.numbers(runnable(right))) is not None and m.dtype.kind == "i"
+        yield Change(spaced.join([right, own, left]), cost + 0.5 * is_a_mean, kind)
     if own == "*" and h.may_reshape and not h.is_index:
         for name in ("dot", "outer")[: 1 + h.joins_vectors]:
             yield Change(f"{h.scope.np}{name}({left}, {right})", 1.3, "derivative")

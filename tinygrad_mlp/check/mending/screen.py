@@ -1,6 +1,7 @@
 """The edits of one site, tried on its value before any of them costs a run."""
 
 import ast
+import itertools
 import math
 import re
 from collections import Counter
@@ -13,7 +14,7 @@ import numpy as np
 
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.diagnosis.factors import best_factor
-from tinygrad_mlp.check.mending.edits import ROUNDS
+from tinygrad_mlp.check.mending.edits import ROUNDS, Family
 from tinygrad_mlp.check.mending.holes import Change, Hole, holes, is_reference, operands_of
 from tinygrad_mlp.check.mending.judge import Judge
 from tinygrad_mlp.check.mending.known import is_exact
@@ -50,8 +51,10 @@ class Screen:
         self.values = Counter([] if self.old is None else [_print_of(self.old)])
 
     def edits(self, round_: int, dearest: float) -> Iterator[Edit]:
-        families = [other_variable] * (not round_) if self.site.is_written_into else ROUNDS[round_][1]
-        changes = [(h, c) for h in self.holes for f in families for c in f(h) if c.cost < dearest]
+        families: list[Family] = (
+            [other_variable] * (not round_) if self.site.is_written_into else ROUNDS[round_][1]
+        )
+        changes = [pair for pair in self._changes(families) if pair[1].cost < dearest]
         changes += [(self.holes[0], c) for c in everywhere(self.holes[0], changes)] if changes else []
         if self.suspect.feeds_the_loss and self.old is not None:  # only a sign can leave the loss as it is
             changes = [(h, c) for h, c in changes if c.kind == "sign"]
@@ -91,6 +94,11 @@ class Screen:
                 if is_next and number is not None
                 else edit
             )
+
+    def _changes(self, families: list[Family]) -> Iterator[tuple[Hole, Change]]:
+        for hole, family in itertools.product(self.holes, families):
+            Clock.look()
+            yield from ((hole, change) for change in family(hole))
 
     def _text_with(self, hole: Hole, change: Change) -> str:
         a, b = self.site.span(hole.node)
