@@ -127,3 +127,16 @@ for _ in range(3):
     {update}
 """
     assert of_the_script(source, tmp_path, 0.01).fix == fix
+
+
+def test_a_fix_has_to_hold_for_the_other_label_too(tmp_path):
+    source = """\
+X, Y, w = np.array([[0.3, -1.2], [0.8, 0.5]]), np.array([0.0, 1.0]), np.array([0.7, 0.4])
+for i, row in enumerate(X):
+    p = 1 / (1 + np.exp(-row @ w))
+    loss = -Y[i] * np.log(p) - (1 - Y[i]) * np.log(1 - p)
+    error = Y[i] + p
+    gradient = error * row
+    w = w + 0.1 * gradient
+"""
+    assert of_the_script(source, tmp_path, 0.1).fix == "error = Y[i] - p"

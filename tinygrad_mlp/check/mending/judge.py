@@ -114,7 +114,7 @@ class Judge:
 
     @cached_property
     def on_other_data(self) -> list[Truth]:
-        """With the inputs moved a little, and with another target if it is one number."""
+        """With the inputs moved a little, and with other targets if they are one number, or 0s and 1s."""
         pair, rng = self.pair, np.random.default_rng(2)
         claimed = {claim.name for claim in self.truth.claims}
         data = {n: pair.start(n) for n in self.reading.quantities.parameters if n not in claimed}
@@ -123,6 +123,8 @@ class Judge:
             for n, x in data.items()
             if np.size(x) == 1 and as_a_target(n) > 0
         }
+        labels = {n: pair.start(n) for n in pair.entries if n not in claimed and as_a_target(n) > 0}
+        targets |= {n: 1 - x for n, x in labels.items() if _are_yes_or_no(x)}
         inputs = {
             n: x + rng.uniform(0.05, 0.2, np.shape(x)) * (largest(np.asarray(x)) or 1)
             for n, x in data.items()
@@ -147,6 +149,13 @@ class Judge:
         with suppress(Exception, Stop):
             return len(self.truths) > 1 and all(map(self._passes_at, self.truths))
         return False
+
+
+def _are_yes_or_no(x: object) -> bool:
+    """One for each example, as one-hot rows are not."""
+    if not isinstance(x, np.ndarray) or x.dtype == bool or x.size != max(x.shape, default=1):
+        return False
+    return np.array_equal(np.unique(x), [0, 1])
 
 
 def spoils(before: Marks, after: Marks) -> bool:
