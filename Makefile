@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CONDA ?= micromamba
 PYTHONS := 3.11 3.12 3.13 3.14 3.15
-TESTS ?= -n auto --maxprocesses 4 --ignore tests/crosscheck
+TESTS ?= -n auto --maxprocesses 4 --dist worksteal --ignore tests/crosscheck
 
 .PHONY: demo test test-deep test-versions lint crosscheck bench bench-diagnosis clean
 

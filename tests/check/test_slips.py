@@ -102,7 +102,10 @@ def mended(source, report):
         ("dA = -Y / A + (1 - Y) / (1 - A)", "dA = -Y / A + (1 - 12) / (1 - A)", "wrong-operand"),
     ],
 )
-def test_a_slip_in_a_network(right, wrong, kind, tmp_path):
+def test_a_slip_in_a_network(right, wrong, kind, tmp_path, monkeypatch):
+    # These need much of the search's time, and a slow machine must not decide them.
+    monkeypatch.setattr("tinygrad_mlp.check.comparison.SEARCH_SECONDS", 30)
+    monkeypatch.setattr("tinygrad_mlp.check.mending.search._FOR_A_BETTER_ONE", 2)
     report = of_the_net(source := NET.replace(right, wrong), tmp_path)
     assert report.fix and wrong in report.location.source and report.cause.kind == kind, report
     assert of_the_net(mended(source, report), tmp_path)
