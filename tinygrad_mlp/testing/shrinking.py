@@ -9,7 +9,7 @@ from random import Random
 from typing import Any
 
 import numpy as np
-from hypothesis import HealthCheck, find, settings
+from hypothesis import HealthCheck, Phase, find, settings
 from hypothesis import strategies as st
 from hypothesis.errors import NoSuchExample
 
@@ -33,7 +33,11 @@ class Search:
     def run(self, arguments: st.SearchStrategy[Any], examples: int) -> None:
         __tracebackhide__ = True
         quiet = settings(
-            max_examples=examples, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+            max_examples=examples,
+            database=None,
+            deadline=None,
+            suppress_health_check=list(HealthCheck),
+            phases=[Phase.generate, Phase.shrink],
         )
         smallest = None
         for outcome in ("fail", "raised"):  # wrong numbers first, as only they can be diagnosed
