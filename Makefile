@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CONDA ?= micromamba
 PYTHONS := 3.11 3.12 3.13 3.14 3.15
-TESTS ?= -n auto --maxprocesses 4 --dist worksteal --ignore tests/crosscheck
+TESTS ?= -n auto --maxprocesses 4 --ignore tests/crosscheck
 
 .PHONY: demo test test-deep test-versions lint crosscheck bench bench-diagnosis clean
 
@@ -42,7 +42,7 @@ clean:
 
 .venv/dev: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e ".[dev]"
+	$(BIN)/pip install -q --no-compile -e ".[dev]"
 	touch $@
 
 .PRECIOUS: .venv-%/ready
