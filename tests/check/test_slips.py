@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tinygrad_mlp as tm
+from tests.depth import slow
 
 NET = """\
 import numpy as np
@@ -98,7 +99,7 @@ def mended(source, report):
         ("self.__weights[l + 1].T", "self.__weights[l].T", "wrong-operand"),
         ("steps[last - k]", "steps[k]", "wrong-operand"),
         ("dA = -Y / A + (1 - Y) / (1 - A)", "dA = A - Y", "loss"),
-        ("if l < last:", "if l == 0:", "missing-path"),
+        pytest.param("if l < last:", "if l == 0:", "missing-path", marks=slow),
         ("dA = -Y / A + (1 - Y) / (1 - A)", "dA = -Y / A + (1 - 12) / (1 - A)", "wrong-operand"),
     ],
 )
