@@ -4,5 +4,4 @@ import os
 
 import pytest
 
-IS_DEEP = os.environ.get("HYPOTHESIS_PROFILE") == "deep"
-slow = pytest.mark.skipif(not IS_DEEP, reason="runs in make test-deep")
+slow = pytest.mark.skipif(os.environ.get("HYPOTHESIS_PROFILE") != "deep", reason="runs in make test-deep")

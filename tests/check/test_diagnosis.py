@@ -7,7 +7,6 @@ import tinygrad_mlp as tm
 from benchmarks.diagnosis import networks, other_networks
 from benchmarks.diagnosis.hard import HARD, hard_case
 from benchmarks.diagnosis.scoring import SCALES, by_numbers, score
-from tests.depth import IS_DEEP
 
 ALL = networks.NETWORKS + other_networks.NETWORKS
 # Two are not in the catalogue, and the reversed mask gives zeros, as a lost path does.
@@ -17,7 +16,7 @@ MISTAKES = [pytest.param(n, m, id=f"{n.name}: {m}") for n in ALL for m in n.kind
 
 @pytest.mark.parametrize(("network", "mistake"), MISTAKES)
 def test_mistakes_are_found_placed_and_explained(network, mistake):
-    for scale, named in ((0.01, True), (1.0, False))[: 1 + IS_DEEP]:
+    for scale, named in ((0.01, True), (1.0, False)):
         marks, report = score(network, mistake, named, network.arguments(7, scale))
         assert marks and all(marks.values()), report
 
