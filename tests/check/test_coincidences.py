@@ -5,6 +5,8 @@ import pytest
 
 import tinygrad_mlp as tm
 from tests.check.test_slips import X, Y, loaded
+from tinygrad_mlp.check.comparison import examine
+from tinygrad_mlp.check.pair import Pair
 from tinygrad_mlp.check.script import check_script
 
 LINE = """\
@@ -29,6 +31,7 @@ def test_weights_of_zero_hide_no_mistake(tmp_path):
     assert tm.compare(right["cost"], right["gradient"], w, X, Y[:, 0])
     report = tm.compare(wrong["cost"], wrong["gradient"], w, X, Y[:, 0])
     assert report.location.line == 7 and "With w at 0" in str(report) and not w.any()
+    assert examine(Pair(wrong["cost"], wrong["gradient"], (w, X, Y[:, 0]), None, {}), 2, mending=False)
 
 
 def test_a_target_of_zero_is_not_taken_out(tmp_path):

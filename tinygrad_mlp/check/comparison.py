@@ -84,7 +84,8 @@ def examine(pair: Pair, seconds: float, mending: bool = True) -> Report:
             pair.rescaled = averaged(pair.program, _steps(pair)), notes.AVERAGED
         report = _judged(pair, seconds, deadline if mending else None)
         if notes.ADAPTIVE not in report.notes:
-            return _away_from_zero(pair, report, seconds, deadline) if report and seconds else report
+            may_be_mended = mending and seconds
+            return _away_from_zero(pair, report, seconds, deadline) if report and may_be_mended else report
         plain, names = without_roots(pair.program, _steps(pair))
         pair.rescaled = names, notes.WITHOUT_ROOTS
         with pair.program.editing(plain):
