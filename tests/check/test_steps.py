@@ -227,3 +227,4 @@ def test_a_single_number_is_not_taken_for_the_targets():
 
     inputs, W, labels = np.random.default_rng(0).normal(size=(3, 4, 4))
     assert tm.compare((forward, cost), backward, X=inputs, W=W, labels=labels, t=2.0)
+    assert tm.compare((forward, cost), backward, X=inputs, W=W, y=labels, t=2.0)  # `t` sounds more like them
