@@ -6,7 +6,7 @@ import io
 import itertools
 import warnings
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from functools import partial
 from types import CodeType
@@ -332,6 +332,12 @@ class Pair:
                 ):
                     return path
         return None
+
+    def views_among(self, names: Collection[str]) -> set[str]:
+        """The held arrays that are views of another of these."""
+        arrays = {name: self.held[name].value for name in names if name in self.held}
+        wholes = set(map(id, arrays.values()))
+        return {name for name, x in arrays.items() if id(getattr(x, "base", None)) in wholes}
 
     def matters(self, name: str) -> bool:
         """Whether the loss reads the entry. A NaN shows even through a weight of 0."""

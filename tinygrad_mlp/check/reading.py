@@ -259,11 +259,8 @@ class Reader:
 
     def _updates(self) -> list[Source]:
         """Of the parameters that `hand` changed, those that are not views of another."""
-        held, names = self.pair.held, list(filter(self._is_parameter, self.changed))
-        wholes = {id(held[name].value) for name in names if name in held}
-        views = {
-            name for name in names if name in held and id(getattr(held[name].value, "base", None)) in wholes
-        }
+        names = list(filter(self._is_parameter, self.changed))
+        views = self.pair.views_among(names)
         paths = {name: self.changed[name] for name in names if name not in views}
         is_an_update = paths or any(map(self._is_rebound, self.quantities.parameters))
         for name in filter(self._is_left_behind, self.quantities.parameters) if is_an_update else ():

@@ -246,8 +246,7 @@ class Turn(Pair):
         with suppress(Exception), self.program.changed(self.program.added):
             value = self.value()
             if np.isfinite(value) and value == self.value():
-                wholes = {id(self.held[name].value) for name in self.updates}
-                views = {n for n in self.updates if id(getattr(self.held[n].value, "base", None)) in wholes}
+                views = self.views_among(self.updates)
                 written, every = (
                     sum(map(self.matters, {*x} - views)) for x in (self._written(), self.updates)
                 )

@@ -51,9 +51,8 @@ def at_the_source(edit: Edit, suspects: list[Suspect]) -> Iterator[Edit]:
         is_before &= not (suspect.has_a_forward_value or suspect.feeds_the_loss)
         if is_before and len(parts) == 2 and edit.text.replace(held(change.new), name) == statement.text:
             new = change._replace(new=held(old).join(parts))
-            words = new.words.replace("{old}", old).replace("{new}", f"\x01{new.new}\x01")
             text = site.text[:start] + held(new.new) + site.text[end:]
-            yield Edit(site.statement, text, new.cost, new.kind, words, origin=(suspect, 0, new))
+            yield Edit(site.statement, text, new.cost, new.kind, new.words_for(old), origin=(suspect, 0, new))
 
 
 def waiting_at(

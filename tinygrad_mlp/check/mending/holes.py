@@ -30,6 +30,10 @@ class Change(NamedTuple):
     number: float | None = None  # if it puts this in place of another
     is_anew: bool = False  # whether it keeps nothing of the hole
 
+    def words_for(self, old: str) -> str:
+        """With the new text between marks, as it is tidied only when it is told."""
+        return self.words.replace("{old}", old).replace("{new}", f"\x01{self.new}\x01")
+
 
 Changes = Iterator[Change]
 

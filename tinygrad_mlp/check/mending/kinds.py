@@ -101,14 +101,14 @@ def factor_of(hole: Hole, change: Change) -> float:
 
 def _factor_at(h: Hole, text: str) -> float:
     """A constant counts only as a factor: another 1 in `1 - a` or in `p[y] -= 1` scales nothing."""
+    if h.is_in_an_exponent:
+        return 0
     old, new = h.value, h.scope.numbers(runnable(text))
     if old is None or new is None or old.shape != new.shape or np.array_equal(old, new):
         return 0
     is_added = isinstance(getattr(h.site.tree, "op", None), ast.Add | ast.Sub)
     is_added |= isinstance(h.site.tree, ast.Assign) and isinstance(h.site.target, ast.Subscript)
     is_a_factor = h.above.operator in (ast.Mult, ast.Div) if h.above else not is_added
-    if h.is_in_an_exponent:
-        return 0
     t = best_factor(new.ravel() * 1.0, old.ravel() * 1.0)
     return t if (is_a_factor or _names_in(h.text)) and np.allclose(new, t * old, 1e-6, 0) else 0
 

@@ -114,7 +114,6 @@ class Screen:
         return None
 
     def _edit(self, hole: Hole, change: Change, text: str, dearer: float = 0, **more: Any) -> Edit:
-        words = change.words.replace("{old}", hole.text).replace("{new}", "\x01" + change.new + "\x01")
         cost = change.cost + dearer + 0.5 * self.site.is_written_into + 0.5 * self.suspect.is_forward
         cost += 0.3 * (self.is_a_step and change.kind == "shape") + 0.8 * self._sets_the_rate
         cost += 0.5 * (hole.is_handed_on and change.kind != "wrong-operand") + 0.2 * (not self.site.is_value)
@@ -131,7 +130,7 @@ class Screen:
             text,
             cost,
             change.kind,
-            words,
+            change.words_for(hole.text),
             origin=(self.suspect, self.holes.index(hole), change),
             **more,
         )

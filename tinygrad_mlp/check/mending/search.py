@@ -170,7 +170,7 @@ class Stage:
             self._push(turn, partial(self._propose, suspect, round_, doubt))
 
     def _doubt_of(self, suspect: Suspect) -> float:
-        """That the mistake is here. Rounded from a fit to where planted mistakes were."""
+        """That the mistake is here. Rounded from a fit to planted mistakes, but for the cost of `turned`."""
         feeds = suspect.feeds
         doubt = 0.6 * suspect.spills + 0.8 * suspect.feeds_the_loss + 0.2 * (not suspect.site.is_value)
         doubt += 0.7 * (suspect.turned in self._turned[1:])  # it was right until another went wrong
