@@ -74,3 +74,20 @@ def test_a_running_mean_that_is_only_kept_excuses_no_factor():
 
     line = Line()
     assert tm.compare(line.cost, line.train, lr=0.1).cause.kind == "scale"
+
+
+@pytest.mark.parametrize("update", ["momentum as a running mean", "a running mean in numbers"])
+@pytest.mark.parametrize("factor", [2, 5, 10])
+def test_a_running_mean_hides_no_factor(update, factor, tmp_path):
+    source = NET.replace("delta = (", f"delta = {factor} * (") + UPDATES[update]
+    net = loaded(source, tmp_path)["Net"](np.random.default_rng(1))
+    report = tm.compare(net.cost, net.train, X, Y, lr=0.1)
+    assert (report.location.line, report.cause.kind) == (13, "scale"), report
+    assert all(np.allclose(row.hand, factor * row.auto) for row in report.rows)
+
+
+def test_weights_of_zero_hide_no_mistake_behind_adam(tmp_path):
+    source = NET.replace("rng.normal(size=(4, 4)), rng.normal(size=4)", "np.zeros((4, 4)), np.zeros(4)")
+    source = source.replace("self.out ** 2)", "self.out)") + UPDATES["Adam beside a plain step"]
+    net = loaded(source, tmp_path)["Net"](None)
+    assert tm.compare(net.cost, net.train, X, Y, lr=0.1).location.line == 13

@@ -6,12 +6,13 @@ it is not as long as the learning rate says.
 
 import ast
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
 import numpy as np
 
 from tinygrad_mlp.check.claims import Array, Claim
+from tinygrad_mlp.check.diagnosis.factors import best_factor
 from tinygrad_mlp.check.rounding import largest
 from tinygrad_mlp.check.spelling import spelling
 from tinygrad_mlp.usercode.effects import callee
@@ -45,25 +46,46 @@ def without_roots(program: Program, steps: Steps) -> tuple[dict[Statement, str],
     return _resizing(program, steps, {s: ast.unparse(_WithoutRoots().visit(s.parsed())) for s in rooted})
 
 
-def averaged(program: Program, steps: Steps) -> frozenset[str]:
-    """The weights whose steps follow a running mean, as `v = beta * v + (1 - beta) * dW`."""
-    means = [s for s in program.statements if _is_a_running_mean(s.node)]
-    doubled = {s: f"{ast.unparse(s.node.targets[0])} = 2 * ({ast.unparse(s.node.value)})" for s in means}
-    return _resizing(program, steps, doubled)[1] if means else frozenset()
+def averaged(program: Program, steps: Steps) -> tuple[dict[str, float], frozenset[str]]:
+    """Of the weights whose steps follow a running mean, as `v = beta * v + (1 - beta) * dW`: the share of a
+    plain step that their first is, and those for which that is not known."""
+    decays = {s: decay for s in program.statements if (decay := _decay_of(s.node))}
+    whole = {
+        s: f"{ast.unparse(s.node.targets[0])} = ({ast.unparse(s.node.value)}) / (1 - {decay})"
+        for s, decay in decays.items()
+    }
+    whole, names = _resizing(program, steps, whole) if decays else ({}, frozenset())
+    others = [s.node for s in program.statements if s not in decays]
+    if not names or any(_may_correct(node, decays.values()) for node in others):
+        return {}, names
+    before, shares = steps(), {}
+    with program.editing(whole):
+        for a, b in zip(before, steps(), strict=True):
+            share = float(f"{best_factor(a.hand, b.hand):.4g}")
+            if a.name in names and np.allclose(a.hand, share * b.hand, 1e-6, a.noise + b.noise):
+                shares[a.name] = share
+    return shares, names.difference(shares)
 
 
-def _is_a_running_mean(node: ast.stmt) -> bool:
+def _decay_of(node: ast.stmt) -> str | None:
+    """The `beta` of a running mean, as it is written."""
     if not isinstance(node, ast.Assign) or not isinstance(getattr(node.value, "op", None), ast.Add | ast.Sub):
-        return False
+        return None
     parts = [x for x in ast.walk(node.value) if isinstance(x, ast.expr)]
     texts, target = set(map(ast.unparse, parts)), ast.unparse(node.targets[0])
     if target not in texts or spelling((re.sub(r"^\w+\.", "", target),)).is_just_a_weight:  # weight decay
-        return False
+        return None
     shares = {round(x.value, 9) for x in parts if isinstance(x, ast.Constant) and type(x.value) is float}
-    decays = [*filter(_DECAY.fullmatch, texts), *shares]
-    return any({f"1 - {x}", f"1.0 - {x}"} & texts for x in decays) or any(
-        x > 0.5 and round(1 - x, 9) in shares for x in shares
-    )
+    decays = [x for x in [*filter(_DECAY.fullmatch, texts), *shares] if {f"1 - {x}", f"1.0 - {x}"} & texts]
+    decays += [x for x in shares if x > 0.5 and round(1 - x, 9) in shares]
+    return str(decays[0]) if decays else None
+
+
+def _may_correct(node: ast.AST, decays: Collection[str]) -> bool:
+    """Whether it has something like the `1 - beta**t` that makes up for a start from 0."""
+    differences = [x for x in ast.walk(node) if isinstance(x, ast.BinOp) and isinstance(x.op, ast.Sub)]
+    taken = [ast.unparse(x.right) for x in differences if getattr(x.left, "value", None) == 1]
+    return any(_DECAY.search(text) or any(decay in text for decay in decays) for text in taken)
 
 
 def _resizing(

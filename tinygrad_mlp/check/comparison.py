@@ -12,6 +12,7 @@ import numpy as np
 
 from tinygrad_mlp.check import notes
 from tinygrad_mlp.check.adaptive import ROOT, averaged, without_roots
+from tinygrad_mlp.check.blind_spots import second_looks
 from tinygrad_mlp.check.calls import Function
 from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.mending import mend
@@ -76,20 +77,20 @@ def checked_rate(lr: float | None) -> float | None:
 
 def examine(pair: Pair, seconds: float, mending: bool = True) -> Report:
     """The report on `pair`, with about `seconds` allowed in the search for a cause and a fix."""
-    deadline = time.perf_counter() + seconds
+    deadline = time.perf_counter() + seconds if mending else None
     with pair.borrowed():
         pair.choose_lists_or_arrays()
         pair.let_it_build()
         if pair.lr is not None:
-            pair.rescaled = averaged(pair.program, _steps(pair)), notes.AVERAGED
-        report = _judged(pair, seconds, deadline if mending else None)
+            pair.shares, unknown = averaged(pair.program, _steps(pair))
+            pair.rescaled = unknown, notes.AVERAGED
+        report = _with_second_looks(pair, seconds, deadline)
         if notes.ADAPTIVE not in report.notes:
-            may_be_mended = mending and seconds
-            return _away_from_zero(pair, report, seconds, deadline) if report and may_be_mended else report
+            return report
         plain, names = without_roots(pair.program, _steps(pair))
         pair.rescaled = names, notes.WITHOUT_ROOTS
         with pair.program.editing(plain):
-            second = _judged(pair, seconds, deadline if mending else None)
+            second = _with_second_looks(pair, seconds, deadline)
         # It is not their update any more, so only a fix of something else shows that the mistake is theirs.
         is_theirs = second.fix and not any(
             ROOT.search(mistake.location.source) for mistake in second.mistakes
@@ -97,22 +98,25 @@ def examine(pair: Pair, seconds: float, mending: bool = True) -> Report:
         return second if second or is_theirs else report
 
 
-def _away_from_zero(pair: Pair, passed: Report, seconds: float, deadline: float) -> Report:
-    """Weights that start at 0 hide most mistakes. One that shows beside them counts if a fix bears it out."""
-    start = {row.name[1:]: pair.start(row.name[1:]) for row in passed.rows if row.name[1:] in pair.entries}
-    blank = {name: x for name, x in start.items() if spelling((name,)).is_a_weight and not np.any(x)}
-    if not pair.program.functions or all("b" in spelling((name,)).stems for name in blank):
-        return passed
-    rng = np.random.default_rng(0)
-    pair.base |= {
-        name: (0.1 * rng.normal(size=np.shape(x))).astype(np.result_type(x, 1.0))[()]
-        for name, x in blank.items()
-    }
-    with suppress(Exception):  # the code may need its zeros
-        if (beside := _judged(pair, seconds, deadline)).fix:
-            beside.notes.append(notes.AWAY_FROM_ZERO.format(listed(list(blank))))
-            return beside
-    return passed
+def _with_second_looks(pair: Pair, seconds: float, deadline: float | None) -> Report:
+    """A difference that shows only away from the person's own point is a mistake if a fix bears it out."""
+    report = _judged(pair, seconds, deadline)
+    if not (report and seconds and deadline and pair.program.functions):
+        return report
+    for point, said in second_looks(pair, report):
+        with suppress(Exception), pair.starting_from(point):  # the code may need its zeros
+            beside = _judged(pair, seconds, deadline)
+            if beside.verdict == "fail":
+                wrong = listed([row.name for row in beside.rows if row.verdict == "fail"])
+                beside = beside if beside.fix else _in_doubt(beside, notes.UNMENDED.format(wrong))
+                beside.notes += said
+                return beside
+    return report
+
+
+def _in_doubt(failed: Report, why: str) -> Report:
+    rows = [replace(row, verdict="inconclusive") if row.verdict == "fail" else row for row in failed.rows]
+    return Report(rows, failed.method, notes=[why])
 
 
 def _steps(pair: Pair) -> Callable[[], list[Claim]]:

@@ -56,8 +56,14 @@ WITHOUT_ROOTS = (
     "The update is an adaptive one, such as Adam's. It was run with 1 for its square root, so a factor "
     "common to all gradients went unchecked."
 )
-AVERAGED = "The update follows a running mean, so a factor common to all gradients went unchecked."
-AWAY_FROM_ZERO = "With {} at 0 the mistake does not show, so these figures are for small random values."
+AVERAGED = (
+    "The update follows a running mean that may be corrected for its start, so a factor common to all "
+    "gradients went unchecked."
+)
+LATER_EXAMPLE = "The loop's first example shows no difference, so these figures are for a later one."
+UNMENDED = "{} passed at your own point and not at another, and no edit mends that."
+LEANS = "That fix passes on your data, but not on all other inputs and targets. Read it before you take it."
+AWAY_FROM_ZERO = "With {} at 0 no difference shows, so these figures are for small random values."
 ADAPTIVE_AND_STORED = (
     "The update is an adaptive one, such as Adam's. The stored gradients were checked, not it."
 )

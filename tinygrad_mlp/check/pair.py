@@ -106,6 +106,7 @@ class Pair:
         self.is_joint = loss == hand  # one function gives the loss and the gradients
         self.has_no_scale = isinstance(self.loss, StandardLoss)
         self.rescaled = frozenset[str](), ""  # the entries whose steps have a scale of their own, and why
+        self.shares: dict[str, float] = {}  # of `lr`, in the first step along a running mean
         self.names = [*self._argument_names(len(args), keywords), *keywords]
         steps = {f"step{i}()": f for i, f in enumerate([*self.losses, *self.hands])}
         owners = _owners(steps.values())
@@ -127,6 +128,7 @@ class Pair:
         self._shared = {*objects, *(e.name for e in self.arguments if isinstance(e.value, _Live))}
         self._start_from(self._as_found)
         self.base: dict[str, Any] = {}  # other values that every run starts from
+        self.examples: list[Point] = []  # other data of the person's own, on which the code has to pass too
         self.outcome: dict[str, Any] = {}
         self._values: Values = []  # of the latest run of the loss
 
@@ -190,6 +192,17 @@ class Pair:
             except KeyboardInterrupt:
                 self._as_found.restore()
                 raise
+
+    @contextmanager
+    def starting_from(self, point: Point) -> Iterator[None]:
+        """If the point has another example, the first is one of the `examples` meanwhile."""
+        before = self.base, self.examples
+        first = {name: self.start(name) for example in self.examples for name in example if name in point}
+        self.base, self.examples = {**self.base, **point}, [*filter(None, [first]), *self.examples]
+        try:
+            yield
+        finally:
+            self.base, self.examples = before
 
     def start(self, name: str, point: Point = AS_GIVEN) -> Any:
         """What an entry holds at the start of a run."""

@@ -62,7 +62,8 @@ class Reading:
 
     def _claim(self, pair: Pair, point: Point, source: Source, found: Array) -> Claim:
         if source.is_update:
-            return updates.claim_from(source.name, pair.start(source.name, point), found, pair.lr)
+            lr = pair.lr and pair.lr * pair.shares.get(source.name, 1)
+            return updates.claim_from(source.name, pair.start(source.name, point), found, lr)
         if source.name in self.as_rows and is_the_same_row(
             found.shape, shape := self.quantities.shape(source.name)
         ):

@@ -18,6 +18,7 @@ import numpy as np
 
 from tinygrad_mlp.check.calls import Function, parameters_of, settings
 from tinygrad_mlp.check.comparison import SEARCH_SECONDS, checked_rate, examine
+from tinygrad_mlp.check.examples import later_examples
 from tinygrad_mlp.check.report import Report
 from tinygrad_mlp.check.truth import unjudged
 from tinygrad_mlp.check.turn import Backprop, CannotTell, Turn
@@ -165,9 +166,12 @@ def _first_line(loop: Any) -> int:
 class _Begun:
     """Some statements, and the variables of the frame as they were when those began."""
 
-    def __init__(self, line: int, statements: list[Any], frame: FrameType) -> None:
+    def __init__(self, line: int, statements: list[Any], frame: FrameType, target: Any = None) -> None:
+        """The variables in `target`, that of their loop, are held even if only the loss reads them."""
         self.line, self._statements, self._code = line, statements, frame.f_code
+        self._own = [x.id for x in (ast.walk(target) if target else ()) if isinstance(x, ast.Name)]
         self._globals, self._cells = frame.f_globals, _cells_of(frame)
+        self.variables = {**frame.f_globals, **frame.f_locals}
         self._step = self._function(statements)
         self.state = State({"turn": self._step[0]})
 
@@ -196,7 +200,8 @@ class _Begun:
             if isinstance(node, ast.AnnAssign):
                 node.simple = 0  # or it could not be a global
         declared = ", ".join(stored - set(self._cells) | {"__"})
-        function: Any = ast.parse(f"def {TURN}():\n global {declared}\n for __once__ in [0]: pass").body[0]
+        header = f"for __once__ in [({', '.join(self._own)})]"
+        function: Any = ast.parse(f"def {TURN}():\n global {declared}\n {header}: pass").body[0]
         once = function.body[1]
         once.body = body
         once.iter.end_lineno += 1  # so that it is not taken for a header of the person's
@@ -252,7 +257,7 @@ class _Watcher:
                     waiting.add(loop)
                 else:
                     self._seen.add(loop)
-                    begun.append((loop, _Begun(loop.lineno, loop.body, frame)))
+                    begun.append((loop, _Begun(loop.lineno, loop.body, frame, getattr(loop, "target", None))))
             return on_line
 
         return on_line
@@ -263,6 +268,7 @@ class _Watcher:
         try:
             turn = begun.turn(self.loss, self.lr)
             if turn.is_whole():
+                turn.examples = later_examples(turn, loop, begun.variables)
                 self.report = begun.report(turn, "the first turn of the loop at line")
             else:
                 self.fragment = self.fragment or (begun, turn)

@@ -154,7 +154,7 @@ class Turn(Pair):
         if not (is_said or ((is_small or new.size == 1) and not is_handed_on)):
             return False
         with suppress(Exception):
-            point = self._shifted([name])
+            point = self.shifted([name])
             moved = self._after([name], point) - self._after([name], AS_GIVEN)
             kept = best_factor(moved, np.ravel(point[name] - self.start(name)))
             return bool(moved.any()) if is_said else 0.5 < kept < 1.5
@@ -179,7 +179,7 @@ class Turn(Pair):
         """Whether its step follows the weights. Not so in a loop that only adds up, or hands out updates."""
         with self.borrowed(), suppress(Exception):
             names = [name for name in self.updates if self.matters(name)]
-            point = self._shifted(names)
+            point = self.shifted(names)
             moved = self._after(names, point) - self._after(names, AS_GIVEN)
             shift = np.concatenate([np.ravel(point[name] - self.start(name)) for name in names])
             decay = best_factor(moved, shift) if shift.size > 1 else 1
@@ -190,14 +190,14 @@ class Turn(Pair):
         """Whether it makes the other's step, but not by using what was worked out for earlier weights."""
         with suppress(Exception):
             names = other._written() or list(other.updates)
-            point, ends = self._shifted(names), []
+            point, ends = self.shifted(names), []
             for turn in (self, other):
                 with turn.borrowed():
                     ends.append((turn._after(names, AS_GIVEN), turn._after(names, point)))
             return [np.array_equal(a, b) for a, b in zip(*ends, strict=True)] == [True, False]
         return False
 
-    def _shifted(self, names: list[str]) -> Point:
+    def shifted(self, names: list[str]) -> Point:
         rng, starts = np.random.default_rng(_SEED), {name: self.start(name) for name in names}
         return {name: x + 0.01 * rng.normal(size=np.shape(x)) for name, x in starts.items()}
 
@@ -287,7 +287,7 @@ class Turn(Pair):
 
         self.program.added = {}
         # With other weights, or a forward that was already run for these would seem to do nothing.
-        self._after_each(listener, self._shifted(self._written()))
+        self._after_each(listener, self.shifted(self._written()))
         found = []
         for some in (moments[: min(before, default=0)], moments):
             while len(some) > 1 and _is_about_another(some[-1][0].statement.node, self.expression):

@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -14,6 +14,7 @@ import numpy as np
 from tinygrad_mlp.check.claims import Array, Claim
 from tinygrad_mlp.check.diagnosis.factors import best_factor
 from tinygrad_mlp.check.mending.known import Known
+from tinygrad_mlp.check.pair import Pair, Point
 from tinygrad_mlp.check.reading import is_the_same_row
 from tinygrad_mlp.check.rounding import largest
 from tinygrad_mlp.check.spelling import DATA, as_a_target
@@ -39,12 +40,16 @@ class Judge:
         began = time.perf_counter()
         self.reading.claims(self.pair)
         self._patience = 0.2 + 20 * (time.perf_counter() - began)
-        self.truths = [*filter(None, [_elsewhere(given)]), given]
+        self._examples = list(_other_examples(self.pair))
+        self.truths = [*filter(None, [_elsewhere(given, next(iter(self._examples), {}))]), given]
         reports = [truth.report(truth.claims, 0) for truth in self.truths[:-1]]
         self.truth = self.truths[0] if reports and reports[0].verdict == "fail" else given
         rows = (reports[0] if self.truth is not given else given.report(given.claims, 0)).rows
         errors = [row.error for row in rows if row.verdict == "fail" and row.error > 0]
         self._close = float(np.clip(min(errors, default=0) / 100, *_CLOSE))
+        self._on_other_examples = [
+            Truth(self.pair, self.reading, {**self.truths[0].point, **x}) for x in self._examples[1:]
+        ]
         self.point, self.known = self.truth.point, Known(self.truth)
         assert self.truth.reference is not None
         reference = self.truth.reference
@@ -145,9 +150,10 @@ class Judge:
         return truth.has_the_same_loss() and truth.report(claims, _EXCUSING).verdict == "pass"
 
     def passes(self) -> bool:
-        """Whether the code as it now stands has the loss it had, and passes in full at both points."""
+        """Whether the code as it now stands has the loss it had, and passes in full at every point."""
         with suppress(Exception, Stop):
-            return len(self.truths) > 1 and all(map(self._passes_at, self.truths))
+            at_both = len(self.truths) > 1 and all(map(self._passes_at, self.truths))
+            return at_both and all(map(self._passes_at, self._on_other_examples))
         return False
 
 
@@ -179,7 +185,15 @@ def _with_bare_rows(given: Truth) -> Truth:
     return Truth(given.pair, replace(reading, as_rows=reading.as_rows | rows), given.point) if rows else given
 
 
-def _elsewhere(given: Truth) -> Truth | None:
+def _other_examples(pair: Pair) -> Iterator[Point]:
+    """As precise as the one that runs start from."""
+    for example in pair.examples:
+        if not all(np.array_equal(x, pair.start(name)) for name, x in example.items()):
+            arrays = {name: x for name, x in example.items() if np.ndim(x)}
+            yield {**example, **{n: x.astype(np.result_type(x, pair.start(n))) for n, x in arrays.items()}}
+
+
+def _elsewhere(given: Truth, example: Point) -> Truth | None:
     """Drawn afresh, so that other units are active, and large enough for activations to bend. If the loss
     needs their signs or their range, each entry moves by a few per cent instead."""
     pair, rng = given.pair, np.random.default_rng(1)
@@ -193,7 +207,7 @@ def _elsewhere(given: Truth) -> Truth | None:
     start |= {name: x for name, x in held.items() if x.size > 1 and np.all(x == 1)}
     clips = any(_CLIPPED_GRADIENT.search(statement.text) for statement in pair.program.statements)
     for afresh in (True, False):
-        point = {}
+        point = dict(example)
         for name, x in start.items():
             least = 0 if clips else 0.5 / math.sqrt(max(x.shape, default=1) + 1)
             size = max(float(np.sqrt(np.mean(x**2.0))), least) or 0.1

@@ -18,6 +18,7 @@ from tinygrad_mlp.usercode.source import Statement
 
 # The kinds of story that say what the numbers are, or that hardly any other mistake gives.
 _OF_THE_NUMBERS = ("scale", "sign", "shape", "axis", "softmax", "tie", "epsilon")
+_FOR_A_STORY = 0.1  # seconds
 
 
 def mend(report: Report, truth: Truth, deadline: float) -> None:
@@ -109,10 +110,19 @@ def _without_a_fix(report: Report, stage: Stage) -> None:
         and (story.kind in _OF_THE_NUMBERS or "was updated" in story.text)
         and report.changes == 1
         and not re.search("multiplied by|the share of", story.text)
+        and _fits_other_examples(story, stage.judge)
     )
     if story and not is_a_fact and any(_computes(suspect.site) for suspect in stage.suspects):
         report.cause, report.match, report.right = None, None, None
         report.notes.append(notes.NOT_BORNE_OUT.format(story.text))
+
+
+def _fits_other_examples(story: Cause, judge: Judge) -> bool:
+    """For a target of 0, an error that leaves the target out is right, or has the wrong sign."""
+    if not judge.pair.examples:
+        return True
+    other = judge.attempt(lambda: judge.truths[0].report(judge.truths[0].claims, _FOR_A_STORY).cause)
+    return other is not None and other.kind == story.kind
 
 
 def _is_blank(node: ast.expr) -> bool:

@@ -1,0 +1,59 @@
+"""A loop that takes one example at a time, whose first is all zeros and has the label 0."""
+
+import numpy as np
+import pytest
+
+import tinygrad_mlp as tm
+from tests.check.test_slips import loaded, mended
+
+X, Y = np.array([[0.0, 0], [0, 1], [1, 0], [1, 1]]), np.array([0, 1, 1, 1])
+SOURCE = """\
+import numpy as np
+
+def train(X, Y):
+    w, b = np.array([0.3, -0.8]), 0.2
+    for epoch in range(5):
+        {}
+            p = 1 / (1 + np.exp(-(np.dot(x, w) + b)))
+            loss = -y * np.log(p) - (1 - y) * np.log(1 - p)
+            error = p - y
+            w -= 0.1 * error * x
+            b -= 0.1 * error
+"""
+LOOPS = {
+    "zip": "for x, y in zip(X, Y):",
+    "indices": "for i in range(len(X)):\n            x, y = X[i], Y[i]",
+    "enumerate": "for i, x in enumerate(X):\n            y = Y[i]",
+    "pairs": "for pair in list(zip(X.tolist(), Y)):\n            x, y = np.array(pair[0]), pair[1]",
+}
+
+
+def checked(source, folder):
+    return tm.compare_training(loaded(source, folder)["train"], X, Y, lr=0.1)
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_mistake_that_the_first_example_hides(loop, tmp_path):
+    right = SOURCE.format(LOOPS[loop])
+    assert checked(right, tmp_path)
+    report = checked(source := right.replace("w -= ", "w += "), tmp_path)
+    assert mended(source, report) == right and "a later one" in str(report)
+    assert X.sum(axis=1).tolist() == [0, 1, 1, 2]
+
+
+def test_a_fix_has_to_pass_for_the_other_label(tmp_path):
+    right = SOURCE.format(LOOPS["zip"])
+    source = right.replace("error = p - y", "error = -p - y")  # for a label of 0, just the sign is wrong
+    assert mended(source, checked(source, tmp_path)) == right
+
+
+def test_a_difference_that_no_edit_mends_is_no_pass(tmp_path, monkeypatch):
+    monkeypatch.setattr("tinygrad_mlp.check.comparison.mend", lambda *_: None)
+    report = checked(SOURCE.format(LOOPS["zip"]).replace("w -= ", "w += "), tmp_path)
+    assert {row.name: row.verdict for row in report.rows} == {"dw": "inconclusive", "db": "pass"}
+
+
+def test_an_iterator_is_not_read_further(tmp_path):
+    train = loaded(SOURCE.format("for x, y in X:"), tmp_path)["train"]
+    pairs = zip(X, Y, strict=True)
+    assert tm.compare_training(train, pairs, None, lr=0.1) and len(list(pairs)) == 3
