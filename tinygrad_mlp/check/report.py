@@ -109,8 +109,9 @@ class Report:
     """The result of `compare`. Print it, or leave it as a notebook cell's value.
 
     It is true if the verdict is pass. `rows` are in backward order, and `mistakes` in the order in which they
-    were mended. `method` is "tape" or "finite differences". Where no fix was found, `match` is the error to
-    which `cause` reproduces the hand's numbers, and `right` is the faulty step as it should be.
+    were mended. Each of the `alternatives` is another list of mistakes, at other lines, whose fixes pass too.
+    `method` is "tape" or "finite differences". Where no fix was found, `match` is the error to which `cause`
+    reproduces the hand's numbers, and `right` is the faulty step as it should be.
     """
 
     rows: list[Row]
@@ -123,6 +124,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     mistakes: list[Mistake] = field(default_factory=list)
+    alternatives: list[list[Mistake]] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return self.verdict == "pass"
@@ -169,7 +171,8 @@ class Report:
         ]
         summary = ("verdict", "first_wrong", "method", "match", "right", "fix", "notes", "unchecked")
         found = {key: (x := getattr(self, key)) and asdict(x) for key in ("cause", "location")}
-        listed = {"mistakes": list(map(asdict, self.mistakes)), "rows": rows}
+        mistakes, *others = (list(map(asdict, told)) for told in [self.mistakes, *self.alternatives])
+        listed = {"mistakes": mistakes, "alternatives": others, "rows": rows}
         return {key: getattr(self, key) for key in summary} | found | listed
 
     def plot(self, *names: str) -> Any:
@@ -189,7 +192,8 @@ class Report:
             return "The loss differs."
         if self.verdict == "fail":
             first = f" The first wrong one is {self.first_wrong}." * (total > 1)
-            first = f" The first wrong step is in {self.location}:" if self.location else first
+            is_in = "is most likely in" if self.alternatives else "is in"
+            first = f" The first wrong step {is_in} {self.location}:" if self.location else first
             return f"{some} differ{'s' * (count == 1)}.{first}"
         if self.verdict == "pass":
             source = "the tape" if self.method == "tape" else self.method
@@ -224,6 +228,11 @@ class Report:
             lines.append(
                 f"With {'that one change' if count == 1 else f'those {count} changes'} your code passes."
             )
+        for i, others in enumerate(self.alternatives):
+            opening = "Or" if i else "The numbers cannot tell which line you meant. It also passes"
+            places = " and ".join(dict.fromkeys(str(mistake.location) for mistake in others))
+            lines += ["", f"{opening} with a change in {places} instead:", ""]
+            lines += [line for mistake in others for line in mistake.difference()]
         return lines
 
     def _cause(self) -> list[str]:

@@ -35,6 +35,8 @@ _DEAREST_OF_SEVERAL = 3.6  # or a chain of unlikely edits would write the formul
 _FOR_A_BETTER_ONE = 0.7  # seconds at least, once a fix of one edit is found
 
 _RIVALS = 1.2  # how much dearer a fix may be that leaves the code less odd
+_AS_LIKELY = 0.7  # how much dearer, with its oddness, a fix at another line may be and still be shown
+_MOST_SHOWN = 3  # of those
 _LEANING = 1.5  # what it costs to pass on the person's data alone
 _FOR_ONE_SITE = 0.15  # of the time that is left, as it may call something slow
 _AT_THE_FRONT = 0.75  # the turn at which the first steps that go astray are written anew
@@ -63,7 +65,8 @@ class Search:
         self._order, self._began = itertools.count(), time.perf_counter()
         self.first = Stage(self, (), 0)
 
-    def run(self) -> list[Edit]:
+    def run(self) -> list[list[Edit]]:
+        """The likeliest fix, and then those at other lines that are nearly as likely."""
         late = with_late_updates(self.judge, self._has_room_after)
         if late:
             self.first.delay = _PAST_AN_EARLY_UPDATE
@@ -72,13 +75,19 @@ class Search:
                 if stage.wrong:
                     stage.begin()
                 elif self.judge.passes():
-                    return late
+                    return [late]
         self.first.begin()
         while self._queue and self._queue[0][0] < self.bar and self.seconds_left > 0:
             _, _, stage, step, _ = heapq.heappop(self._queue)
             with self.judge.pair.program.editing(stage.texts):
                 step()
-        return min(self.passed, key=lambda fix: fix[0], default=(0, []))[1]
+        ranked = sorted(self.passed, key=lambda fix: fix[0])
+        found: dict[frozenset[Statement], list[Edit]] = {}
+        for cost, edits in ranked:
+            places = frozenset(edit.statement for edit in edits)
+            if cost <= ranked[0][0] + _AS_LIKELY and not any(places >= other for other in found):
+                found[places] = edits
+        return list(found.values())[: 1 + _MOST_SHOWN]
 
     def _has_room_after(self, edits: list[Edit]) -> bool:
         return len(edits) < _MOST_EDITS and time.perf_counter() < self._began + _FOR_THE_UPDATES
@@ -225,7 +234,8 @@ class Stage:
                 if claims and marks and not any(marks.values()):
                     edit = replace(edit, cost=edit.cost + judge.oddness_of_the_step(claims))
                     if not self._is_hopeless(edit.cost) and judge.passes():
-                        edit = replace(edit, cost=edit.cost + _LEANING * judge.leans_on_the_data())
+                        if judge.leans_on_the_data():
+                            edit = replace(edit, cost=edit.cost + _LEANING, leans=True)
                         self.search.accept([*self.earlier, edit])
                         for rival in at_the_source(edit, self.suspects):
                             self._push(0, partial(self._weigh, None, rival, rival.cost))

@@ -32,6 +32,7 @@ class Edit:
     along: tuple[Statement, ...] = ()  # the next statements, which are moved with it
     doubt: float = 0  # that it will pass, which makes it wait longer than it costs
     is_promising: bool = False  # whether it turns the value into a true gradient
+    leans: bool = False  # whether the code then passes on the person's data, and fails on other data
     constant: tuple[str, float, str] | None = None  # a number that it raises by 1, between its texts
     prepared: tuple[Statement, str] | None = None  # an earlier statement, and a new one to follow it
     returned: Statement | None = None  # a later `return`, whose value is worked out before the statement

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 from tinygrad_mlp.check import notes
@@ -31,23 +32,24 @@ def mend(report: Report, truth: Truth, deadline: float) -> None:
         return
     try:
         search = Search(Judge(truth), deadline)
-        edits = search.run() if search.first.wrong else []
+        fixes = search.run() if search.first.wrong else []
         story = report.cause if report.match is not None and report.changes == 1 else None
-        # Wrong numbers matter more than a shape.
-        told = sorted(causes(search.judge, edits, story), key=lambda pair: pair[1].kind == "shape")
-        mistakes = _one_after_another(told)
+        told = [_one_after_another(causes(search.judge, edits, story)) for edits in fixes]
     except Exception as error:  # their code may fail at another point, and the verdict stands
         report.notes.append(notes.SEARCH_FAILED.format(error))
         return
-    if mistakes:
-        report.mistakes, report.cause, report.match = mistakes, mistakes[0].cause, None
+    if told:
+        report.mistakes, *report.alternatives = told
+        report.cause, report.match = report.mistakes[0].cause, None
         report.notes = [note for note in report.notes if not notes.is_a_guess(note)]
+        report.notes += [notes.LEANS] * fixes[0][-1].leans
     else:
         _without_a_fix(report, search.first)
 
 
-def _one_after_another(told: list[tuple[Edit, Cause]]) -> list[Mistake]:
+def _one_after_another(explained: Iterable[tuple[Edit, Cause]]) -> list[Mistake]:
     """A statement is moved last, past lines as the other fixes have left them."""
+    told = sorted(explained, key=lambda pair: pair[1].kind == "shape")  # wrong numbers matter more
     every = [edit for edit, _ in told]
     found: list[Mistake] = []
     for edit, cause in sorted(told, key=lambda pair: bool(_passed_by(pair[0], every))):
