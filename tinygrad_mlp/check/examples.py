@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.autograd.convert import same_bytes
 from tinygrad_mlp.check.pair import Point
 from tinygrad_mlp.check.turn import Turn
 from tinygrad_mlp.usercode.effects import only_computes
@@ -51,7 +52,9 @@ def _as_a_point(turn: Turn, target: ast.expr, item: Any) -> Point:
         for path in [path for path in held.paths if path[0] == "step0()" and path[1] in bound]:
             value = at(bound, path[1:])
             point[name] = np.array(value).reshape(held.saved.shape) if np.ndim(held.saved) else value
-    return point
+    turn.reset(point)  # a row is a view, so the array that it is part of changes with it
+    arrays = {name: held for name, held in turn.held.items() if isinstance(held.value, np.ndarray)}
+    return {n: x.value.copy() for n, x in arrays.items() if not same_bytes(x.value, x.saved)} | point
 
 
 def _makes_a_step(turn: Turn, point: Point) -> bool:

@@ -58,6 +58,13 @@ def as_numbers(value: Any) -> Array:
     return np.array(as_array(with_arrays(value)))
 
 
+def as_numbers_at(outcome: dict[str, Any], path: Path) -> Any:
+    """None if something else is there."""
+    with suppress(Exception):
+        return as_numbers(at(outcome, path))
+    return None
+
+
 def _is_the_persons(x: Any) -> bool:
     """Whether an argument is an object or a function of theirs. It is then saved and put back, not copied."""
     return not is_number(x) and (callable(x) or is_own(type(x)) or bool(parts(x)))

@@ -14,7 +14,7 @@ import numpy as np
 from tinygrad_mlp.check import notes, updates
 from tinygrad_mlp.check.adaptive import is_adaptive
 from tinygrad_mlp.check.claims import Array, Claim, Source, is_numeric
-from tinygrad_mlp.check.pair import AS_GIVEN, Pair, Point, as_numbers, named_by
+from tinygrad_mlp.check.pair import AS_GIVEN, Pair, Point, as_numbers, as_numbers_at, named_by
 from tinygrad_mlp.check.returned import Placement, Quantities
 from tinygrad_mlp.check.spelling import LOSS, OPTIMISER_STATE, spelling
 from tinygrad_mlp.check.stored import Stored
@@ -136,7 +136,9 @@ class Reader:
     def _is_shuffled(self, name: str) -> bool:
         """Whether it only has its own numbers in another order, or those of an item beside it in a list."""
         pair, path = self.pair, self.pair.entries[name].path
-        now = np.sort(as_numbers(at(pair.outcome, self.changed[name])), None)
+        if not is_numeric(now := as_numbers_at(pair.outcome, self.changed[name])):  # `[0] * n`, now filled
+            return False
+        now = np.sort(now, None)
         beside = [e for e in pair.entries.values() if _without_places(e.path) == _without_places(path)]
         starts = (np.sort(pair.start(e.name), None) for e in beside if np.size(e.value) == now.size)
         return name not in self._steps and any(np.array_equal(now, x) for x in starts)

@@ -23,7 +23,7 @@ def recorded(pair: Pair, reading: Reading, point: Point, value: Array) -> Run:
     claimed = frozenset(source.name for source in reading.sources)
     floats = claimed | {name for name, x in values.items() if holds_floats(x)}
     matrices = floats | {name for name, x in values.items() if np.ndim(x) > 1}
-    attempt = partial(_attempt, pair, values, claimed, value)
+    attempt = partial(_attempt, pair, {**point, **values}, claimed, value)
     run = None
     # Data has to be on the tape too where an intermediate depends on it alone, or it is written into.
     for vary, buffers in dict.fromkeys([(claimed, False), (floats, True), (matrices, True)]):

@@ -24,7 +24,7 @@ SETTING = re.compile(
 CACHE = re.compile(r".*(cache|memory|saved|ctx|activations|intermediate).*", re.I)
 INCOMING = re.compile(
     r"d_\w+|d[A-Z]\w*|d(out|[yzhcxal]|loss|next|score|logit|value|input)\w{0,6}(?<!ta)|g|gy"
-    r"|d(hidden|state|pred|prob|act)\w*|(?i:.*(grad|delta|error|upstream|deriv|diff).*)"
+    r"|d(hidden|state|pred|prob|act)\w*|(?i:.*(grad|delta|error|upstream|deriv|diff|sensitiv|adjoint).*)"
 )
 OPTIMISER_STATE = re.compile(r"[vms]_?([dwb].*)?|.*(veloc|moment|prev|old|mem|cache|acc).*", re.I)
 

@@ -15,7 +15,7 @@ import numpy as np
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.check.claims import Array, is_numeric
 from tinygrad_mlp.check.diagnosis.factors import best_factor
-from tinygrad_mlp.check.pair import AS_GIVEN, Pair, Point, as_numbers
+from tinygrad_mlp.check.pair import AS_GIVEN, Pair, Point, as_numbers, as_numbers_at
 from tinygrad_mlp.check.spelling import DATA, LOSS, is_an_output, spelling
 from tinygrad_mlp.check.updates import hear, is_a_step, renamed_by_a_step, stepped
 from tinygrad_mlp.explain.recorded import Path, holds_floats
@@ -281,6 +281,8 @@ class Turn(Pair):
             with suppress(Exception):
                 value = as_numbers(self._evaluated(frame))
                 is_new = not moments or not np.array_equal(value, moments[-1][1])
+                # A last layer's `a[-1] = z` may only happen to equal the relu that it replaces.
+                is_new |= not before and _sets_an_entry_of(statement.node, self.expression)
                 if is_new and np.isfinite(value).all() and (value.size == 1 or (value >= 0).all()):
                     moments.append((_Moment(statement, counts[statement]), value))
             busy.clear()
@@ -351,12 +353,6 @@ def _successors(unit: Unit) -> dict[str, list[str]]:
     return found
 
 
-def as_numbers_at(outcome: dict[str, Any], path: tuple[Any, ...]) -> Any:
-    with suppress(Exception):
-        return as_numbers(at(outcome, path))
-    return None
-
-
 def _has_steps_beside(statement: Statement, steps: list[Statement]) -> bool:
     """Among updates, `W = lr * dW` is one that went wrong; and `a, b = new_a, new_b` updates both or none."""
     value = getattr(statement.node, "value", None)
@@ -375,8 +371,15 @@ def _is_about_another(node: Any, loss: str) -> bool:
     in_place = isinstance(node, ast.AugAssign) or any(isinstance(x, ast.Subscript) for x in targets)
     calls = [x for tree in (node, ast.parse(loss)) for x in ast.walk(tree) if isinstance(x, ast.Call)]
     is_plain = bool(targets) and all(map(only_computes, calls))
-    roots = {re.findall(r"\w+", ast.unparse(x).partition("[")[0])[-1] for x in targets}
-    return (in_place or is_plain) and roots.isdisjoint(re.findall(r"\w+", loss))
+    return (in_place or is_plain) and set(map(_root, targets)).isdisjoint(re.findall(r"\w+", loss))
+
+
+def _sets_an_entry_of(node: Any, loss: str) -> bool:
+    return any(isinstance(x, ast.Subscript) and re.search(rf"\b{_root(x)}\[", loss) for x in _targets(node))
+
+
+def _root(target: ast.expr) -> str:
+    return str(re.findall(r"\w+", ast.unparse(target).partition("[")[0])[-1])
 
 
 def _targets(node: Any) -> list[Any]:

@@ -73,6 +73,13 @@ def _names_used(code: CodeType, *ways: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*names, *inner]))
 
 
+@lru_cache(maxsize=1024)
+def _set_before_use(code: CodeType) -> frozenset[str]:
+    uses = [i for i in dis.get_instructions(code) if i.opname.endswith(("_GLOBAL", "_DEREF"))]
+    firsts = {i.argval: i.opname for i in reversed(uses)}
+    return frozenset(name for name, use in firsts.items() if use.startswith("STORE"))
+
+
 def _cells(f: FunctionType) -> dict[str, Any]:
     return dict(zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
 
@@ -191,8 +198,10 @@ class State:
         self._places: dict[int, list[Place]] = defaultdict(list)
         self._undo = [partial(np.random.set_state, np.random.get_state()), _undoing(random)]
         queue: deque[tuple[Path, Any]] = deque([((), roots)])
-        while queue:
-            queue += self._visit(*queue.popleft())
+        # What a variable such as `layer` has left from an earlier loop goes by its lasting path.
+        self._left_over: deque[tuple[Path, Any, Any]] = deque()
+        while queue or self._left_over:
+            queue += self._visit(*queue.popleft()) if queue else self._meet(*self._left_over.popleft())
 
     @property
     def held(self) -> list[Held]:
@@ -209,10 +218,17 @@ class State:
         for key, x in [*inside.items(), *_classes(holder)]:
             if is_number(x) or is_table(x) or (isinstance(x, np.ndarray) and x.dtype == bool):
                 self._hold((*path, key), (holder, key), x)
-            elif not isinstance(x, str) and x is not None and x is not _MISSING:
-                if id(x) not in self._places:
-                    yield (*path, key), x
-                self._places[id(x)].append((holder, key))
+            elif isinstance(x, str) or x is None or x is _MISSING:
+                continue
+            elif isinstance(holder, FunctionType) and key in _set_before_use(holder.__code__):
+                self._left_over.append(((*path, key), holder, x))
+            else:
+                yield from self._meet((*path, key), holder, x)
+
+    def _meet(self, path: Path, holder: Any, x: Any) -> Iterator[tuple[Path, Any]]:
+        if id(x) not in self._places:
+            yield path, x
+        self._places[id(x)].append((holder, path[-1]))
 
     def _hold(self, path: Path, place: Place, x: Any) -> None:
         """An array is one thing under all its names. Equal numbers are not."""
