@@ -143,7 +143,8 @@ def _judged(pair: Pair, seconds: float, deadline: float | None) -> Report:
     is_slight = max(row.error for row in report.rows) < _SLIGHT
     if is_slight and deadline and truth.pair.program.functions:
         return unjudged(truth.claims, notes.SLIGHT.format(max(row.error for row in report.rows)))
-    if truth.reading.is_a_guess and sum(row.hand.size != row.auto.size for row in report.rows) > 1:
+    misfits = sum(row.hand.size != row.auto.size for row in report.rows)
+    if truth.reading.is_a_guess and misfits > (truth.reading.is_literal or len(report.rows) > 1):
         return unjudged(truth.claims, notes.WHOSE)
     if (guesses := _guesses(pair, truth.reading)) and not report.cause and _unlikeness(report) > _UNRELATED:
         return unjudged(truth.claims, notes.on_a_misreading(guesses))

@@ -41,8 +41,8 @@ SLIGHT = (
     "rounded constant."
 )
 WHOSE = (
-    "Several of the arrays that are returned fit none of the parameters that they were taken for. Return "
-    "them as a dict, with keys such as 'dW'."
+    "What is returned does not fit the parameters that it was taken for. Return the gradients as a dict, "
+    "with keys such as 'dW'."
 )
 SKIPPED = (
     "The other gradients are right, but {} got none, and no step. Does a loop end a layer early? To check "

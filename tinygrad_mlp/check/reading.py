@@ -182,7 +182,7 @@ class Reader:
             if self._reads_a_cache(found[0]):
                 return
             alone = [replace(reading, alone=True) for reading in found]
-            pairs = zip(found[0].claims(self.pair), alone[0].claims(self.pair), strict=True)
+            pairs = zip(found[-1].claims(self.pair), alone[-1].claims(self.pair), strict=True)
             if not all(np.array_equal(a.hand, b.hand, equal_nan=True) for a, b in pairs):
                 yield alone
 

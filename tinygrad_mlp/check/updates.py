@@ -116,10 +116,10 @@ def are_new_values(returned: list[tuple[Entry, Array, Path]], lr: float | None) 
 
 @lru_cache(maxsize=1024)
 def is_a_step(node: Any) -> bool:
-    """Whether a statement is written as one: `W -= ...`, `W = W - ...` or `Ws = [W - ... for W in Ws]`."""
+    """Whether it is written as one: `W -= ...`, `W = W - ...`, `np.add.at(W, ...)` or `Ws = [W - ...]`."""
     if isinstance(node, ast.AugAssign):
         return getattr(node.target, "attr", "") != "shape"
-    if renamed_by_a_step(node):
+    if renamed_by_a_step(node) or (isinstance(node, ast.Expr) and ".at(" in ast.unparse(node)):
         return True
     value: Any
     targets, value = (

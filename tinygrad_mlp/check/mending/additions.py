@@ -281,6 +281,8 @@ def other_slope(h: Hole) -> Changes:
     is_bare = isinstance(h.node, ast.Constant | ast.Name) and not (is_returned or h.text == "1")
     if not h.is_number or (is_bare and not (is_a_factor and h.scope.known.is_a_value(h.value))):  # type: ignore[arg-type]
         return
+    if is_returned and isinstance(h.node, ast.Name) and h.in_a_slope:
+        yield Change(f"{h.scope.np}ones_like({h.text})", 1.6, "activation")  # of a linear layer
     kept = [""]
     if h.operator is ast.Mult and isinstance(h.node.left, ast.BinOp) and isinstance(h.node.left.op, ast.Mult):
         kept.append(f"{h.part(h.node.left.left)} * ")
@@ -306,6 +308,7 @@ def other_loss(h: Hole) -> Changes:
     outputs = [name for name in used if name not in targets and np.all(np.abs(alike[name] - 0.5) <= 0.5)]
     # A `dZ = A - Y` may be meant to hold the last activation's slope, and a `dA` is not.
     is_of_the_output = h.above is None and any(map(OUTPUT.fullmatch, spelling((h.site.name,)).stems))
+    is_of_the_output |= h.above is None and isinstance(h.site.tree, ast.Return)  # of a loss's own method
     for y, p in itertools.product(targets, outputs):
         usual = [f"({p} - {y}) / ({p} * (1 - {p}))", f"-({y} / {p})", f"{p} - {y}"]
         is_one = any(np.allclose(np.abs(h.scope.value(text)), np.abs(h.value)) for text in usual)

@@ -167,6 +167,8 @@ class _Mend:
         return not self.edit.origin or any(self._seen(is_of_a_product))
 
     def _at_an_activation(self, kind: str, told: str) -> str:
+        if kind == GARBLED and self._is_of_a_product and not any(self._seen(lambda h, _: h.in_a_slope)):
+            return OTHER  # it may be the product with the weights, which has no gradient of its own to show
         if kind == GARBLED:
             return "activation" if any(self._seen(is_about_a_slope)) else OTHER
         if kind in ("sign", "scale") or (kind, told) == ("missing-path", "activation"):
@@ -199,7 +201,7 @@ def _bears_out(edit: Edit, story: Cause) -> bool:
     return not (
         is_moved
         or "result is multiplied by" in story.text
-        or (_shrinks(edit) and _OMISSION.search(story.text))
+        or (_OMISSION.search(story.text) if _shrinks(edit) else "that the loss does not have" in story.text)
     )
 
 

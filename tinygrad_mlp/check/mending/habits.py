@@ -10,6 +10,7 @@ from tinygrad_mlp.check.mending.statements import Edit
 from tinygrad_mlp.usercode.source import Program, Statement
 
 _CURVE = re.compile("sigm|tanh|relu")
+_LOOK_UP = re.compile(r"(\w)\w* *= *[\w.]+(?:\[f?['\"]|\.)(\w)[^*/@,]*")
 _VARIABLE = re.compile(r"(?<![\w.])(?:self\.)?[A-Za-z_]\w*(?:\[.\w+['\"]\])?")
 
 
@@ -19,10 +20,30 @@ class Habits:
         self._forms = Counter(_form(program.text(statement)) for statement in program.statements)
         self._texts = Counter(statement.text for statement in program.statements)
         self._read = {statement: _read(program.text(statement)) for statement in program.statements}
+        self._parameters = {
+            unit.name: [x.arg.rstrip("0123456789") for x in unit.function.args.args if x.arg != "self"]
+            for unit in program.functions
+        }
         self._unshared: dict[Statement, tuple[set[str], set[str]]] = {}
 
     def cost(self, edit: Edit) -> float:
-        return self._of_its_form(edit) + self._of_its_variables(edit) + _of_its_function(edit)
+        names = self._of_its_arguments(edit) + _of_its_initial(edit)
+        return self._of_its_form(edit) + self._of_its_variables(edit) + _of_its_function(edit) + names
+
+    def _of_its_arguments(self, edit: Edit) -> float:
+        """People give `y` to the parameter called `y`."""
+        before, after = (
+            self._named_in_place(text) for text in (self.program.text(edit.statement), edit.text)
+        )
+        return 0.4 * min(max(before - after, -1), 2)
+
+    def _named_in_place(self, text: str) -> int:
+        count = 0
+        for name, parameters in self._parameters.items():
+            for given in re.findall(rf"\b{name}\(([^()]*,[^()]*)\)", re.sub("[\x02\x03]", "", text)):
+                words = [re.sub(r"^.*\.|\d+$", "", x.strip()) for x in given.split(",")]
+                count += sum(word == parameter for word, parameter in zip(words, parameters, strict=False))
+        return count
 
     def _of_its_form(self, edit: Edit) -> float:
         """People write like steps alike."""
@@ -65,6 +86,12 @@ def _of_its_function(edit: Edit) -> float:
     own, before, after = (set(_CURVE.findall(x.lower())) for x in (unit.name, edit.statement.text, edit.text))
     is_a_slope = len(unit.statements) <= 3 and any(spells_a_slope(s.text) for s in unit.statements)
     return 0.8 * bool((own and after - before - own) or (is_a_slope and before - after))
+
+
+def _of_its_initial(edit: Edit) -> float:
+    """`Zl = cache[f"A{l}"]` passes where the next line wants an `A`, and nobody would write it."""
+    old, new = (_LOOK_UP.fullmatch(re.sub("[\x02\x03]", "", x)) for x in (edit.statement.text, edit.text))
+    return 0.6 * bool(old and new and old[1].lower() == old[2].lower() != new[2].lower())
 
 
 def _assigned(node: ast.AST) -> set[str]:

@@ -33,6 +33,7 @@ def kind_of(hole: Hole, change: Change) -> str:
     levels, scope = list(_levels(hole, change.new)), hole.scope
     sides = [(hole.value, hole.text), (scope.numbers(runnable(change.new)), change.new)]
     swaps = change.kind == "wrong-operand" and not all(_is_a_setting(*side) for side in sides)
+    swaps &= not isinstance(hole.node, ast.Constant) or hole.is_index  # as in `1 - a**2` for `a - a**2`
     swaps |= change.kind == "wrong-operand" and change.new in scope.counters
     if kind := _by_its_place(levels, change, swaps):
         return kind
@@ -69,7 +70,7 @@ def is_about_a_slope(hole: Hole, change: Change) -> bool:
 
 def spells_a_slope(text: str) -> int:
     """How often it has `a * (1 - a)` or `1 - a**2`. Single numbers are known for slopes by nothing else."""
-    return len(_A_SLOPE.findall(re.sub(r"[\s()]|(?<=\b1)\.0?\b", "", text)))
+    return len(_A_SLOPE.findall(re.sub(r"^return\b|[\s()]|(?<=\b1)\.0?\b", "", text)))
 
 
 def is_of_a_product(hole: Hole, change: Change) -> bool:

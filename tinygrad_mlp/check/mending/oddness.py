@@ -14,7 +14,6 @@ from typing import Any
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.mending.judge import Judge
 from tinygrad_mlp.check.mending.known import DELTA, ERROR, Known
-from tinygrad_mlp.check.mending.parentheses import tidy
 from tinygrad_mlp.check.mending.scope import numbers_of
 from tinygrad_mlp.check.mending.sites import Site, last_word, sites_of, watched
 from tinygrad_mlp.check.spelling import spelling
@@ -62,7 +61,7 @@ def oddities(judge: Judge) -> Counter[str]:
     ):
         judge.attempt(judge.claims)
     found: Counter[str] = Counter(rescaled=_changes_of_scale(in_order, judge))
-    texts = [re.sub(r"\s", "", tidy(program.text(statement))) for statement in program.statements]
+    texts = [re.sub(r"\s", "", program.text(statement)) for statement in program.statements]
     found["turned slope"] = sum(len(_TURNED_SLOPE.findall(text)) for text in texts)
     for site, seen in values.items():
         found.update({"idle": _is_idle(site), "an echo": _is_an_echo(site)} if seen else {})

@@ -5,6 +5,8 @@ import difflib
 import itertools
 import re
 
+import numpy as np
+
 from tinygrad_mlp.check.mending.holes import (
     REDUCTIONS,
     SIGNS,
@@ -47,7 +49,7 @@ def other_variable(h: Hole) -> Changes:
         return
     words = "`{old}` was used where `{new}` belongs"
     if h.value is None:  # such as one layer's cache for another's
-        kind = type(h.scope.locals.get(h.text))
+        kind = type(h.scope.locals.get(h.text, h.scope.attribute(h.text)))
         alike = [
             name for name, x in h.scope.locals.items() if type(x) is kind and kind in (tuple, list, dict)
         ]
@@ -288,6 +290,9 @@ def other_call(h: Hole) -> Changes:
             "transpose",
             "`{old}` makes a quarter turn, where a half belongs",
         )
+    if re.search("stack|concat", name) and len(pieces := getattr(next(iter(node.args), 0), "elts", ())) == 2:
+        new = with_factors(h, list(pieces), *map(h.site.source, pieces[::-1]))
+        yield Change(new, 1.4, "wrong-operand", "the pieces of `{old}` are in the wrong order")
     for p in h.scope.functions.get(function, [])[len(node.args) :]:
         if p.default is False and not node.keywords:
             yield Change(f"{h.text[:-1]}, {p.name}=True)", 1, "activation")
@@ -305,10 +310,12 @@ def other_call(h: Hole) -> Changes:
 
 
 def everywhere(whole: Hole, changes: list[tuple[Hole, Change]]) -> Changes:
-    """A wrong count or epsilon is often wrong in each term."""
+    """A wrong count or epsilon is often wrong in each term, and a wrong array in each factor."""
     places: dict[tuple[str, str], list[tuple[Hole, Change]]] = {}
     for hole, change in changes:
-        if isinstance(hole.node, ast.Name | ast.Constant) and hole.is_number and not hole.value.ndim:  # type: ignore[union-attr]
+        is_single = isinstance(hole.node, ast.Name | ast.Constant) and not np.ndim(hole.value)  # type: ignore[arg-type]
+        is_swapped = is_reference(hole.node) and change.kind == "wrong-operand" and hole.in_a_slope
+        if hole.is_number and (is_single or is_swapped):
             places.setdefault((hole.text, change.new), []).append((hole, change))
     for (old, new), alike in places.items():
         if len(alike) > 1:
@@ -317,6 +324,9 @@ def everywhere(whole: Hole, changes: list[tuple[Hole, Change]]) -> Changes:
                 rf"(?<![\w.]){re.escape(old)}(?![\w.])", held(new).replace("\\", "\\\\"), whole.text
             )
             change = alike[0][1]
+            if np.ndim(alike[0][0].value):  # type: ignore[arg-type]
+                yield Change(text, change.cost + 0.1, "activation", words)
+                continue
             is_a_term = all(h.above and h.above.operator is ast.Add and 0 < h.value < 0.5 for h, _ in alike)  # type: ignore[operator]
             kind = "epsilon" if is_a_term else "scale" if change.kind == "scale" else "derivative"
             yield Change(re.sub(r" *\+ *\x020(\.0)?\x03", "", text), change.cost + 0.3, kind, words)

@@ -82,6 +82,11 @@ class Scope:
         except Exception:  # such as an index that is out of range here
             return None
 
+    def attribute(self, text: str) -> Any:
+        with suppress(Exception):  # as in `numbers`
+            return self.value(text) if re.fullmatch(r"[\w.]+", text) else None
+        return None
+
     def keys(self, text: str) -> list[str]:
         with suppress(Exception):  # as in `numbers`
             return [key for key in self.value(text) if isinstance(key, str)][: 4 * _MOST_ITEMS]
@@ -136,6 +141,8 @@ class Scope:
         yield text
         if isinstance(x, np.ndarray):
             yield from (text + index for index in self._turns_over(x.shape))
+            entries = [f"{text}[{k}]" for k in range(len(x))] if x.ndim and x.size <= 4 else []
+            yield from entries * any(entry in _look_ups(self.unit).values() for entry in entries)
         if not depth or isinstance(x, ModuleType | type | FunctionType | MethodType) or np.isscalar(x):
             return
         if isinstance(x, list | tuple | dict):

@@ -124,6 +124,8 @@ class Screen:
         )
         cost += 0.7 * (is_as_meant and change.kind in ("scale", "sign") and hole.text in change.new)
         cost += 0.7 * (change.kind == "sign" and self.site.name in ("m", "n", "N"))  # no count is negative
+        is_a_rise = hole.in_a_slope and hole.value is not None and hole.value.min(initial=0) >= 0
+        cost += 0.6 * (is_a_rise and change.kind == "sign" and change.new.startswith("-"))
         cost += 0.6 * (not self.is_a_step and not self._had_a_rate and self._has_a_rate(change.new))
         return Edit(
             self.site.statement,

@@ -96,8 +96,9 @@ class Search:
         heapq.heappush(self._queue, (cost, next(self._order), stage, step, kind))
 
     def accept(self, edits: list[Edit]) -> None:
-        """They have passed, and stand in the code now."""
-        oddness = sum(COSTS[name] * count for name, count in oddities(self.judge).items())
+        """They have passed."""
+        with self.judge.pair.program.editing(texts_of(replace(x, text=tidy(x.text)) for x in edits)):
+            oddness = sum(COSTS[name] * count for name, count in oddities(self.judge).items())
         self.passed.append((_cost(edits) + oddness, edits))
         # The same mend at another place is the likeliest rival, and time is short now.
         kinds = {edit.kind for edit in edits}
@@ -252,10 +253,13 @@ class Stage:
             return
         old = edit.constant[1]
         autos = self.judge.truth.gradients(self.claims)[0]
-        for was, now in zip(self.claims, claims, strict=True):
+        for was, now in zip(*map(self.judge.truth.prepared, (self.claims, claims)), strict=True):
             if was.name in self.wrong and was.hand.shape == now.hand.shape == autos[was.name].shape:
                 right = old + best_factor(autos[was.name] - was.hand, now.hand - was.hand)
-                if (right := simple_fraction(right) or np.nan) == round(right, 4):
+                is_spelled_out = round(old, 3) != old  # then their right one may be no simple number either
+                simple = simple_fraction(right) or np.nan
+                right = simple if simple == round(simple, 4) else right if is_spelled_out else np.nan
+                if np.isfinite(right):
                     fitted = edit.with_constant(right)
                     is_odd = 4 * right % 1 != 0 or (abs(right) > 3 * abs(old) > 0)  # it may hide a count
                     self._push(edit.cost, partial(self._try, feeds, replace(fitted, cost=edit.cost + is_odd)))

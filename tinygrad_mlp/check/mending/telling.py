@@ -111,7 +111,7 @@ def _without_a_fix(report: Report, stage: Stage) -> None:
         story
         and (story.kind in _OF_THE_NUMBERS or "was updated" in story.text)
         and report.changes == 1
-        and not re.search("multiplied by|the share of", story.text)
+        and not re.search(r"multipli\w+ by|the share of", story.text)
         and _fits_other_examples(story, stage.judge)
     )
     if story and not is_a_fact and any(_computes(suspect.site) for suspect in stage.suspects):
