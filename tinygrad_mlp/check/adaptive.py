@@ -46,7 +46,7 @@ def without_roots(program: Program, steps: Steps) -> tuple[dict[Statement, str],
     return _resizing(program, steps, {s: ast.unparse(_WithoutRoots().visit(s.parsed())) for s in rooted})
 
 
-def averaged(program: Program, steps: Steps) -> tuple[dict[str, float], frozenset[str]]:
+def averaged(program: Program, steps: Steps, lr: float) -> tuple[dict[str, float], frozenset[str]]:
     """Of the weights whose steps follow a running mean, as `v = beta * v + (1 - beta) * dW`: the share of a
     plain step that their first is, and those for which that is not known."""
     decays = {s: decay for s in program.statements if (decay := _decay_of(s.node))}
@@ -56,7 +56,9 @@ def averaged(program: Program, steps: Steps) -> tuple[dict[str, float], frozense
     }
     whole, names = _resizing(program, steps, whole) if decays else ({}, frozenset())
     others = [s.node for s in program.statements if s not in decays]
-    if not names or any(_may_correct(node, decays.values()) for node in others):
+    # In `v = 0.9 * v - 0.1 * dW`, the 0.1 may be the learning rate itself.
+    may_be_plain = any(str(round(1 - lr, 9)) == x and f"- {x}" not in s.text for s, x in decays.items())
+    if not names or may_be_plain or any(_may_correct(node, decays.values()) for node in others):
         return {}, names
     before, shares = steps(), {}
     with program.editing(whole):

@@ -82,7 +82,7 @@ def examine(pair: Pair, seconds: float, mending: bool = True) -> Report:
         pair.choose_lists_or_arrays()
         pair.let_it_build()
         if pair.lr is not None:
-            pair.shares, unknown = averaged(pair.program, _steps(pair))
+            pair.shares, unknown = averaged(pair.program, _steps(pair), pair.lr)
             pair.rescaled = unknown, notes.AVERAGED
         report = _with_second_looks(pair, seconds, deadline)
         if notes.ADAPTIVE not in report.notes:

@@ -57,8 +57,8 @@ WITHOUT_ROOTS = (
     "common to all gradients went unchecked."
 )
 AVERAGED = (
-    "The update follows a running mean that may be corrected for its start, so a factor common to all "
-    "gradients went unchecked."
+    "The update follows a running mean, whose first step may or may not be as long as lr says. So a factor "
+    "common to all gradients went unchecked."
 )
 LATER_EXAMPLE = "The loop's first example shows no difference, so these figures are for a later one."
 UNMENDED = "{} passed at your own point and not at another, and no edit mends that."
@@ -85,6 +85,11 @@ def on_a_constant_loss(names: list[str]) -> str:
         f"The loss does not depend on {listed(names)}. It may be a stub, or read its own copy of them; "
         "then leave them out of the arguments, and they will be found where it reads them."
     )
+
+
+def on_callers(name: str, lines: list[int]) -> str:
+    places = f"line{'s' * (len(lines) > 1)} {listed(list(map(str, lines)))}"
+    return f"If `{name}` is meant as it stands, the mistake is in what it is given, at {places}."
 
 
 def on_unknown(keys: list[str]) -> list[str]:

@@ -82,7 +82,10 @@ class Location:
 
 @dataclass(frozen=True)
 class Mistake:
-    """`fix` takes the place of `location.source`. With all of a report's fixes, the code passed."""
+    """`fix` takes the place of `location.source`. With all of a report's fixes, the code passed.
+
+    It is None if the mistake is certain, and another is left that no edit mends.
+    """
 
     location: Location
     fix: str | None
@@ -192,8 +195,9 @@ class Report:
             return "The loss differs."
         if self.verdict == "fail":
             first = f" The first wrong one is {self.first_wrong}." * (total > 1)
-            is_in = "is most likely in" if self.alternatives else "is in"
-            first = f" The first wrong step {is_in} {self.location}:" if self.location else first
+            if self.location:
+                step = "The first wrong step" if self.fix else "One wrong step"
+                first = f" {step} is {'most likely ' * bool(self.alternatives)}in {self.location}:"
             return f"{some} differ{'s' * (count == 1)}.{first}"
         if self.verdict == "pass":
             source = "the tape" if self.method == "tape" else self.method
@@ -228,6 +232,8 @@ class Report:
             lines.append(
                 f"With {'that one change' if count == 1 else f'those {count} changes'} your code passes."
             )
+        elif self.mistakes:
+            lines.append("There is a further mistake, which no edit mended. Mend this, and check again.")
         for i, others in enumerate(self.alternatives):
             opening = "Or" if i else "The numbers cannot tell which line you meant. It also passes"
             places = " and ".join(dict.fromkeys(str(mistake.location) for mistake in others))

@@ -127,7 +127,9 @@ class Quantities:
         named = [(e.name, leaf) for leaf in leaves for e in self.parameters.values() if _names_just(leaf, e)]
         meant, refusal = set(dict(named)), None
         try:
-            literal = [replace(p, is_literal=True) for p in self._by_position(whole) if p.covers(meant)]
+            literal = [
+                replace(p, is_literal=True) for p in self._by_position(whole, variables) if p.covers(meant)
+            ]
         except ValueError as error:
             literal, refusal = [], error
         if len(meant) == len(named) == len(leaves) > 0:
@@ -151,11 +153,11 @@ class Quantities:
             f"{', '.join(f'd{name}' for name in list(self.parameters)[:30])}."
         )
 
-    def _by_position(self, whole: Part) -> list[Placement]:
+    def _by_position(self, whole: Part, variables: Mapping[int, str]) -> list[Placement]:
         found, refusals = [], []
         for pairs in itertools.islice(self._laid_over_the_arguments(whole), _MOST_PLACEMENTS):
             try:
-                found.append(self._placement(pairs))
+                found.append(self._placement(pairs, variables))
             except ValueError as refusal:
                 refusals.append(refusal)
                 continue
@@ -201,25 +203,31 @@ class Quantities:
             if sequence and len(flat := whole.leaves()) <= len(pool):
                 yield [(e.path, leaf) for e, leaf in zip(pool, flat, strict=False)]
 
-    def _placement(self, pairs: Pairs) -> Placement:
+    def _placement(self, pairs: Pairs, variables: Mapping[int, str]) -> Placement:
         found: dict[str, Part] = {}
-        unknown = []
+        unknown: dict[str, Part] = {}
         for path, part in pairs:
-            if (name := self._find(path)) is None:
-                unknown.append(spelled(path))
+            if (name := self._find(path) or self._owner_of(variables.get(id(part.value), ""))) is None:
+                unknown[spelled(path)] = part
             elif found.setdefault(name, part) is not part:
                 raise ValueError(f"hand gives two gradients for {name}; the second is {spelled(path)!r}.")
         if any(part.path[-1:] != (name,) for name, part in found.items()):
             # Among keys such as "dZ1", an "A0" is the value itself.
             found = {n: part for n, part in found.items() if n in self.parameters or part.path[-1:] != (n,)}
         left = [f"d{name}" for name in self.all if name not in found]
-        for key in unknown:
+        shapes = {
+            self.shape(name) for name in self.parameters if name not in found and not DATA.fullmatch(name)
+        }
+        for key, part in unknown.items():
             close = difflib.get_close_matches(key.rpartition(".")[2], left, n=1, cutoff=0.7)
             # A count may stand beside them, or the dA2 of a loop's second turn, which has no variable.
             if (
                 close
                 or not found
                 or key.endswith("]")
+                or (
+                    spelling(part.path[-1:]).is_just_a_weight and getattr(part.value, "shape", None) in shapes
+                )
                 or any(key == e.path[0] for e in self.arguments.values())
             ):
                 raise ValueError(
@@ -229,7 +237,12 @@ class Quantities:
                 )
         if not found:
             raise ValueError("hand returned no gradient, so there is nothing to check.")
-        return self._placed(found, unknown)
+        return self._placed(found, list(unknown))
+
+    def _owner_of(self, variable: str) -> str | None:
+        """A key "dW" may hold a variable `dgamma`."""
+        bare = [pattern.sub("", variable) for pattern in _DECORATIONS]
+        return next((name for name in bare if name != variable and name in self.parameters), None)
 
     def _placed(self, found: Mapping[str, Part], unknown: list[str]) -> Placement:
         misfit, of_the_data, outputs = 0, False, self.value.shape if self.value.size > 1 else ()

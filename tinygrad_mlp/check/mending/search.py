@@ -58,6 +58,7 @@ class Search:
     def __init__(self, judge: Judge, deadline: float) -> None:
         self.judge, self.deadline = judge, deadline
         self.passed: list[tuple[float, list[Edit]]] = []
+        self.late: list[Edit] = []  # of updates that come too early, which is so whatever else is wrong
         self.bar = math.inf  # the cost that a fix has to stay under
         self.habits = Habits(judge.pair.program)
         self.followed: set[tuple[Any, ...]] = set()
@@ -67,7 +68,7 @@ class Search:
 
     def run(self) -> list[list[Edit]]:
         """The likeliest fix, and then those at other lines that are nearly as likely."""
-        late = with_late_updates(self.judge, self._has_room_after)
+        late = self.late = with_late_updates(self.judge, self._has_room_after)
         if late:
             self.first.delay = _PAST_AN_EARLY_UPDATE
             with self.judge.pair.program.editing(texts_of(late)):
@@ -84,8 +85,10 @@ class Search:
         ranked = sorted(self.passed, key=lambda fix: fix[0])
         found: dict[frozenset[Statement], list[Edit]] = {}
         for cost, edits in ranked:
-            places = frozenset(edit.statement for edit in edits)
-            if cost <= ranked[0][0] + _AS_LIKELY and not any(places >= other for other in found):
+            places, (least, best) = frozenset(edit.statement for edit in edits), ranked[0]
+            # Nearly any mend can also be made a line further on, so that says less.
+            margin = _AS_LIKELY / (1 + (edits[0].statement.line > best[0].statement.line))
+            if cost <= least + margin and not any(places >= other for other in found):
                 found[places] = edits
         return list(found.values())[: 1 + _MOST_SHOWN]
 

@@ -9,13 +9,14 @@ from tinygrad_mlp.check import notes
 from tinygrad_mlp.check.mending.causes import causes
 from tinygrad_mlp.check.mending.judge import Judge
 from tinygrad_mlp.check.mending.parentheses import tidy
+from tinygrad_mlp.check.mending.scope import ACTIVATION
 from tinygrad_mlp.check.mending.search import Search, Stage
 from tinygrad_mlp.check.mending.sites import Site
 from tinygrad_mlp.check.mending.statements import Edit
 from tinygrad_mlp.check.report import Cause, Location, Mistake, Report
 from tinygrad_mlp.check.truth import Truth
 from tinygrad_mlp.usercode.effects import callee, reaches_outside
-from tinygrad_mlp.usercode.source import Statement
+from tinygrad_mlp.usercode.source import Program, Statement
 
 # The kinds of story that say what the numbers are, or that hardly any other mistake gives.
 _OF_THE_NUMBERS = ("scale", "sign", "shape", "axis", "softmax", "tie", "epsilon")
@@ -35,6 +36,7 @@ def mend(report: Report, truth: Truth, deadline: float) -> None:
         fixes = search.run() if search.first.wrong else []
         story = report.cause if report.match is not None and report.changes == 1 else None
         told = [_one_after_another(causes(search.judge, edits, story)) for edits in fixes]
+        certain = [] if told else _one_after_another(causes(search.judge, search.late, None))
     except Exception as error:  # their code may fail at another point, and the verdict stands
         report.notes.append(notes.SEARCH_FAILED.format(error))
         return
@@ -42,9 +44,22 @@ def mend(report: Report, truth: Truth, deadline: float) -> None:
         report.mistakes, *report.alternatives = told
         report.cause, report.match = report.mistakes[0].cause, None
         report.notes = [note for note in report.notes if not notes.is_a_guess(note)]
-        report.notes += [notes.LEANS] * fixes[0][-1].leans
+        report.notes += [notes.LEANS] * fixes[0][-1].leans + _on_the_callers(fixes[0][0], report, program)
+    elif certain:
+        report.mistakes = [replace(mistake, fix=None) for mistake in certain if mistake.cause]
+        report.cause, report.match, report.right = report.mistakes[0].cause, None, None
     else:
         _without_a_fix(report, search.first)
+
+
+def _on_the_callers(edit: Edit, report: Report, program: Program) -> list[str]:
+    """A slope's function and its calls may disagree on whether it takes the input or the output."""
+    name = edit.statement.unit.name
+    calls = [(s.line, x) for s in program.statements for x in ast.walk(s.node) if isinstance(x, ast.Call)]
+    lines = sorted({line for line, x in calls if callee(x) == name})
+    is_a_mismatch = report.cause and re.search("at its output|with its input", report.cause.text)
+    is_of_the_slope = ACTIVATION.search(name) and not report.alternatives
+    return [notes.on_callers(name, lines)] if lines and is_a_mismatch and is_of_the_slope else []
 
 
 def _one_after_another(explained: Iterable[tuple[Edit, Cause]]) -> list[Mistake]:
