@@ -30,7 +30,7 @@ def test_weights_of_zero_hide_no_mistake(tmp_path):
     w = np.zeros(4)
     assert tm.compare(right["cost"], right["gradient"], w, X, Y[:, 0])
     report = tm.compare(wrong["cost"], wrong["gradient"], w, X, Y[:, 0])
-    assert report.location.line == 7 and "With w at 0" in str(report) and not w.any()
+    assert report.location.line == 7 and "random values of w" in str(report) and not w.any()
     assert examine(Pair(wrong["cost"], wrong["gradient"], (w, X, Y[:, 0]), None, {}), 2, mending=False)
 
 

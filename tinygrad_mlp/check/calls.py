@@ -3,9 +3,11 @@
 import dis
 import inspect
 from collections.abc import Callable, Mapping
+from types import MethodType
 from typing import Any
 
 from tinygrad_mlp.check.spelling import EPOCHS, RATE
+from tinygrad_mlp.usercode.state import parts
 
 Function = Callable[..., Any]
 
@@ -19,8 +21,18 @@ def parameters_of(f: Function) -> list[inspect.Parameter] | None:
     except ValueError:  # written in C
         return None
     if any(p.kind is p.VAR_POSITIONAL and _may_read(f, p.name) for p in found):
-        return None
+        return _of_the_wrapped(f) if found[0].kind is found[0].VAR_POSITIONAL else None
     return [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def _of_the_wrapped(f: Function) -> list[inspect.Parameter] | None:
+    """A decorator that does without `functools.wraps` has just the function in its closure."""
+    wrapper = getattr(f, "__func__", f)
+    closure = wrapper.__code__.co_freevars if inspect.isfunction(wrapper) else ()
+    inner = [x for name, x in parts(wrapper).items() if name in closure and inspect.isfunction(x)]
+    if len(inner) != 1 or inner[0] is wrapper or not wrapper.__code__.co_flags & inspect.CO_VARKEYWORDS:
+        return None
+    return parameters_of(MethodType(inner[0], f.__self__) if inspect.ismethod(f) else inner[0])
 
 
 def _may_read(f: Function, name: str) -> bool:

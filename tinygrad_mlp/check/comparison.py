@@ -106,7 +106,8 @@ def _with_second_looks(pair: Pair, seconds: float, deadline: float | None) -> Re
     for point, said in second_looks(pair, report):
         with suppress(Exception), pair.starting_from(point):  # the code may need its zeros
             beside = _judged(pair, seconds, deadline)
-            if beside.verdict == "fail":
+            is_clipped = beside.cause is not None and beside.cause.kind == "clipping"  # as it is meant to be
+            if beside.verdict == "fail" and not is_clipped:
                 wrong = listed([row.name for row in beside.rows if row.verdict == "fail"])
                 beside = beside if beside.fix else _in_doubt(beside, notes.UNMENDED.format(wrong))
                 beside.notes += said

@@ -63,7 +63,7 @@ AVERAGED = (
 LATER_EXAMPLE = "The loop's first example shows no difference, so these figures are for a later one."
 UNMENDED = "{} passed at your own point and not at another, and no edit mends that."
 LEANS = "That fix passes on your data, but not on all other inputs and targets. Read it before you take it."
-AWAY_FROM_ZERO = "With {} at 0 no difference shows, so these figures are for small random values."
+AWAY_FROM_ZERO = "Zeros hide the difference at your point, so these figures are for random values of {}."
 ADAPTIVE_AND_STORED = (
     "The update is an adaptive one, such as Adam's. The stored gradients were checked, not it."
 )

@@ -19,7 +19,7 @@ from tinygrad_mlp.autograd.convert import as_array, same_bytes
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.check.calls import Function, takes
 from tinygrad_mlp.check.claims import Array, is_numeric
-from tinygrad_mlp.check.spelling import LOSS
+from tinygrad_mlp.check.spelling import LOSS, spelling
 from tinygrad_mlp.check.standard import StandardLoss
 from tinygrad_mlp.check.steps import Steps, Values
 from tinygrad_mlp.check.verdicts import Precision
@@ -41,6 +41,7 @@ from tinygrad_mlp.usercode.taping import as_a_list
 Point = Mapping[str, Any]  # other values for some entries, by name
 AS_GIVEN: Point = {}
 
+_FAR = 10.0
 _A_GLANCE = 0.5  # seconds to see whether `hand` runs at all
 
 
@@ -360,11 +361,14 @@ class Pair:
         return {name for name, x in arrays.items() if id(getattr(x, "base", None)) in wholes}
 
     def matters(self, name: str) -> bool:
-        """Whether the loss reads the entry. A NaN shows even through a weight of 0."""
+        """Whether the loss reads the entry. A NaN shows even through a weight of 0; but a relu that is
+        written with a test takes it for a unit that is off, so a weight is also moved far each way."""
         if name not in self._matters:
-            value = self.value()
+            value, start = self.value(), self.start(name)
+            is_a_weight = spelling(self.entries[name].path[-2:]).is_a_weight
             try:
-                self._matters[name] = not same_bytes(self.value({name: self.start(name) * np.nan}), value)
+                others = (start + shift for shift in [np.nan, *(_FAR, -_FAR) * is_a_weight])
+                self._matters[name] = any(not same_bytes(self.value({name: x}), value) for x in others)
             except Exception:
                 self._matters[name] = True
         return self._matters[name]

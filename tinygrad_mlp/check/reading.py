@@ -294,6 +294,7 @@ class Reader:
             for a in self._variables.values()
             if getattr(a.value, "shape", None) == np.shape(entry.value)
         ]
+        alike += [name for name in self.changed if np.size(self.pair.start(name)) == np.size(entry.value)]
         said = [spelling((name.partition("[")[0],)) for name in alike]
         is_meant = (
             name in self.changed

@@ -28,6 +28,7 @@ from tinygrad_mlp.usercode.taping import taped_expression
 _PLAINLY = re.compile(r"loss|cost|J|L|mse|objective|nll", re.I)
 _ERROR = re.compile(r"(?!d_?e|.*(grad|delta|hidden)).*err.*|(?-i:E)(_?tot.*)?|sse", re.I)
 _A_PENALTY = re.compile(r"\*\*|square|pow|log|abs|norm|loss|cost|mse")
+_SQUARED_ERROR = re.compile(r"err\w*(\[\w+\])* \*\* 2")
 _ANOTHER = re.compile(r"val(?!ue)|test|smooth|best|prev|old|min_|last", re.I)
 _OF_OTHER_DATA = re.compile(r"(?<![a-z])(val|valid\w*|test|dev)(?![a-z])|[xy](val|test)", re.I)
 _OF_A_GRADIENT = re.compile(r"deriv|prime", re.I)  # a function whose `loss` is the slope of one
@@ -142,7 +143,8 @@ class Turn(Pair):
         """Whether it adds to what was there. An activation that is worked out again forgets what it was."""
         old, new = next((old, new) for changed, old, new in changes if changed == name)
         is_recast = (old.shape, old.dtype) != (new.shape, new.dtype) and old.size == new.size
-        if is_recast and np.allclose(old.ravel(), new.ravel(), 1e-6, 0):
+        is_extended = old.ndim == 1 == new.ndim and 0 < old.size < new.size  # as by `x += [1]`
+        if (is_recast or is_extended) and np.allclose(old.ravel(), new.ravel()[: old.size], 1e-6, 0):
             return False
         is_said = is_a_step(statement.node) or bool(_STEPPING.search(statement.text))
         is_said |= spelling(self.entries[name].path[-2:]).is_a_weight and (old.size == new.size)
@@ -215,7 +217,7 @@ class Turn(Pair):
 
     def _likely_losses(self) -> Iterator[str]:
         """Variables that are named like a loss; then what such a one would be given, had its line run."""
-        ran = [s.node for s in self._ran if not _OF_A_GRADIENT.search(s.unit.name)]
+        ran = [s.node for s in self._ran if not _OF_A_GRADIENT.search(s.unit.name) and not _is_signed(s.node)]
         units = {s.unit for s in self._ran}
         idle = [s.node for s in self._statements if s.unit in units and s not in self._ran]
         printed = [node for unit in units for node in unit.outputs]
@@ -233,6 +235,8 @@ class Turn(Pair):
                 yield from [*filter(None, (_loss_assigned(node, LOSS) for node in wider)), name]
             for node in [*ran[::-1], *idle, *printed]:
                 yield from (text for text in _losses_given(node, pattern) if not _OF_OTHER_DATA.search(text))
+        squares = [node for node in ran[::-1] if _SQUARED_ERROR.search(ast.unparse(node))]
+        yield from (ast.unparse(target) for node in squares for target in _targets(node))
 
     def _measures(self) -> bool:
         """Prepare to measure `expression`, and say whether the weights bear on it."""
@@ -359,7 +363,10 @@ def _has_steps_beside(statement: Statement, steps: list[Statement]) -> bool:
     if isinstance(value, ast.Tuple):
         return statement in steps
     near = [s for s in steps if s.holder is statement.holder and abs(s.key - statement.key) <= _NEARBY]
-    return isinstance(value, ast.BinOp | ast.Call) and bool(near)
+    is_of_itself = isinstance(value, ast.Call) and [*map(ast.unparse, value.args)] == [
+        *map(ast.unparse, _targets(statement.node))
+    ]
+    return isinstance(value, ast.BinOp | ast.Call) and bool(near) and not is_of_itself
 
 
 def _is_about_another(node: Any, loss: str) -> bool:
@@ -385,6 +392,18 @@ def _root(target: ast.expr) -> str:
 def _targets(node: Any) -> list[Any]:
     whole = getattr(node, "targets", [node.target] if hasattr(node, "target") else [])
     return [part for target in whole for part in getattr(target, "elts", [target])]
+
+
+def _is_signed(node: Any) -> bool:
+    """Whether it gives an `error` a plain difference, a derivative or a list for them, which no loss is."""
+    value = getattr(node, "value", None)
+    is_a_difference = isinstance(getattr(value, "op", None), ast.Sub) and not any(
+        isinstance(x, ast.Call | ast.Pow | ast.Mult) for x in ast.walk(node)
+    )
+    is_a_slope = isinstance(value, ast.Call) and bool(re.search("deriv|prime|grad|back", callee(value), re.I))
+    return _loss_assigned(node, _ERROR) is not None and (
+        is_a_difference or is_a_slope or isinstance(value, ast.List)
+    )
 
 
 def _is_named(node: Any, pattern: re.Pattern[str]) -> bool:

@@ -37,13 +37,10 @@ def missing_scale(h: Hole) -> Changes:
     rates = [*h.scope.written, h.scope.known.rate if is_a_step(h.site.tree) and not h.scope.rates else None]
     for rate in filter(None, dict.fromkeys(rates)) if h.above is None or h.above.above is None else ():
         yield Change(f"{rate} * {text}", 1.5 + depth, "scale", lacks + f"the factor `{rate}`")
-    for name in h.scope.scalars:
-        yield Change(
-            f"{name} * {text}",
-            1.55 - 0.45 * _is_the_rate(h, name) + depth,
-            "scale",
-            lacks + f"the factor `{name}`",
-        )
+    for name, x in h.scope.scalars.items():
+        kind = "missing-path" if h.scope.known.gradients.match(np.asarray(x)) else "scale"  # it came in
+        cost = 1.55 - 0.45 * _is_the_rate(h, name) + depth
+        yield Change(f"{name} * {text}", cost, kind, lacks + f"the factor `{name}`")
         yield Change(f"{text} / {name}", 1.6 + depth, "scale", lacks + f"the division by `{name}`")
 
 
@@ -101,8 +98,8 @@ def _usual_slopes(scope: Scope, name: str) -> Iterator[tuple[str, float]]:
                 yield f"{function}({name}) * (1 - {function}({name}))", dearer
             yield from ((f"{function}({name}, {p.name}=True)", 0) for p in parameters if p.default is False)
     yield f"({name} > 0)", 0.05
-    yield f"{name} * (1 - {name})", 0.1
-    yield f"(1 - {name} ** 2)", 0.1
+    yield scope.times(name, f"(1 - {name})"), 0.1
+    yield f"(1 - {scope.squared(name)})", 0.1
     yield f"(1 - {name})", 0.15
     for leak in scope.leaks:
         yield f"{scope.np}where({name} > 0, 1, {leak})", 0.3
@@ -132,7 +129,10 @@ def missing_factor(h: Hole) -> Changes:
             x
         )  # a mask, or what came in
         yield Change(
-            f"{h.as_factor} * {name}", cost + 0.1, "missing-path" if is_a_path else "derivative", lacks % name
+            h.scope.times(h.as_factor, name),
+            cost + 0.1,
+            "missing-path" if is_a_path else "derivative",
+            lacks % name,
         )
         yield Change(
             f"{h.as_factor} / {name}", cost + 0.3, "derivative", f"`{{old}}` is not divided by `{name}`"
@@ -145,7 +145,7 @@ def missing_factor(h: Hole) -> Changes:
             )
         for slope, dearer in slopes_at(h.scope, name) if x.dtype.kind == "f" else ():
             words = f"the activation's derivative, `{slope}`, was left out"
-            yield Change(f"{h.as_factor} * {slope}", cost + dearer, "activation", words)
+            yield Change(h.scope.times(h.as_factor, slope), cost + dearer, "activation", words)
 
 
 def missing_term(h: Hole) -> Changes:

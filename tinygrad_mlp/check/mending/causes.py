@@ -50,6 +50,7 @@ _OPENINGS = {
 }
 _OF_A_STEP = ("activation", "softmax", "loss")
 _DEEPER = ("activation", "softmax", "derivative", "missing-path", "tie", "epsilon")  # in the tape's words
+_ONE_OFF_THE_LABEL = re.compile(r".+\] *-= *1\.?0?")
 _OMISSION = re.compile(r"left out|lacks|lost|ignored|was not|did not|only one")
 
 
@@ -139,11 +140,17 @@ class _Mend:
             return told
         if self.edit.origin and self.edit.origin[2].is_anew:  # it says nothing of what was there
             is_another_loss = place == "softmax" != told and _has_the_targets(self.edit.statement.text)
-            return "loss" if is_another_loss else place if place in ("loss", "softmax") else told or OTHER
+            is_placed = place in ("loss", "softmax") or place == kind == "activation"
+            return "loss" if is_another_loss else place if is_placed else told or OTHER
         if kind == told != GARBLED:
             return kind
         is_respelled = spells_a_slope(tidy(self.edit.text)) != spells_a_slope(self.edit.statement.text)
-        if kind == GARBLED and is_respelled and place != "softmax" and "/" not in self.edit.words:
+        if (
+            kind in (GARBLED, "activation")
+            and is_respelled
+            and place != "softmax"
+            and "/" not in self.edit.words
+        ):
             return "activation"
         if place == "softmax":
             return place if kind in (GARBLED, "activation", "scale", "missing-path") else kind
@@ -170,7 +177,7 @@ class _Mend:
         if kind == GARBLED and self._is_of_a_product and not any(self._seen(lambda h, _: h.in_a_slope)):
             return OTHER  # it may be the product with the weights, which has no gradient of its own to show
         if kind == GARBLED:
-            return "activation" if any(self._seen(is_about_a_slope)) else OTHER
+            return "activation" if self.edit.kind != "scale" and any(self._seen(is_about_a_slope)) else OTHER
         if kind in ("sign", "scale") or (kind, told) == ("missing-path", "activation"):
             return "activation"
         # A `+=` for an `=` can add just what a slope lacks.
@@ -180,6 +187,8 @@ class _Mend:
         """The last activation is often differentiated with the loss, and a slope too many is its mistake."""
         if "activation" in (kind, told) and kind in (GARBLED, "activation") and _shrinks(self.edit):
             return "activation"
+        if kind == GARBLED and _ONE_OFF_THE_LABEL.fullmatch(tidy(self.edit.text)):
+            return "softmax"
         if kind in (GARBLED, "missing-path"):
             return "loss" if _has_the_targets(self.edit.text) or not self.passage.has_a_curve else OTHER
         is_in_doubt = kind == "activation" or (kind == "scale" and self.edit.kind == GARBLED)

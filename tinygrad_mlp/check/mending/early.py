@@ -29,7 +29,9 @@ _WEIGHTS = re.compile(rf"([\w.]+)(?:({_INDEX})(\.[\w.]+)?)?")  # `W`, `self.W[i]
 def with_late_updates(judge: Judge, goes_on: Callable[[list[Edit]], bool]) -> list[Edit]:
     """The edits after which nothing reads an updated weight: at each turn, the one that mends most."""
     program, made = judge.pair.program, list[Edit]()
-    left = sorted(_edits(program, judge.reading.updates), key=lambda edit: edit.cost)
+    left = sorted(
+        _edits(program, judge.reading.updates or _entry_by_entry(judge)), key=lambda edit: edit.cost
+    )
     claims = judge.claims()
     while left and any((marks := judge.marks(claims)).values()):
         tried = {edit: _claims_with(judge, [*made, edit]) for edit in left if goes_on(made)}
@@ -41,6 +43,13 @@ def with_late_updates(judge: Judge, goes_on: Callable[[list[Edit]], bool]) -> li
         made.append(best := min(faults, key=faults.__getitem__))
         left, claims = [edit for edit in left if not edit.clashes_with(best)], changing[best]
     return made
+
+
+def _entry_by_entry(judge: Judge) -> list[Statement]:
+    """The updates of weights that are lists, which no assignment is seen to give a value."""
+    words = {key for source in judge.reading.sources if source.is_update for key in source.path}
+    steps = [statement for statement in judge.pair.program.statements if is_a_step(statement.node)]
+    return [statement for statement in steps if last_word(_site_of(statement).target) in words]
 
 
 def _claims_with(judge: Judge, edits: list[Edit]) -> list[Claim] | None:

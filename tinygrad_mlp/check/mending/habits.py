@@ -1,11 +1,11 @@
 """What the rest of a person's code says about an edit. Several may pass, and this tells them apart."""
 
-import ast
 import re
 from collections import Counter
 from functools import lru_cache
 
 from tinygrad_mlp.check.mending.kinds import spells_a_slope
+from tinygrad_mlp.check.mending.order import assigned_in
 from tinygrad_mlp.check.mending.statements import Edit
 from tinygrad_mlp.usercode.source import Program, Statement
 
@@ -49,14 +49,14 @@ class Habits:
         """People write like steps alike."""
         old, new = _form(self.program.text(edit.statement)), _form(edit.text)
         cost = 0.4 * (self._texts[edit.statement.text] > 1 and "return" not in edit.statement.text)
-        return cost if old == new else cost + 0.3 * (self._forms[old] > 1) - 0.3 * (new in self._forms)
+        return cost if old == new else cost + 0.3 * min(self._forms[old] - 1, 2) - 0.3 * (new in self._forms)
 
     def _of_its_variables(self, edit: Edit) -> float:
         """People use what they compute, and call the functions that they write."""
         statement = edit.statement
         if statement not in self._unshared:
             own = statement.unit.statements
-            assigned = {name for s in own for name in _assigned(s.node)}
+            assigned = {name for s in own for name in assigned_in(s.node)}
             assigned |= {x.arg for x in statement.unit.function.args.args if x.arg != "self"}
             elsewhere = {name for s in own if s is not statement for name in self._read[s]}
             helpers = {x for unit in self.program.functions for x in (unit.name, f"self.{unit.name}")}
@@ -92,10 +92,6 @@ def _of_its_initial(edit: Edit) -> float:
     """`Zl = cache[f"A{l}"]` passes where the next line wants an `A`, and nobody would write it."""
     old, new = (_LOOK_UP.fullmatch(re.sub("[\x02\x03]", "", x)) for x in (edit.statement.text, edit.text))
     return 0.6 * bool(old and new and old[1].lower() == old[2].lower() != new[2].lower())
-
-
-def _assigned(node: ast.AST) -> set[str]:
-    return {x.id for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
 
 
 def _read(text: str) -> set[str]:

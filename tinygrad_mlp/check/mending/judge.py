@@ -40,7 +40,7 @@ class Judge:
         began = time.perf_counter()
         self.reading.claims(self.pair)
         self._patience = 0.2 + 20 * (time.perf_counter() - began)
-        self._examples = list(_other_examples(self.pair))
+        self._examples = [] if _clips(self.pair) else list(_other_examples(self.pair))
         self.truths = [*filter(None, [_elsewhere(given, next(iter(self._examples), {}))]), given]
         reports = [truth.report(truth.claims, 0) for truth in self.truths[:-1]]
         self.truth = self.truths[0] if reports and reports[0].verdict == "fail" else given
@@ -185,6 +185,10 @@ def _with_bare_rows(given: Truth) -> Truth:
     return Truth(given.pair, replace(reading, as_rows=reading.as_rows | rows), given.point) if rows else given
 
 
+def _clips(pair: Pair) -> bool:
+    return any(_CLIPPED_GRADIENT.search(statement.text) for statement in pair.program.statements)
+
+
 def _other_examples(pair: Pair) -> Iterator[Point]:
     """As precise as the one that runs start from."""
     for example in pair.examples:
@@ -195,7 +199,7 @@ def _other_examples(pair: Pair) -> Iterator[Point]:
 
 def _elsewhere(given: Truth, example: Point) -> Truth | None:
     """Drawn afresh, so that other units are active, and large enough for activations to bend. If the loss
-    needs their signs or their range, each entry moves by a few per cent instead."""
+    needs their signs or their range, or gradients are clipped, each entry moves by a few per cent instead."""
     pair, rng = given.pair, np.random.default_rng(1)
     start = {c.name: np.asarray(pair.start(c.name)) for c in given.claims if not c.intermediate}
     # A scale of ones that gets no gradient would let a wrong power of it pass.
@@ -205,8 +209,8 @@ def _elsewhere(given: Truth, example: Point) -> Truth | None:
         if name in pair.held
     }
     start |= {name: x for name, x in held.items() if x.size > 1 and np.all(x == 1)}
-    clips = any(_CLIPPED_GRADIENT.search(statement.text) for statement in pair.program.statements)
-    for afresh in (True, False):
+    clips = _clips(pair)
+    for afresh in (not clips, clips):
         point = dict(example)
         for name, x in start.items():
             least = 0 if clips else 0.5 / math.sqrt(max(x.shape, default=1) + 1)

@@ -51,7 +51,8 @@ def kind_of(hole: Hole, change: Change) -> str:
     if not swaps and (_loses_a_slope(hole, change) or (not scope.known.is_complete and hole.in_a_slope)):
         return "activation"
     # A function that only sounds like an activation's, or a mask that is none.
-    return GARBLED if change.kind == "activation" and scope.known.is_complete else change.kind
+    is_ruled_out = scope.known.is_complete and (scope.known.slopes.rows or "activ" not in change.new)
+    return GARBLED if change.kind == "activation" and is_ruled_out else change.kind
 
 
 def _gains_a_forward_value(hole: Hole, change: Change) -> bool:

@@ -86,8 +86,12 @@ def _changes_of_scale(values: list[tuple[Site, Array]], judge: Judge) -> int:
 
 
 def _of_a_value(site: Site, x: Array, known: Known, is_an_update: bool) -> list[str]:
-    if x.size < 2:
+    if x.size < 2 and not (x.size and x.item() != 1 and _A_LINK.fullmatch(site.name)):
         return ["one"] * bool(x.size and x.item() == 1 and not isinstance(site.node, ast.Constant))
+    if x.size == 1:  # only its name says that it should be a known number
+        match = known.gradients.match(x)
+        is_known = known.is_a_slope(x) or known.is_a_value(x)
+        return [] if is_known else ["meaningless"] if not match else ["misnamed"] * (match.factor < 0)
     if x.min() == x.max() or known.is_a_slope(x):
         return []
     if known.is_a_value(x):

@@ -32,7 +32,7 @@ def into_their_loops(program: Program) -> Iterator[Edit]:
     """Steps that follow a loop and use its variables, so that only its last turn counts."""
     for end, after in _ends_of_loops(program):
         loop, steps = after.holder[after.key - 1], _steps_after(after)
-        variables = {x.id for x in ast.walk(loop) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
+        variables = assigned_in(loop)
         for count, step in enumerate(steps, 1):
             if variables.isdisjoint(re.findall(r"\w+", step.text)):
                 break
@@ -67,7 +67,10 @@ def moves_past(
     """The statement, which changes `name`, below each later one of its block in which that is `used`."""
     # One update may take several statements, as `w[0] -= ...` and then `w[1] -= ...`.
     along = tuple(itertools.takewhile(lambda s: used.match(s.text), _steps_after(statement.later()[0])))
+    read = {x.id for x in ast.walk(statement.node) if isinstance(x, ast.Name) and not used.match(x.id)}
     for place in statement.later()[1:]:
+        if is_a_step(statement.node) and not read.isdisjoint(assigned_in(place.holder[place.key - 1])):
+            return  # further down it would be another step
         words = f"`{name}` is changed before line {place.line} has used its old value"
         if used.search(place.text) and place.text.startswith("return"):
             last = [
@@ -85,3 +88,7 @@ def _is_given_a_new_value(site: Site) -> bool:
     name, line = getattr(site.target, "id", None), site.statement.line
     uses = [x for x in site.statement.unit.nodes if isinstance(x, ast.Name) and x.id == name]
     return sum(x.lineno <= line for x in uses) > 1
+
+
+def assigned_in(node: ast.AST) -> set[str]:
+    return {x.id for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}

@@ -184,6 +184,7 @@ def other_operator(h: Hole) -> Changes:
         kind = "wrong-operand" if h.is_index else {"-": "sign", "/": "derivative", "@": "transpose"}[own]
         has_a_constant = isinstance(node.left, ast.Constant) or isinstance(node.right, ast.Constant)
         cost = 1.05 if has_a_constant or h.text[0] == "-" else 0.8
+        cost -= 0.15 * (own == "-" and getattr(node.right, "value", None) == 1)  # slopes have `1 - a`
         is_a_mean = own == "/" and (m := h.scope.numbers(runnable(right))) is not None and m.dtype.kind == "i"
         yield Change(spaced.join([right, own, left]), cost + 0.5 * is_a_mean, kind)
     if own == "*" and h.may_reshape and not h.is_index:

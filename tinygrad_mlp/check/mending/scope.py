@@ -15,7 +15,7 @@ import numpy as np
 
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.mending.known import Known
-from tinygrad_mlp.check.spelling import RATE
+from tinygrad_mlp.check.spelling import DATA, RATE
 from tinygrad_mlp.usercode.effects import STRIDED, callee, only_computes
 from tinygrad_mlp.usercode.source import TURN, Program, Unit
 from tinygrad_mlp.usercode.state import is_own, parts
@@ -98,6 +98,17 @@ class Scope:
             re.search("conv|correl|flip|rot|kernel|filter", s.text.lower()) for s in self.unit.statements
         )
 
+    def times(self, a: str, b: str) -> str:
+        """Entry by entry, which `*` is not for an `np.matrix`."""
+        return f"{self.np}multiply({a}, {b})" if self._has_matrices else f"{a} * {b}"
+
+    def squared(self, a: str) -> str:
+        return f"{self.np}square({a})" if self._has_matrices else f"{a} ** 2"
+
+    @cached_property
+    def _has_matrices(self) -> bool:
+        return any(isinstance(self.value(text), np.matrix) for text in self.arrays)
+
     def has_the_word(self, word: str) -> bool:
         return any(getattr(node, "attr", "") == word for node in self.nodes)
 
@@ -124,9 +135,8 @@ class Scope:
         used = [node.id for node in self.nodes if isinstance(node, ast.Name)]
         # A script's variables are globals, and the mistake may have been to leave one out.
         kinds = (float, np.ndarray) if self.unit.name == TURN else float
-        names = dict.fromkeys(
-            [*self.locals, *used, *(n for n, x in self.variables.items() if isinstance(x, kinds))]
-        )
+        others = [n for n, x in self.variables.items() if isinstance(x, kinds) or DATA.fullmatch(n)]
+        names = dict.fromkeys([*self.locals, *used, *others])
         return [n for n in names if n in self.variables and n.isidentifier() and n[:2] not in ("_", "__")]
 
     @cached_property

@@ -103,6 +103,7 @@ def of_the_statement(site: Site) -> Iterator[Edit]:
             yield Edit(statement, new, cost, kind, words or f"`{was}` was written where `{sign}` belongs")
     yield from as_a_copy(site, 1.3)
     yield from _swaps(site)
+    yield from _swapped_counters(site)
     yield from _for_each_example(site, name, text[gap.start :])
     if was in ("+=", "-=") and isinstance(target, ast.Subscript):
         index = site.source(target.slice)
@@ -145,6 +146,21 @@ def _swaps(site: Site) -> Iterator[Edit]:
             kind = "axis" if ":" in (text[i:j], text[k:l]) else "transpose"
             if new != text:
                 yield Edit(site.statement, new, cost, kind if are_places else "wrong-operand", words)
+
+
+def _swapped_counters(site: Site) -> Iterator[Edit]:
+    """`W[i][j]` for `W[j][i]`, and `w[i * n + j]` for `w[j * n + i]`."""
+    loops = [x for x in ast.walk(site.statement.unit.function) if isinstance(x, ast.For | ast.comprehension)]
+    counters = {x.target.id for x in loops if isinstance(x.target, ast.Name)}
+    for node in [
+        x for x in ast.walk(site.tree) if isinstance(x, ast.Subscript) and "," not in site.source(x)
+    ]:
+        old, (start, end) = site.source(node), site.span(node)
+        if len(pair := sorted(counters.intersection(re.findall(r"\w+", old)))) == 2:
+            other = dict(zip(pair, pair[::-1], strict=True))
+            new = "".join(other.get(token, token) for token in re.split(r"(\w+)", old))
+            words = f"`{pair[0]}` and `{pair[1]}` change places, in `{old}`"
+            yield Edit(site.statement, site.text[:start] + new + site.text[end:], 0.9, "transpose", words)
 
 
 def _for_each_example(site: Site, name: str, rest: str) -> Iterator[Edit]:

@@ -36,7 +36,7 @@ def mend(report: Report, truth: Truth, deadline: float) -> None:
         fixes = search.run() if search.first.wrong else []
         story = report.cause if report.match is not None and report.changes == 1 else None
         told = [_one_after_another(causes(search.judge, edits, story)) for edits in fixes]
-        certain = [] if told else _one_after_another(causes(search.judge, search.late, None))
+        certain = [] if told else _one_after_another(causes(search.judge, search.late[:1], None))
     except Exception as error:  # their code may fail at another point, and the verdict stands
         report.notes.append(notes.SEARCH_FAILED.format(error))
         return
