@@ -136,7 +136,8 @@ class Turn(Pair):
         steps += [
             firsts[name] for name in stepping if np.ndim(self.start(name)) or len(floats[firsts[name]]) > 1
         ]
-        stepping += [n for n in names if _has_steps_beside(firsts[n], steps) and not DATA.fullmatch(n)]
+        others = [name for name in names if not (DATA.fullmatch(name) or _ERROR.fullmatch(name))]
+        stepping += [name for name in others if _has_steps_beside(firsts[name], steps)]
         return {name: [s for s in floats if name in floats[s]] for name in names if name in stepping} | idle
 
     def _is_a_step(self, name: str, statement: Statement, changes: list[tuple[str, Any, Any]]) -> bool:
@@ -401,9 +402,8 @@ def _is_signed(node: Any) -> bool:
         isinstance(x, ast.Call | ast.Pow | ast.Mult) for x in ast.walk(node)
     )
     is_a_slope = isinstance(value, ast.Call) and bool(re.search("deriv|prime|grad|back", callee(value), re.I))
-    return _loss_assigned(node, _ERROR) is not None and (
-        is_a_difference or is_a_slope or isinstance(value, ast.List)
-    )
+    is_no_loss = is_a_difference or is_a_slope or isinstance(value, ast.List)
+    return is_no_loss and _loss_assigned(node, _ERROR) is not None
 
 
 def _is_named(node: Any, pattern: re.Pattern[str]) -> bool:
