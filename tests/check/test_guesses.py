@@ -174,3 +174,49 @@ def test_a_list_of_weights_with_one_left_out_does_not_pass():
     net = Net()
     report = tm.compare(net.cost, lambda X, y: net.both(net.result - y)[1:], X, Y)
     assert report.verdict == "inconclusive" and "weights_matrix[0] got none" in str(report), report
+
+
+def test_a_key_of_another_name_goes_by_the_variable_under_it():
+    def forward(x, gain):
+        return x * gain, (x, gain)
+
+    def backward(dout, cache):
+        dgain = np.sum(dout, axis=0)
+        return {"dx": dout * cache[1], "dW": dgain}
+
+    def unnamed(dout, cache):
+        return {"dx": dout * cache[1], "dW": np.sum(dout, axis=0)}
+
+    assert tm.compare_layer(forward, backward, X, X[0]).first_wrong == "dgain"
+    with pytest.raises(ValueError, match="'dW' matches no argument"):
+        tm.compare_layer(forward, unnamed, X, X[0])
+
+
+def test_a_decorator_without_wraps_hides_no_parameters():
+    def as_a_number(f):
+        def wrapper(*args, **kwargs):
+            return f(*args, **kwargs).item()
+
+        return wrapper
+
+    @as_a_number
+    def cost(out, y, W):
+        return np.sum((out - y) ** 2) / 2 + np.sum(W**2)
+
+    def hand(X, W, y):
+        return {"dW": X.T @ (X @ W - y) + 2 * W}
+
+    assert tm.compare((lambda X, W: X @ W, cost), hand, X=X, W=X[:3, :2], y=Y)
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_fix_for_matrices_multiplies_entry_by_entry():
+    def loss(W):
+        return np.sum(1 / (1 + np.exp(-np.asmatrix(X) * W)))
+
+    def hand(W):
+        a = 1 / (1 + np.exp(-np.asmatrix(X) * W))
+        delta = 1 - a
+        return X.T * delta
+
+    assert "np.multiply(" in tm.compare(loss, hand, X[:3, :2]).fix

@@ -398,8 +398,8 @@ def _targets(node: Any) -> list[Any]:
 def _is_signed(node: Any) -> bool:
     """Whether it gives an `error` a plain difference, a derivative or a list for them, which no loss is."""
     value = getattr(node, "value", None)
-    is_a_difference = isinstance(getattr(value, "op", None), ast.Sub) and not any(
-        isinstance(x, ast.Call | ast.Pow | ast.Mult) for x in ast.walk(node)
+    is_a_difference = isinstance(getattr(value, "op", None), ast.Sub) and not _A_PENALTY.search(
+        ast.unparse(node)
     )
     is_a_slope = isinstance(value, ast.Call) and bool(re.search("deriv|prime|grad|back", callee(value), re.I))
     is_no_loss = is_a_difference or is_a_slope or isinstance(value, ast.List)

@@ -125,8 +125,10 @@ def _with_a_copy(reader: Statement, word: str, reading: set[str]) -> Iterator[tu
             use = rf"(?<![\w.]){re.escape(root)}({_INDEX * bool(index)}){re.escape(attribute)}(?!\w|\.shape)"
             new = re.sub(use, rf"{name}\1", reader.text)
             if index:
-                yield new, f"{name} = [np.copy(x{attribute}) for x in {root}]"
-                yield new, f"{name} = {{key: np.copy(x{attribute}) for key, x in {root}.items()}}"
+                has_numpy = any("np." in statement.text for statement in reader.unit.statements)
+                copy = f"np.copy(x{attribute})" if has_numpy else f"x{attribute}.copy()"
+                yield new, f"{name} = [{copy} for x in {root}]"
+                yield new, f"{name} = {{key: {copy} for key, x in {root}.items()}}"
             else:
                 yield new, f"{name} = {root}.copy()"
         elif isinstance(node, ast.ListComp) and word in _words(node):
