@@ -97,6 +97,9 @@ def _usual_slopes(scope: Scope, name: str) -> Iterator[tuple[str, float]]:
                 dearer = 1.5 if OUTPUT.fullmatch(name) or name == "y" else 0.1 if derivatives else -0.5
                 yield f"{function}({name}) * (1 - {function}({name}))", dearer
             yield from ((f"{function}({name}, {p.name}=True)", 0) for p in parameters if p.default is False)
+        elif function in derivatives and sum(p.default is p.empty for p in parameters) == 2:
+            yield from ((f"{function}({name}, {setting})", 0) for setting in scope.settings)
+            yield from ((f"{function}({setting}, {name})", 0) for setting in scope.settings)
     yield f"({name} > 0)", 0.05
     yield scope.times(name, f"(1 - {name})"), 0.1
     yield f"(1 - {scope.squared(name)})", 0.1

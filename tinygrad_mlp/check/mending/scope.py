@@ -278,6 +278,20 @@ class Scope:
         return [word for word in dict.fromkeys(words) if isinstance(word, str)]
 
     @cached_property
+    def settings(self) -> list[str]:
+        """Spellings of one of the `switches`, as `self.activations[l - 1]` is of "relu"."""
+        spellings = [text for name in self._names for text in self._inside(name, self.variables[name], 1)]
+        lists = [text for text in spellings if isinstance(self.attribute(text), list | tuple)]
+        spellings += [
+            f"{text}[{i}{step}]" for text in lists for i in sorted(self.counters) for step in ("", " - 1")
+        ]
+        found = []
+        for text in dict.fromkeys(spellings):
+            with suppress(Exception):  # as in `numbers`
+                found += [text] * (isinstance(word := self.value(text), str) and word in self.switches)
+        return [text for text in found if self.follows_the_loop(text)]
+
+    @cached_property
     def differences(self) -> dict[str, Array]:
         """Those that the function spells out somewhere, such as `(out - y)`."""
         nodes = [x for x in self.nodes if isinstance(x, ast.BinOp) and isinstance(x.op, ast.Sub)]
