@@ -57,3 +57,15 @@ def test_an_iterator_is_not_read_further(tmp_path):
     train = loaded(SOURCE.format("for x, y in X:"), tmp_path)["train"]
     pairs = zip(X, Y, strict=True)
     assert tm.compare_training(train, pairs, None, lr=0.1) and len(list(pairs)) == 3
+
+
+def test_a_loader_is_not_started_again(tmp_path):
+    starts = iter(range(9))
+
+    class Loader:
+        def __iter__(self):
+            next(starts)
+            return zip(X, Y, strict=True)
+
+    train = loaded(SOURCE.format("for x, y in X:"), tmp_path)["train"]
+    assert tm.compare_training(train, Loader(), None, lr=0.1) and next(starts) == 1

@@ -2,7 +2,7 @@
 
 import ast
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +14,7 @@ from tinygrad_mlp.check.turn import Turn
 from tinygrad_mlp.usercode.effects import only_computes
 from tinygrad_mlp.usercode.state import at
 
+_PLAIN = np.ndarray, np.generic, list, tuple, range, dict, str
 _MOST = 1000  # of the loop's items that are looked at
 
 
@@ -32,14 +33,15 @@ def later_examples(turn: Turn, loop: Any, variables: Mapping[str, Any]) -> list[
 
 
 def _items(loop: Any, variables: Mapping[str, Any]) -> list[Any]:
-    """None if going through them again could do anything, or use them up."""
+    """None from a loader or an iterator, as going through those again could do anything, or use them up."""
     if not isinstance(loop, ast.For):
         return []
     parts, names = list(ast.walk(loop.iter)), dict(variables)
     if not all(only_computes(x) for x in parts if isinstance(x, ast.Call)):
         return []
     read = [x for x in parts if isinstance(x, ast.Name | ast.Attribute | ast.Subscript)]
-    if any(isinstance(eval(ast.unparse(x), names), Iterator) for x in read):
+    kinds = {type(x) for x in (eval(ast.unparse(x), names) for x in read) if not isinstance(x, _PLAIN)}
+    if any(hasattr(kind, "__iter__") or hasattr(kind, "__getitem__") for kind in kinds):
         return []
     return list(itertools.islice(eval(ast.unparse(loop.iter), names), _MOST))
 
