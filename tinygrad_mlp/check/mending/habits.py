@@ -7,6 +7,7 @@ from functools import lru_cache
 from tinygrad_mlp.check.mending.kinds import spells_a_slope
 from tinygrad_mlp.check.mending.order import assigned_in
 from tinygrad_mlp.check.mending.statements import Edit
+from tinygrad_mlp.check.updates import is_a_step
 from tinygrad_mlp.usercode.source import Program, Statement
 
 _CURVE = re.compile("sigm|tanh|relu")
@@ -49,7 +50,8 @@ class Habits:
         """People write like steps alike."""
         old, new = _form(self.program.text(edit.statement)), _form(edit.text)
         cost = 0.4 * (self._texts[edit.statement.text] > 1 and "return" not in edit.statement.text)
-        return cost if old == new else cost + 0.3 * min(self._forms[old] - 1, 2) - 0.3 * (new in self._forms)
+        alike = min(self._forms[old] - 1, 1 + is_a_step(edit.statement.node))  # updates, most of all
+        return cost if old == new else cost + 0.3 * alike - 0.3 * (new in self._forms)
 
     def _of_its_variables(self, edit: Edit) -> float:
         """People use what they compute, and call the functions that they write."""

@@ -215,7 +215,8 @@ def _elsewhere(given: Truth, example: Point) -> Truth | None:
         for name, x in start.items():
             least = 0 if clips else 0.5 / math.sqrt(max(x.shape, default=1) + 1)
             size = max(float(np.sqrt(np.mean(x**2.0))), least) or 0.1
-            moved = size * rng.normal(size=x.shape) if afresh else x * rng.uniform(0.95, 1.05, x.shape)
+            near = x if x.any() else np.full(x.shape, 0.01)
+            moved = size * rng.normal(size=x.shape) if afresh else near * rng.uniform(0.95, 1.05, x.shape)
             point[name] = np.asarray(moved, np.result_type(x, 1.0))[()]
         with suppress(Exception):
             if np.isfinite(pair.value(point)).all():

@@ -179,7 +179,10 @@ class Screen:
         is_multiple = bool(t) and old.size > 1 and abs(t - 1) > 1e-9 and _is_near(value, t * old)
         # Two variables may be equal on their data alone.
         is_another_name = change.kind == "wrong-operand" and not np.array_equal(value, old)
-        if (is_repeated and self.suspect.runs == 1 and not is_another_name) or (
+        is_all_there_is = self.suspect.runs == 1 and not (
+            self.judge.pair.examples and change.cost < ROUNDS[1][0]
+        )
+        if (is_repeated and is_all_there_is and not is_another_name) or (
             self.suspect.feeds_the_loss and not (is_multiple and t == -1)
         ):
             return None
