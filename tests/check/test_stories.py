@@ -59,10 +59,11 @@ def test_a_shape_and_a_factor(compare):
         return db
 
     report = compare(lambda b, X: np.sum((X + b) ** 2) / len(X), hand, *drawn(0, (1, 3), (4, 3)))
-    told = [mistake.cause.kind for mistake in report.mistakes]
-    assert told == ["scale", "shape"] or (
-        report.cause.kind == "shape" and "multiplied by 4" in report.cause.text
-    )
+    if report.fix:
+        assert report.fix == "db = d.mean(axis=0, keepdims=True)"
+        assert report.cause.kind == "scale" and "wrong shape" in report.cause.text
+    else:
+        assert report.cause.kind == "shape" and "multiplied by 4" in report.cause.text
     assert "everything" not in str(report)
 
 

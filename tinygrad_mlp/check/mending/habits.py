@@ -50,7 +50,8 @@ class Habits:
         """People write like steps alike."""
         old, new = _form(self.program.text(edit.statement)), _form(edit.text)
         cost = 0.4 * (self._texts[edit.statement.text] > 1 and "return" not in edit.statement.text)
-        alike = min(self._forms[old] - 1, 1 + is_a_step(edit.statement.node))  # updates, most of all
+        cost -= 0.3 * (old not in self._forms)  # a second slip in one line is likelier than one in another
+        alike = (self._forms[old] > 1) + (self._forms[old] > 2 and is_a_step(edit.statement.node))
         return cost if old == new else cost + 0.3 * alike - 0.3 * (new in self._forms)
 
     def _of_its_variables(self, edit: Edit) -> float:

@@ -79,7 +79,8 @@ class Screen:
             if _cancels(hole, change.new):
                 continue
             # `x + 0` and `a * (1 / a)` are ways to take a part out, and nobody would write them.
-            if value is not None and (removal := plainest.get(_print_of(value))) and _is_padded(hole, change):
+            removal = None if value is None or (hole, change) in removals else plainest.get(_print_of(value))
+            if removal and _is_padded(hole, change):
                 if self.suspect.runs > 1:  # it may be equal at this visit alone
                     yield self._edit(hole, change, new, 0.3 * (change.kind != "sign"), doubt=0.3)
                 hole, change = removal[0], removal[1]._replace(cost=min(change.cost, removal[1].cost))
