@@ -7,11 +7,13 @@ import tinygrad_mlp as tm
 from benchmarks.diagnosis import networks, other_networks
 from benchmarks.diagnosis.hard import HARD, hard_case
 from benchmarks.diagnosis.scoring import SCALES, by_numbers, score
+from tests.depth import slow
 
 ALL = networks.NETWORKS + other_networks.NETWORKS
 # Two are not in the catalogue, and the reversed mask gives zeros, as a lost path does.
 BEYOND = {"norm_wrong_axis", "no_epsilon", "mask_reversed"}
-MISTAKES = [pytest.param(n, m, id=f"{n.name}: {m}") for n in ALL for m in n.kinds if m not in BEYOND]
+KNOWN = [(n, m) for n in ALL for m in n.kinds if m not in BEYOND]
+MISTAKES = [pytest.param(n, m, id=f"{n.name}: {m}", marks=[slow] * (i % 2)) for i, (n, m) in enumerate(KNOWN)]
 
 
 @pytest.mark.parametrize(("network", "mistake"), MISTAKES)

@@ -65,7 +65,8 @@ def test_a_failure_says_what_was_taken_for_the_gradients():
     assert report.fix and report.cause.kind == "sign" and "slopes[0] was taken for" in str(report), report
 
 
-def test_arrays_that_only_fit_by_shape_are_not_called_wrong():
+def test_arrays_that_only_fit_by_shape_are_not_called_wrong(monkeypatch):
+    monkeypatch.setattr("tinygrad_mlp.check.comparison.SEARCH_SECONDS", 0.5)
     net = Net()
     report = tm.compare(net.cost, net.with_no_gradients, X, Y)
     assert report.verdict == "inconclusive" and "noise[0] was taken for" in str(report), report

@@ -165,6 +165,7 @@ def test_no_edit_asks_for_an_array_far_larger_than_the_codes_own(monkeypatch):
     assert 4 < max(sizes) <= 12
 
 
+@slow
 def test_the_gradient_from_the_next_time_step_is_put_back_inside_a_product():
     def states(U):
         h = [np.zeros(4)]

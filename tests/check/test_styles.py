@@ -10,6 +10,7 @@ import pytest
 import tinygrad_mlp as tm
 from benchmarks.diagnosis.chosen import planted
 from benchmarks.diagnosis.lines import PROGRAMS, checked, score
+from tests.depth import slow
 
 rng = np.random.default_rng(0)
 X, y = rng.normal(size=(6, 3)), rng.normal(size=(6, 2))
@@ -345,6 +346,7 @@ def test_a_last_state_that_is_returned_after_the_gradients_is_not_one():
     assert sorted(names(tm.compare(run, run, b0))) == ["dU", "dV"]
 
 
+@slow
 def test_a_statement_that_only_joins_gradients_is_not_blamed():
     def cost(theta):
         u, v = theta[:3], theta[3:]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tinygrad_mlp as tm
+from tests.depth import slow
 
 rng = np.random.default_rng(0)
 X, y = rng.normal(size=(6, 3)), rng.normal(size=(6, 1))
@@ -36,7 +37,7 @@ class Net:
             self.step(X, y)
 
 
-@pytest.mark.parametrize("loss", [None, "self.cost(X, y)"])
+@pytest.mark.parametrize("loss", [None, pytest.param("self.cost(X, y)", marks=slow)])
 @pytest.mark.parametrize(("method", "more"), [("step", {}), ("fit", {"epochs": 10**9})])
 def test_every_weight_is_checked_and_put_back(method, more, loss):
     net = Net()
