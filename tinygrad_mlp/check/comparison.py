@@ -18,7 +18,7 @@ from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.mending import mend
 from tinygrad_mlp.check.pair import Pair, as_numbers, in_float64, precision_of
 from tinygrad_mlp.check.reading import Reader, Reading, is_the_same_row, parameters_left
-from tinygrad_mlp.check.report import Cause, Report, Row, listed
+from tinygrad_mlp.check.report import Cause, Mistake, Report, Row, listed
 from tinygrad_mlp.check.rounding import largest
 from tinygrad_mlp.check.spelling import spelling
 from tinygrad_mlp.check.standard import StandardLoss
@@ -92,10 +92,12 @@ def examine(pair: Pair, seconds: float, mending: bool = True) -> Report:
         with pair.program.editing(plain):
             second = _with_second_looks(pair, seconds, deadline)
         # It is not their update any more, so only a fix of something else shows that the mistake is theirs.
-        is_theirs = second.fix and not any(
-            ROOT.search(mistake.location.source) for mistake in second.mistakes
-        )
-        return second if second or is_theirs else report
+        second.alternatives = list(filter(_spare_the_roots, second.alternatives))
+        return second if second or (second.fix and _spare_the_roots(second.mistakes)) else report
+
+
+def _spare_the_roots(mistakes: list[Mistake]) -> bool:
+    return not any(ROOT.search(mistake.location.source) for mistake in mistakes)
 
 
 def _with_second_looks(pair: Pair, seconds: float, deadline: float | None) -> Report:

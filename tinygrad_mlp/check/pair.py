@@ -355,10 +355,11 @@ class Pair:
         return None
 
     def views_among(self, names: Collection[str]) -> set[str]:
-        """The held arrays that are views of another of these."""
+        """The held arrays that are views of another of these, and the lists that are rows of one."""
         arrays = {name: self.held[name].value for name in names if name in self.held}
         wholes = set(map(id, arrays.values()))
-        return {name for name, x in arrays.items() if id(getattr(x, "base", None)) in wholes}
+        rows = {id(row) for x in arrays.values() if type(x) is list for row in x if type(row) is list}
+        return {name for name, x in arrays.items() if id(getattr(x, "base", None)) in wholes or id(x) in rows}
 
     def matters(self, name: str) -> bool:
         """Whether the loss reads the entry. A NaN shows even through a weight of 0; but a relu that is

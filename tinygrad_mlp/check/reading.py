@@ -89,7 +89,7 @@ class Reading:
 def is_the_same_row(has: tuple[int, ...], due: tuple[int, ...]) -> bool:
     """Whether they differ only in leading axes of 1, so that no broadcast can mix their entries up."""
     short, long = sorted((has, due), key=len)
-    return 0 < len(short) < len(long) and (1,) * (len(long) - len(short)) + short == long
+    return len(short) < len(long) and (1,) * (len(long) - len(short)) + short == long
 
 
 class Reader:
@@ -292,7 +292,7 @@ class Reader:
         alike = [
             a.name
             for a in self._variables.values()
-            if getattr(a.value, "shape", None) == np.shape(entry.value)
+            if getattr(a.value, "shape", None) in (np.shape(entry.value), np.shape(entry.value)[::-1])
         ]
         alike += [name for name in self.changed if np.size(self.pair.start(name)) == np.size(entry.value)]
         said = [spelling((name.partition("[")[0],)) for name in alike]

@@ -14,7 +14,7 @@ _MAYBE_TARGET = re.compile(r"[yt]s?|(y|t)_\w+|\w+_[yt]|y(train|batch)|.*actual.*
 PREDICTION = re.compile(r"pred|hat|guess|prob|logit|score|estim", re.I)
 OUTPUT = re.compile(rf".*(out|{PREDICTION.pattern}).*|a_?(\d+|l|last)?|[op]", re.I)
 PLAINLY_AN_OUTPUT = re.compile(rf"out(put)?|.*({PREDICTION.pattern}).*|a_?(\d+|l|last)?|[op]", re.I)
-RATE = re.compile(r"lr|eta|alpha|step(_?size)?|l(earn(ing)?)?_?rate|rate", re.I)
+RATE = re.compile(r"lr|eta|alpha|step(_?size)?|l(r|earn(ing)?)?_?rate|rate", re.I)
 EPOCHS = re.compile(
     r".*(epoch|iter|iteration|passe)s|(n|num|nb|no|max)?_?steps|(n|num|max)_?(epoch|iter)|epoch", re.I
 )

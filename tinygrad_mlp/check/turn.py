@@ -295,12 +295,13 @@ class Turn(Pair):
         self.program.added = {}
         # With other weights, or a forward that was already run for these would seem to do nothing.
         self._after_each(listener, self.shifted(self._written()))
-        found = []
+        # A function may fill the output under its own name for it, so the very last is worth a try too.
+        found, latest = [], [moment for moment, _ in moments[: min(before, default=0)][-1:]]
         for some in (moments[: min(before, default=0)], moments):
             while len(some) > 1 and _is_about_another(some[-1][0].statement.node, self.expression):
                 some.pop()
             found += [moment for moment, _ in some[-1:]]
-        return list(dict.fromkeys(found))
+        return list(dict.fromkeys([*found, *latest]))
 
     def forward(self, point: Point = AS_GIVEN) -> tuple[Any, Any]:
         self.reset(point)

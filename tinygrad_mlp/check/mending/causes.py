@@ -187,6 +187,10 @@ class _Mend:
         """The last activation is often differentiated with the loss, and a slope too many is its mistake."""
         if "activation" in (kind, told) and kind in (GARBLED, "activation") and _shrinks(self.edit):
             return "activation"
+        if kind == self.edit.kind == "activation" and "was left out" in self.edit.words:
+            return kind
+        if kind == "missing-path" and len(self.kinds) > 1 and not _has_the_targets(self.edit.text):
+            return kind  # the step serves the other layers too
         if kind == GARBLED and _ONE_OFF_THE_LABEL.fullmatch(tidy(self.edit.text)):
             return "softmax"
         if kind in (GARBLED, "missing-path"):

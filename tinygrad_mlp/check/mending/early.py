@@ -22,6 +22,7 @@ from tinygrad_mlp.usercode.effects import callee
 from tinygrad_mlp.usercode.source import Program, Statement
 
 _PLACES = 12  # that are tried for a copy
+_READ_LATE = "`{}` is read after line {} has changed it, where its old value belongs"
 _INDEX = r"\[[^\[\]]*\]"
 _WEIGHTS = re.compile(rf"([\w.]+)(?:({_INDEX})(\.[\w.]+)?)?")  # `W`, `self.W[i]` or `layers[i].W`
 
@@ -29,9 +30,8 @@ _WEIGHTS = re.compile(rf"([\w.]+)(?:({_INDEX})(\.[\w.]+)?)?")  # `W`, `self.W[i]
 def with_late_updates(judge: Judge, goes_on: Callable[[list[Edit]], bool]) -> list[Edit]:
     """The edits after which nothing reads an updated weight: at each turn, the one that mends most."""
     program, made = judge.pair.program, list[Edit]()
-    left = sorted(
-        _edits(program, judge.reading.updates or _entry_by_entry(judge)), key=lambda edit: edit.cost
-    )
+    updates = list(dict.fromkeys([*judge.reading.updates, *_entry_by_entry(judge)]))
+    left = sorted(_edits(program, updates), key=lambda edit: edit.cost)
     claims = judge.claims()
     while left and any((marks := judge.marks(claims)).values()):
         tried = {edit: _claims_with(judge, [*made, edit]) for edit in left if goes_on(made)}
@@ -74,6 +74,7 @@ def _edits(program: Program, updates: Iterable[Statement]) -> Iterator[Edit]:
         used = re.compile(rf"(?<![\w])(?:self\.)?({'|'.join(map(re.escape, [word, *reading]))})(?!\w)")
         for alias in [s for s in program.statements if last_word(getattr(s.node, "value", None)) == word]:
             yield from as_a_copy(_site_of(alias), 1.2)
+        yield from _from_its_own_copy(update, word, [s for s in program.statements if s not in updates])
         for statement in [update, *(s for s in program.statements if _calls(s.node, updating))]:
             if not (statement.is_header or isinstance(statement.node, ast.Return)):
                 yield from moves_past(statement, statement.text, word, used, 0)
@@ -103,16 +104,34 @@ def _words(node: ast.AST) -> set[str]:
 def _from_a_copy(update: Statement, word: str, reading: set[str]) -> Iterator[Edit]:
     """Where an update cannot be moved, the steps after it can read what was worked out before it."""
     simple = [s for s in update.unit.statements if not s.is_header]
-    # The statements before it in the blocks around it, the nearest first.
-    earlier = [s for s in simple if s.line < update.line <= s.holder[-1].end_lineno]
     readers = [
         s for s in simple if s is not update and not (is_a_step(s.node) or isinstance(s.node, ast.Assert))
     ]
-    words = f"`{word}` is read after line {update.line} has changed it, where its old value belongs"
-    for before in earlier[::-1][:_PLACES]:
+    words = _READ_LATE.format(word, update.line)
+    for before in _before(update)[:_PLACES]:
         for reader in [s for s in readers if s.line > before.line]:
             for new, copy in _with_a_copy(reader, word, reading):
                 yield Edit(reader, new, 1.3, "wrong-operand", words, prepared=(before, copy))
+
+
+def _from_its_own_copy(update: Statement, word: str, others: list[Statement]) -> Iterator[Edit]:
+    """A neuron can keep the weights that it had, for the neurons before it to read."""
+    if not (owner := re.match(rf"(\w+)\.{re.escape(word)}\b", update.text)):
+        return
+    theirs, copy = (
+        rf"(?<![\w.])(?!{owner[1]}\.)(\w+)\.{re.escape(word)}\b",
+        f"{owner[1]}.old_{word} = {owner[0]}.copy()",
+    )
+    for reader in [s for s in others if not s.is_header and re.search(theirs, s.text)]:
+        new, words = re.sub(theirs, rf"\1.old_{word}", reader.text), _READ_LATE.format(word, update.line)
+        for before in _before(update)[:4]:
+            yield Edit(reader, new, 1.35, "wrong-operand", words, prepared=(before, copy))
+
+
+def _before(update: Statement) -> list[Statement]:
+    """The statements before it in the blocks around it, the nearest first."""
+    simple = [s for s in update.unit.statements if not s.is_header]
+    return [s for s in simple if s.line < update.line <= s.holder[-1].end_lineno][::-1]
 
 
 def _with_a_copy(reader: Statement, word: str, reading: set[str]) -> Iterator[tuple[str, str]]:

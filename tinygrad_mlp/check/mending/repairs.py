@@ -33,9 +33,8 @@ _FAMILIES: dict[str, list[tuple[str, ...]]] = {
         ("argmax", "argmin"),
         ("dot", "multiply", "outer", "matmul"),
         ("add", "subtract", "multiply", "divide"),
-        ("zeros", "ones"),
-        ("zeros_like", "ones_like"),
     ],
+    "wrong-operand": [("zeros", "ones"), ("zeros_like", "ones_like")],
     "transpose": [("convolve2d", "correlate2d"), ("convolve", "correlate")],
 }
 
