@@ -143,3 +143,20 @@ for i, row in enumerate(X):
     w = w + 0.1 * gradient
 """
     assert of_the_script(source, tmp_path, 0.1).fix == "error = Y[i] - p"
+
+
+def test_biases_of_zero_leave_no_room_for_a_factor_at_their_kink():
+    def cost(W, b):
+        return np.sum(np.maximum(0, np.array([[0.0, 0.0], [1.0, 2.0]]) @ W + b))
+
+    def gradients(W, b):
+        inputs = np.array([[0.0, 0.0], [1.0, 2.0]])
+        dz = 1.0 * (inputs @ W + b >= 0)
+        db = dz.mean(axis=0)
+        return inputs.T @ dz, db
+
+    assert tm.compare(cost, gradients, np.ones((2, 3)), np.zeros(3)).first_wrong == "db"
+
+
+def test_a_number_will_do_for_an_array_of_one():
+    assert tm.compare(lambda w: np.sum(w**2), lambda w: 2 * w[0], np.array([1.5]))

@@ -109,3 +109,61 @@ def test_a_gradient_that_is_clipped_only_for_later_examples_passes():
             w -= 0.1 * grad
 
     assert tm.compare_training(train, np.array([[0.1, 0.2], [9.0, 7.0]]), np.ones(2), lr=0.1)
+
+
+NEURONS = """\
+import math
+
+class Neuron:
+    def __init__(self, weights):
+        self.weights = weights
+
+    def fire(self, inputs):
+        self.inputs = inputs
+        self.out = math.tanh(self.weights[0] * inputs[0] + self.weights[1] * inputs[1])
+        return self.out
+
+    def learn(self, pull):
+        self.delta = pull * (1 - self.out**2)
+        for i in range(2):
+            self.weights[i] -= 0.1 * self.delta * self.inputs[i]
+
+def fill(outputs, neurons, inputs):
+    for i, neuron in enumerate(neurons):
+        outputs[i] = neuron.fire(inputs)
+
+def train(X, Y):
+    table = [[0.4, -0.7], [0.9, 0.2]]
+    hidden, last = [Neuron(row) for row in table], Neuron([0.3, -0.5])
+    h, p = [0.0, 0.0], [0.0]
+    for x, y in zip(X, Y):
+        fill(h, hidden, x)
+        fill(p, [last], h)
+        last.learn(p[0] - y[0])
+        for j in range(len(table)):
+            hidden[j].learn(last.delta * last.weights[j])
+"""
+
+
+def test_a_neuron_keeps_the_weights_that_the_ones_before_it_need(tmp_path):
+    def of_the_neurons(source):
+        train = loaded(source, tmp_path)["train"]
+        return tm.compare_training(train, X, Y, loss="(p[0] - y[0]) ** 2 / 2", lr=0.1)
+
+    report = of_the_neurons(NEURONS)
+    assert (report.location.line, report.cause.kind) == (30, "wrong-operand"), report
+    assert of_the_neurons(mended(NEURONS, report))
+
+
+def test_a_weight_whose_step_is_worked_out_and_never_taken_fails():
+    def train(X, Y):
+        w1, w2 = np.array([[0.4, -0.7], [0.9, 0.2]]), np.array([0.3, -0.5])
+        for _ in range(3):
+            h = np.tanh(X @ w1)
+            loss = np.sum((h @ w2 - Y) ** 2) / 2  # noqa: F841
+            delta_w2 = h.T @ (h @ w2 - Y)
+            w1 -= 0.1 * X.T @ (np.outer(h @ w2 - Y, w2) * (1 - h**2))
+            last_step = delta_w2  # noqa: F841
+
+    report = tm.compare_training(train, np.array(X), np.array(Y)[:, 0], lr=0.1)
+    assert report.first_wrong == "dw2", report

@@ -91,3 +91,11 @@ def test_weights_of_zero_hide_no_mistake_behind_adam(tmp_path):
     source = source.replace("self.out ** 2)", "self.out)") + UPDATES["Adam beside a plain step"]
     net = loaded(source, tmp_path)["Net"](None)
     assert tm.compare(net.cost, net.train, X, Y, lr=0.1).location.line == 13
+
+
+def test_no_alternative_is_an_edit_of_an_update_without_its_root(tmp_path):
+    update = UPDATES["Adam beside a plain step"].replace("        self.b -= lr * delta.sum(axis=0)\n", "")
+    net = loaded(NET.replace("(self.out - Y) * (", "(Y - self.out) * (") + update, tmp_path)["Net"]
+    net = net(np.random.default_rng(1))
+    report = tm.compare(net.cost, net.train, X, Y, lr=0.1)
+    assert report.fix and "sqrt" not in str(report), report

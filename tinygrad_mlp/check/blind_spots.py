@@ -21,12 +21,13 @@ def second_looks(pair: Pair, passed: Report) -> Iterator[tuple[Point, list[str]]
 
 
 def _away_from_zero(pair: Pair, passed: Report) -> Point:
-    """Small random values for the weights that are all 0, unless only biases are. If a weight's gradient is
-    all 0, as behind units that are off, random values for all of them."""
+    """Small random values for the weights that are all 0; if only biases are, where they make a kink. If a
+    weight's gradient is all 0, as behind units that are off, random values for all of them."""
     rows = {row.name[1:]: row for row in passed.rows if row.name[1:] in pair.entries}
     weights = {name: pair.start(name) for name in rows if spelling((name,)).is_a_weight}
     matrices = [name for name in weights if "b" not in spelling((name,)).stems]
-    if any(not np.any(weights[name]) for name in matrices):
+    telling = weights if matrices and notes.ON_A_KINK in passed.notes else matrices
+    if any(not np.any(weights[name]) for name in telling):
         weights, size = {name: x for name, x in weights.items() if not np.any(x)}, 0.1
     elif any(not rows[name].auto.any() for name in matrices):
         size = 0.5

@@ -224,7 +224,7 @@ def _best_finding(pair: Pair, seconds: float) -> Finding:
 def _distance(finding: Finding) -> tuple[float, ...]:
     """A convention counts only if some gradient bears it out."""
     rows, has_a_convention = finding[0].rows, finding[1] is not None and finding[1].reading.means[1] > 1
-    return _share_wrong(rows), has_a_convention, sum(min(row.error, 2) for row in rows)
+    return _share_wrong(rows), has_a_convention, _unlikeness(finding[0])
 
 
 def _share_wrong(rows: Iterable[Row]) -> float:

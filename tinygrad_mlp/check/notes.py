@@ -22,6 +22,7 @@ NOT_RECORDED = (
     "They cannot check intermediates or replay steps."
 )
 NOT_SETTLED = "The steps on the tape do not settle the slope here, so this is by finite differences."
+ON_A_KINK = "The point lies on a kink, where any valid subgradient passes."
 BETWEEN_SIDES = "The point lies on a kink, where any slope between the one-sided ones passes."
 IN_FLOAT64 = "Your functions were run again in float64, where rounding hides less. These are its figures."
 LOSES_DIGITS = "In float64 the same code passes: its formulas are right, but lose too many digits."
@@ -150,7 +151,7 @@ def on_differences(reference: Reference, rows: list[Row]) -> Iterator[str]:
 
 def on_tape(tape: ByTape) -> Iterator[str]:
     if tape.kinks.count and any(reached.any() for reached in tape.kinks.reach().values()):
-        yield "The point lies on a kink, where any valid subgradient passes."
+        yield ON_A_KINK
     if _batch_of_one(tape.backward):
         yield "The batch has one example, so a missing 1/m or a sum over the wrong axis would not show."
     for node in tape.backward.nodes:

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, is_dataclass, replace
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -118,7 +117,13 @@ class Reader:
         before = {} if pair.is_joint else _numbers({"held": pair.state.roots})
         self._variables: dict[int, Assignment] = {}
         steps: dict[int, Assignment] = {}
-        with listening(pair.program, partial(updates.hear, self._variables, steps)):
+        self._shapes: set[tuple[str, Any]] = set()  # that its variables have had
+
+        def hear(assigned: Assignment) -> None:
+            updates.hear(self._variables, steps, assigned)
+            self._shapes.add((assigned.name, getattr(assigned.value, "shape", None)))
+
+        with listening(pair.program, hear):
             self.is_endless = not self._finishes()
         self.after = _numbers({key: pair.outcome[key] for key in ("held", "arguments")})
         held = {path for path in self.after if path[0] == "held"}
@@ -289,11 +294,9 @@ class Reader:
         own = spelling(tuple(key for key in entry.path if isinstance(key, str))[-1:])
         if not own.is_a_weight or np.ndim(entry.value) == 0 or getattr(entry.value, "base", None) is not None:
             return False
-        alike = [
-            a.name
-            for a in self._variables.values()
-            if getattr(a.value, "shape", None) in (np.shape(entry.value), np.shape(entry.value)[::-1])
-        ]
+        if name in self.pair.views_among(self.quantities.parameters):
+            return False
+        alike = [other for other, shape in self._shapes if shape == np.shape(entry.value)]
         alike += [name for name in self.changed if np.size(self.pair.start(name)) == np.size(entry.value)]
         said = [spelling((name.partition("[")[0],)) for name in alike]
         is_meant = (

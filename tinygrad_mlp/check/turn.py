@@ -4,7 +4,7 @@ import ast
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import FrameType, FunctionType
@@ -15,25 +15,18 @@ import numpy as np
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.check.claims import Array, is_numeric
 from tinygrad_mlp.check.diagnosis.factors import best_factor
+from tinygrad_mlp.check.losses import ERROR, likely_losses, targets_of
 from tinygrad_mlp.check.pair import AS_GIVEN, Pair, Point, as_numbers, as_numbers_at
 from tinygrad_mlp.check.spelling import DATA, LOSS, is_an_output, spelling
 from tinygrad_mlp.check.updates import hear, is_a_step, renamed_by_a_step, stepped
 from tinygrad_mlp.explain.recorded import Path, holds_floats
-from tinygrad_mlp.usercode.effects import callee, only_computes
+from tinygrad_mlp.usercode.effects import only_computes
 from tinygrad_mlp.usercode.names import Assignment, listening
 from tinygrad_mlp.usercode.source import TURN, Program, Statement, Stop, Unit, block, call
 from tinygrad_mlp.usercode.state import State, at, put_at
 from tinygrad_mlp.usercode.taping import taped_expression
 
-_PLAINLY = re.compile(r"loss|cost|J|L|mse|objective|nll", re.I)
-_ERROR = re.compile(r"(?!d_?e|.*(grad|delta|hidden)).*err.*|(?-i:E)(_?tot.*)?|sse", re.I)
-_A_PENALTY = re.compile(r"\*\*|square|pow|log|abs|norm|loss|cost|mse")
-_SQUARED_ERROR = re.compile(r"err\w*(\[\w+\])* \*\* 2")
-_ANOTHER = re.compile(r"val(?!ue)|test|smooth|best|prev|old|min_|last", re.I)
-_OF_OTHER_DATA = re.compile(r"(?<![a-z])(val|valid\w*|test|dev)(?![a-z])|[xy](val|test)", re.I)
-_OF_A_GRADIENT = re.compile(r"deriv|prime", re.I)  # a function whose `loss` is the slope of one
 _STEPPING = re.compile(r"(update|step|descen|optim|sgd)[\w.]*\(", re.I)
-_SHOWING = ("print", "str", "format", "round")
 _SEED = 7_919_301  # with a usual one, a shift could be a multiple of their own first example
 _NEARBY = 4  # places in a block, of which each statement has two
 _NO_LOSS = (
@@ -83,7 +76,7 @@ class Turn(Pair):
             Program(State({"loss": expression}).functions).functions | self.program.functions
         )
         with self.borrowed():
-            for text in [loss] if loss else self._likely_losses():
+            for text in [loss] if loss else likely_losses(self._ran, self._statements):
                 self.expression = text
                 self.updates.pop(text, None)  # a running total of the loss looks like a weight
                 if self._measures():
@@ -136,7 +129,7 @@ class Turn(Pair):
         steps += [
             firsts[name] for name in stepping if np.ndim(self.start(name)) or len(floats[firsts[name]]) > 1
         ]
-        others = [name for name in names if not (DATA.fullmatch(name) or _ERROR.fullmatch(name))]
+        others = [name for name in names if not (DATA.fullmatch(name) or ERROR.fullmatch(name))]
         stepping += [name for name in others if _has_steps_beside(firsts[name], steps)]
         return {name: [s for s in floats if name in floats[s]] for name in names if name in stepping} | idle
 
@@ -215,29 +208,6 @@ class Turn(Pair):
 
     def is_trained(self, name: str) -> bool:
         return name in self.updates
-
-    def _likely_losses(self) -> Iterator[str]:
-        """Variables that are named like a loss; then what such a one would be given, had its line run."""
-        ran = [s.node for s in self._ran if not _OF_A_GRADIENT.search(s.unit.name) and not _is_signed(s.node)]
-        units = {s.unit for s in self._ran}
-        idle = [s.node for s in self._statements if s.unit in units and s not in self._ran]
-        printed = [node for unit in units for node in unit.outputs]
-        repeated = [s.node for s, runs in self._ran.items() if runs > 1]
-        totals = [node for node in repeated if isinstance(node, ast.AugAssign)]
-        for pattern in (_PLAINLY, LOSS, _ERROR):
-            assigned = [(name, node) for node in ran[::-1] if (name := _loss_assigned(node, pattern))]
-            if pattern is _ERROR:  # `error = y - out` is none, and nor is the one that is passed back
-                assigned.sort(key=lambda pair: not _A_PENALTY.search(ast.unparse(pair[1])))
-            # `total = loss + penalty` is the loss, however plain the name of its first term.
-            # So is `total += loss`, where `loss` is only that of one example of the batch.
-            for name, own in assigned:
-                wider = [node for node in ran[::-1] if _adds_to(node, name)]
-                wider += totals[::-1] if own in repeated else []
-                yield from [*filter(None, (_loss_assigned(node, LOSS) for node in wider)), name]
-            for node in [*ran[::-1], *idle, *printed]:
-                yield from (text for text in _losses_given(node, pattern) if not _OF_OTHER_DATA.search(text))
-        squares = [node for node in ran[::-1] if _SQUARED_ERROR.search(ast.unparse(node))]
-        yield from (ast.unparse(target) for node in squares for target in _targets(node))
 
     def _measures(self) -> bool:
         """Prepare to measure `expression`, and say whether the weights bear on it."""
@@ -366,7 +336,7 @@ def _has_steps_beside(statement: Statement, steps: list[Statement]) -> bool:
         return statement in steps
     near = [s for s in steps if s.holder is statement.holder and abs(s.key - statement.key) <= _NEARBY]
     is_of_itself = isinstance(value, ast.Call) and [*map(ast.unparse, value.args)] == [
-        *map(ast.unparse, _targets(statement.node))
+        *map(ast.unparse, targets_of(statement.node))
     ]
     return isinstance(value, ast.BinOp | ast.Call) and bool(near) and not is_of_itself
 
@@ -376,7 +346,7 @@ def _is_about_another(node: Any, loss: str) -> bool:
 
     `dscores = probs; dscores[rows, y] -= 1` changes `probs`, and a later loop may take the `i` of `y[i]`.
     """
-    targets = _targets(node)
+    targets = targets_of(node)
     in_place = isinstance(node, ast.AugAssign) or any(isinstance(x, ast.Subscript) for x in targets)
     calls = [x for tree in (node, ast.parse(loss)) for x in ast.walk(tree) if isinstance(x, ast.Call)]
     is_plain = bool(targets) and all(map(only_computes, calls))
@@ -384,61 +354,8 @@ def _is_about_another(node: Any, loss: str) -> bool:
 
 
 def _sets_an_entry_of(node: Any, loss: str) -> bool:
-    return any(isinstance(x, ast.Subscript) and re.search(rf"\b{_root(x)}\[", loss) for x in _targets(node))
+    return any(isinstance(x, ast.Subscript) and re.search(rf"\b{_root(x)}\[", loss) for x in targets_of(node))
 
 
 def _root(target: ast.expr) -> str:
     return str(re.findall(r"\w+", ast.unparse(target).partition("[")[0])[-1])
-
-
-def _targets(node: Any) -> list[Any]:
-    whole = getattr(node, "targets", [node.target] if hasattr(node, "target") else [])
-    return [part for target in whole for part in getattr(target, "elts", [target])]
-
-
-def _is_signed(node: Any) -> bool:
-    """Whether it gives an `error` a plain difference, a derivative or a list for them, which no loss is."""
-    value = getattr(node, "value", None)
-    is_a_difference = isinstance(getattr(value, "op", None), ast.Sub) and not _A_PENALTY.search(
-        ast.unparse(node)
-    )
-    is_a_slope = isinstance(value, ast.Call) and bool(re.search("deriv|prime|grad|back", callee(value), re.I))
-    is_no_loss = is_a_difference or is_a_slope or isinstance(value, ast.List)
-    return is_no_loss and _loss_assigned(node, _ERROR) is not None
-
-
-def _is_named(node: Any, pattern: re.Pattern[str]) -> bool:
-    while isinstance(node, ast.Subscript):
-        node = node.slice if isinstance(getattr(node.slice, "value", None), str) else node.value
-    name = getattr(node, "id", None) or getattr(node, "attr", None) or str(getattr(node, "value", ""))
-    return bool(pattern.fullmatch(name)) and not _ANOTHER.search(name)
-
-
-def _loss_assigned(node: Any, pattern: re.Pattern[str]) -> str | None:
-    return next((ast.unparse(target) for target in _targets(node) if _is_named(target, pattern)), None)
-
-
-def _adds_to(node: Any, name: str) -> bool:
-    value = node.value if isinstance(node, ast.Assign) else None
-    is_sum = isinstance(value, ast.BinOp) and isinstance(value.op, ast.Add)
-    terms = [ast.unparse(side) for side in (value.left, value.right)] if is_sum and value else []  # type: ignore[attr-defined]
-    return name in terms and ast.unparse(node.targets[0]) not in terms
-
-
-def _losses_given(node: Any, pattern: re.Pattern[str]) -> Iterator[str]:
-    """What is assigned or appended to something named like a loss, or printed after such a word."""
-    value = getattr(node, "value", None)
-    if isinstance(node, ast.Assign) and _is_named(node.targets[0], pattern):
-        yield ast.unparse(node.value)
-    elif (
-        isinstance(value, ast.Call)
-        and callee(value) == "append"
-        and _is_named(vars(value.func)["value"], pattern)
-    ):
-        yield ast.unparse(value.args[0])
-    elif isinstance(value, ast.Call) and callee(value) == "print":
-        texts = [x.value for x in ast.walk(value) if isinstance(x, ast.Constant) and isinstance(x.value, str)]
-        if any(map(pattern.fullmatch, re.findall(r"[A-Za-z]{2,}", " ".join(texts)))):
-            calls = [x for x in ast.walk(value) if isinstance(x, ast.Call) and callee(x) not in _SHOWING]
-            # A mean absolute error is printed to be looked at, and seldom differentiated.
-            yield from (text for text in map(ast.unparse, calls[:1]) if "abs(" not in text)
