@@ -35,7 +35,8 @@ def checked(source, folder):
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_mistake_that_the_first_example_hides(loop, tmp_path):
     right = SOURCE.format(LOOPS[loop])
-    assert checked(right, tmp_path)
+    report = checked(right, tmp_path)
+    assert report and "zero to rounding" not in str(report)
     report = checked(source := right.replace("w -= ", "w += "), tmp_path)
     assert mended(source, report) == right and "a later one" in str(report)
     assert X.sum(axis=1).tolist() == [0, 1, 1, 2]

@@ -114,6 +114,8 @@ def _with_second_looks(pair: Pair, seconds: float, deadline: float | None) -> Re
                 beside = beside if beside.fix else _in_doubt(beside, notes.UNMENDED.format(wrong))
                 beside.notes += said
                 return beside
+            if beside and not any(note.endswith(notes.ZERO_GRADIENT) for note in beside.notes):
+                report.notes = [note for note in report.notes if not note.endswith(notes.ZERO_GRADIENT)]
     return report
 
 

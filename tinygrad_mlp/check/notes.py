@@ -23,6 +23,7 @@ NOT_RECORDED = (
 )
 NOT_SETTLED = "The steps on the tape do not settle the slope here, so this is by finite differences."
 ON_A_KINK = "The point lies on a kink, where any valid subgradient passes."
+ZERO_GRADIENT = "the true gradient is zero to rounding, so a wrong factor would not show."
 BETWEEN_SIDES = "The point lies on a kink, where any slope between the one-sided ones passes."
 IN_FLOAT64 = "Your functions were run again in float64, where rounding hides less. These are its figures."
 LOSES_DIGITS = "In float64 the same code passes: its formulas are right, but lose too many digits."
@@ -132,7 +133,7 @@ def on_rows(rows: list[Row], value: Array) -> Iterator[str]:
         yield f"The 1/m is in the parameters' gradients and not in {listed(carried)}. That is a convention."
     small = [row for row in rows if row.verdict == "pass" and largest(row.auto) <= row.tolerance]
     if zero := [row.name for row in small if row.auto.size and (row.error > 1e-6 or not row.auto.any())]:
-        yield f"{listed(zero)}: the true gradient is zero to rounding, so a wrong factor would not show."
+        yield f"{listed(zero)}: {ZERO_GRADIENT}"
     if not np.isfinite(value).all():
         yield "The loss itself is NaN or infinite here. tm.detect_anomaly() finds the step."
 
