@@ -167,7 +167,7 @@ def test_one_function_for_each_gradient():
 
 def test_arrays_that_fit_nothing_are_not_called_wrong():
     report = tm.compare(loss, lambda *_: (np.ones(5), np.ones(7)), A, B, c, X, y)
-    assert report.verdict == "inconclusive" and "as a dict" in str(report)
+    assert report.verdict == "inconclusive" and "Return the gradients as a dict" in str(report)
 
 
 def test_a_tiny_epsilon_of_the_backprop_alone_passes_and_a_large_one_does_not():

@@ -22,9 +22,11 @@ def later_examples(turn: Turn, loop: Any, variables: Mapping[str, Any]) -> list[
     """The loop's variables at its last, its middle and its second turn, where those give another loss."""
     found = []
     with turn.borrowed(), suppress(Exception):  # the first example will do
-        items, weights = _items(loop, variables), turn.shifted(list(turn.updates))
+        if len(items := _items(loop, variables)) < 2:
+            return []
+        weights = turn.shifted(list(turn.updates))
         first = turn.value(weights)
-        for i in dict.fromkeys([len(items) - 1, len(items) // 2, 1]) if len(items) > 1 else ():
+        for i in dict.fromkeys([len(items) - 1, len(items) // 2, 1]):
             point = _as_a_point(turn, loop.target, items[i])
             value = turn.value(moved := {**weights, **point})
             if np.isfinite(value) and value != first and _makes_a_step(turn, moved):

@@ -271,7 +271,9 @@ class Reader:
         views = self.pair.views_among(names)
         paths = {name: self.changed[name] for name in names if name not in views}
         is_an_update = paths or any(map(self._is_rebound, self.quantities.parameters))
-        for name in filter(self._is_left_behind, self.quantities.parameters) if is_an_update else ():
+        inner = self.pair.views_among(self.quantities.parameters)
+        wholes = [name for name in self.quantities.parameters if name not in inner]
+        for name in filter(self._is_left_behind, wholes) if is_an_update else ():
             paths.setdefault(name, self.changed.get(name, self.pair.paths(name)[0]))
         return [Source(name, path, is_update=True) for name, path in paths.items()]
 
@@ -293,8 +295,6 @@ class Reader:
         entry = self.quantities.parameters[name]
         own = spelling(tuple(key for key in entry.path if isinstance(key, str))[-1:])
         if not own.is_a_weight or np.ndim(entry.value) == 0 or getattr(entry.value, "base", None) is not None:
-            return False
-        if name in self.pair.views_among(self.quantities.parameters):
             return False
         alike = [other for other, shape in self._shapes if shape == np.shape(entry.value)]
         alike += [name for name in self.changed if np.size(self.pair.start(name)) == np.size(entry.value)]

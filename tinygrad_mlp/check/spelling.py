@@ -30,7 +30,8 @@ OPTIMISER_STATE = re.compile(r"[vms]_?([dwb].*)?|.*(veloc|moment|prev|old|mem|ca
 
 _WORD = re.compile(r"[A-Za-z]+|\d+")
 _MARKS = re.compile(
-    r"grad(i[ae]nt)?e?s?|nabla|deltas?|der(iv\w*)?|diff|partial|sensitiv\w*|adjoints?|wrt|[dglj]|d([ljec]|loss|cost|error)"
+    r"grad(i[ae]nt)?e?s?|nabla|deltas?|der(iv\w*)?|diff|partial|sensitiv\w*|adjoints?|wrt"
+    r"|[dglj]|d([ljec]|loss|cost|error)"
 )
 _AFFIXES = re.compile(r"^(d([ljec]|loss|cost)d|grad(ient)?|delta|nabla|[dg])|grad(ient)?s?$")
 _EMPTY = {"self", "param", "params", "parameters", "data", "value", "new", "updated", "next"}

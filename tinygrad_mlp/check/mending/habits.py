@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from tinygrad_mlp.check.mending.kinds import spells_a_slope
 from tinygrad_mlp.check.mending.order import assigned_in
+from tinygrad_mlp.check.mending.parentheses import unmarked
 from tinygrad_mlp.check.mending.statements import Edit
 from tinygrad_mlp.check.updates import is_a_step
 from tinygrad_mlp.usercode.source import Program, Statement
@@ -41,7 +42,7 @@ class Habits:
     def _named_in_place(self, text: str) -> int:
         count = 0
         for name, parameters in self._parameters.items():
-            for given in re.findall(rf"\b{name}\(([^()]*,[^()]*)\)", re.sub("[\x02\x03]", "", text)):
+            for given in re.findall(rf"\b{name}\(([^()]*,[^()]*)\)", unmarked(text)):
                 words = [re.sub(r"^.*\.|\d+$", "", x.strip()) for x in given.split(",")]
                 count += sum(word == parameter for word, parameter in zip(words, parameters, strict=False))
         return count
@@ -93,7 +94,7 @@ def _of_its_function(edit: Edit) -> float:
 
 def _of_its_initial(edit: Edit) -> float:
     """`Zl = cache[f"A{l}"]` passes where the next line wants an `A`, and nobody would write it."""
-    old, new = (_LOOK_UP.fullmatch(re.sub("[\x02\x03]", "", x)) for x in (edit.statement.text, edit.text))
+    old, new = (_LOOK_UP.fullmatch(unmarked(x)) for x in (edit.statement.text, edit.text))
     return 0.6 * bool(old and new and old[1].lower() == old[2].lower() != new[2].lower())
 
 

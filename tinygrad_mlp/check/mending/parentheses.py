@@ -13,6 +13,11 @@ def runnable(text: str) -> str:
     return text.replace(OPEN, "(").replace(CLOSE, ")")
 
 
+def unmarked(text: str) -> str:
+    """Without any of our parentheses: to read its names, as it may no longer mean the same."""
+    return text.replace(OPEN, "").replace(CLOSE, "")
+
+
 def tidy(text: str) -> str:
     """Without those of our parentheses that change nothing."""
     meaning = _meaning(text)

@@ -82,10 +82,14 @@ class Search:
             _, _, stage, step, _ = heapq.heappop(self._queue)
             with self.judge.pair.program.editing(stage.texts):
                 step()
+        return self._best_and_rivals() if self.passed else []
+
+    def _best_and_rivals(self) -> list[list[Edit]]:
         ranked = sorted(self.passed, key=lambda fix: fix[0])
+        least, best = ranked[0]
         found: dict[frozenset[Statement], list[Edit]] = {}
         for cost, edits in ranked:
-            places, (least, best) = frozenset(edit.statement for edit in edits), ranked[0]
+            places = frozenset(edit.statement for edit in edits)
             # Nearly any mend can also be made a line further on, so that says less.
             margin = _AS_LIKELY / (1 + (edits[0].statement.line > best[0].statement.line))
             if cost <= least + margin and not any(places >= other for other in found):
