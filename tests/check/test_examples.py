@@ -1,5 +1,7 @@
 """A loop that takes one example at a time, whose first is all zeros and has the label 0."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -46,6 +48,20 @@ def test_a_fix_has_to_pass_for_the_other_label(tmp_path):
     right = SOURCE.format(LOOPS["zip"])
     source = right.replace("error = p - y", "error = -p - y")  # for a label of 0, just the sign is wrong
     assert mended(source, checked(source, tmp_path)) == right
+
+
+@pytest.mark.parametrize("wrong", ["p * bit", "p ** bit"])  # nor does their first step follow the weights
+def test_only_a_later_example_tells_two_fixes_apart(wrong, tmp_path):
+    right = re.sub(r"\by\b", "bit", SOURCE.format(LOOPS["zip"])).replace("Y", "bits")  # no target by its name
+    source = right.replace("error = p - bit", f"error = {wrong}")  # for a 0, `p + bit` mends it too
+    assert mended(source, checked(source, tmp_path)) == right
+
+
+def test_the_tape_takes_the_later_example_though_its_loss_is_nearly_the_first(tmp_path):
+    right = SOURCE.format(LOOPS["indices"])
+    train = loaded(source := right.replace("error = p - y", "error = p + y"), tmp_path)["train"]
+    report = tm.compare_training(train, np.array([[1, 1], [1, 1.003]]), np.array([1, 1]), lr=0.1)
+    assert report.fix and mended(source, report) == right, report
 
 
 def test_a_difference_that_no_edit_mends_is_no_pass(tmp_path, monkeypatch):

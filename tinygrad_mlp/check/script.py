@@ -19,6 +19,7 @@ import numpy as np
 from tinygrad_mlp.check.calls import Function, parameters_of, settings
 from tinygrad_mlp.check.comparison import SEARCH_SECONDS, checked_rate, examine
 from tinygrad_mlp.check.examples import later_examples
+from tinygrad_mlp.check.pair import AS_GIVEN
 from tinygrad_mlp.check.report import Report
 from tinygrad_mlp.check.truth import unjudged
 from tinygrad_mlp.check.turn import Backprop, CannotTell, Turn
@@ -267,8 +268,8 @@ class _Watcher:
         begun.state.restore()
         try:
             turn = begun.turn(self.loss, self.lr)
-            if turn.is_whole():
-                turn.examples = later_examples(turn, loop, begun.variables)
+            turn.examples = later_examples(turn, loop, begun.variables)
+            if any(map(turn.is_whole, [AS_GIVEN, *turn.examples])):
                 self.report = begun.report(turn, "the first turn of the loop at line")
             else:
                 self.fragment = self.fragment or (begun, turn)

@@ -171,12 +171,12 @@ class Turn(Pair):
         """Its line in the turn."""
         return max(self._lines.get(name, 0) for name in self._written() or self.updates)
 
-    def is_whole(self) -> bool:
+    def is_whole(self, example: Point) -> bool:
         """Whether its step follows the weights. Not so in a loop that only adds up, or hands out updates."""
         with self.borrowed(), suppress(Exception):
             names = [name for name in self.updates if self.matters(name)]
             point = self.shifted(names)
-            moved = self._after(names, point) - self._after(names, AS_GIVEN)
+            moved = self._after(names, {**example, **point}) - self._after(names, example)
             shift = np.concatenate([np.ravel(point[name] - self.start(name)) for name in names])
             decay = best_factor(moved, shift) if shift.size > 1 else 1
             return not np.allclose(moved, decay * shift, 0, 1e-12)
