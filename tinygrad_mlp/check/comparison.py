@@ -17,13 +17,13 @@ from tinygrad_mlp.check.calls import Function
 from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.mending import mend
 from tinygrad_mlp.check.pair import Pair, as_numbers, in_float64, precision_of
+from tinygrad_mlp.check.points import drift, elsewhere
 from tinygrad_mlp.check.reading import Reader, Reading, is_the_same_row, parameters_left
 from tinygrad_mlp.check.report import Cause, Mistake, Report, Row, listed
 from tinygrad_mlp.check.rounding import largest
-from tinygrad_mlp.check.spelling import spelling
 from tinygrad_mlp.check.standard import StandardLoss
 from tinygrad_mlp.check.truth import Truth, unjudged
-from tinygrad_mlp.explain.recorded import Entry, Path
+from tinygrad_mlp.check.untrained import why_not_all
 from tinygrad_mlp.usercode.state import at
 
 SEARCH_SECONDS = 9.0
@@ -85,6 +85,8 @@ def examine(pair: Pair, seconds: float, mending: bool = True) -> Report:
             pair.shares, unknown = averaged(pair.program, _steps(pair), pair.lr)
             pair.rescaled = unknown, notes.AVERAGED
         report = _with_second_looks(pair, seconds, deadline)
+        if pair.steps.error and not (report or report.fix):  # the values that it could run on were not theirs
+            raise pair.steps.error
         if notes.ADAPTIVE not in report.notes:
             return report
         plain, names = without_roots(pair.program, _steps(pair))
@@ -105,13 +107,16 @@ def _with_second_looks(pair: Pair, seconds: float, deadline: float | None) -> Re
     report = _judged(pair, seconds, deadline)
     if not (report and seconds and deadline and pair.program.functions):
         return report
-    for point, said in second_looks(pair, report):
+    for point, said, cause in second_looks(pair, report):
         with suppress(Exception), pair.starting_from(point):  # the code may need its zeros
             beside = _judged(pair, seconds, deadline)
             is_clipped = beside.cause is not None and beside.cause.kind == "clipping"  # as it is meant to be
             if beside.verdict == "fail" and not is_clipped:
                 wrong = listed([row.name for row in beside.rows if row.verdict == "fail"])
-                beside = beside if beside.fix else _in_doubt(beside, notes.UNMENDED.format(wrong))
+                if not beside.fix and cause:
+                    beside = Report(beside.rows, beside.method, cause=cause)
+                elif not beside.fix:
+                    beside = in_doubt(beside, notes.UNMENDED.format(wrong))
                 beside.notes += said
                 return beside
             if beside and not any(note.endswith(notes.ZERO_GRADIENT) for note in beside.notes):
@@ -119,7 +124,7 @@ def _with_second_looks(pair: Pair, seconds: float, deadline: float | None) -> Re
     return report
 
 
-def _in_doubt(failed: Report, why: str) -> Report:
+def in_doubt(failed: Report, why: str) -> Report:
     rows = [replace(row, verdict="inconclusive") if row.verdict == "fail" else row for row in failed.rows]
     return Report(rows, failed.method, notes=[why])
 
@@ -139,6 +144,12 @@ def _judged(pair: Pair, seconds: float, deadline: float | None) -> Report:
     """Without a deadline, no edits are tried."""
     on_the_tape = seconds * (_SHARE_OF_THE_TAPE if pair.program.functions and deadline else 1)
     report, truth = _with_the_best_guesses(pair, on_the_tape)
+    if truth is not None and report and (share := _drift(truth)):
+        rows = [replace(row, verdict="fail", error=share, remark=notes.OFF_TOGETHER) for row in report.rows]
+        report = Report(rows, report.method, notes=[notes.DRIFTS], unchecked=report.unchecked)
+        if seconds and deadline:
+            mend(report, truth, deadline)
+        return report if report.fix else in_doubt(report, notes.DRIFTS)
     if truth is not None and report.verdict == "fail" and seconds and deadline:
         mend(report, truth, max(deadline, time.perf_counter() + seconds / 2))
     if truth is None or report.verdict != "fail" or report.fix:
@@ -151,9 +162,16 @@ def _judged(pair: Pair, seconds: float, deadline: float | None) -> Report:
     misfits = sum(row.hand.size != row.auto.size for row in report.rows)
     if truth.reading.is_a_guess and misfits > (truth.reading.is_literal or len(report.rows) > 1):
         return unjudged(truth.claims, notes.WHOSE)
-    if (guesses := _guesses(pair, truth.reading)) and not report.cause and _unlikeness(report) > _UNRELATED:
+    if (guesses := _guesses(pair, truth.reading)) and not report.cause and unlikeness(report) > _UNRELATED:
         return unjudged(truth.claims, notes.on_a_misreading(guesses))
     return report
+
+
+def _drift(truth: Truth) -> float:
+    with suppress(Exception):  # the code may not run at another point
+        if truth.reading.fits_the_step(truth.pair) and (other := elsewhere(truth, {})):
+            return drift([truth, other]) if other.report(other.claims, 0) else 0
+    return 0
 
 
 def _guesses(pair: Pair, reading: Reading) -> list[str]:
@@ -170,19 +188,20 @@ def _with_the_best_guesses(pair: Pair, seconds: float) -> Finding:
         kept, plan[name] = plan[name], offer
         with suppress(Exception):  # it cannot run on that
             other = _at_every_precision(pair, seconds)
-            if other[0] or _unlikeness(other[0]) < _unlikeness(best[0]) / 2 - _SLIGHT:
+            if other[0] or unlikeness(other[0]) < unlikeness(best[0]) / 2 - _SLIGHT:
                 best, kept = other, offer
         plan[name] = kept
     return best
 
 
-def _unlikeness(report: Report) -> float:
+def unlikeness(report: Report) -> float:
     """From 0 if each gradient is a multiple of the true one, to 1 if none has anything to do with it."""
 
     def of(row: Row) -> float:
         hand, auto = np.ravel(row.hand), np.ravel(row.auto)
-        cosine = hand @ auto / np.linalg.norm(hand) / np.linalg.norm(auto) if hand.size == auto.size else 0
-        return 0 if row.verdict == "pass" else 1 - abs(float(np.nan_to_num(cosine)))
+        size = np.linalg.norm(hand) * np.linalg.norm(auto)
+        cosine = hand @ auto / size if hand.size == auto.size and 0 < size < math.inf else 0
+        return 0 if row.verdict == "pass" else 1 - abs(float(cosine))
 
     return float(np.mean(list(map(of, report.rows)) or 1))
 
@@ -226,7 +245,7 @@ def _best_finding(pair: Pair, seconds: float) -> Finding:
 def _distance(finding: Finding) -> tuple[float, ...]:
     """A convention counts only if some gradient bears it out."""
     rows, has_a_convention = finding[0].rows, finding[1] is not None and finding[1].reading.means[1] > 1
-    return _share_wrong(rows), has_a_convention, _unlikeness(finding[0])
+    return _share_wrong(rows), has_a_convention, unlikeness(finding[0])
 
 
 def _share_wrong(rows: Iterable[Row]) -> float:
@@ -245,8 +264,8 @@ def _finding(pair: Pair, reading: Reading, seconds: float) -> Finding:
     _check_their_loss(report, truth)
     left = parameters_left(reading, {row.name for row in report.rows}, pair)
     report.unchecked = [entry.name for entry in left]
-    if report and (skipped := _skipped_layers(truth, left)):
-        return unjudged(truth.claims, notes.SKIPPED.format(listed(skipped))), None
+    if report and (why := why_not_all(pair, truth.reading.sources, left)):
+        return unjudged(truth.claims, why), None
     report.jacobian = truth.value.size > 1
     report.notes += [*reading.notes, *notes.on_rows(report.rows, truth.value)]
     fitted = notes.NO_SCALE if pair.has_no_scale else notes.STEP_FITTED
@@ -254,19 +273,6 @@ def _finding(pair: Pair, reading: Reading, seconds: float) -> Finding:
     if report.verdict == "fail":
         report.notes += notes.on_guesses(_guesses(pair, reading))
     return report, truth
-
-
-def _skipped_layers(truth: Truth, left: list[Entry]) -> list[str]:
-    """The held weights that have no gradient, though others in their list do, or their bias does."""
-    pair = truth.pair
-    checked = [pair.entries[c.name].path for c in truth.claims if c.name in pair.held]
-
-    def is_beside(path: Path, other: Path) -> bool:
-        own, others = spelling(path[-1:]), spelling(other[-1:])
-        is_its_bias = own.stems == {"w"} and others == (frozenset("b"), own.numbers)
-        return path[:-1] == other[:-1] and (type(path[-1]) is int or is_its_bias)
-
-    return [e.name for e in left if e.name in pair.held and any(is_beside(e.path, x) for x in checked)]
 
 
 def _obstacle(truth: Truth) -> str | None:

@@ -1,11 +1,11 @@
-"""Which variable or expression of a training loop is its loss, by what it is called."""
+"""Which variable or expression of a training loop may be its loss, by how it is called and written."""
 
 import ast
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from tinygrad_mlp.check.spelling import LOSS
+from tinygrad_mlp.check.spelling import LOSS, as_a_target
 from tinygrad_mlp.usercode.effects import callee
 from tinygrad_mlp.usercode.source import Statement
 
@@ -16,6 +16,12 @@ _SQUARED_ERROR = re.compile(r"err\w*(\[\w+\])* \*\* 2")
 _ANOTHER = re.compile(r"val(?!ue)|test|smooth|best|prev|old|min_|last", re.I)
 _OF_OTHER_DATA = re.compile(r"(?<![a-z])(val|valid\w*|test|dev)(?![a-z])|[xy](val|test)", re.I)
 _OF_A_GRADIENT = re.compile(r"deriv|prime", re.I)  # a function whose `loss` is the slope of one
+_SMOOTH = re.compile(
+    r"\*\*|square|pow|log\w{0,6}\(|norm\(|maximum|max\(0|softplus|entr|mse|nll"
+    r"|(?<![\w.])([\w.]+|\(.*\))(\.T)? *(\*|@|\.dot\(|,) *\1(?!\w)"  # a product with itself
+)
+_STEPPED = re.compile(r"argmax|\bround\(|rint\(")
+_DEPTH = 4  # of variables and functions that a loss is followed through
 _SHOWING = ("print", "str", "format", "round")
 
 
@@ -44,6 +50,83 @@ def likely_losses(runs: Mapping[Statement, int], statements: list[Statement]) ->
             yield from (text for text in _losses_given(node, pattern) if not _OF_OTHER_DATA.search(text))
     squares = [node for node in ran[::-1] if _SQUARED_ERROR.search(ast.unparse(node))]
     yield from (ast.unparse(target) for node in squares for target in targets_of(node))
+
+
+def is_a_loss(text: str, statements: list[Statement]) -> bool:
+    """Whether it is worked out as one is, and not as a sum of errors, their mean size or a count."""
+    texts, seen = [text], set[str]()
+    for _ in range(_DEPTH):
+        names = {name for x in texts for name in re.findall(r"\w+", x)} - seen
+        names = {name for name in names if not seen or LOSS.fullmatch(name) or ERROR.fullmatch(name)} | {
+            name for x in texts for name in re.findall(r"(\w+)\(", x)
+        }
+        seen |= names
+        texts += [s.text for s in statements if s.unit.name in names or names & _stored_by(s.node)]
+    return any(map(_SMOOTH.search, texts)) and not any(map(_STEPPED.search, texts))
+
+
+def _stored_by(node: Any) -> set[str]:
+    return {re.findall(r"\w+", ast.unparse(x).partition("[")[0])[-1] for x in targets_of(node)}
+
+
+class Error(NamedTuple):
+    """A difference in the code, which may be that of the outputs and the targets."""
+
+    out: str
+    y: str
+    function: str  # in whose variables it is written; "" for any
+
+    @property
+    def losses(self) -> list[str]:
+        """The usual ones, whose gradients start from it."""
+        out, y, _ = self
+        return [
+            f"np.sum(({out} - {y})**2) / 2",
+            f"-np.sum({y} * np.log({out}))",
+            f"-np.sum({y} * np.log({out}) + (1 - {y}) * np.log(1 - {out}))",
+        ]
+
+
+def errors_in(runs: Mapping[Statement, int]) -> list[Error]:
+    """Each plain difference, both ways round, the likeliest by its names first.
+
+    One that is taken entry by entry, as `y[i] - out[i]`, stands for that of the wholes.
+    """
+    found = []
+    for statement, count in runs.items():
+        function = "" if isinstance(statement.node, ast.Return) else statement.unit.name
+        for sides in filter(None, map(_sides, ast.walk(statement.node))):
+            a, b = map(ast.unparse, sides)
+            while count > 1 and _have_one_index(*sides):
+                sides = [x.value for x in sides]
+                a, b = (f"np.array({ast.unparse(x)})" for x in sides)
+            found += [Error(a, b, function), Error(b, a, function)] * (count == 1 or "np.array" in a)
+    return sorted(dict.fromkeys(found), key=lambda error: _sound(error.out) - _sound(error.y))
+
+
+def _sides(node: Any) -> list[Any]:
+    is_a_call = isinstance(node, ast.Call) and callee(node) == "subtract"
+    is_a_difference = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub)
+    sides = node.args[:2] if is_a_call else [node.left, node.right] if is_a_difference else []
+    return sides if all(map(_is_a_reference, sides)) else []
+
+
+def _is_a_reference(node: Any) -> bool:
+    if isinstance(node, ast.Call):
+        return callee(node) in ("reshape", "array", "transpose", "flatten", "ravel")
+    return isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
+
+
+def _sound(text: str) -> int:
+    return sum(map(as_a_target, re.findall(r"[A-Za-z_]\w*", text.partition("[")[0])))
+
+
+def _have_one_index(a: Any, b: Any) -> bool:
+    return (
+        isinstance(a, ast.Subscript)
+        and isinstance(b, ast.Subscript)
+        and ast.dump(a.slice) == ast.dump(b.slice)
+    )
 
 
 def targets_of(node: Any) -> list[Any]:

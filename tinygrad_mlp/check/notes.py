@@ -50,6 +50,25 @@ SKIPPED = (
     "The other gradients are right, but {} got none, and no step. Does a loop end a layer early? To check "
     "only some of the weights, pass those as arguments."
 )
+UNTRAINED = (
+    "The other gradients are right, but the loss also reads {}, which got no step. If that is meant, say so "
+    "by making each read-only, as with `b.flags.writeable = False`."
+)
+_GIVE_IT = 'Say what the loss is, as in --loss "np.mean((out - y)**2)".'
+A_USUAL_LOSS = (
+    "The code works out no loss that it descends, so that is the nearest of the usual ones. A factor common "
+    "to all gradients went unchecked."
+)
+NO_USUAL_LOSS = f"The gradients are not those of a usual loss, and no plain slip explains that. {_GIVE_IT}"
+NO_LOSS = f"The gradients are not those of `{{}}`, which may only be there to be looked at. {_GIVE_IT}"
+NOT_OF_THIS_LOSS = "The gradients are not those of `{}`. It may be of other data, or be wrong itself."
+RIGHT_FOR = 'They are right for another loss. If you meant that one, say so: --loss "{}"'
+LATER_TURN = "The loop's first turn starts from sums of 0, so these figures are for a later one."
+DRIFTS = (
+    "Your gradients point the right way, but the factor that they share changes with the weights, as no "
+    "learning rate does. With one example and one output, that is how a wrong first step shows."
+)
+OFF_TOGETHER = "by a factor that is not fixed"
 ADAPTIVE = (
     "The update scales each weight's step, as Adam's first does, so it hides the gradients. Pass the "
     "function that computes them, or store them under names such as dW."

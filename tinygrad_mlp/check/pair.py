@@ -98,6 +98,8 @@ class Pair:
     """`entries` are the numbers that could have a gradient: the `arguments`, and then what is `held`."""
 
     is_layer = False
+    is_a_loop = False  # whether `hand` is all of a loop's turn, so that the next starts where it ends
+    expression = ""  # the loss, if it was given as text
 
     def __init__(
         self,
@@ -136,6 +138,7 @@ class Pair:
         self._shared = {*objects, *(e.name for e in self.arguments if isinstance(e.value, _Live))}
         self._start_from(self._as_found)
         self.base: dict[str, Any] = {}  # other values that every run starts from
+        self.chosen: Container[str] = ()  # those of them that are meant as they are
         self.examples: list[Point] = []  # other data of the person's own, on which the code has to pass too
         self.outcome: dict[str, Any] = {}
         self._values: Values = []  # of the latest run of the loss
@@ -204,13 +207,13 @@ class Pair:
     @contextmanager
     def starting_from(self, point: Point) -> Iterator[None]:
         """If the point has another example, the first is one of the `examples` meanwhile."""
-        before = self.base, self.examples
+        before, self.chosen = (self.base, self.examples, self.chosen), point
         first = {name: self.start(name) for example in self.examples for name in example if name in point}
         self.base, self.examples = {**self.base, **point}, [*filter(None, [first]), *self.examples]
         try:
             yield
         finally:
-            self.base, self.examples = before
+            self.base, self.examples, self.chosen = before
 
     def start(self, name: str, point: Point = AS_GIVEN) -> Any:
         """What an entry holds at the start of a run."""

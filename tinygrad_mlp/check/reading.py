@@ -17,6 +17,7 @@ from tinygrad_mlp.check.pair import AS_GIVEN, Pair, Point, as_numbers, as_number
 from tinygrad_mlp.check.returned import Placement, Quantities
 from tinygrad_mlp.check.spelling import LOSS, OPTIMISER_STATE, spelling
 from tinygrad_mlp.check.stored import Stored
+from tinygrad_mlp.check.untrained import has_an_unused_step
 from tinygrad_mlp.explain.recorded import Entry, Path, entries_of, holds_floats, spelled, with_arrays
 from tinygrad_mlp.usercode.names import Assignment, listening
 from tinygrad_mlp.usercode.source import Clock, Statement, Stop
@@ -294,6 +295,8 @@ class Reader:
         """Whether it is a weight that `hand` overwrites or has a gradient for, and so meant to step too."""
         entry = self.quantities.parameters[name]
         own = spelling(tuple(key for key in entry.path if isinstance(key, str))[-1:])
+        if has_an_unused_step(self.pair, entry, self._variables.values()):
+            return self.pair.matters(name)
         if not own.is_a_weight or np.ndim(entry.value) == 0 or getattr(entry.value, "base", None) is not None:
             return False
         alike = [other for other, shape in self._shapes if shape == np.shape(entry.value)]
@@ -377,7 +380,8 @@ class Reader:
             carried = np.shape(start) in shapes and any(
                 OPTIMISER_STATE.fullmatch(str(key)) for key in path[2:]
             )
-            if name not in self.quantities.parameters and np.ndim(start) and (carried or path in paths):
+            is_left = name not in self.quantities.parameters and name not in pair.chosen
+            if is_left and np.ndim(start) and (carried or path in paths):
                 pair.base[name] = np.zeros_like(start)
                 self._cleared += [name] * bool(np.any(start) and path in paths)
 

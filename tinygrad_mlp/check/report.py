@@ -84,22 +84,22 @@ class Location:
 class Mistake:
     """`fix` takes the place of `location.source`. With all of a report's fixes, the code passed.
 
-    It is None if the mistake is certain, and another is left that no edit mends.
+    It is None if another mistake is left that no edit mends. The change is then in `partial_fix`.
     """
 
     location: Location
     fix: str | None
     cause: Cause | None
+    partial_fix: str | None = None
 
     def difference(self) -> list[str]:
         """The person's lines and the mended ones, with their numbers."""
         first, indent = self.location.line, " " * self.location.column
         # Both lose the same margin, as a fix may be to the indentation.
         source = self.location.source.splitlines()
-        both = textwrap.dedent(f"{indent}{self.location.source}\n{indent}{self.fix or ''}").splitlines()
+        fix = self.fix or self.partial_fix
+        both = textwrap.dedent(f"{indent}{self.location.source}\n{indent}{fix}").splitlines()
         old, new = both[: len(source)], both[len(source) :]
-        if self.fix is None:
-            return [f"  {first + i}      {line}" for i, line in enumerate(old)]
         lines = []
         for tag, i, j, k, l in difflib.SequenceMatcher(None, old, new).get_opcodes():
             lines += [f"  {first + n} {' ' if tag == 'equal' else '-'}    {old[n]}" for n in range(i, j)]
@@ -128,6 +128,7 @@ class Report:
     unchecked: list[str] = field(default_factory=list)
     mistakes: list[Mistake] = field(default_factory=list)
     alternatives: list[list[Mistake]] = field(default_factory=list)
+    mended: list[str] = field(default_factory=list)  # the failing rows that pass with the partial fixes
 
     def __bool__(self) -> bool:
         return self.verdict == "pass"
@@ -172,7 +173,17 @@ class Report:
             }
             for row in self.rows
         ]
-        summary = ("verdict", "first_wrong", "method", "match", "right", "fix", "notes", "unchecked")
+        summary = (
+            "verdict",
+            "first_wrong",
+            "method",
+            "match",
+            "right",
+            "fix",
+            "mended",
+            "notes",
+            "unchecked",
+        )
         found = {key: (x := getattr(self, key)) and asdict(x) for key in ("cause", "location")}
         mistakes, *others = (list(map(asdict, told)) for told in [self.mistakes, *self.alternatives])
         listed = {"mistakes": mistakes, "alternatives": others, "rows": rows}
@@ -227,13 +238,12 @@ class Report:
             heading = f"The next is in {mistake.location}:" if mistake.cause else "It needs a new line too:"
             lines += [*["", heading, ""] * bool(lines), *mistake.difference(), ""]
             lines += [f"Cause: {mistake.cause.text}"] if mistake.cause else []
+        changes = "that one change" if len(self.mistakes) == 1 else f"those {len(self.mistakes)} changes"
         if self.fix:
-            count = len(self.mistakes)
-            lines.append(
-                f"With {'that one change' if count == 1 else f'those {count} changes'} your code passes."
-            )
+            lines.append(f"With {changes} your code passes.")
         elif self.mistakes:
-            lines.append("There is a further mistake, which no edit mended. Mend this, and check again.")
+            lines += [f"With {changes} these pass: {listed(self.mended)}."] * bool(self.mended)
+            lines.append("There is a further mistake, which no edit mended.")
         for i, others in enumerate(self.alternatives):
             opening = "Or" if i else "The numbers cannot tell which line you meant. It also passes"
             places = " and ".join(dict.fromkeys(str(mistake.location) for mistake in others))

@@ -17,10 +17,12 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.check.calls import Function, parameters_of, settings
+from tinygrad_mlp.check.choosing import on_a_likely_loss
 from tinygrad_mlp.check.comparison import SEARCH_SECONDS, checked_rate, examine
 from tinygrad_mlp.check.examples import later_examples
 from tinygrad_mlp.check.pair import AS_GIVEN
 from tinygrad_mlp.check.report import Report
+from tinygrad_mlp.check.spelling import spelling
 from tinygrad_mlp.check.truth import unjudged
 from tinygrad_mlp.check.turn import Backprop, CannotTell, Turn
 from tinygrad_mlp.usercode.effects import is_output
@@ -30,6 +32,7 @@ from tinygrad_mlp.usercode.state import State, is_own_file
 Blocks = list[tuple[str, list[Any]]]  # lists of statements, each with its file
 
 _PATIENCE = 3.0  # seconds for such a loop to end, in case it only prepares the data
+_OF_A_LOOP = "the first turn of the loop at line"
 _NO_UPDATE = (
     "The code ended, and nothing in it updated weights that a loss depends on, or set a variable such as dW."
 )
@@ -67,11 +70,13 @@ def compare_training(
         train(*args, **named)
 
     try:
-        return _first_update(start, bodies or [(unit.file, _body(unit)) for unit in units], loss, lr)
+        report = _first_update(start, bodies or [(unit.file, _body(unit)) for unit in units], loss, lr)
     except CannotTell as obstacle:
-        return unjudged([], str(obstacle).replace("--loss ", "loss="))
+        report = unjudged([], str(obstacle))
     finally:
         state.restore()
+    report.notes = [note.replace("--loss ", "loss=") for note in report.notes]
+    return report
 
 
 def _settings_for(train: Function, given: int, lr: float | None) -> dict[str, Any]:
@@ -94,7 +99,8 @@ def check_script(path: str, arguments: Sequence[str], loss: str | None, lr: floa
     code = compile(_Quiet().visit(ast.parse(source, file)), file, "exec", dont_inherit=True)
     linecache.checkcache()
     top = ast.parse(source).body
-    inner = [vars(x)["body"] for x in top if isinstance(x, ast.If | ast.FunctionDef)]
+    methods = [x for kind in top if isinstance(kind, ast.ClassDef) for x in kind.body]
+    inner = [vars(x)["body"] for x in [*top, *methods] if isinstance(x, ast.If | ast.FunctionDef)]
 
     def start() -> None:
         with _as_main(file, arguments) as main:
@@ -107,6 +113,11 @@ def _first_update(start: Callable[[], None], blocks: Blocks, loss: str | None, l
     """`blocks` are where to look if no loop makes the step."""
     loops = _Watcher(loss, lr)
     _run(start, loops.on_call)
+    if loops.stand_in and (loops.report is None or loops.report.verdict == "inconclusive"):
+        begun, turn = loops.stand_in
+        begun.state.restore()
+        if (report := begun.report(turn, _OF_A_LOOP)) or loops.report is None:
+            return report
     if loops.report is not None:
         return loops.report
     stretches, backprops = (_Stretches(blocks, kind, loss, lr) for kind in (Turn, Backprop))
@@ -188,7 +199,7 @@ class _Begun:
         return turn
 
     def report(self, turn: Turn, taken: str) -> Report:
-        report = examine(turn, SEARCH_SECONDS)
+        report = examine(turn, SEARCH_SECONDS) if turn.is_given_its_loss else on_a_likely_loss(turn)
         report.notes.insert(0, f"This is {taken} {self.line}, with `{turn.expression}` as the loss.")
         return report
 
@@ -231,8 +242,10 @@ class _Watcher:
         self.report: Report | None = None
         self.obstacle: CannotTell | None = None
         self.fragment: tuple[_Begun, Turn] | None = None  # a turn that updates, and may not do the rest
+        self.stand_in: tuple[_Begun, Turn] | None = None  # one without the loss that an outer loop may have
         self._loops = cache(_loops)
         self._seen: set[Any] = set()
+        self._built: set[Any] = set()
         self._deadlines: dict[Any, float] = {}  # for loops that update something, and have no loss
         self.has_given_up = False
 
@@ -268,13 +281,19 @@ class _Watcher:
         begun.state.restore()
         try:
             turn = begun.turn(self.loss, self.lr)
-            turn.examples = later_examples(turn, loop, begun.variables)
-            if any(map(turn.is_whole, [AS_GIVEN, *turn.examples])):
-                self.report = begun.report(turn, "the first turn of the loop at line")
-            else:
+            turn.is_a_loop, turn.examples = True, later_examples(turn, loop, begun.variables)
+            if not any(map(turn.is_whole, [AS_GIVEN, *turn.examples])):
                 self.fragment = self.fragment or (begun, turn)
+            elif turn.has_its_own_loss:
+                self.report = begun.report(turn, _OF_A_LOOP)
+            else:
+                self.stand_in = self.stand_in or (begun, turn)
+                self._deadlines[loop] = time.perf_counter() + _PATIENCE
         except CannotTell as obstacle:
-            if obstacle.args:
+            if _weights_in(now) > _weights_in(begun.state) and loop not in self._built:
+                self._built.add(loop)  # its layers make their weights on first use, so its next turn is tried
+                self._seen.remove(loop)
+            elif obstacle.args:
                 self.obstacle, self._deadlines[loop] = obstacle, time.perf_counter() + _PATIENCE
         finally:
             now.restore()
@@ -296,7 +315,7 @@ class _Stretches:
         self._rests = {
             (file, x.lineno): block[i:]
             for file, block in blocks
-            for i, x in enumerate(block)
+            for i, x in reversed(list(enumerate(block)))
             if isinstance(x, ast.Assign | ast.Expr | ast.For) and not is_output(x)
         }
 
@@ -309,13 +328,22 @@ class _Stretches:
                 begun = _Begun(frame.f_lineno, rest, frame)
                 with Clock.limited(_PATIENCE / 6):
                     turn = begun.turn(self.loss, self.lr, self.kind)
-                if self.best is None or turn.weights_updated > self.best[1].weights_updated:
+                if self.best is None or _merit(turn) > _merit(self.best[1]):
                     self.best = begun, turn
             except CannotTell as obstacle:
                 self.obstacle = obstacle if obstacle.args else self.obstacle
             except (SyntaxError, Stop):  # an `import *`, which no function may hold; or a long loop
                 pass
         return self._on_line
+
+
+def _merit(turn: Turn) -> tuple[int, ...]:
+    return turn.has_its_own_loss, *turn.weights_updated
+
+
+def _weights_in(state: State) -> int:
+    own = [held.paths[0] for held in state.held if np.ndim(held.saved)]
+    return sum(len(path) > 2 and spelling(path[-1:]).is_just_a_weight for path in own)
 
 
 def _is_over(loop: Any, line: int) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tinygrad_mlp.explain.recorded import Path
 
 LOSS = re.compile(
-    r"(?!d_?(loss|cost|L|J)|.*(grad|deriv|prime))(.*(loss|cost|mse|nll|entropy).*|J|L|objective)", re.I
+    r"(?!d(er)?_?(loss|cost|L|J)|.*(grad|deriv|prime))(.*(loss|cost|mse|nll|entropy).*|J|L|objective)", re.I
 )
 DATA = re.compile(r"[xyt]s?|[xy]_\w+|\w+_[xy]|inputs?(_\w+)?|features|data|labels?|targets?", re.I)
 _TARGET = re.compile(r"label|target|expect|desir|true|truth|correct|answer|gold|real|hot$|one_?hot", re.I)
@@ -35,7 +35,8 @@ _MARKS = re.compile(
 )
 _AFFIXES = re.compile(r"^(d([ljec]|loss|cost)d|grad(ient)?|delta|nabla|[dg])|grad(ient)?s?$")
 _EMPTY = {"self", "param", "params", "parameters", "data", "value", "new", "updated", "next"}
-_SAME = {"weight": "w", "weights": "w", "ws": "w", "bias": "b", "biases": "b", "bs": "b", "inputs": "input"}
+_SAME = dict.fromkeys(["weight", "weights", "ws"], "w") | {"inputs": "input"}
+_SAME |= dict.fromkeys(["bias", "biases", "bs", "threshold", "thresholds"], "b")
 
 
 def as_a_target(name: str) -> int:

@@ -4,6 +4,7 @@ A run's values stand in a list: first the arguments, and then what each step gav
 settled in its first run, and kept.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -30,10 +31,13 @@ from tinygrad_mlp.usercode.state import parts
 
 Values = list[Any]
 
+_MOST_TRIALS = 100
+
 
 class Steps:
     def __init__(self, program: Program, offers: Offers, lr: float | None) -> None:
         self.program, self.offers, self.lr = program, offers, lr
+        self.error: Exception | None = None  # that a step raised on what its names asked for
         self._guessed: list[tuple[Wiring, str]] = []  # the parameters that got a value of another name
         self._wirings: dict[int, Wiring] = {}
         self._stores: dict[int, str] = {}  # where a step that returns nothing leaves its output
@@ -100,22 +104,30 @@ class Steps:
                 raise TypeError(f"None of your functions takes {offer.names[0]}. Is it misspelled?")
 
     def _first_run(self, f: Function, values: Values, role: Role) -> Any:
-        """Where the output could be one of several values, it is the first that `f` can run on."""
+        """With the first wiring that `f` can run on."""
         errors = []
-        for output in self._outputs(values, role) or [None]:  # type: ignore[list-item]
-            wiring = Wiring(f, role, self.offers, output, self.lr)
+        for wiring in self._wirings_to_try(f, values, role):
             failure = None
             try:
                 return wiring.call(values)
             except Exception as error:
                 errors.append(failure := error)
-                if output not in wiring.plan.values():
-                    break
             finally:  # also if it was stopped, as an endless loop is
                 if failure is None:
                     self._wirings[len(values)] = wiring
+                    self.error = self.error or (errors[0] if wiring.is_a_trial else None)
                     self._keep(wiring)
         raise errors[0]
+
+    def _wirings_to_try(self, f: Function, values: Values, role: Role) -> Iterator[Wiring]:
+        """By names and roles, for each value that may be the output. Then with any other value at hand."""
+        tried = []
+        for output in self._outputs(values, role) or [None]:  # type: ignore[list-item]
+            tried.append(Wiring(f, role, self.offers, output, self.lr))
+            yield tried[-1]
+            if output not in tried[-1].plan.values():
+                break
+        yield from itertools.islice(tried[0].trials(), _MOST_TRIALS * (role == "backward"))
 
     def _outputs(self, values: Values, role: Role) -> list[Offer]:
         """What may be the output of the latest step that has one, the likeliest first."""

@@ -4,9 +4,9 @@ import ast
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
@@ -15,9 +15,9 @@ import numpy as np
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.check.claims import Array, is_numeric
 from tinygrad_mlp.check.diagnosis.factors import best_factor
-from tinygrad_mlp.check.losses import ERROR, likely_losses, targets_of
+from tinygrad_mlp.check.losses import ERROR, errors_in, is_a_loss, likely_losses, targets_of
 from tinygrad_mlp.check.pair import AS_GIVEN, Pair, Point, as_numbers, as_numbers_at
-from tinygrad_mlp.check.spelling import DATA, LOSS, is_an_output, spelling
+from tinygrad_mlp.check.spelling import DATA, LOSS, beside, is_an_output, spelling
 from tinygrad_mlp.check.updates import hear, is_a_step, renamed_by_a_step, stepped
 from tinygrad_mlp.explain.recorded import Path, holds_floats
 from tinygrad_mlp.usercode.effects import only_computes
@@ -28,6 +28,7 @@ from tinygrad_mlp.usercode.taping import taped_expression
 
 _STEPPING = re.compile(r"(update|step|descen|optim|sgd)[\w.]*\(", re.I)
 _SEED = 7_919_301  # with a usual one, a shift could be a multiple of their own first example
+_MOST_ERRORS = 6  # differences that are tried for that of the outputs and the targets
 _NEARBY = 4  # places in a block, of which each statement has two
 _NO_LOSS = (
     "The code from line {} updates weights, but no variable in it looks like their loss. Say what that "
@@ -58,6 +59,7 @@ class Turn(Pair):
         super().__init__(step, step, (), lr, known={step.__code__: unit})
         self._point: Point | None = None  # that of the run, while the loss is being measured
         self._counts: Counter[Statement] = Counter()
+        self._taken: dict[str, tuple[str, _Moment | None]] = {}  # where each loss was found
         self._statements = [
             s for s in self.program.statements if not s.is_header and not isinstance(s.node, ast.Return)
         ]
@@ -75,15 +77,46 @@ class Turn(Pair):
         self.program.functions = (
             Program(State({"loss": expression}).functions).functions | self.program.functions
         )
-        with self.borrowed():
-            for text in [loss] if loss else likely_losses(self._ran, self._statements):
-                self.expression = text
-                self.updates.pop(text, None)  # a running total of the loss looks like a weight
-                if self._measures():
-                    return
+        self.is_given_its_loss = bool(loss)
+        named = [loss] if loss else list(dict.fromkeys(likely_losses(self._ran, self._statements)))
+        own = [text for text in named if loss or is_a_loss(text, self.program.statements)]
+        self.has_its_own_loss = any(map(self.take, own))
+        if self.has_its_own_loss or any(self.take(text) for text in named if text not in own):
+            return
+        if not loss and any(map(self.take, self.usual_losses)):
+            return
         if any(np.size(self.start(name)) > 1 for name in self.updates) or loss:
             raise CannotTell(_BAD_LOSS.format(line, loss) if loss else _NO_LOSS.format(line))
         raise CannotTell
+
+    def take(self, loss: str, function: str = "") -> bool:
+        """Make this the `expression`, and say whether the weights bear on it.
+
+        It is read in the variables of `function`, if one was ever given for it.
+        """
+        self.expression, self._code = loss, taped_expression(loss)
+        self.updates.pop(loss, None)  # a running total of the loss looks like a weight
+        self._function, known = self._taken.get(loss, (function, None))
+        with self.borrowed():
+            if found := any(map(self._measures_at, [known] if known else self._moments())):
+                self._taken[loss] = self._function, self._moment
+        return found
+
+    @cached_property
+    def usual_losses(self) -> list[str]:
+        """Of the first difference between what the weights bear on and what they do not.
+
+        Code with a variable for each output has several, as `o1 - y1` and `o2 - y2`.
+        """
+        runs = {s: 1 for s in self.program.statements if isinstance(s.node, ast.Return)} | self._ran
+        errors = errors_in({s: n for s, n in runs.items() if s not in self._updating})
+        for error in errors[:_MOST_ERRORS]:
+            _, y, function = error
+            if not self.take(f"np.sum(np.square({y}))", function) and self.take(error.losses[0], function):
+                alike = [x for x in errors if re.sub(r"\d", "", str(x)) == re.sub(r"\d", "", str(error))]
+                sums = map(" + ".join, zip(*(x.losses for x in alike), strict=True))
+                return [loss for loss in sums if self.take(loss, function)]
+        return []
 
     def paths(self, name: str) -> list[Path]:
         own = super().paths(name)
@@ -131,7 +164,14 @@ class Turn(Pair):
         ]
         others = [name for name in names if not (DATA.fullmatch(name) or ERROR.fullmatch(name))]
         stepping += [name for name in others if _has_steps_beside(firsts[name], steps)]
-        return {name: [s for s in floats if name in floats[s]] for name in names if name in stepping} | idle
+        found = {name: [s for s in floats if name in floats[s]] for name in names if name in stepping} | idle
+        return {name: x for name, x in found.items() if not self._is_a_sum_for(name, found)}
+
+    def _is_a_sum_for(self, name: str, others: Iterable[str]) -> bool:
+        """`dW += ...` is spelled like an update too."""
+        paths = [(self.entries[name].path, self.entries[other].path) for other in others]
+        said = [beside(*pair) for pair in paths]
+        return any(own.stems not in (own.words, set()) and own.is_gradient_of(other) for own, other in said)
 
     def _is_a_step(self, name: str, statement: Statement, changes: list[tuple[str, Any, Any]]) -> bool:
         """Whether it adds to what was there. An activation that is worked out again forgets what it was."""
@@ -156,7 +196,7 @@ class Turn(Pair):
             return bool(moved.any()) if is_said else 0.5 < kept < 1.5
         return is_said
 
-    def _written(self) -> list[str]:
+    def written(self) -> list[str]:
         """The entries whose update is spelled as a step."""
         return [
             name for name, statements in self.updates.items() if any(is_a_step(s.node) for s in statements)
@@ -169,7 +209,7 @@ class Turn(Pair):
     @property
     def last_update(self) -> int:
         """Its line in the turn."""
-        return max(self._lines.get(name, 0) for name in self._written() or self.updates)
+        return max(self._lines.get(name, 0) for name in self.written() or self.updates)
 
     def is_whole(self, example: Point) -> bool:
         """Whether its step follows the weights. Not so in a loop that only adds up, or hands out updates."""
@@ -185,7 +225,7 @@ class Turn(Pair):
     def is_fresher_than(self, other: "Turn") -> bool:
         """Whether it makes the other's step, but not by using what was worked out for earlier weights."""
         with suppress(Exception):
-            names = other._written() or list(other.updates)
+            names = other.written() or list(other.updates)
             point, ends = self.shifted(names), []
             for turn in (self, other):
                 with turn.borrowed():
@@ -209,11 +249,6 @@ class Turn(Pair):
     def is_trained(self, name: str) -> bool:
         return name in self.updates
 
-    def _measures(self) -> bool:
-        """Prepare to measure `expression`, and say whether the weights bear on it."""
-        self._code = taped_expression(self.expression)
-        return any(map(self._measures_at, self._moments()))
-
     def _measures_at(self, moment: _Moment) -> bool:
         self._moment, self._matters = moment, {}
         places = {s: s.later()[0] for s in [*self._updating, self._moment.statement]}
@@ -223,10 +258,10 @@ class Turn(Pair):
             if np.isfinite(value) and value == self.value():
                 views = self.views_among(self.updates)
                 written, every = (
-                    sum(map(self.matters, {*x} - views)) for x in (self._written(), self.updates)
+                    sum(map(self.matters, {*x} - views)) for x in (self.written(), self.updates)
                 )
                 self.weights_updated = written, every  # that the loss reads: by a plain step, and at all
-                is_plain = any(np.size(self.start(name)) > 1 for name in self._written())  # and no total
+                is_plain = any(np.size(self.start(name)) > 1 for name in self.written())  # and no total
                 return bool(written or (every and not is_plain))
         return False
 
@@ -234,7 +269,9 @@ class Turn(Pair):
         """In the frame, or in the nearest of its callers that has the variables."""
         while True:
             try:
-                return eval(self._code, {**frame.f_globals, **frame.f_locals})
+                if self._function not in ("", frame.f_code.co_name):
+                    raise NameError
+                return eval(self._code, {"np": np, **frame.f_globals, **frame.f_locals})
             except NameError:
                 if frame.f_back is None or frame.f_code.co_name == TURN:
                     raise
@@ -264,7 +301,7 @@ class Turn(Pair):
 
         self.program.added = {}
         # With other weights, or a forward that was already run for these would seem to do nothing.
-        self._after_each(listener, self.shifted(self._written()))
+        self._after_each(listener, self.shifted(self.written()))
         # A function may fill the output under its own name for it, so the very last is worth a try too.
         found, latest = [], [moment for moment, _ in moments[: min(before, default=0)][-1:]]
         for some in (moments[: min(before, default=0)], moments):

@@ -12,7 +12,7 @@ import numpy as np
 
 from tinygrad_mlp.check.calls import parameters_of, settings
 from tinygrad_mlp.check.claims import Array, Claim, is_numeric
-from tinygrad_mlp.check.pair import Pair, as_numbers
+from tinygrad_mlp.check.pair import Pair, as_numbers_at
 from tinygrad_mlp.check.rounding import largest
 from tinygrad_mlp.check.spelling import RATE, spelling
 from tinygrad_mlp.explain.recorded import Entry, Path, holds_floats
@@ -190,4 +190,6 @@ def first_step(pair: Pair, names: list[str]) -> int | None:
 
 
 def _current(pair: Pair, name: str) -> Array:
-    return as_numbers(at(pair.outcome, pair.changed_at(name, pair.outcome) or pair.paths(name)[0]))
+    """Nothing while it is out of its place, as when a list is popped and filled again."""
+    found = as_numbers_at(pair.outcome, pair.changed_at(name, pair.outcome) or pair.paths(name)[0])
+    return np.empty(0) if found is None else found

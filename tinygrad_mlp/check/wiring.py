@@ -1,7 +1,9 @@
 """Which value each parameter of a step gets: by its name, by what its name sounds like, or in order."""
 
+import copy
 import difflib
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -76,6 +78,7 @@ class Wiring:
         self.f, self.role, self.offers, self.output = f, role, offers, output
         self.follows = role in ("middle", "criterion")
         self.plan: Plan = {}
+        self.is_a_trial = False
         self.fixed: dict[str, Any] = {}
         self._parameters = parameters = parameters_of(f)
         if parameters is None:
@@ -102,6 +105,24 @@ class Wiring:
         if self._parameters is None:
             return self.f(*given.values())
         return by_keyword(self.f, self._parameters, given | self.fixed)
+
+    def trials(self) -> Iterator["Wiring"]:
+        """With other values for one parameter, then for two. An argument stays with that of its name."""
+        offers = self.offers
+        unsure = [name for name, x in self.plan.items() if not (x in offers.arguments and name == x.names[0])]
+        steps = [_whole(offers.results[step]) for step in sorted(offers.results, reverse=True)]
+        results = [x for given in steps for x in dict.fromkeys([*_as_one(given), *given])]
+        at_hand = [offers.target, *offers.of_the_loss, *results, *offers.arguments]
+        for names in [*zip(unsure), *itertools.combinations(unsure, 2)] if offers.in_steps else ():
+            kept = [x for name, x in self.plan.items() if name not in names]
+            free = [
+                x for x in dict.fromkeys(at_hand) if x and x not in kept and not x.is_named(LOSS.fullmatch)
+            ]
+            for others in itertools.permutations(free, len(names)):
+                if all(self.plan[name] is not x for name, x in zip(names, others, strict=True)):
+                    trial = copy.copy(self)
+                    trial.plan, trial.is_a_trial = self.plan | dict(zip(names, others, strict=True)), True
+                    yield trial
 
     @property
     def _open(self) -> list[str]:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from tinygrad_mlp.usercode.effects import callee
 from tinygrad_mlp.usercode.source import Program, Rewrite, Statement, block, call, embedded
 
 
@@ -84,6 +85,8 @@ def _statements(program: Program, f: Any) -> list[Any]:
 
 
 def _name(node: Any) -> str:
+    if isinstance(node, ast.Call) and callee(node) in ("array", "asarray", "stack") and node.args:
+        return _name(node.args[0])
     return getattr(node, "id", None) or getattr(node, "attr", "")
 
 

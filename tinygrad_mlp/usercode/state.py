@@ -276,6 +276,7 @@ class State:
                 old[...] = value
                 continue
             value = np.array(value).view(type(old)) if arrays else value
+            value = value.copy() if isinstance(value, np.ndarray) else value  # their code may write into it
             for place in held.places:
                 put(*place, value)
 

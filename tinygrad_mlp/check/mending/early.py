@@ -13,8 +13,10 @@ from functools import partial
 import numpy as np
 
 from tinygrad_mlp.check.claims import Claim
+from tinygrad_mlp.check.mending.holes import SIGNS
 from tinygrad_mlp.check.mending.judge import Judge, spoils
 from tinygrad_mlp.check.mending.order import moves_past
+from tinygrad_mlp.check.mending.parentheses import held
 from tinygrad_mlp.check.mending.sites import Site, last_word
 from tinygrad_mlp.check.mending.statements import KEPT, Edit, as_a_copy, texts_of
 from tinygrad_mlp.check.updates import is_a_step
@@ -74,11 +76,22 @@ def _edits(program: Program, updates: Iterable[Statement]) -> Iterator[Edit]:
         used = re.compile(rf"(?<![\w])(?:self\.)?({'|'.join(map(re.escape, [word, *reading]))})(?!\w)")
         for alias in [s for s in program.statements if last_word(getattr(s.node, "value", None)) == word]:
             yield from as_a_copy(_site_of(alias), 1.2)
+        yield from _into_a_new_array(update)
         yield from _from_its_own_copy(update, word, [s for s in program.statements if s not in updates])
         for statement in [update, *(s for s in program.statements if _calls(s.node, updating))]:
             if not (statement.is_header or isinstance(statement.node, ast.Return)):
                 yield from moves_past(statement, statement.text, word, used, 0)
                 yield from _from_a_copy(statement, word, reading - updating)
+
+
+def _into_a_new_array(update: Statement) -> Iterator[Edit]:
+    """`w -= step` changes the array wherever else it is held, and `w = w - step` does not."""
+    if isinstance(update.node, ast.AugAssign) and (sign := SIGNS.get(type(update.node.op))):
+        site = _site_of(update)
+        name = site.source(site.target)
+        words = f"`{sign}=` changes `{name}` in place, and a later step needs its old value"
+        new = f"{name} = {name} {sign} {held(site.source(site.node))}"
+        yield Edit(update, new, 1.25, "wrong-operand", words)
 
 
 def _site_of(statement: Statement) -> Site:

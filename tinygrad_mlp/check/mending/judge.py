@@ -1,9 +1,8 @@
 """How near an edited copy of the person's code comes to the truth."""
 
 import math
-import re
 import time
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Collection, Container
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -14,7 +13,7 @@ import numpy as np
 from tinygrad_mlp.check.claims import Array, Claim
 from tinygrad_mlp.check.diagnosis.factors import best_factor
 from tinygrad_mlp.check.mending.known import Known
-from tinygrad_mlp.check.pair import Pair, Point
+from tinygrad_mlp.check.points import clips, drift, elsewhere, other_examples
 from tinygrad_mlp.check.reading import is_the_same_row
 from tinygrad_mlp.check.rounding import largest
 from tinygrad_mlp.check.spelling import DATA, as_a_target
@@ -24,8 +23,9 @@ from tinygrad_mlp.usercode.source import Clock, Stop
 T = TypeVar("T")
 Marks = dict[str, int]  # for each gradient, how many things are wrong with it
 
-_CLIPPED_GRADIENT = re.compile(r"clip\w*\((self\.)?(d|g\b|\w*grad)")  # which larger weights would reach
 _CLOSE = 1e-7, 2e-5  # relative, for slight mistakes and gross ones. If nearer, the full comparison is asked
+_A_MULTIPLE = 1e-4  # relative, at most
+_DRIFTING = 2.0
 _A_PART = 0.15  # of a gradient's entries
 IN_PART = 4  # the mark of a gradient that is far off, with such a part right
 _EXCUSING = 0.05  # seconds for the full comparison to see that a tiny difference is harmless
@@ -40,12 +40,13 @@ class Judge:
         began = time.perf_counter()
         self.reading.claims(self.pair)
         self._patience = 0.2 + 20 * (time.perf_counter() - began)
-        self._examples = [] if _clips(self.pair) else list(_other_examples(self.pair))
-        self.truths = [*filter(None, [_elsewhere(given, next(iter(self._examples), {}))]), given]
+        self._examples = [] if clips(self.pair) else list(other_examples(self.pair))
+        self.truths = [*filter(None, [elsewhere(given, next(iter(self._examples), {}))]), given]
         reports = [truth.report(truth.claims, 0) for truth in self.truths[:-1]]
         self.truth = self.truths[0] if reports and reports[0].verdict == "fail" else given
         rows = (reports[0] if self.truth is not given else given.report(given.claims, 0)).rows
         errors = [row.error for row in rows if row.verdict == "fail" and row.error > 0]
+        self._only_drifts = not any(row.verdict == "fail" for row in rows)
         self._close = float(np.clip(min(errors, default=0) / 100, *_CLOSE))
         self._on_other_examples = [
             Truth(self.pair, self.reading, {**self.truths[0].point, **x}) for x in self._examples[1:]
@@ -72,7 +73,9 @@ class Judge:
     def marks(self, claims: list[Claim]) -> Marks:
         claims = self.truth.prepared(claims)
         versions = self.truth.gradients(claims)
-        return {c.name: min(self._faults(c, autos[c.name]) for autos in versions) for c in claims}
+        marks = {c.name: min(self._faults(c, autos[c.name]) for autos in versions) for c in claims}
+        is_off = self._only_drifts and not any(marks.values()) and drift(self.truths)
+        return dict.fromkeys(marks, 1) if is_off else marks
 
     def right_entries(self, claims: list[Claim]) -> dict[str, Array]:
         """Of the wrong gradients that have many right entries, as weights that are laid out in one row do."""
@@ -92,7 +95,9 @@ class Judge:
         if np.abs(hand - auto).max(initial=0) <= allowed:
             return misshapen
         t = best_factor(hand, auto)
-        if hand.size > 1 and t and np.abs(hand / t - auto).max() <= allowed * max(1, 1 / abs(t)):
+        # Numbers that are next to nothing are within rounding of a small enough multiple of anything.
+        leeway = t and min(allowed * max(1, 1 / abs(t)), max(allowed, _A_MULTIPLE * largest(auto)))
+        if hand.size > 1 and t and np.abs(hand / t - auto).max() <= leeway:
             is_convention = claim.intermediate and t > 1 and abs(t - round(t)) < 1e-6
             return misshapen + (not is_convention)
         is_far = largest(hand - auto) > 0.03 * largest(auto) or np.isnan(t)
@@ -110,12 +115,13 @@ class Judge:
         return best_factor(missing, np.concatenate([np.ravel(b.hand - a.hand) for a, b in pairs]))
 
     def oddness_of_the_step(self, claims: list[Claim]) -> float:
-        """A cost for how far a fitted step is from any rate in the code. Small steps are likelier."""
+        """A cost for how far a fitted step is from any rate in the code, and for one that is not steady."""
         if not self.reading.fits_the_step(self.pair):
             return 0
         step = self.truth.fitted_step(claims)[0]
         gaps = [abs(math.log2(step / rate)) for rate in self.truth.rates]
-        return 0.15 * min(*gaps, 3) if gaps else 0.04 * max(0, 4 + math.log10(step))
+        cost = 0.15 * min(*gaps, 3) if gaps else 0.04 * max(0, 4 + math.log10(step))
+        return cost + _DRIFTING * bool(self.attempt(partial(drift, self.truths)))
 
     @cached_property
     def on_other_data(self) -> list[Truth]:
@@ -145,23 +151,29 @@ class Judge:
         """Whether the code as it now stands fails on other data, as `x` for `x**2` passes on 0s and 1s."""
         return any(self.attempt(partial(self._passes_at, truth)) is False for truth in self.on_other_data)
 
-    def _passes_at(self, truth: Truth) -> bool:
+    def _passes_at(self, truth: Truth, only: Collection[str] = ()) -> bool:
         claims = self.reading.claims(self.pair, truth.point)
-        return truth.has_the_same_loss() and truth.report(claims, _EXCUSING).verdict == "pass"
+        if not truth.has_the_same_loss():
+            return False
+        if not only:
+            return bool(truth.report(claims, _EXCUSING))
+        labels = {claim.label for claim in claims if claim.name in only}
+        return all(row.verdict == "pass" for row in truth.report(claims, 0).rows if row.name in labels)
 
-    def passes(self) -> bool:
-        """Whether the code as it now stands has the loss it had, and passes in full at every point."""
+    def passes(self, only: Collection[str] = ()) -> bool:
+        """Whether the code as it now stands has the loss it had, and passes at every point: in full, or
+        `only` for these gradients."""
         with suppress(Exception, Stop):
-            at_both = len(self.truths) > 1 and all(map(self._passes_at, self.truths))
-            return at_both and all(map(self._passes_at, self._on_other_examples))
+            truths = [*self.truths, *self._on_other_examples]
+            return len(self.truths) > 1 and all(self._passes_at(truth, only) for truth in truths)
         return False
 
 
 def _are_yes_or_no(x: object) -> bool:
-    """One for each example, as one-hot rows are not."""
+    """One for each example, as one-hot rows are not, or a single one."""
     if not isinstance(x, np.ndarray) or x.dtype == bool or x.size != max(x.shape, default=1):
         return False
-    return np.array_equal(np.unique(x), [0, 1])
+    return np.array_equal(np.unique(x), [0, 1]) and x.sum() > 1
 
 
 def spoils(before: Marks, after: Marks) -> bool:
@@ -183,42 +195,3 @@ def _with_bare_rows(given: Truth) -> Truth:
         if len(pairs) > 1 or not np.allclose(hand, best_factor(hand, auto) * auto)
     }
     return Truth(given.pair, replace(reading, as_rows=reading.as_rows | rows), given.point) if rows else given
-
-
-def _clips(pair: Pair) -> bool:
-    return any(_CLIPPED_GRADIENT.search(statement.text) for statement in pair.program.statements)
-
-
-def _other_examples(pair: Pair) -> Iterator[Point]:
-    """As precise as the one that runs start from."""
-    for example in pair.examples:
-        if not all(np.array_equal(x, pair.start(name)) for name, x in example.items()):
-            arrays = {name: x for name, x in example.items() if np.ndim(x)}
-            yield {**example, **{n: x.astype(np.result_type(x, pair.start(n))) for n, x in arrays.items()}}
-
-
-def _elsewhere(given: Truth, example: Point) -> Truth | None:
-    """Drawn afresh, so that other units are active, and large enough for activations to bend. If the loss
-    needs their signs or their range, or gradients are clipped, each entry moves by a few per cent instead."""
-    pair, rng = given.pair, np.random.default_rng(1)
-    start = {c.name: np.asarray(pair.start(c.name)) for c in given.claims if not c.intermediate}
-    # A scale of ones that gets no gradient would let a wrong power of it pass.
-    held = {
-        name: np.asarray(pair.start(name))
-        for name in given.reading.quantities.parameters
-        if name in pair.held
-    }
-    start |= {name: x for name, x in held.items() if x.size > 1 and np.all(x == 1)}
-    clips = _clips(pair)
-    for afresh in (not clips, clips):
-        point = dict(example)
-        for name, x in start.items():
-            least = 0 if clips else 0.5 / math.sqrt(max(x.shape, default=1) + 1)
-            size = max(float(np.sqrt(np.mean(x**2.0))), least) or 0.1
-            near = x if x.any() else np.full(x.shape, 0.01)
-            moved = size * rng.normal(size=x.shape) if afresh else near * rng.uniform(0.95, 1.05, x.shape)
-            point[name] = np.asarray(moved, np.result_type(x, 1.0))[()]
-        with suppress(Exception):
-            if np.isfinite(pair.value(point)).all():
-                return Truth(pair, given.reading, point)
-    return None

@@ -28,7 +28,7 @@ _TURNED_SLOPE = re.compile(r"([\w.]+(?:\(.*?\)|\[.*?\])*)\*\(+\1-1\.?0?\)|\*\*2\
 
 # In the unit of the edits' own costs. Rounded from a fit to which of several passing fixes undid a planted
 # mistake, but for "misnamed", "negated", "rescaled", "scaled" and "turned slope", which are set by hand.
-COSTS = {
+_COSTS = {
     "meaningless": 0.5,
     "transposed": 0.5,
     "idle": 0.6,
@@ -43,8 +43,12 @@ COSTS = {
 }
 
 
-def oddities(judge: Judge) -> Counter[str]:
+def oddness(judge: Judge) -> float:
     """Of the code as it now stands."""
+    return sum(_COSTS[name] * count for name, count in oddities(judge).items())
+
+
+def oddities(judge: Judge) -> Counter[str]:
     program, updates = judge.pair.program, judge.reading.updates
     every = [site for statement in program.statements for site in sites_of(program, statement)]
     values: dict[Site, list[Array]] = defaultdict(list)

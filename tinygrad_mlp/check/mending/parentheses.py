@@ -25,9 +25,9 @@ def tidy(text: str) -> str:
         end = text.index(CLOSE, start)
         before, inner, after = text[:start], text[start + 1 : end], text[end + 1 :]
         # Those of the person may have become needless too, as in `g * (1 - a)` without its `1 -`.
-        options = [(before[:-1] + inner + after[1:])] * (
-            before[-1:] + after[:1] == "()" and inner.isidentifier()
-        )
+        is_all_there_is = after == ")" and before.endswith(("= (", "return (")) and "\n" not in text
+        is_enclosed = before[-1:] + after[:1] == "()" and (inner.isidentifier() or is_all_there_is)
+        options = [before[:-1] + inner + after[1:]] * is_enclosed
         options += [before + inner + after, f"{before}({inner}){after}"]
         text = next(option for option in options if _meaning(option) == meaning)
     return text

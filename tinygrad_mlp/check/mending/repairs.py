@@ -25,7 +25,7 @@ from tinygrad_mlp.usercode.effects import callee
 _TESTS = {ast.Gt: ">", ast.GtE: ">=", ast.Lt: "<", ast.LtE: "<=", ast.Eq: "==", ast.NotEq: "!="}
 _WRONG_END = "`{old}` counts from the wrong end"
 _FAMILIES: dict[str, list[tuple[str, ...]]] = {
-    "scale": [("sum", "mean")],
+    "scale": [("sum", "mean"), ("sum", "average")],
     "derivative": [
         ("exp", "log", "tanh", "sqrt", "square", "sin", "cos", "sinh", "cosh", "abs", "sign"),
         ("maximum", "minimum"),
@@ -58,6 +58,8 @@ def other_variable(h: Hole) -> Changes:
         )
         return
     for text, x in h.scope.values.items():
+        if not x.ndim and x == 0 and h.value.dtype.kind == "f" and type(h.scope.variables.get(text)) is int:
+            continue  # a counter, which is 0 just now
         cost = 1 + 0.5 * _unlike(h.text, text)
         cost += h.above is None and not h.value.ndim and x.dtype.kind != h.value.dtype.kind  # as `m = lr`
         if x.shape == h.value.shape and (x.dtype.kind == "i" or not h.is_index or x.ndim):
@@ -146,6 +148,11 @@ def other_key(h: Hole) -> Changes:
     if isinstance(key := getattr(h.node, "value", None), str) and isinstance(h.parent, ast.Subscript):
         for other in h.scope.keys(h.site.source(h.parent.value)):
             yield Change(h.text.replace(key, other), 1.1 + 0.5 * _unlike(key, other), "wrong-operand")
+        stem = h.text.replace(key, key.rstrip("0123456789"))  # one layer's key may stand for each layer's
+        for name, step in itertools.product(
+            sorted(h.scope.counters) * (stem != h.text), ("", " - 1", " + 1")
+        ):
+            yield Change(f"{stem} + str({name}{step})", 1.4, "wrong-operand")
 
 
 def like(old: float, new: float) -> str:

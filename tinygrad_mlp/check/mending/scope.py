@@ -258,7 +258,8 @@ class Scope:
     def counters(self) -> set[str]:
         """The variables of the function's loops."""
         loops = [x for x in ast.walk(self.unit.function) if isinstance(x, ast.For | ast.comprehension)]
-        return {x.id for loop in loops for x in ast.walk(loop.target) if isinstance(x, ast.Name)}
+        names = {x.id for loop in loops for x in ast.walk(loop.target) if isinstance(x, ast.Name)}
+        return {name for name in names if not name.startswith("__")}
 
     @cached_property
     def unread(self) -> set[str]:

@@ -1,6 +1,7 @@
 """Try edits of the suspects, the likeliest first, until the gradients pass.
 
-An edit that mends only some of them opens a stage of its own, whose edits wait in the same queue.
+An edit that mends only some of them opens a stage of its own, whose edits wait in the same queue. If no fix
+turns up soon, the search leaps: the stage of the best such edits goes ahead of all others.
 """
 
 import heapq
@@ -19,9 +20,10 @@ from tinygrad_mlp.check.diagnosis.factors import best_factor, simple_fraction
 from tinygrad_mlp.check.mending.candidates import at_the_source, candidates
 from tinygrad_mlp.check.mending.early import with_late_updates
 from tinygrad_mlp.check.mending.edits import ANEW, ROUNDS
+from tinygrad_mlp.check.mending.gains import Gains
 from tinygrad_mlp.check.mending.habits import Habits
 from tinygrad_mlp.check.mending.judge import IN_PART, Judge, Marks, spoils
-from tinygrad_mlp.check.mending.oddness import COSTS, oddities
+from tinygrad_mlp.check.mending.oddness import oddness
 from tinygrad_mlp.check.mending.order import into_their_loops, out_of_their_loops
 from tinygrad_mlp.check.mending.parentheses import tidy
 from tinygrad_mlp.check.mending.statements import Edit, other_targets, texts_of
@@ -42,6 +44,8 @@ _FOR_ONE_SITE = 0.15  # of the time that is left, as it may call something slow
 _AT_THE_FRONT = 0.75  # the turn at which the first steps that go astray are written anew
 _FOR_THE_UPDATES = 2.0  # seconds at most, to see whether some come too early
 _PAST_AN_EARLY_UPDATE = 1.0  # how much longer the edits wait that leave such an update as it is
+_FIRST_LEAP, _NEXT_LEAP = 1.5, 0.25  # seconds in which a fix, or a better gain, may still turn up
+_HEAD_START = 0.4  # of a stage that is leapt to, over the one before
 _LEAST = 1.0  # about what the likeliest edits cost
 
 Feeds = frozenset[str] | None  # the gradients that an edit can change, if that is known
@@ -64,7 +68,9 @@ class Search:
         self.followed: set[tuple[Any, ...]] = set()
         self._queue: list[tuple[float, int, Stage, Step, str]] = []
         self._order, self._began = itertools.count(), time.perf_counter()
-        self.first = Stage(self, (), 0)
+        self.first = self._furthest = Stage(self, (), 0)
+        self.gains = Gains(judge, self.first.wrong)
+        self._next_leap = self._began + _FIRST_LEAP
 
     def run(self) -> list[list[Edit]]:
         """The likeliest fix, and then those at other lines that are nearly as likely."""
@@ -82,7 +88,17 @@ class Search:
             _, _, stage, step, _ = heapq.heappop(self._queue)
             with self.judge.pair.program.editing(stage.texts):
                 step()
+            if not self.passed and time.perf_counter() > self._next_leap:
+                self._leap()
         return self._best_and_rivals() if self.passed else []
+
+    def _leap(self) -> None:
+        """Take the likeliest edits that mend more gradients for granted, and look for the next mistake."""
+        if gain := self.gains.leaving_less_than(len(self._furthest.wrong)):
+            with self.judge.pair.program.editing(texts_of(gain.tidied)):
+                self._furthest = Stage(self, gain.tidied, min(self._furthest.delay, 0) - _HEAD_START)
+                self._furthest.begin()
+            self._next_leap = time.perf_counter() + _NEXT_LEAP
 
     def _best_and_rivals(self) -> list[list[Edit]]:
         ranked = sorted(self.passed, key=lambda fix: fix[0])
@@ -105,8 +121,7 @@ class Search:
     def accept(self, edits: list[Edit]) -> None:
         """They have passed."""
         with self.judge.pair.program.editing(texts_of(replace(x, text=tidy(x.text)) for x in edits)):
-            oddness = sum(COSTS[name] * count for name, count in oddities(self.judge).items())
-        self.passed.append((_cost(edits) + oddness, edits))
+            self.passed.append((_cost(edits) + oddness(self.judge), edits))
         # The same mend at another place is the likeliest rival, and time is short now.
         kinds = {edit.kind for edit in edits}
         self._queue = [(turn - _RIVALS * (kind in kinds), *rest, "") for turn, *rest, kind in self._queue]  # type: ignore[misc]
@@ -281,6 +296,8 @@ class Stage:
             or (gain <= 0 and not (gain == 0 and edit.is_promising))
         ):
             return
+        if (wrong := frozenset(name for name, faults in marks.items() if faults)) < self.wrong:
+            self.search.gains.add((*self.earlier, edit), wrong)
         rivals = [s for s in self.suspects if s.feeds and s.feeds >= self.wrong and not s.feeds_the_loss]
         has_a_rival = any(s.feeds == self.wrong or s.runs > 1 for s in rivals)
         is_all_it_can = feeds is not None and not any(marks.get(name) for name in feeds)

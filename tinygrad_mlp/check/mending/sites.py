@@ -83,9 +83,8 @@ class Site:
 
     def as_a_slope(self, x: Array) -> Array:
         """Its value; but the mask of `dZ[mask] = 0` says where the slope is not."""
-        zeroes = (
-            self.node is getattr(self.target, "slice", None) and getattr(self.tree.value, "value", 1) == 0
-        )
+        is_the_mask = isinstance(self.target, ast.Subscript) and self.node is _index_of(self.target)
+        zeroes = is_the_mask and getattr(self.tree.value, "value", 1) == 0
         return ~x if zeroes and x.dtype == bool else x
 
     @property
@@ -137,7 +136,7 @@ def _expressions(statement: Statement, tree: Any) -> list[ast.expr]:
     else:
         roots = [tree.value]
     for target in filter(None, targets):
-        roots += [node.slice for node in ast.walk(target) if isinstance(node, ast.Subscript)]
+        roots += [_index_of(node) for node in ast.walk(target) if isinstance(node, ast.Subscript)]
         roots += [target.value] if isinstance(target, ast.Subscript) else []
     for node in ast.walk(tree):
         if isinstance(node, _COMPREHENSIONS):
@@ -145,6 +144,14 @@ def _expressions(statement: Statement, tree: Any) -> list[ast.expr]:
         elif isinstance(node, ast.Lambda):
             roots.append(node.body)
     return list(dict.fromkeys(part for root in roots for part in _single_values(root)))
+
+
+def _index_of(node: ast.Subscript) -> ast.expr:
+    """The mask of `x[np.where(mask)]` says as much, and is an array."""
+    index = node.slice
+    if isinstance(index, ast.Call) and callee(index) in ("where", "nonzero") and len(index.args) == 1:
+        return index.args[0]
+    return index
 
 
 def _single_values(node: Any) -> Iterator[ast.expr]:

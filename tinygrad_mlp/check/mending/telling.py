@@ -33,10 +33,13 @@ def mend(report: Report, truth: Truth, deadline: float) -> None:
         return
     try:
         search = Search(Judge(truth), deadline)
-        fixes = search.run() if search.first.wrong else []
+        is_flat = search.judge.zero_gradients >= search.first.marks.keys()  # then any way to 0 passes
+        fixes = search.run() if search.first.wrong and not is_flat else []
         story = report.cause if report.match is not None and report.changes == 1 else None
         told = [_one_after_another(causes(search.judge, edits, story)) for edits in fixes]
-        certain = [] if told else _one_after_another(causes(search.judge, search.late[:1], None))
+        gain = None if told else search.gains.to_tell()
+        some = [] if told else list(gain.edits) if gain else search.late[:1]
+        certain = _one_after_another(causes(search.judge, some, None))
     except Exception as error:  # their code may fail at another point, and the verdict stands
         report.notes.append(notes.SEARCH_FAILED.format(error))
         return
@@ -46,8 +49,10 @@ def mend(report: Report, truth: Truth, deadline: float) -> None:
         report.notes = [note for note in report.notes if not notes.is_a_guess(note)]
         report.notes += [notes.LEANS] * fixes[0][-1].leans + _on_the_callers(fixes[0][0], report, program)
     elif certain:
-        report.mistakes = [replace(mistake, fix=None) for mistake in certain if mistake.cause]
+        report.mistakes = [replace(mistake, fix=None, partial_fix=mistake.fix) for mistake in certain]
         report.cause, report.match, report.right = report.mistakes[0].cause, None, None
+        report.mended = [claim.label for claim in truth.claims if gain and claim.name in gain.mended]
+        report.notes = [note for note in report.notes if not notes.is_a_guess(note)]
     else:
         _without_a_fix(report, search.first)
 

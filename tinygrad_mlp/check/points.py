@@ -1,0 +1,71 @@
+"""Other points than the person's own, at which right code passes too."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from tinygrad_mlp.check.pair import Pair, Point
+from tinygrad_mlp.check.truth import Truth
+
+_CLIPPED_GRADIENT = re.compile(r"(?i:clip)\w*\((\w+\.)*(d|g\b|\w*[Gg]rad)")  # larger weights would reach it
+_RESCALING = re.compile(r"sqrt|norm\b|abs\(|\*\* ?\(?(0?\.5|1 ?/ ?2)|(?i:clip|rms)")
+_STEADY = 1e-3  # relative
+
+
+def clips(pair: Pair) -> bool:
+    return any(_CLIPPED_GRADIENT.search(statement.text) for statement in pair.program.statements)
+
+
+def other_examples(pair: Pair) -> Iterator[Point]:
+    """As precise as the one that runs start from."""
+    for example in pair.examples:
+        if not all(np.array_equal(x, pair.start(name)) for name, x in example.items()):
+            arrays = {name: x for name, x in example.items() if np.ndim(x)}
+            yield {**example, **{n: x.astype(np.result_type(x, pair.start(n))) for n, x in arrays.items()}}
+
+
+def elsewhere(given: Truth, example: Point) -> Truth | None:
+    """Drawn afresh, so that other units are active, and large enough for activations to bend. If the loss
+    needs their signs or their range, or gradients are clipped, each entry moves by a few per cent instead."""
+    pair, rng = given.pair, np.random.default_rng(1)
+    start = {c.name: np.asarray(pair.start(c.name)) for c in given.claims if not c.intermediate}
+    # A scale of ones that gets no gradient would let a wrong power of it pass.
+    held = {
+        name: np.asarray(pair.start(name))
+        for name in given.reading.quantities.parameters
+        if name in pair.held
+    }
+    start |= {name: x for name, x in held.items() if x.size > 1 and np.all(x == 1)}
+    is_clipped = clips(pair)
+    for afresh in (not is_clipped, is_clipped):
+        point = dict(example)
+        for name, x in start.items():
+            least = 0 if is_clipped else 0.5 / math.sqrt(max(x.shape, default=1) + 1)
+            size = max(float(np.sqrt(np.mean(x**2.0))), least) or 0.1
+            near = x if x.any() else np.full(x.shape, 0.01)
+            moved = size * rng.normal(size=x.shape) if afresh else near * rng.uniform(0.95, 1.05, x.shape)
+            point[name] = np.asarray(moved, np.result_type(x, 1.0))[()]
+        with suppress(Exception):
+            if np.isfinite(pair.value(point)).all():
+                return Truth(pair, given.reading, point)
+    return None
+
+
+def drift(truths: Sequence[Truth]) -> float:
+    """How much the fitted step of the code, as it now stands, differs between these points, if at all.
+
+    With one example and one output, a wrong first step of the backprop only scales all the gradients. Code
+    that normalises them, or whose loss is a root or a size of the squared error, may do so too.
+    """
+    pair, reading = truths[0].pair, truths[0].reading
+    if len(reading.free_scales(pair)) != 1:
+        return 0
+    steps, errors = zip(*(x.fitted_step(reading.claims(pair, x.point)) for x in truths), strict=True)
+    is_fitted = all(errors)  # as it is not where all gradients are 0
+    if not is_fitted or (share := 1 - min(steps) / max(steps)) < _STEADY + 8 * max(errors):
+        return 0
+    texts = [pair.expression, *(s.text for s in pair.executed(reading.turns))]
+    return 0 if any(map(_RESCALING.search, texts)) else float(share)
