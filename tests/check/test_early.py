@@ -70,3 +70,28 @@ def test_an_early_update_hides_no_second_mistake(right, wrong, tmp_path):
     report = checked(source := CALLED_EARLY.replace(right, wrong), tmp_path)
     assert len(report.mistakes) == 2 and right in mended(source, report), report
     assert checked(mended(source, report), tmp_path)
+
+
+def test_an_update_in_place_of_weights_that_are_then_handed_on(tmp_path):
+    source = """\
+import numpy as np
+
+class Net:
+    def __init__(self, rng):
+        self.Ws = list(rng.normal(size=(2, 4, 4)))
+
+    def cost(self, X, Y):
+        self.inputs = [X, X @ self.Ws[0]]
+        return np.sum((self.inputs[1] @ self.Ws[1] - Y) ** 2) / 2
+
+    def train(self, X, Y, lr):
+        delta, new = self.inputs[1] @ self.Ws[1] - Y, []
+        for i in (1, 0):
+            W = self.Ws[i]
+            if i == 0:
+                delta = delta @ self.Ws[1].T
+            W -= lr * self.inputs[i].T @ delta
+            new.insert(0, W)
+        self.Ws = new
+"""
+    assert checked(source, tmp_path).fix == "W = W - lr * self.inputs[i].T @ delta"

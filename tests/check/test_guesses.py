@@ -221,3 +221,46 @@ def test_a_fix_for_matrices_multiplies_entry_by_entry():
         return X.T * delta
 
     assert "np.multiply(" in tm.compare(loss, hand, X[:3, :2]).fix
+
+
+class Plain:
+    def __init__(self):
+        self.W, self.b = np.random.default_rng(1).normal(size=(3, 2)), np.ones(2)
+
+    def forward(self, X):
+        self.X = X
+        self.out = X @ self.W + self.b
+        return self.out
+
+    def gradients(self, X, y):
+        return X.T @ (self.out - y), np.sum(self.out - y, axis=0)
+
+    def step(self, grads, lr):
+        dW, db = grads
+        self.W, self.b = self.W - lr * dW, self.b - lr * db
+
+    def with_a_wrong_product(self, out):
+        return {"dW": self.X.T @ (out * np.arange(6))}  # which runs on class numbers
+
+    def popping(self, X, y):
+        old, self.both = self.both, []
+        for gradient in self.gradients(X, y):
+            self.both.append(old.pop(0) - 0.1 * gradient)
+
+
+def test_a_step_that_cannot_run_on_what_its_names_ask_for_gets_what_it_can():
+    net = Plain()
+    assert tm.compare((net.forward, "mse"), (net.gradients, net.step), X, Y, lr=0.1)
+
+
+def test_the_error_of_a_backprop_is_raised_though_it_runs_on_other_values(monkeypatch):
+    monkeypatch.setattr("tinygrad_mlp.check.comparison.SEARCH_SECONDS", 0.3)
+    net = Plain()
+    with pytest.raises(ValueError, match="broadcast"):
+        tm.compare((net.forward, "mse"), net.with_a_wrong_product, X, Y.argmax(axis=1))
+
+
+def test_weights_may_leave_their_list_while_they_are_updated():
+    net = Plain()
+    net.both = [net.W, net.b]
+    assert tm.compare((net.forward, "mse"), net.popping, X, Y, lr=0.1)

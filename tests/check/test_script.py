@@ -53,8 +53,20 @@ def run(tmp_path, monkeypatch, capsys):
         START + "def step():\n" + indented("global W, b\n" + STEP) + "for _ in range(5): step()\n",
         START + NO_LOSS + "    if b > 9:\n        print('Loss:', np.mean((out - y) ** 2))\n",
         START + NO_LOSS + "    cost = np.mean((np.tanh(X @ W + b) - y) ** 2)\n",
+        "class Net:\n" + indented("def __init__(self):\n" + indented(START + STEP)) + "Net()\n",
+        START.replace("\nW, b", "; W, b") + STEP,
     ],
-    ids=["loop", "no loop", "batches", "main", "one line", "printed later", "after the update"],
+    ids=[
+        "loop",
+        "no loop",
+        "batches",
+        "main",
+        "one line",
+        "printed later",
+        "after the update",
+        "method",
+        ";",
+    ],
 )
 def test_shapes_of_script(run, source):
     assert run(source, "--lr", "0.1")[0] == 0
@@ -69,7 +81,7 @@ def test_what_cannot_be_told(run, monkeypatch):
         == 0
     )
     for source, options, words in [
-        (START + NO_LOSS, (), "Say what that is"),
+        (START + NO_LOSS.replace("(out - y)", "(out + -y)"), (), "Say what that is"),
         (START + NO_LOSS, ("--loss", "np.sum(X)"), "never gives a number that depends"),
         (START, (), "nothing in it updated"),
         (START + "W @ W\n", (), "line 5"),

@@ -129,7 +129,7 @@ def test_of_several_steps_the_first_is_checked():
 
 def test_momentum_starts_from_rest_and_adam_is_run_without_its_root():
     net = Linear()
-    net.velocity = np.ones((3, 2))
+    net.velocity, net.b.flags.writeable = np.ones((3, 2)), False
 
     def with_momentum(X, y):
         net.velocity = 0.9 * net.velocity - 0.1 * net.gradients(X, y)[0]

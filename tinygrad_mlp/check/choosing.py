@@ -12,13 +12,14 @@ import numpy as np
 from tinygrad_mlp.check import notes
 from tinygrad_mlp.check.comparison import SEARCH_SECONDS, examine, in_doubt, unlikeness
 from tinygrad_mlp.check.report import Mistake, Report
-from tinygrad_mlp.check.spelling import as_a_target
+from tinygrad_mlp.check.spelling import LOSS, as_a_target
 from tinygrad_mlp.check.turn import Turn
 
 # The kinds of cause that are a mistake whichever loss was meant. Others may only show that it is another.
 _UNDER_ANY_LOSS = {"activation", "axis", "derivative", "scale", "shape", "sign", "transpose", "wrong-operand"}
 # The kinds that lead from the gradients of a usual loss to those of a loss that is right as it is written.
-_BETWEEN_LOSSES = {"activation", "derivative", "loss", "missing-path", "scale", "softmax", "wrong-operand"}
+_BETWEEN_LOSSES = {"activation", "derivative", "missing-path", "scale", "softmax", "wrong-operand"}
+_RARER = 4  # how much nearer than the squared error a cross-entropy has to come
 _TO_BEAR_OUT = 3.0  # seconds for a fix of gradients that are right for a usual loss
 
 
@@ -30,7 +31,7 @@ def on_a_likely_loss(turn: Turn) -> Report:
     if first and turn.has_its_own_loss:
         return examine(turn, SEARCH_SECONDS)
     own, glances = turn.expression, {loss: _glance(turn, loss) for loss in turn.usual_losses}
-    nearest = min(glances, key=lambda loss: _distance(glances[loss]), default="")
+    nearest = min(glances, key=lambda loss: _distance(glances[loss], "log(" in loss), default="")
     is_right = bool(nearest and glances[nearest])
     if nearest and not turn.has_its_own_loss and (is_right or not first):
         return _on_a_usual_loss(turn, nearest)
@@ -40,6 +41,8 @@ def on_a_likely_loss(turn: Turn) -> Report:
     report = examine(turn, _TO_BEAR_OUT if is_right else SEARCH_SECONDS)
     if is_right or any(map(_loses_the_targets, report.mistakes)):
         report = _unless_borne_out(report, _BETWEEN_LOSSES, notes.NOT_OF_THIS_LOSS.format(own))
+        if is_right and report.verdict == "inconclusive" and not LOSS.fullmatch(own):  # just an `error`
+            return _on_a_usual_loss(turn, nearest)
         report.notes += [notes.RIGHT_FOR.format(nearest)] * (is_right and not report)
     return report
 
@@ -60,8 +63,9 @@ def _glance(turn: Turn, loss: str) -> Report:
     return report
 
 
-def _distance(report: Report) -> tuple[float, ...]:
-    return sum(row.verdict == "fail" for row in report.rows), not report, round(unlikeness(report), 6)
+def _distance(report: Report, is_rarer: bool) -> tuple[float, ...]:
+    wrong = sum(row.verdict == "fail" for row in report.rows)
+    return wrong, not report, round(unlikeness(report), 6) * (_RARER if is_rarer else 1)
 
 
 def _on_a_usual_loss(turn: Turn, loss: str) -> Report:
@@ -80,7 +84,11 @@ def _unless_borne_out(report: Report, kinds: Container[str], why: str) -> Report
 def _is_a_slip(mistake: Mistake, kinds: Container[str]) -> bool:
     """And no way to another loss, as a fix is that takes an error's sign."""
     is_another_loss = _loses_the_targets(mistake) or "sign(" in f"{mistake.location.source} {mistake.fix}"
-    return not is_another_loss and (mistake.cause is None or mistake.cause.kind in kinds)
+    kind = mistake.cause.kind if mistake.cause else ""
+    # What a fix takes out may be a penalty, and what it puts in was lost.
+    was_lost = kind in ("", "missing-path") and len(mistake.fix or "") >= len(mistake.location.source)
+    old, new = (sorted(re.findall(r"\w+", text or "")) for text in (mistake.location.source, mistake.fix))
+    return not is_another_loss and (was_lost or kind in kinds or (kind == "other" and old == new))
 
 
 def _loses_the_targets(mistake: Mistake) -> bool:

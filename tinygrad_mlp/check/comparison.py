@@ -85,8 +85,8 @@ def examine(pair: Pair, seconds: float, mending: bool = True) -> Report:
             pair.shares, unknown = averaged(pair.program, _steps(pair), pair.lr)
             pair.rescaled = unknown, notes.AVERAGED
         report = _with_second_looks(pair, seconds, deadline)
-        if pair.steps.error and not (report or report.fix):  # the values that it could run on were not theirs
-            raise pair.steps.error
+        if pair.steps.error and not (report or (report.fix and unlikeness(report) < _UNRELATED)):
+            raise pair.steps.error  # the values that it could run on were not the ones that it wants
         if notes.ADAPTIVE not in report.notes:
             return report
         plain, names = without_roots(pair.program, _steps(pair))

@@ -61,12 +61,13 @@ def is_a_loss(text: str, statements: list[Statement]) -> bool:
             name for x in texts for name in re.findall(r"(\w+)\(", x)
         }
         seen |= names
-        texts += [s.text for s in statements if s.unit.name in names or names & _stored_by(s.node)]
+        texts += [s.text for s in statements if names & {s.unit.name, *map(variable_of, targets_of(s.node))}]
     return any(map(_SMOOTH.search, texts)) and not any(map(_STEPPED.search, texts))
 
 
-def _stored_by(node: Any) -> set[str]:
-    return {re.findall(r"\w+", ast.unparse(x).partition("[")[0])[-1] for x in targets_of(node)}
+def variable_of(target: ast.expr) -> str:
+    """`W` for `self.W[i]`."""
+    return ["", *re.findall(r"\w+", ast.unparse(target).partition("[")[0])][-1]
 
 
 class Error(NamedTuple):
@@ -93,7 +94,7 @@ def errors_in(runs: Mapping[Statement, int]) -> list[Error]:
     One that is taken entry by entry, as `y[i] - out[i]`, stands for that of the wholes.
     """
     found = []
-    for statement, count in runs.items():
+    for statement, count in sorted(runs.items(), key=lambda pair: _is_of_a_loss(pair[0])):
         function = "" if isinstance(statement.node, ast.Return) else statement.unit.name
         for sides in filter(None, map(_sides, ast.walk(statement.node))):
             a, b = map(ast.unparse, sides)
@@ -102,6 +103,10 @@ def errors_in(runs: Mapping[Statement, int]) -> list[Error]:
                 a, b = (f"np.array({ast.unparse(x)})" for x in sides)
             found += [Error(a, b, function), Error(b, a, function)] * (count == 1 or "np.array" in a)
     return sorted(dict.fromkeys(found), key=lambda error: _sound(error.out) - _sound(error.y))
+
+
+def _is_of_a_loss(statement: Statement) -> bool:
+    return bool(LOSS.fullmatch(statement.unit.name) or _loss_assigned(statement.node, LOSS))
 
 
 def _sides(node: Any) -> list[Any]:

@@ -7,7 +7,10 @@ from contextlib import suppress
 
 import numpy as np
 
+from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.pair import Pair, Point
+from tinygrad_mlp.check.rounding import largest
+from tinygrad_mlp.check.spelling import DATA, as_a_target
 from tinygrad_mlp.check.truth import Truth
 
 _CLIPPED_GRADIENT = re.compile(r"(?i:clip)\w*\((\w+\.)*(d|g\b|\w*[Gg]rad)")  # larger weights would reach it
@@ -25,6 +28,32 @@ def other_examples(pair: Pair) -> Iterator[Point]:
         if not all(np.array_equal(x, pair.start(name)) for name, x in example.items()):
             arrays = {name: x for name, x in example.items() if np.ndim(x)}
             yield {**example, **{n: x.astype(np.result_type(x, pair.start(n))) for n, x in arrays.items()}}
+
+
+def other_data(truth: Truth) -> Iterator[tuple[Point, Array]]:
+    """The inputs moved a little, and other targets if they are one number, or 0s and 1s. With the loss."""
+    pair, rng = truth.pair, np.random.default_rng(2)
+    claimed = {claim.name for claim in truth.claims}
+    data = {n: pair.start(n) for n in truth.reading.quantities.parameters if n not in claimed}
+    singles = {n: x for n, x in data.items() if np.size(x) == 1 and as_a_target(n) > 0}
+    targets = {n: (1 - x if x in (0, 1) else x / 2) for n, x in singles.items()}
+    labels = {n: pair.start(n) for n in pair.entries if n not in claimed and as_a_target(n) > 0}
+    targets |= {n: 1 - x for n, x in labels.items() if _are_yes_or_no(x)}
+    inputs = {
+        n: x + rng.uniform(0.05, 0.2, np.shape(x)) * (largest(np.asarray(x)) or 1)
+        for n, x in data.items()
+        if DATA.fullmatch(n.rstrip("0123456789")) and as_a_target(n[:1]) <= 0 >= as_a_target(n)
+    }
+    for point in [{**truth.point, **moved} for moved in (inputs, targets) if moved]:
+        with suppress(Exception):  # they may be indices
+            yield point, pair.value(point)
+
+
+def _are_yes_or_no(x: object) -> bool:
+    """One for each example, as one-hot rows are not, or a single one."""
+    if not isinstance(x, np.ndarray) or x.dtype == bool or x.size != max(x.shape, default=1):
+        return False
+    return np.array_equal(np.unique(x), [0, 1]) and x.sum() > 1
 
 
 def elsewhere(given: Truth, example: Point) -> Truth | None:

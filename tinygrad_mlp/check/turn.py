@@ -15,7 +15,7 @@ import numpy as np
 from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.check.claims import Array, is_numeric
 from tinygrad_mlp.check.diagnosis.factors import best_factor
-from tinygrad_mlp.check.losses import ERROR, errors_in, is_a_loss, likely_losses, targets_of
+from tinygrad_mlp.check.losses import ERROR, errors_in, is_a_loss, likely_losses, targets_of, variable_of
 from tinygrad_mlp.check.pair import AS_GIVEN, Pair, Point, as_numbers, as_numbers_at
 from tinygrad_mlp.check.spelling import DATA, LOSS, beside, is_an_output, spelling
 from tinygrad_mlp.check.updates import hear, is_a_step, renamed_by_a_step, stepped
@@ -387,12 +387,9 @@ def _is_about_another(node: Any, loss: str) -> bool:
     in_place = isinstance(node, ast.AugAssign) or any(isinstance(x, ast.Subscript) for x in targets)
     calls = [x for tree in (node, ast.parse(loss)) for x in ast.walk(tree) if isinstance(x, ast.Call)]
     is_plain = bool(targets) and all(map(only_computes, calls))
-    return (in_place or is_plain) and set(map(_root, targets)).isdisjoint(re.findall(r"\w+", loss))
+    return (in_place or is_plain) and set(map(variable_of, targets)).isdisjoint(re.findall(r"\w+", loss))
 
 
 def _sets_an_entry_of(node: Any, loss: str) -> bool:
-    return any(isinstance(x, ast.Subscript) and re.search(rf"\b{_root(x)}\[", loss) for x in targets_of(node))
-
-
-def _root(target: ast.expr) -> str:
-    return str(re.findall(r"\w+", ast.unparse(target).partition("[")[0])[-1])
+    entries = [x for x in targets_of(node) if isinstance(x, ast.Subscript)]
+    return any(re.search(rf"\b{variable_of(x)}\[", loss) for x in entries)

@@ -112,17 +112,23 @@ class Wiring:
         unsure = [name for name, x in self.plan.items() if not (x in offers.arguments and name == x.names[0])]
         steps = [_whole(offers.results[step]) for step in sorted(offers.results, reverse=True)]
         results = [x for given in steps for x in dict.fromkeys([*_as_one(given), *given])]
-        at_hand = [offers.target, *offers.of_the_loss, *results, *offers.arguments]
+        at_hand = [offers.target, *offers.of_the_loss, *results]
         for names in [*zip(unsure), *itertools.combinations(unsure, 2)] if offers.in_steps else ():
             kept = [x for name, x in self.plan.items() if name not in names]
             free = [
                 x for x in dict.fromkeys(at_hand) if x and x not in kept and not x.is_named(LOSS.fullmatch)
             ]
             for others in itertools.permutations(free, len(names)):
-                if all(self.plan[name] is not x for name, x in zip(names, others, strict=True)):
+                if all(map(self._may_take, names, others)):
                     trial = copy.copy(self)
                     trial.plan, trial.is_a_trial = self.plan | dict(zip(names, others, strict=True)), True
                     yield trial
+
+    def _may_take(self, name: str, offer: Offer) -> bool:
+        """Instead of what it has. Nothing but a gradient is tried for a gradient."""
+        offers = self.offers
+        is_a_gradient = offer in offers.of_the_loss or any(x.paths[0] in offer.paths for x in offers.incoming)
+        return offer is not self.plan[name] and (is_a_gradient or not INCOMING.fullmatch(name))
 
     @property
     def _open(self) -> list[str]:

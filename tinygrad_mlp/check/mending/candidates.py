@@ -15,7 +15,7 @@ from tinygrad_mlp.check.mending.parentheses import held
 from tinygrad_mlp.check.mending.scope import Scope
 from tinygrad_mlp.check.mending.screen import Screen
 from tinygrad_mlp.check.mending.sites import watched
-from tinygrad_mlp.check.mending.statements import Edit, of_the_statement
+from tinygrad_mlp.check.mending.statements import Edit
 from tinygrad_mlp.check.mending.suspects import Suspect
 from tinygrad_mlp.check.pair import Point
 from tinygrad_mlp.check.updates import is_a_step
@@ -25,7 +25,7 @@ from tinygrad_mlp.usercode.source import Clock, Stop
 def candidates(suspect: Suspect, round_: int, judge: Judge, seconds: float, dearest: float) -> list[Edit]:
     """The site's edits of this round that cost less than `dearest`, made while the code waits there."""
     is_first = round_ == 0 == suspect.site.number
-    found = {edit.text: edit for edit in of_the_statement(suspect.site)} if is_first else {}
+    found: dict[str, Edit] = {}
 
     def screen(scope: Scope, value: Any) -> None:
         with suppress(Stop), Clock.limited(seconds / len(suspect.telling_runs)):

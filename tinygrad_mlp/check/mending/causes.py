@@ -175,13 +175,12 @@ class _Mend:
 
     def _at_an_activation(self, kind: str, told: str) -> str:
         if kind == GARBLED and self._is_of_a_product and not any(self._seen(lambda h, _: h.in_a_slope)):
-            return OTHER  # it may be the product with the weights, which has no gradient of its own to show
+            return kind
         if kind == GARBLED:
             return "activation" if self.edit.kind != "scale" and any(self._seen(is_about_a_slope)) else OTHER
         if kind in ("sign", "scale") or (kind, told) == ("missing-path", "activation"):
             return "activation"
-        # A `+=` for an `=` can add just what a slope lacks.
-        return OTHER if kind == "missing-path" and not self.edit.origin else kind
+        return kind
 
     def _at_the_loss(self, kind: str, told: str) -> str:
         """The last activation is often differentiated with the loss, and a slope too many is its mistake."""

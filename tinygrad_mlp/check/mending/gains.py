@@ -1,9 +1,13 @@
 """Edits with which some of the wrong gradients pass, while others are left."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
+from tinygrad_mlp.check.mending.edits import ROUNDS
 from tinygrad_mlp.check.mending.judge import Judge
 from tinygrad_mlp.check.mending.oddness import oddness
 from tinygrad_mlp.check.mending.parentheses import tidy
@@ -11,6 +15,7 @@ from tinygrad_mlp.check.mending.statements import Edit, texts_of
 
 _DEAREST = 2.7  # dearer edits can write a last step anew, wherever the mistake is
 _AN_EDIT, _A_GRADIENT = 0.5, 2.5  # what each edit costs beyond its own, and each gradient that is left wrong
+_CALLED = re.compile(r"(\w+)\(")
 _MANY = 6  # gradients. More than these count for no more together
 _LOOKED_AT = 6  # of the cheapest gains
 
@@ -39,9 +44,19 @@ class Gain:
 
     @property
     def is_telling(self) -> bool:
-        """Whether each edit makes its own value a true one. A sign or a factor could go on any line."""
         own = [edit for edit in self.edits if edit.origin]
-        return bool(own) and all(edit.is_promising and edit.kind not in ("sign", "scale") for edit in own)
+        return bool(own) and all(map(self._is_in_its_place, own))
+
+    def _is_in_its_place(self, edit: Edit) -> bool:
+        """It makes its own value a true one. A sign or a factor could go on any line; a function whose call
+        is taken out may be what is wrong; and what is added to a line in a loop may suit only one turn."""
+        assert edit.origin
+        suspect, _, change = edit.origin
+        if not edit.is_promising or edit.kind in ("sign", "scale"):
+            return False
+        before, after = (set(_CALLED.findall(text)) for text in (edit.statement.text, edit.text))
+        loses_a_call = any(not hasattr(np, name) for name in before - after)
+        return not loses_a_call and (suspect.runs == 1 or (change.cost < ROUNDS[1][0] and after <= before))
 
 
 class Gains:

@@ -10,13 +10,13 @@ from typing import TypeVar
 
 import numpy as np
 
+from tinygrad_mlp.autograd.convert import same_bytes
 from tinygrad_mlp.check.claims import Array, Claim
 from tinygrad_mlp.check.diagnosis.factors import best_factor
 from tinygrad_mlp.check.mending.known import Known
-from tinygrad_mlp.check.points import clips, drift, elsewhere, other_examples
+from tinygrad_mlp.check.points import clips, drift, elsewhere, other_data, other_examples
 from tinygrad_mlp.check.reading import is_the_same_row
 from tinygrad_mlp.check.rounding import largest
-from tinygrad_mlp.check.spelling import DATA, as_a_target
 from tinygrad_mlp.check.truth import Truth
 from tinygrad_mlp.usercode.source import Clock, Stop
 
@@ -46,12 +46,13 @@ class Judge:
         self.truth = self.truths[0] if reports and reports[0].verdict == "fail" else given
         rows = (reports[0] if self.truth is not given else given.report(given.claims, 0)).rows
         errors = [row.error for row in rows if row.verdict == "fail" and row.error > 0]
-        self._only_drifts = not any(row.verdict == "fail" for row in rows)
+        self.only_drifts = not any(row.verdict == "fail" for row in rows)
         self._close = float(np.clip(min(errors, default=0) / 100, *_CLOSE))
         self._on_other_examples = [
             Truth(self.pair, self.reading, {**self.truths[0].point, **x}) for x in self._examples[1:]
         ]
         self.point, self.known = self.truth.point, Known(self.truth)
+        self._losses_on_other_data = list(other_data(self.truth))
         assert self.truth.reference is not None
         reference = self.truth.reference
         shapes = {name: auto.shape for name, auto in reference.auto.items()}
@@ -74,7 +75,7 @@ class Judge:
         claims = self.truth.prepared(claims)
         versions = self.truth.gradients(claims)
         marks = {c.name: min(self._faults(c, autos[c.name]) for autos in versions) for c in claims}
-        is_off = self._only_drifts and not any(marks.values()) and drift(self.truths)
+        is_off = self.only_drifts and not any(marks.values()) and drift(self.truths)
         return dict.fromkeys(marks, 1) if is_off else marks
 
     def right_entries(self, claims: list[Claim]) -> dict[str, Array]:
@@ -125,26 +126,10 @@ class Judge:
 
     @cached_property
     def on_other_data(self) -> list[Truth]:
-        """With the inputs moved a little, and with other targets if they are one number, or 0s and 1s."""
-        pair, rng = self.pair, np.random.default_rng(2)
-        claimed = {claim.name for claim in self.truth.claims}
-        data = {n: pair.start(n) for n in self.reading.quantities.parameters if n not in claimed}
-        targets = {
-            n: (1 - x if x in (0, 1) else x / 2)
-            for n, x in data.items()
-            if np.size(x) == 1 and as_a_target(n) > 0
-        }
-        labels = {n: pair.start(n) for n in pair.entries if n not in claimed and as_a_target(n) > 0}
-        targets |= {n: 1 - x for n, x in labels.items() if _are_yes_or_no(x)}
-        inputs = {
-            n: x + rng.uniform(0.05, 0.2, np.shape(x)) * (largest(np.asarray(x)) or 1)
-            for n, x in data.items()
-            if DATA.fullmatch(n.rstrip("0123456789")) and as_a_target(n[:1]) <= 0 >= as_a_target(n)
-        }
         found = []
-        for moved in filter(None, (inputs, targets)):
-            with suppress(Exception):  # they may be indices
-                found.append(Truth(pair, self.reading, {**self.point, **moved}))
+        for point, _ in self._losses_on_other_data:
+            with suppress(Exception):  # the backprop may need the data as it is
+                found.append(Truth(self.pair, self.reading, point))
         return found
 
     def leans_on_the_data(self) -> bool:
@@ -164,16 +149,11 @@ class Judge:
         """Whether the code as it now stands has the loss it had, and passes at every point: in full, or
         `only` for these gradients."""
         with suppress(Exception, Stop):
+            if not all(same_bytes(self.pair.value(x), loss) for x, loss in self._losses_on_other_data):
+                return False
             truths = [*self.truths, *self._on_other_examples]
             return len(self.truths) > 1 and all(self._passes_at(truth, only) for truth in truths)
         return False
-
-
-def _are_yes_or_no(x: object) -> bool:
-    """One for each example, as one-hot rows are not, or a single one."""
-    if not isinstance(x, np.ndarray) or x.dtype == bool or x.size != max(x.shape, default=1):
-        return False
-    return np.array_equal(np.unique(x), [0, 1]) and x.sum() > 1
 
 
 def spoils(before: Marks, after: Marks) -> bool:

@@ -39,6 +39,8 @@ def kind_of(hole: Hole, change: Change) -> str:
         return kind
     if isinstance(hole.parent, ast.Call) and callee(hole.parent) in _PICKING and change.number is not None:
         return "wrong-operand"
+    if _is_a_sum_for_a_product(hole, change) and _has_a_setting(hole):
+        return "scale"
     if hole.site.picks_entries and not hole.is_index:
         return "wrong-operand"
     if hole.is_index or change.kind not in _OPEN_KINDS:
@@ -53,6 +55,15 @@ def kind_of(hole: Hole, change: Change) -> str:
     # A function that only sounds like an activation's, or a mask that is none.
     is_ruled_out = scope.known.is_complete and (scope.known.slopes.rows or "activ" not in change.new)
     return GARBLED if change.kind == "activation" and is_ruled_out else change.kind
+
+
+def _is_a_sum_for_a_product(hole: Hole, change: Change) -> bool:
+    return hole.operator is ast.Add and change.words.startswith("`+` was written where `*`")
+
+
+def _has_a_setting(hole: Hole) -> bool:
+    sides = [hole.site.source(x) for x in (hole.node.left, hole.node.right)]
+    return any(_is_a_setting(hole.scope.numbers(x), re.sub(r"^1\.?0? */ *", "", x)) for x in sides)
 
 
 def _gains_a_forward_value(hole: Hole, change: Change) -> bool:
@@ -75,11 +86,15 @@ def spells_a_slope(text: str) -> int:
 
 
 def is_of_a_product(hole: Hole, change: Change) -> bool:
-    """Whether it turns a quotient into a product of the same two, or mends an exponent."""
-    return hole.is_in_an_exponent or (
-        hole.operator in (ast.Mult, ast.Div)
-        and _names_in(hole.text) == _names_in(change.new)
-        and hole.text.count("/") != change.new.count("/")
+    """Whether it turns a quotient or a sum into a product of the same two, or mends an exponent."""
+    return (
+        hole.is_in_an_exponent
+        or _is_a_sum_for_a_product(hole, change)
+        or (
+            hole.operator in (ast.Mult, ast.Div)
+            and _names_in(hole.text) == _names_in(change.new)
+            and hole.text.count("/") != change.new.count("/")
+        )
     )
 
 

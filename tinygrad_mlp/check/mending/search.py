@@ -4,11 +4,9 @@ An edit that mends only some of them opens a stage of its own, whose edits wait 
 turns up soon, the search leaps: the stage of the best such edits goes ahead of all others.
 """
 
-import heapq
-import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +15,7 @@ import numpy as np
 
 from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.diagnosis.factors import best_factor, simple_fraction
+from tinygrad_mlp.check.mending.agenda import Agenda, Step
 from tinygrad_mlp.check.mending.candidates import at_the_source, candidates
 from tinygrad_mlp.check.mending.early import with_late_updates
 from tinygrad_mlp.check.mending.edits import ANEW, ROUNDS
@@ -26,7 +25,7 @@ from tinygrad_mlp.check.mending.judge import IN_PART, Judge, Marks, spoils
 from tinygrad_mlp.check.mending.oddness import oddness
 from tinygrad_mlp.check.mending.order import into_their_loops, out_of_their_loops
 from tinygrad_mlp.check.mending.parentheses import tidy
-from tinygrad_mlp.check.mending.statements import Edit, other_targets, texts_of
+from tinygrad_mlp.check.mending.statements import Edit, of_the_statement, other_targets, texts_of
 from tinygrad_mlp.check.mending.suspects import Suspect, executed, trace
 from tinygrad_mlp.usercode.source import Statement
 
@@ -41,15 +40,16 @@ _AS_LIKELY = 0.7  # how much dearer, with its oddness, a fix at another line may
 _MOST_SHOWN = 3  # of those
 _LEANING = 1.5  # what it costs to pass on the person's data alone
 _FOR_ONE_SITE = 0.15  # of the time that is left, as it may call something slow
+_FOR_A_PROPOSAL = 1.4  # how much more a site's doubt counts, as its edits take long to screen
 _AT_THE_FRONT = 0.75  # the turn at which the first steps that go astray are written anew
 _FOR_THE_UPDATES = 2.0  # seconds at most, to see whether some come too early
 _PAST_AN_EARLY_UPDATE = 1.0  # how much longer the edits wait that leave such an update as it is
-_FIRST_LEAP, _NEXT_LEAP = 1.5, 0.25  # seconds in which a fix, or a better gain, may still turn up
+_FIRST_LEAP, _NEXT_LEAP = 2.0, 0.25  # seconds in which a fix, or a better gain, may still turn up
 _HEAD_START = 0.4  # of a stage that is leapt to, over the one before
+_FOR_A_LEAP, _FALLING_BACK = 1.5, 0.8  # the seconds that it has to find more, and its delay after them
 _LEAST = 1.0  # about what the likeliest edits cost
 
 Feeds = frozenset[str] | None  # the gradients that an edit can change, if that is known
-Step = Callable[[], None]
 
 
 def _cost(edits: Sequence[Edit]) -> float:
@@ -66,8 +66,7 @@ class Search:
         self.bar = math.inf  # the cost that a fix has to stay under
         self.habits = Habits(judge.pair.program)
         self.followed: set[tuple[Any, ...]] = set()
-        self._queue: list[tuple[float, int, Stage, Step, str]] = []
-        self._order, self._began = itertools.count(), time.perf_counter()
+        self.agenda, self._began = Agenda[Stage](), time.perf_counter()
         self.first = self._furthest = Stage(self, (), 0)
         self.gains = Gains(judge, self.first.wrong)
         self._next_leap = self._began + _FIRST_LEAP
@@ -84,8 +83,7 @@ class Search:
                 elif self.judge.passes():
                     return [late]
         self.first.begin()
-        while self._queue and self._queue[0][0] < self.bar and self.seconds_left > 0:
-            _, _, stage, step, _ = heapq.heappop(self._queue)
+        for stage, step in self.agenda.steps(lambda turn: turn < self.bar and self.seconds_left > 0):
             with self.judge.pair.program.editing(stage.texts):
                 step()
             if not self.passed and time.perf_counter() > self._next_leap:
@@ -99,6 +97,9 @@ class Search:
                 self._furthest = Stage(self, gain.tidied, min(self._furthest.delay, 0) - _HEAD_START)
                 self._furthest.begin()
             self._next_leap = time.perf_counter() + _NEXT_LEAP
+        elif self._furthest.delay < 0 and time.perf_counter() > self._next_leap + _FOR_A_LEAP:
+            self.agenda.put_off(lambda stage: stage.delay < 0, _FALLING_BACK - self._furthest.delay)
+            self._furthest.delay = _FALLING_BACK
 
     def _best_and_rivals(self) -> list[list[Edit]]:
         ranked = sorted(self.passed, key=lambda fix: fix[0])
@@ -115,17 +116,12 @@ class Search:
     def _has_room_after(self, edits: list[Edit]) -> bool:
         return len(edits) < _MOST_EDITS and time.perf_counter() < self._began + _FOR_THE_UPDATES
 
-    def push(self, cost: float, stage: "Stage", step: Step, kind: str) -> None:
-        heapq.heappush(self._queue, (cost, next(self._order), stage, step, kind))
-
     def accept(self, edits: list[Edit]) -> None:
         """They have passed."""
         with self.judge.pair.program.editing(texts_of(replace(x, text=tidy(x.text)) for x in edits)):
             self.passed.append((_cost(edits) + oddness(self.judge), edits))
         # The same mend at another place is the likeliest rival, and time is short now.
-        kinds = {edit.kind for edit in edits}
-        self._queue = [(turn - _RIVALS * (kind in kinds), *rest, "") for turn, *rest, kind in self._queue]  # type: ignore[misc]
-        heapq.heapify(self._queue)
+        self.agenda.bring_forward({edit.kind for edit in edits}, _RIVALS)
         self.bar = min(self.bar, _cost(edits) + _RIVALS)
         now = time.perf_counter()
         seconds = _FOR_A_BETTER_ONE * len(edits) ** 1.5 * (3 if edits[-1].cost > ROUNDS[ANEW][0] else 1)
@@ -169,8 +165,8 @@ class Stage:
         ):
             self._push(edit.cost, partial(self._try, None, edit))
 
-    def _push(self, cost: float, step: Step, kind: str = "") -> None:
-        self.search.push(self.delay + cost, self, step, kind)
+    def _push(self, cost: float, step: Step, kind: str = "", is_long: bool = False) -> None:
+        self.search.agenda.add(self.delay + cost, self, step, kind, is_long)
 
     def _is_hopeless(self, cost: float) -> bool:
         """Whether a last edit of this cost would lose to the best fix so far."""
@@ -191,21 +187,25 @@ class Stage:
             return
         self.suspects.append(suspect)
         doubt = self._doubt_of(suspect)
+        if suspect.site.number == 0:
+            self._queue(suspect, of_the_statement(suspect.site), doubt)
         astray = [s for s in self.suspects if s.goes_astray and s.feeds and s.feeds >= self.wrong]
         is_first = suspect in astray[:2] or suspect.turned in self._turned[:1]
         for round_, (least, _) in enumerate(ROUNDS[: 1 if suspect.feeds_the_loss else None]):
             # The later rounds are long, and seldom needed where the value has a meaning as it is.
             has_a_meaning = suspect.is_cleared or suspect.has_a_forward_value
-            turn = doubt + (0.3 * doubt + 0.7 * has_a_meaning) * bool(round_)
+            turn = _FOR_A_PROPOSAL * doubt + (0.3 * doubt + 0.5 * has_a_meaning) * bool(round_)
             turn += least * (0.5 if round_ < ANEW else 0.6)
             turn = min(turn, _AT_THE_FRONT) if is_first and round_ <= ANEW else turn
-            self._push(turn, partial(self._propose, suspect, round_, doubt))
+            self._push(turn, partial(self._propose, suspect, round_, doubt), is_long=round_ > 0)
 
     def _doubt_of(self, suspect: Suspect) -> float:
         """That the mistake is here. Rounded from a fit to planted mistakes, but for the cost of `turned`."""
         feeds = suspect.feeds
         doubt = 0.6 * suspect.spills + 0.8 * suspect.feeds_the_loss + 0.2 * (not suspect.site.is_value)
         doubt += 0.7 * (suspect.turned in self._turned[1:])  # it was right until another went wrong
+        doubt += 0.3 * suspect.has_a_forward_value + 0.4 * suspect.is_blank
+        doubt += 0.2 * (suspect.is_cleared and max(self.marks.values()) > 2)
         if feeds is None:
             return doubt + 0.6
         if self._step_is_open(feeds) and feeds == self.marks.keys() - self.wrong:
@@ -222,9 +222,13 @@ class Stage:
     def _propose(self, suspect: Suspect, round_: int, doubt: float) -> None:
         if self._is_hopeless(0.5 * doubt + ROUNDS[round_][0] - _LEAST / 2):
             return
-        place = 1e-3 * self.suspects.index(suspect)  # of equals, the first wrong step is told
         seconds = self.search.seconds_left * _FOR_ONE_SITE
-        for edit in candidates(suspect, round_, self.judge, seconds, self._dearest + _LEAST / 2):
+        edits = candidates(suspect, round_, self.judge, seconds, self._dearest + _LEAST / 2)
+        self._queue(suspect, edits, doubt)
+
+    def _queue(self, suspect: Suspect, edits: Iterable[Edit], doubt: float) -> None:
+        place = 1e-3 * self.suspects.index(suspect)  # of equals, the first wrong step is told
+        for edit in edits:
             cost = edit.cost + place - 0.3 * any(edit.kind == other.kind for other in self.earlier)
             # A promising edit is tried at once, and still has to be the likeliest of those that pass.
             turn = 0.1 * (cost + doubt) if edit.is_promising else cost + doubt + edit.doubt

@@ -85,7 +85,7 @@ def texts_of(edits: Iterable[Edit]) -> dict[Statement, str]:
 def of_the_statement(site: Site) -> Iterator[Edit]:
     statement, tree, text = site.statement, site.tree, site.text
     if isinstance(tree, ast.Expr) and "clip(" in text and not statement.is_header:
-        yield Edit(statement, "pass", 0.7, "clipping", f"the gradient is clipped, in `{text}`")
+        yield Edit(statement, "pass", 0.4, "clipping", f"the gradient is clipped, in `{text}`")
     if not isinstance(tree, ast.Assign | ast.AugAssign):
         return
     target = site.target

@@ -18,6 +18,7 @@ from tinygrad_mlp.check.claims import Array, Claim
 from tinygrad_mlp.check.mending.judge import Judge
 from tinygrad_mlp.check.mending.scope import numbers_of
 from tinygrad_mlp.check.mending.sites import Site, sites_of, watched
+from tinygrad_mlp.usercode.effects import callee
 
 _ROUNDING = 1e-9  # a smaller value may be all that is left of a sum that cancels
 _SAMPLES = 6  # of a site's values that are held against the true gradients
@@ -39,6 +40,12 @@ class Suspect:
     @property
     def is_cleared(self) -> bool:
         return bool(self.known) and all(self.known.values())
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it only makes room, as for a sum."""
+        node = self.site.node
+        return isinstance(node, ast.Call) and callee(node).startswith(("zeros", "empty"))
 
     @property
     def goes_astray(self) -> bool:
@@ -124,7 +131,8 @@ def trace(suspect: Suspect, judge: Judge, before: list[Claim], right: dict[str, 
         )
         alike = [(a, b) for a, b in pairs if a.name in right and a.hand.shape == b.hand.shape]
         suspect.spills = any(np.mean((a.hand != b.hand)[right[a.name]]) > 0.5 for a, b in alike)
-        if suspect.feeds and suspect.runs == 1 == nudged[0].size and nudged[0].dtype.kind == "f":
+        is_one_number = suspect.runs == 1 == nudged[0].size and nudged[0].dtype.kind == "f"
+        if suspect.feeds and is_one_number and not judge.only_drifts:
             was = nudged[0].item()
             share = judge.share_of_the_way(before, claims, suspect.feeds)
             suspect.wanted = was + share * float(np.sum(nudge(nudged[0][()])) - was)
