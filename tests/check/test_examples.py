@@ -27,6 +27,9 @@ LOOPS = {
     "indices": "for i in range(len(X)):\n            x, y = X[i], Y[i]",
     "enumerate": "for i, x in enumerate(X):\n            y = Y[i]",
     "pairs": "for pair in list(zip(X.tolist(), Y)):\n            x, y = np.array(pair[0]), pair[1]",
+    "while": "i = 0\n        while i < 4:\n            x, y, i = X[i], Y[i], i + 1",
+    "random": "r = np.random.default_rng(11)\n        for _ in X:\n            x, y = X[i := r.choice(4)], Y[i]",
+    "loader": "for x, y in iter(zip(X, Y)):",
 }
 
 
@@ -86,10 +89,3 @@ def test_a_loader_is_not_started_again(tmp_path):
 
     train = loaded(SOURCE.format("for x, y in X:"), tmp_path)["train"]
     assert tm.compare_training(train, Loader(), None, lr=0.1) and next(starts) == 1
-
-
-def test_a_fix_that_changes_the_loss_of_other_inputs_is_none(tmp_path):
-    loop = "i = 0\n        while i < 4:\n            x, y, i = X[i], Y[i], i + 1"
-    right = SOURCE.format(loop)
-    report = checked(right.replace("error = p - y", "error = p * y"), tmp_path)
-    assert not report and all("X" not in (mistake.fix or "") for mistake in report.mistakes), report

@@ -2,7 +2,8 @@
 
 import ast
 import itertools
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -10,28 +11,66 @@ import numpy as np
 
 from tinygrad_mlp.autograd.convert import same_bytes
 from tinygrad_mlp.check.pair import Point
+from tinygrad_mlp.check.spelling import spelling
 from tinygrad_mlp.check.turn import Turn
 from tinygrad_mlp.usercode.effects import only_computes
 from tinygrad_mlp.usercode.state import at
 
 _PLAIN = np.ndarray, np.generic, list, tuple, range, dict, str
+_ROUNDING = 1e-11  # relative, by which a whole batch in another order may differ
 _MOST = 1000  # of the loop's items that are looked at
 
 
 def later_examples(turn: Turn, loop: Any, variables: Mapping[str, Any]) -> list[Point]:
-    """The loop's variables at its last, its middle and its second turn, where those give another loss."""
-    found = []
-    with turn.borrowed(), suppress(Exception):  # the first example will do
-        if len(items := _items(loop, variables)) < 2:
-            return []
-        weights = turn.shifted(list(turn.updates))
-        first = turn.value(weights)
-        for i in dict.fromkeys([len(items) - 1, len(items) // 2, 1]):
-            point = _as_a_point(turn, loop.target, items[i])
-            value = turn.value(moved := {**weights, **point})
-            if np.isfinite(value) and value != first and _makes_a_step(turn, moved):
-                found.append(point)
+    """From the first of these ways that gives another loss."""
+    with turn.borrowed():
+        for points in (_of_later_turns(turn, loop, variables), _rolled(turn), _made_up(turn, loop)):
+            with suppress(Exception):  # the first example will do
+                if found := _telling(turn, points):
+                    return found
+    return []
+
+
+def _telling(turn: Turn, points: Iterable[Point]) -> list[Point]:
+    weights, found = turn.shifted(list(turn.updates)), []
+    first = turn.value(weights)
+    for point in points:
+        value = turn.value(moved := {**weights, **point})
+        if np.isfinite(value) and not np.isclose(value, first, _ROUNDING, 0) and _makes_a_step(turn, moved):
+            found.append(point)
     return found
+
+
+def _places(count: int) -> list[int]:
+    return list(dict.fromkeys([count - 1, count // 2, 1])) if count > 1 else []
+
+
+def _of_later_turns(turn: Turn, loop: Any, variables: Mapping[str, Any]) -> Iterator[Point]:
+    """The loop's variables at its last, its middle and its second turn."""
+    items = _items(loop, variables)
+    yield from (_as_a_point(turn, loop.target, items[i]) for i in _places(len(items)))
+
+
+def _rolled(turn: Turn) -> Iterator[Point]:
+    """With other rows of the data in the place of the one that a counter or a random number picks."""
+    arrays = {name: turn.start(name) for name in turn.held if np.ndim(turn.start(name))}
+    arrays = {name: x for name, x in arrays.items() if name not in turn.updates and not _is_a_weight(name)}
+    counts = Counter(len(x) for name, x in arrays.items() if turn.matters(name))
+    for count in [count for count, times in counts.most_common(1) if times > 1]:  # of inputs and targets
+        axes = {name: x.shape.index(count) for name, x in arrays.items() if count in x.shape}
+        yield from ({n: np.roll(arrays[n], -i, axis) for n, axis in axes.items()} for i in _places(count))
+
+
+def _is_a_weight(name: str) -> bool:
+    return spelling((name,)).is_a_weight
+
+
+def _made_up(turn: Turn, loop: Any) -> Iterator[Point]:
+    """For a loader: ones, where its variables hold only zeros."""
+    names = [x.id for x in ast.walk(loop.target) if isinstance(x, ast.Name) and x.id in turn.held]
+    yield {
+        name: turn.start(name) + 1 for name in names if not np.any(turn.start(name)) and turn.matters(name)
+    }
 
 
 def _items(loop: Any, variables: Mapping[str, Any]) -> list[Any]:
