@@ -28,7 +28,7 @@ LOOPS = {
     "enumerate": "for i, x in enumerate(X):\n            y = Y[i]",
     "pairs": "for pair in list(zip(X.tolist(), Y)):\n            x, y = np.array(pair[0]), pair[1]",
     "while": "i = 0\n        while i < 4:\n            x, y, i = X[i], Y[i], i + 1",
-    "random": "r = np.random.default_rng(11)\n        for _ in X:\n            x, y = X[i := r.choice(4)], Y[i]",
+    "random": "np.random.seed(2)\n        for _ in X:\n            x, y = X[i := np.random.choice(4)], Y[i]",
     "loader": "for x, y in iter(zip(X, Y)):",
 }
 
@@ -89,3 +89,13 @@ def test_a_loader_is_not_started_again(tmp_path):
 
     train = loaded(SOURCE.format("for x, y in X:"), tmp_path)["train"]
     assert tm.compare_training(train, Loader(), None, lr=0.1) and next(starts) == 1
+
+
+def test_a_loop_of_one_batch_gets_no_second():
+    def train(X, Y, w):
+        for j in range(1):
+            x, y = X[4 * j : 4 * j + 4], Y[4 * j : 4 * j + 4]
+            error = x @ w - y
+            w -= 0.1 * x.T @ error / len(x)
+
+    assert tm.compare_training(train, X, Y, np.array([0.3, -0.8]), loss="np.sum(error**2) / 8", lr=0.1)

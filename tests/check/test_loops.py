@@ -167,3 +167,23 @@ def test_a_weight_whose_step_is_worked_out_and_never_taken_fails():
 
     report = tm.compare_training(train, np.array(X), np.array(Y)[:, 0], lr=0.1)
     assert report.first_wrong == "dw2", report
+
+
+@pytest.mark.parametrize(
+    "out", ["w @ hidden", "w.dot(hidden)", "sum(w * hidden)", "-sum(0 * w - hidden) + (w - 1) @ hidden"]
+)
+def test_a_list_beside_an_array_stays_on_the_tape(out, tmp_path):
+    source = f"""\
+import numpy as np
+
+def loss(w, v):
+    hidden = [np.tanh(x) for x in v]
+    return {out}
+"""
+    report = tm.compare(
+        loaded(source, tmp_path)["loss"],
+        lambda w, v: (np.tanh(v), w / np.cosh(v) ** 2),
+        np.array([0.3, -2.0]),
+        np.array([0.5, 1.5]),
+    )
+    assert report and report.method == "tape", report

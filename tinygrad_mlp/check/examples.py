@@ -24,7 +24,11 @@ _MOST = 1000  # of the loop's items that are looked at
 def later_examples(turn: Turn, loop: Any, variables: Mapping[str, Any]) -> list[Point]:
     """From the first of these ways that gives another loss."""
     with turn.borrowed():
-        for points in (_of_later_turns(turn, loop, variables), _rolled(turn), _made_up(turn, loop)):
+        for points in (
+            _of_later_turns(turn, loop, variables),
+            _rolled(turn),
+            _made_up(turn, loop, variables),
+        ):
             with suppress(Exception):  # the first example will do
                 if found := _telling(turn, points):
                     return found
@@ -65,8 +69,10 @@ def _is_a_weight(name: str) -> bool:
     return spelling((name,)).is_a_weight
 
 
-def _made_up(turn: Turn, loop: Any) -> Iterator[Point]:
+def _made_up(turn: Turn, loop: Any, variables: Mapping[str, Any]) -> Iterator[Point]:
     """For a loader: ones, where its variables hold only zeros."""
+    if _items(loop, variables):
+        return
     names = [x.id for x in ast.walk(loop.target) if isinstance(x, ast.Name) and x.id in turn.held]
     yield {
         name: turn.start(name) + 1 for name in names if not np.any(turn.start(name)) and turn.matters(name)

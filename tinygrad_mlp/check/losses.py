@@ -18,9 +18,8 @@ _OF_OTHER_DATA = re.compile(r"(?<![a-z])(val|valid\w*|test|dev)(?![a-z])|[xy](va
 _OF_A_GRADIENT = re.compile(r"deriv|prime", re.I)  # a function whose `loss` is the slope of one
 _SMOOTH = re.compile(
     r"\*\*|square|pow|log\w{0,6}\(|norm\(|maximum|max\(0|softplus|entr|mse|nll"
-    r"|(?<![\w.])([\w.]+|\(.*\))(\.T)? *(\*|@|\.dot\(|,) *\1(?!\w)"  # a product with itself
+    r"|(?<![\w.])([\w.]+|\([^()]*\))(\.T)? *(\*|@|\.dot\(|,) *\1(?!\w)"  # a product with itself
 )
-_STEPPED = re.compile(r"argmax|\bround\(|rint\(")
 _DEPTH = 4  # of variables and functions that a loss is followed through
 _SHOWING = ("print", "str", "format", "round")
 
@@ -53,16 +52,14 @@ def likely_losses(runs: Mapping[Statement, int], statements: list[Statement]) ->
 
 
 def is_a_loss(text: str, statements: list[Statement]) -> bool:
-    """Whether it is worked out as one is, and not as a sum of errors, their mean size or a count."""
-    texts, seen = [text], set[str]()
+    """Whether it is worked out as one is, and not as a sum of errors or their mean size."""
+    texts = {text}
     for _ in range(_DEPTH):
-        names = {name for x in texts for name in re.findall(r"\w+", x)} - seen
-        names = {name for name in names if not seen or LOSS.fullmatch(name) or ERROR.fullmatch(name)} | {
-            name for x in texts for name in re.findall(r"(\w+)\(", x)
-        }
-        seen |= names
-        texts += [s.text for s in statements if names & {s.unit.name, *map(variable_of, targets_of(s.node))}]
-    return any(map(_SMOOTH.search, texts)) and not any(map(_STEPPED.search, texts))
+        names = set(re.findall(r"\w+", whole := " ".join(texts)))
+        if len(texts) > 1:  # further back, only what is still about the loss
+            names = {x for x in names if LOSS.fullmatch(x) or ERROR.fullmatch(x) or f"{x}(" in whole}
+        texts |= {s.text for s in statements if names & {s.unit.name, *map(variable_of, targets_of(s.node))}}
+    return any(map(_SMOOTH.search, texts))
 
 
 def variable_of(target: ast.expr) -> str:

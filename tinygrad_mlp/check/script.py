@@ -32,7 +32,6 @@ from tinygrad_mlp.usercode.state import State, is_own_file
 Blocks = list[tuple[str, list[Any]]]  # lists of statements, each with its file
 
 _PATIENCE = 3.0  # seconds for such a loop to end, in case it only prepares the data
-_OF_A_LOOP = "the first turn of the loop at line"
 _NO_UPDATE = (
     "The code ended, and nothing in it updated weights that a loss depends on, or set a variable such as dW."
 )
@@ -114,9 +113,9 @@ def _first_update(start: Callable[[], None], blocks: Blocks, loss: str | None, l
     loops = _Watcher(loss, lr)
     _run(start, loops.on_call)
     if loops.stand_in and (loops.report is None or loops.report.verdict == "inconclusive"):
-        begun, turn = loops.stand_in
+        begun, turn, which = loops.stand_in
         begun.state.restore()
-        if (report := begun.report(turn, _OF_A_LOOP)) or loops.report is None:
+        if (report := begun.report(turn, which)) or loops.report is None:
             return report
     if loops.report is not None:
         return loops.report
@@ -242,9 +241,10 @@ class _Watcher:
         self.report: Report | None = None
         self.obstacle: CannotTell | None = None
         self.fragment: tuple[_Begun, Turn] | None = None  # a turn that updates, and may not do the rest
-        self.stand_in: tuple[_Begun, Turn] | None = None  # one without the loss that an outer loop may have
+        self.stand_in: tuple[_Begun, Turn, str] | None = None  # without the loss that an outer loop may have
         self._loops = cache(_loops)
         self._seen: set[Any] = set()
+        self._open = 0  # turns that have begun, and are yet to be tried
         self._built: set[Any] = set()
         self._deadlines: dict[Any, float] = {}  # for loops that update something, and have no loss
         self.has_given_up = False
@@ -271,13 +271,15 @@ class _Watcher:
                     waiting.add(loop)
                 else:
                     self._seen.add(loop)
+                    self._open += 1
                     begun.append((loop, _Begun(loop.lineno, loop.body, frame, getattr(loop, "target", None))))
             return on_line
 
         return on_line
 
     def _try(self, loop: Any, begun: _Begun) -> None:
-        now = State(begun.state.roots)
+        now, self._open = State(begun.state.roots), self._open - 1
+        which = f"the {'second' if loop in self._built else 'first'} turn of the loop at line"
         begun.state.restore()
         try:
             turn = begun.turn(self.loss, self.lr)
@@ -285,9 +287,9 @@ class _Watcher:
             if not any(map(turn.is_whole, [AS_GIVEN, *turn.examples])):
                 self.fragment = self.fragment or (begun, turn)
             elif turn.has_its_own_loss:
-                self.report = begun.report(turn, _OF_A_LOOP)
+                self.report = begun.report(turn, which)
             else:
-                self.stand_in = self.stand_in or (begun, turn)
+                self.stand_in = self.stand_in or (begun, turn, which)
                 self._deadlines[loop] = time.perf_counter() + _PATIENCE
         except CannotTell as obstacle:
             if _weights_in(now) > _weights_in(begun.state) and loop not in self._built:
@@ -297,7 +299,8 @@ class _Watcher:
                 self.obstacle, self._deadlines[loop] = obstacle, time.perf_counter() + _PATIENCE
         finally:
             now.restore()
-        if self.report is not None:
+        self.has_given_up |= bool(self.stand_in and not self._open)
+        if self.report is not None or self.has_given_up:
             raise Stop
 
 

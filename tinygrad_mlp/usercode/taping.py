@@ -3,6 +3,7 @@
 import ast
 import copy
 import math
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,10 +20,12 @@ from tinygrad_mlp.autograd.core.tensor import Tensor
 from tinygrad_mlp.usercode.effects import within_bounds
 from tinygrad_mlp.usercode.names import listening, telling_names
 from tinygrad_mlp.usercode.origins import Taped
-from tinygrad_mlp.usercode.source import Program, Statement, call, unboxed
+from tinygrad_mlp.usercode.source import Program, Statement, call, embedded, unboxed
 
 _MATH = """exp expm1 log1p log2 log10 sqrt sin cos tan sinh cosh tanh asin acos atan atan2 fabs pow hypot
     isnan isinf isfinite""".split()  # noqa: SIM905
+_DOT = recording_numpy.__getattr__("dot")
+_OPERATIONS = {ast.Mult: operator.mul, ast.MatMult: operator.matmul, ast.Sub: operator.sub}
 
 
 def _is_recorded(x: Any) -> bool:
@@ -101,7 +104,8 @@ def stand_in(f: Any) -> Any:
     """What to call in place of `f`, so that Tensors among the arguments stay on the tape."""
     name, owner = getattr(f, "__name__", ""), getattr(f, "__self__", None)
     if isinstance(owner, Tensor):
-        return {"item": partial(_scalar, owner), "tolist": partial(as_a_list, owner)}.get(name, f)
+        ours = {"item": _scalar, "tolist": as_a_list, "dot": _DOT}
+        return partial(ours[name], owner) if name in ours else f
     if type(owner) is np.ndarray:
         if name == "copy":
             return partial(recording_numpy.copy, owner)
@@ -112,6 +116,8 @@ def stand_in(f: Any) -> Any:
         return partial(_if_recorded, f, _BY_NAME[name])
     if f.__hash__ and f in _STAND_INS:
         return partial(_if_recorded, f, _STAND_INS[f])
+    if f is vars(np).get("row_stack"):
+        return stand_in(np.vstack)
     if f is np.r_ or f is np.c_:
         return recording_numpy.r_ if f is np.r_ else recording_numpy.c_
     return getattr(recording_numpy, name) if vars(np).get(name) is f else f
@@ -126,7 +132,19 @@ def _resized(x: Any, *shape: Any, **options: Any) -> Any:
     return x
 
 
+def _beside(left: Any, operation: Callable[[Any, Any], Any], right: Any) -> Any:
+    """Beside an array a list is one too, also if it holds Tensors."""
+    if list in (type(left), type(right)) and any(getattr(x, "ndim", 0) for x in (left, right)):
+        left, right = (recording_numpy.asarray(x) if type(x) is list else x for x in (left, right))
+    return operation(left, right)
+
+
 class _StandingIn(ast.NodeTransformer):
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        self.generic_visit(node)
+        operation = _OPERATIONS.get(type(node.op))
+        return call(_beside, node.left, embedded(operation), node.right) if operation else node
+
     def visit_Call(self, node: ast.Call) -> ast.Call:
         self.generic_visit(node)
         node.func = call(stand_in, node.func)

@@ -75,7 +75,7 @@ class Judge:
         claims = self.truth.prepared(claims)
         versions = self.truth.gradients(claims)
         marks = {c.name: min(self._faults(c, autos[c.name]) for autos in versions) for c in claims}
-        is_off = self.only_drifts and not any(marks.values()) and drift(self.truths)
+        is_off = self.only_drifts and not any(marks.values()) and self._drift()
         return dict.fromkeys(marks, 1) if is_off else marks
 
     def right_entries(self, claims: list[Claim]) -> dict[str, Array]:
@@ -122,7 +122,16 @@ class Judge:
         step = self.truth.fitted_step(claims)[0]
         gaps = [abs(math.log2(step / rate)) for rate in self.truth.rates]
         cost = 0.15 * min(*gaps, 3) if gaps else 0.04 * max(0, 4 + math.log10(step))
-        return cost + _DRIFTING * bool(self.attempt(partial(drift, self.truths)))
+        return cost + _DRIFTING * bool(self.attempt(self._drift))
+
+    def _drift(self) -> float:
+        return drift(self._on_the_same_data)
+
+    @cached_property
+    def _on_the_same_data(self) -> list[Truth]:
+        """Another batch may have another size."""
+        given = self.truths[-1]
+        return [*filter(None, [elsewhere(given, {})]), given] if self._examples else self.truths
 
     @cached_property
     def on_other_data(self) -> list[Truth]:

@@ -205,7 +205,6 @@ class Stage:
         doubt = 0.6 * suspect.spills + 0.8 * suspect.feeds_the_loss + 0.2 * (not suspect.site.is_value)
         doubt += 0.7 * (suspect.turned in self._turned[1:])  # it was right until another went wrong
         doubt += 0.3 * suspect.has_a_forward_value + 0.4 * suspect.is_blank
-        doubt += 0.2 * (suspect.is_cleared and max(self.marks.values()) > 2)
         if feeds is None:
             return doubt + 0.6
         if self._step_is_open(feeds) and feeds == self.marks.keys() - self.wrong:
