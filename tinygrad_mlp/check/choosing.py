@@ -26,7 +26,8 @@ _TO_BEAR_OUT = 3.0  # seconds for a fix of gradients that are right for a usual 
 def on_a_likely_loss(turn: Turn) -> Report:
     """Afterwards, `turn.expression` is the loss that the report is for."""
     first = examine(turn, 0, mending=False)
-    turn.has_its_own_loss &= any(row.auto.any() for row in first.rows)  # a count of errors has no slope
+    # A count of errors has no slope.
+    turn.has_its_own_loss &= bool(first) or any(row.auto.any() for row in first.rows)
     if turn.has_its_own_loss and _is_climbed(turn, first) and turn.take(f"-({turn.expression})"):
         first = examine(turn, 0, mending=False)
     if first and turn.has_its_own_loss:

@@ -23,12 +23,9 @@ _MOST = 1000  # of the loop's items that are looked at
 
 def later_examples(turn: Turn, loop: Any, variables: Mapping[str, Any]) -> list[Point]:
     """From the first of these ways that gives another loss."""
+    ways = _of_later_turns(turn, loop, variables), _rolled(turn), _made_up(turn, loop, variables)
     with turn.borrowed():
-        for points in (
-            _of_later_turns(turn, loop, variables),
-            _rolled(turn),
-            _made_up(turn, loop, variables),
-        ):
+        for points in ways:
             with suppress(Exception):  # the first example will do
                 if found := _telling(turn, points):
                     return found

@@ -24,7 +24,6 @@ from tinygrad_mlp.usercode.source import Program, Statement, call, embedded, unb
 
 _MATH = """exp expm1 log1p log2 log10 sqrt sin cos tan sinh cosh tanh asin acos atan atan2 fabs pow hypot
     isnan isinf isfinite""".split()  # noqa: SIM905
-_DOT = recording_numpy.__getattr__("dot")
 _OPERATIONS = {ast.Mult: operator.mul, ast.MatMult: operator.matmul, ast.Sub: operator.sub}
 
 
@@ -104,8 +103,8 @@ def stand_in(f: Any) -> Any:
     """What to call in place of `f`, so that Tensors among the arguments stay on the tape."""
     name, owner = getattr(f, "__name__", ""), getattr(f, "__self__", None)
     if isinstance(owner, Tensor):
-        ours = {"item": _scalar, "tolist": as_a_list, "dot": _DOT}
-        return partial(ours[name], owner) if name in ours else f
+        ours = stand_in(np.dot) if f == owner.dot else {"item": _scalar, "tolist": as_a_list}.get(name)
+        return partial(ours, owner) if ours else f
     if type(owner) is np.ndarray:
         if name == "copy":
             return partial(recording_numpy.copy, owner)
