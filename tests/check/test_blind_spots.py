@@ -88,7 +88,7 @@ def test_momentum_is_no_such_sum(check, step):
 def test_a_bias_that_is_never_trained_has_to_be_read_only(check):
     source = ONE_AT_A_TIME.replace("b -= 0.5 * back", "pass")
     report = check(source)
-    assert report.verdict == "inconclusive" and "reads b, which got no step" in str(report)
+    assert report.verdict == "inconclusive" and "reads b, for which no step" in str(report)
     report = check(source.replace("    for", "    b.flags.writeable = False\n    for"))
     assert report and "b" in report.unchecked
 
@@ -115,7 +115,7 @@ def test_a_threshold_whose_step_is_passed_and_not_taken():
             self.update(0.1 * error * x, -0.1 * error)
 
     unit = Unit()
-    assert "threshold, which got no step" in str(tm.compare(unit.cost, unit.train, X[0], 1.0, lr=0.1))
+    assert "threshold, for which no step" in str(tm.compare(unit.cost, unit.train, X[0], 1.0, lr=0.1))
 
 
 def test_layers_that_make_their_weights_in_the_first_turn():
@@ -132,3 +132,39 @@ def test_layers_that_make_their_weights_in_the_first_turn():
 
     layer = Layer()
     assert tm.compare_training(train, layer, X, Y, loss="error**2 / 2", lr=0.1) and not vars(layer)
+
+
+def test_an_inner_loop_that_trains_only_some_weights_leaves_the_verdict_to_the_outer(check):
+    source = """\
+import numpy as np
+
+def train(X, Y):
+    w, b = np.array([0.3, -0.8]), np.full(5, 0.1)
+    for epoch in range(3):
+        for again in range(1):
+            loss = np.sum((X @ w + b - Y) ** 2) / 2
+            error = X @ w + b - Y
+            w -= 0.1 * X.T @ error
+        b -= 0.1 * error
+"""
+    report = check(source, lr=0.1)
+    assert report and {row.name for row in report.rows} == {"dw", "db"}, report
+
+
+def test_momentum_that_is_kept_as_the_last_weights_is_no_mistake(tmp_path):
+    right = """\
+import numpy as np
+
+class Net:
+    def __init__(self):
+        self.w, self.w_last = np.array([0.3, -0.8]), np.array([0.3, -0.8])
+
+    def cost(self, X, Y):
+        return np.sum((X @ self.w - Y) ** 2) / 2
+
+    def train(self, X, Y):
+        error = X @ self.w - Y
+        self.w, self.w_last = self.w - 0.1 * X.T @ error + 0.9 * (self.w - self.w_last), self.w
+"""
+    net = loaded(source := right.replace("error = X @ self.w -", "error = X @ self.w +"), tmp_path)["Net"]()
+    assert mended(source, tm.compare(net.cost, net.train, X, Y, lr=0.1)) == right

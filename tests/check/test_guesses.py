@@ -264,3 +264,15 @@ def test_weights_may_leave_their_list_while_they_are_updated():
     net = Plain()
     net.both = [net.W, net.b]
     assert tm.compare((net.forward, "mse"), net.popping, X, Y, lr=0.1)
+
+
+def test_a_parameter_that_is_none_by_default_gets_the_result_of_its_name():
+    def forward(X, W):
+        z = X @ W
+        out = np.tanh(z)
+        return out, z
+
+    def backward(X, y, out, z=None):
+        return {"dW": X.T @ ((out - y) / np.cosh(z) ** 2)}
+
+    assert tm.compare((forward, "mse"), backward, X=X, W=np.ones((3, 2)), y=Y)

@@ -79,8 +79,9 @@ def test_a_loss_that_is_worked_out_is_held_to(check):
         (SQUARED, "pass", " - 0.01 * W1"),
         ("np.sign(y - out) * out * (1 - out)", "pass", ""),
         (SQUARED, "loss = np.mean((y[:, :1] - out[:, 0]) ** 2)", ""),
+        (SQUARED, "loss = np.exp(np.mean((y - out) ** 2))", ""),
     ],
-    ids=["a penalty", "another loss", "a printed loss that broadcasts"],
+    ids=["a penalty", "another loss", "a printed loss that broadcasts", "a function of the loss"],
 )
 def test_right_code_for_an_unknown_loss_gets_no_fix(check, monkeypatch, delta, shown, step):
     monkeypatch.setattr("tinygrad_mlp.check.choosing.SEARCH_SECONDS", 2)
@@ -108,3 +109,29 @@ def train(x, y):
         W += 0.1 * np.outer(e, x)
 """
     assert tm.compare_training(loaded(source, tmp_path)["train"], X[0], Y[0])
+
+
+def test_a_loss_of_the_whole_epoch_is_not_held_against_its_first_batch(check, tmp_path):
+    source = """\
+import numpy as np
+
+def train(X, y):
+    W, size = np.ones((3, 2)), 3
+    for epoch in range(3):
+        for start in range(0, 6, size):
+            inputs, targets = X[start : start + size], y[start : start + size]
+            out = inputs @ W
+            W -= 0.1 * inputs.T @ (out - targets)
+        loss = np.sum((X @ W - y) ** 2)
+"""
+    report = check(source)
+    assert report and "loop at line 6" in report.notes[0], report
+    report = tm.compare_training(loaded(source, tmp_path)["train"], X, Y, loss="loss")
+    assert report.verdict == "inconclusive" and "several steps" in str(report), report
+
+
+def test_a_loss_from_a_function_that_is_passed_in_is_taken_by_its_name(tmp_path):
+    shown = "loss = criterion(y, out)"
+    right = SOURCE.format(out="z", delta="(y - out) ** 3", shown=shown).replace("X, y)", "X, y, criterion)")
+    train = loaded(source := right.replace("(1 - h**2)", "(1 + h**2)"), tmp_path)["train"]
+    assert mended(source, tm.compare_training(train, X, Y, lambda a, b: np.sum((a - b) ** 4))) == right

@@ -248,3 +248,40 @@ def test_a_weight_that_is_handed_on_without_its_step():
 
     report = tm.compare(lambda w, b: np.sum((X @ w + b - Y[:, 0]) ** 2), step, X[0], 0.5, lr=0.1)
     assert report.fix == "w = w - lr * dw", report
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ('cache["A" + str(l)].T', 'cache["A1"].T'),
+        ("np.sum(delta, axis=0)", "np.average(delta, axis=0)"),
+        ('np.where(cache["A" + str(l)] == 0)', "np.where(delta == 0)"),
+    ],
+)
+def test_a_slip_in_a_loop_over_keys(right, wrong, tmp_path):
+    source = """\
+import numpy as np
+
+def loss(Ws, bs, X, Y):
+    cache = {"A0": X}
+    for l in range(3):
+        cache["A" + str(l + 1)] = np.maximum(cache["A" + str(l)] @ Ws[l] + bs[l], 0)
+    return np.sum((cache["A3"] - Y) ** 2) / 2, cache
+
+def gradients(Ws, Y, cache):
+    delta, dWs, dbs = (cache["A3"] - Y) * (cache["A3"] > 0), [], []
+    for l in (2, 1, 0):
+        dWs.insert(0, cache["A" + str(l)].T @ delta)
+        dbs.insert(0, np.sum(delta, axis=0))
+        delta = delta @ Ws[l].T
+        delta[np.where(cache["A" + str(l)] == 0)] = 0
+    return dWs, dbs
+"""
+    rng = np.random.default_rng(3)
+    arguments = list(rng.normal(size=(3, 4, 4))), list(rng.normal(size=(3, 4))), X, Y
+
+    def checked(source):
+        return tm.compare(*map(loaded(source, tmp_path).get, ["loss", "gradients"]), *arguments)
+
+    report = checked(source := source.replace(right, wrong))
+    assert wrong in report.location.source and checked(mended(source, report)), report

@@ -11,6 +11,7 @@ import numpy as np
 
 from tinygrad_mlp.check import notes
 from tinygrad_mlp.check.comparison import SEARCH_SECONDS, examine, in_doubt, unlikeness
+from tinygrad_mlp.check.losses import is_plainly_a_loss
 from tinygrad_mlp.check.report import Mistake, Report
 from tinygrad_mlp.check.spelling import LOSS, as_a_target
 from tinygrad_mlp.check.turn import Turn
@@ -41,8 +42,10 @@ def on_a_likely_loss(turn: Turn) -> Report:
     if first.verdict == "fail" and not turn.has_its_own_loss:
         return in_doubt(first, notes.NO_LOSS.format(own))
     report = examine(turn, _TO_BEAR_OUT if is_right else SEARCH_SECONDS)
-    if is_right or any(map(_loses_the_targets, report.mistakes)):
-        report = _unless_borne_out(report, _BETWEEN_LOSSES, notes.NOT_OF_THIS_LOSS.format(own))
+    is_a_guess = not (report.cause or is_plainly_a_loss(own) or any(x.verdict == "pass" for x in report.rows))
+    if is_right or is_a_guess or any(map(_loses_the_targets, report.mistakes)):
+        kinds = {"activation"} if notes.DRIFTS in report.notes else _BETWEEN_LOSSES  # as for a perplexity
+        report = _unless_borne_out(report, kinds, notes.NOT_OF_THIS_LOSS.format(own))
         if is_right and report.verdict == "inconclusive" and not LOSS.fullmatch(own):  # just an `error`
             return _on_a_usual_loss(turn, nearest)
         report.notes += [notes.RIGHT_FOR.format(nearest)] * (is_right and not report)

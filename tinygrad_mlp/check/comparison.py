@@ -17,7 +17,7 @@ from tinygrad_mlp.check.calls import Function
 from tinygrad_mlp.check.claims import Claim
 from tinygrad_mlp.check.mending import mend
 from tinygrad_mlp.check.pair import Pair, as_numbers, in_float64, precision_of
-from tinygrad_mlp.check.points import drift, elsewhere
+from tinygrad_mlp.check.points import drift, elsewhere, is_on_a_part
 from tinygrad_mlp.check.reading import Reader, Reading, is_the_same_row, parameters_left
 from tinygrad_mlp.check.report import Cause, Mistake, Report, Row, listed
 from tinygrad_mlp.check.rounding import largest
@@ -27,6 +27,7 @@ from tinygrad_mlp.check.untrained import why_not_all
 from tinygrad_mlp.usercode.state import at
 
 SEARCH_SECONDS = 9.0
+_FOR_A_SUM = 1.0  # seconds to see whether a step on a part of the data was meant to add up all of it
 _SLIGHT = 1e-6  # a relative difference that is called a mistake only if an edit mends it
 _UNRELATED = 0.6  # an unlikeness at which a guess may be what is wrong
 _SHARE_OF_THE_TAPE = 0.06  # of those seconds, where there is code to edit as well
@@ -150,9 +151,14 @@ def _judged(pair: Pair, seconds: float, deadline: float | None) -> Report:
         if seconds and deadline:
             mend(report, truth, deadline)
         return report if report.fix else in_doubt(report, notes.DRIFTS)
-    if truth is not None and report.verdict == "fail" and seconds and deadline:
-        mend(report, truth, max(deadline, time.perf_counter() + seconds / 2))
-    if truth is None or report.verdict != "fail" or report.fix:
+    if truth is None or report.verdict != "fail":
+        return report
+    # Any other fix than a `+=` may only turn a step on a mini-batch into one on all the data.
+    is_a_batch = truth.reading.turns is not None and is_on_a_part(truth)
+    if seconds and deadline:
+        now = time.perf_counter()
+        mend(report, truth, now + _FOR_A_SUM if is_a_batch else max(deadline, now + seconds / 2))
+    if report.fix and (not is_a_batch or _adds_up(report.mistakes[0])):
         return report
     if truth.reading.turns is not None:
         return unjudged(truth.claims, notes.SEVERAL_STEPS)
@@ -165,6 +171,10 @@ def _judged(pair: Pair, seconds: float, deadline: float | None) -> Report:
     if (guesses := _guesses(pair, truth.reading)) and not report.cause and unlikeness(report) > _UNRELATED:
         return unjudged(truth.claims, notes.on_a_misreading(guesses))
     return report
+
+
+def _adds_up(mistake: Mistake) -> bool:
+    return "+=" in (mistake.fix or "") and "+=" not in mistake.location.source
 
 
 def _drift(truth: Truth) -> float:

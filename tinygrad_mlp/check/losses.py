@@ -55,11 +55,15 @@ def is_a_loss(text: str, statements: list[Statement]) -> bool:
     """Whether it is worked out as one is, and not as a sum of errors or their mean size."""
     texts = {text}
     for _ in range(_DEPTH):
-        names = set(re.findall(r"\w+", whole := " ".join(texts)))
-        if len(texts) > 1:  # further back, only what is still about the loss
-            names = {x for x in names if LOSS.fullmatch(x) or ERROR.fullmatch(x) or f"{x}(" in whole}
+        whole = " ".join(texts)
+        words = set(re.findall(r"\w+", whole))
+        names = {x for x in words if x == text or LOSS.fullmatch(x) or ERROR.fullmatch(x) or f"{x}(" in whole}
         texts |= {s.text for s in statements if names & {s.unit.name, *map(variable_of, targets_of(s.node))}}
-    return any(map(_SMOOTH.search, texts))
+    return any(map(_SMOOTH.search, texts)) or (is_plainly_a_loss(text) and "abs(" not in " ".join(texts))
+
+
+def is_plainly_a_loss(text: str) -> bool:
+    return bool(_PLAINLY.fullmatch(text.removeprefix("self.")))
 
 
 def variable_of(target: ast.expr) -> str:

@@ -46,13 +46,14 @@ WHOSE = (
     "What is returned does not fit the parameters that it was taken for. Return the gradients as a dict, "
     "with keys such as 'dW'."
 )
+ONLY_SOME = "The other gradients are right, but"
 SKIPPED = (
-    "The other gradients are right, but {} got none, and no step. Does a loop end a layer early? To check "
+    f"{ONLY_SOME} {{}} got none, and no step. Does a loop end a layer early? To check "
     "only some of the weights, pass those as arguments."
 )
 UNTRAINED = (
-    "The other gradients are right, but the loss also reads {}, which got no step. If that is meant, say so "
-    "by making each read-only, as with `b.flags.writeable = False`."
+    f"{ONLY_SOME} the loss also reads {{}}, for which no step was found. If that is meant, "
+    "say so by making each read-only, as with `b.flags.writeable = False`."
 )
 _GIVE_IT = 'Say what the loss is, as in --loss "np.mean((out - y)**2)".'
 A_USUAL_LOSS = (
@@ -61,7 +62,9 @@ A_USUAL_LOSS = (
 )
 NO_USUAL_LOSS = f"The gradients are not those of a usual loss, and no plain slip explains that. {_GIVE_IT}"
 NO_LOSS = f"The gradients are not those of `{{}}`, which may only be there to be looked at. {_GIVE_IT}"
-NOT_OF_THIS_LOSS = "The gradients are not those of `{}`. It may be of other data, or be wrong itself."
+NOT_OF_THIS_LOSS = (
+    "The gradients are not those of `{}`, and no plain slip explains that. It may not be their loss."
+)
 RIGHT_FOR = 'They are right for another loss. If you meant that one, say so: --loss "{}"'
 LATER_TURN = "The loop's first turn starts from sums of 0, so these figures are for a later one."
 DRIFTS = (

@@ -1,5 +1,6 @@
 """Other points than the person's own, at which right code passes too."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -7,6 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from tinygrad_mlp.autograd.convert import same_bytes
 from tinygrad_mlp.check.claims import Array
 from tinygrad_mlp.check.pair import Pair, Point
 from tinygrad_mlp.check.rounding import largest
@@ -15,6 +17,8 @@ from tinygrad_mlp.check.truth import Truth
 
 _CLIPPED_GRADIENT = re.compile(r"(?i:clip)\w*\((\w+\.)*(d|g\b|\w*[Gg]rad)")  # larger weights would reach it
 _RESCALING = re.compile(r"sqrt|norm\b|abs\(|\*\* ?\(?(0?\.5|1 ?/ ?2)|(?i:clip|rms)")
+_EARLIER = re.compile(r"_?(last|old|prev(ious)?)_?", re.I)
+_MOST_ARRAYS = 30
 _STEADY = 1e-3  # relative
 
 
@@ -68,7 +72,7 @@ def elsewhere(given: Truth, example: Point) -> Truth | None:
         if name in pair.held
     }
     start |= {name: x for name, x in held.items() if x.size > 1 and np.all(x == 1)}
-    is_clipped = clips(pair)
+    is_clipped, copies = clips(pair), _copies_of(pair, start)
     for afresh in (not is_clipped, is_clipped):
         point = dict(example)
         for name, x in start.items():
@@ -77,10 +81,21 @@ def elsewhere(given: Truth, example: Point) -> Truth | None:
             near = x if x.any() else np.full(x.shape, 0.01)
             moved = size * rng.normal(size=x.shape) if afresh else near * rng.uniform(0.95, 1.05, x.shape)
             point[name] = np.asarray(moved, np.result_type(x, 1.0))[()]
+        point |= {copy: point[name] for copy, name in copies.items()}
         with suppress(Exception):
             if np.isfinite(pair.value(point)).all():
                 return Truth(pair, given.reading, point)
     return None
+
+
+def _copies_of(pair: Pair, weights: Point) -> dict[str, str]:
+    """Momentum may be kept as the last weights, which have to move with them to be at rest."""
+    last = [name for name in pair.held if name not in weights and _EARLIER.search(name)]
+    return {
+        copy: name
+        for copy, name in itertools.product(last, weights)
+        if np.array_equal(pair.start(copy), weights[name]) and _EARLIER.sub("", copy).lower() == name.lower()
+    }
 
 
 def drift(truths: Sequence[Truth]) -> float:
@@ -98,3 +113,19 @@ def drift(truths: Sequence[Truth]) -> float:
         return 0
     texts = [pair.expression, *(s.text for s in pair.executed(reading.turns))]
     return 0 if any(map(_RESCALING.search, texts)) else float(share)
+
+
+def is_on_a_part(truth: Truth) -> bool:
+    """Whether the step is the same whatever some rows of the data hold, though the loss reads them."""
+    pair, claimed = truth.pair, {claim.name for claim in truth.claims}
+    data = [name for name in pair.entries if name not in claimed and np.ndim(pair.start(name))]
+    for name in [name for name in data[:_MOST_ARRAYS] if pair.matters(name)]:
+        x = pair.start(name)
+        for axis, row in itertools.product({0, x.ndim - 1}, (0, 1, -2, -1)):
+            with suppress(Exception):  # they may be indices, or too few
+                np.moveaxis(other := x.copy(), axis, 0)[row] += 1
+                steps = zip(truth.reading.claims(pair, {name: other}), truth.claims, strict=True)
+                is_the_same = all(np.array_equal(a.hand, b.hand) for a, b in steps)
+                if is_the_same and not same_bytes(pair.value({name: other}), truth.value):
+                    return True
+    return False

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.check import notes
 from tinygrad_mlp.check.calls import Function, parameters_of, settings
 from tinygrad_mlp.check.choosing import on_a_likely_loss
 from tinygrad_mlp.check.comparison import SEARCH_SECONDS, checked_rate, examine
@@ -112,13 +113,8 @@ def _first_update(start: Callable[[], None], blocks: Blocks, loss: str | None, l
     """`blocks` are where to look if no loop makes the step."""
     loops = _Watcher(loss, lr)
     _run(start, loops.on_call)
-    if loops.stand_in and (loops.report is None or loops.report.verdict == "inconclusive"):
-        begun, turn, which = loops.stand_in
-        begun.state.restore()
-        if (report := begun.report(turn, which)) or loops.report is None:
-            return report
-    if loops.report is not None:
-        return loops.report
+    if (report := loops.best_report()) is not None:
+        return report
     stretches, backprops = (_Stretches(blocks, kind, loss, lr) for kind in (Turn, Backprop))
     if not loops.has_given_up:
         _run(start, stretches.on_call)
@@ -244,6 +240,7 @@ class _Watcher:
         self.stand_in: tuple[_Begun, Turn, str] | None = None  # without the loss that an outer loop may have
         self._loops = cache(_loops)
         self._seen: set[Any] = set()
+        self.in_part: Report | None = None  # of a turn that trains only some of the weights
         self._open = 0  # turns that have begun, and are yet to be tried
         self._built: set[Any] = set()
         self._deadlines: dict[Any, float] = {}  # for loops that update something, and have no loss
@@ -277,6 +274,21 @@ class _Watcher:
 
         return on_line
 
+    def best_report(self) -> Report | None:
+        """An outer loop's loss is that of all its steps, so an inner loop's report may say more."""
+        outer = self.report
+        if self.in_part is not None:
+            return outer or self.in_part
+        is_cut = outer is not None and notes.FIRST_STEP in outer.notes
+        if outer or (outer is not None and outer.verdict == "fail" and not is_cut):
+            return outer
+        if self.stand_in:
+            begun, turn, which = self.stand_in
+            begun.state.restore()
+            if (inner := begun.report(turn, which)).verdict != "inconclusive" or outer is None:
+                return inner
+        return outer
+
     def _try(self, loop: Any, begun: _Begun) -> None:
         now, self._open = State(begun.state.roots), self._open - 1
         which = f"the {'second' if loop in self._built else 'first'} turn of the loop at line"
@@ -288,6 +300,9 @@ class _Watcher:
                 self.fragment = self.fragment or (begun, turn)
             elif turn.has_its_own_loss:
                 self.report = begun.report(turn, which)
+                if any(note.startswith(notes.ONLY_SOME) for note in self.report.notes):
+                    self.report, self.in_part = None, self.report  # an outer loop may train the rest
+                    self._deadlines[loop] = time.perf_counter() + _PATIENCE
             else:
                 self.stand_in = self.stand_in or (begun, turn, which)
                 self._deadlines[loop] = time.perf_counter() + _PATIENCE
@@ -299,7 +314,7 @@ class _Watcher:
                 self.obstacle, self._deadlines[loop] = obstacle, time.perf_counter() + _PATIENCE
         finally:
             now.restore()
-        self.has_given_up |= bool(self.stand_in and not self._open)
+        self.has_given_up |= bool((self.stand_in or self.in_part is not None) and not self._open)
         if self.report is not None or self.has_given_up:
             raise Stop
 

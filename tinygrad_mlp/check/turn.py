@@ -109,7 +109,7 @@ class Turn(Pair):
         Code with a variable for each output has several, as `o1 - y1` and `o2 - y2`.
         """
         runs = {s: 1 for s in self.program.statements if isinstance(s.node, ast.Return)} | self._ran
-        errors = errors_in({s: n for s, n in runs.items() if s not in self._updating})
+        errors = errors_in(runs)
         for error in errors[:_MOST_ERRORS]:
             _, y, function = error
             if not self.take(f"np.sum(np.square({y}))", function) and self.take(error.losses[0], function):

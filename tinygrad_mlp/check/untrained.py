@@ -14,7 +14,7 @@ from tinygrad_mlp.check.spelling import DATA, spelling
 from tinygrad_mlp.explain.recorded import Entry, Path
 from tinygrad_mlp.usercode.names import Assignment
 
-_OF_A_LAYER = re.compile(r"[wb]([xhiyo]{1,2}|in|out|hid|hidden)\d*", re.I)
+_OF_A_LAYER = re.compile(r"[wb]([h-kouxy]{1,2}|in|out|hid|hidden)\d*", re.I)
 _OF_THE_LOSS = frozenset({"sample", "samples", "class", "loss", "pos", "true", "old", "init", "initial"})
 
 
@@ -25,7 +25,8 @@ def why_not_all(pair: Pair, sources: list[Source], left: list[Entry]) -> str | N
     if skipped := [e.name for e in left if any(_is_beside(e.path, path) for path in checked)]:
         return notes.SKIPPED.format(listed(skipped))
     trains = any(source.is_update and source.name in pair.held for source in sources)
-    untrained = [e.name for e in left if trains and _is_a_weight(pair, e)]
+    views = pair.views_among(pair.held)
+    untrained = [e.name for e in left if trains and e.name not in views and _is_a_weight(pair, e)]
     return notes.UNTRAINED.format(listed(untrained)) if untrained else None
 
 
@@ -45,16 +46,14 @@ def _word(entry: Entry) -> str:
 
 
 def _is_a_weight(pair: Pair, entry: Entry) -> bool:
-    """A view may be of one that is trained, and a `bias` of ones is an input. A single number may be a
-    setting, unless some function is given its gradient."""
+    """A `bias` of ones is an input. A number may be a setting, unless a function takes its gradient."""
     own, value = spelling((_word(entry),)), pair.held[entry.name].value
     if isinstance(value, float):
         functions = [node for unit in pair.program.functions for node in ast.walk(unit.function.args)]
         names = [spelling((x.arg,)) for x in functions if isinstance(x, ast.arg)]
         return any(x.stems and x.is_gradient_of(own) for x in names)
     is_named = (own.is_a_weight and own.stems.isdisjoint(_OF_THE_LOSS)) or _OF_A_LAYER.fullmatch(_word(entry))
-    is_its_own = isinstance(value, np.ndarray) and (value.base is None or value.base.size == value.size)
-    return bool(is_named and is_its_own and np.any(entry.value != 1))
+    return bool(is_named and np.ndim(value) and np.any(entry.value != 1))
 
 
 def has_an_unused_step(pair: Pair, entry: Entry, assignments: Iterable[Assignment]) -> bool:

@@ -86,6 +86,8 @@ class Wiring:
             return
         for p in parameters:
             self._by_name(p.name, is_needed=p.default is p.empty)
+            if p.default is None and role == "backward":  # as for a cache that only some activations need
+                self._give([p.name], (x for x in offers.latest_first if x.names[0] == p.name))
         self.fixed = settings([p for p in parameters if p.name not in self.plan], lr)
         self.wanted = [name for name in needed(f) if name not in self.fixed]
         if role == "backward" and offers.in_steps and not (self.wanted or self.plan or offers.incoming):

@@ -165,5 +165,5 @@ def _with_a_copy(reader: Statement, word: str, reading: set[str]) -> Iterator[tu
                 yield new, f"{name} = {root}.copy()"
         elif isinstance(node, ast.ListComp) and word in _words(node):
             yield reader.text.replace(text, name), f"{name} = np.array({text})"
-        elif isinstance(node, ast.Call) and callee(node) in reading:
+        elif isinstance(node, ast.Call) and callee(node) in reading and text != reader.text:
             yield reader.text.replace(text, KEPT), f"{KEPT} = {text}"
