@@ -99,3 +99,13 @@ def test_a_loop_of_one_batch_gets_no_second():
             w -= 0.1 * x.T @ error / len(x)
 
     assert tm.compare_training(train, X, Y, np.array([0.3, -0.8]), loss="np.sum(error**2) / 8", lr=0.1)
+
+
+def test_a_clip_in_a_loop_over_the_gradients_is_told_as_one(tmp_path):
+    clip = "for d in [dw, db]:\n                np.clip(d, -0.2, 0.2, out=d)\n            w -= 0.1 * dw"
+    source = SOURCE.format(LOOPS["zip"]).replace("b -= 0.1 * error", "b -= 0.1 * db[0]")
+    source = source.replace(
+        "w -= 0.1 * error * x", f"dw, db = error * x, np.array([error])\n            {clip}"
+    )
+    report = checked(source, tmp_path)
+    assert (report.cause.kind, report.fix) == ("clipping", "pass"), report

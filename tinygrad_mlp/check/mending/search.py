@@ -187,7 +187,7 @@ class Stage:
             return
         self.suspects.append(suspect)
         doubt = self._doubt_of(suspect)
-        if suspect.site.number == 0:
+        if sum(other.site.statement is suspect.site.statement for other in self.suspects) == 1:
             self._queue(suspect, of_the_statement(suspect.site), doubt)
         astray = [s for s in self.suspects if s.goes_astray and s.feeds and s.feeds >= self.wrong]
         is_first = suspect in astray[:2] or suspect.turned in self._turned[:1]
