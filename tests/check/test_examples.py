@@ -104,8 +104,7 @@ def test_a_loop_of_one_batch_gets_no_second():
 def test_a_clip_in_a_loop_over_the_gradients_is_told_as_one(tmp_path):
     clip = "for d in [dw, db]:\n                np.clip(d, -0.2, 0.2, out=d)\n            w -= 0.1 * dw"
     source = SOURCE.format(LOOPS["zip"]).replace("b -= 0.1 * error", "b -= 0.1 * db[0]")
-    source = source.replace(
-        "w -= 0.1 * error * x", f"dw, db = error * x, np.array([error])\n            {clip}"
-    )
+    gradients = f"dw, db = error * x, np.array([error])\n            {clip}"
+    source = source.replace("w -= 0.1 * error * x", gradients)
     report = checked(source, tmp_path)
     assert (report.cause.kind, report.fix) == ("clipping", "pass"), report
