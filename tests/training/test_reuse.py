@@ -152,3 +152,16 @@ def test_programs_are_kept_up_to_a_count_and_a_size(compilations, monkeypatch):
     monkeypatch.setattr(reuse, "MOST_BYTES", sum(shelf.bytes for shelf in reuse._shelves.values()))
     trained(batch_size=45)
     assert sum(shelf.bytes for shelf in reuse._shelves.values()) <= reuse.MOST_BYTES
+
+
+def test_a_fit_whose_copy_is_taken_at_the_last_moment_gives_the_same_bits(monkeypatch, compilations):
+    alone, make_own = swept(1, "native"), reuse.make_own
+
+    def after_another_thread(*args):
+        if len(compilations) == 1:
+            for shelf in reuse._shelves.values():
+                shelf.idle.clear()
+        return make_own(*args)
+
+    monkeypatch.setattr(reuse, "make_own", after_another_thread)
+    assert_array_equal(swept(1, "native"), alone)

@@ -34,12 +34,12 @@ class Shelf:
     copies: int = 0
     bytes: int = 0
 
-    def run(self, arrays: tuple[Any, ...], repeats: int) -> bool:
-        """Whether that went well: False if an op failed, or if no copy was free."""
+    def run(self, arrays: tuple[Any, ...], repeats: int) -> bool | None:
+        """Whether that went well: False if an op failed, and None if no copy was free."""
         try:
             run = self.idle.pop()
         except IndexError:
-            return False
+            return None
         try:
             return not run(arrays, repeats)
         finally:
@@ -125,5 +125,5 @@ class SharedStep:
             if not self.is_built_in():  # tracing may have set something up, which makes a new outline
                 return
             outline = self._outline
-        if make_own(outline.tensors, inputs):
-            shelf.run(inputs + outline.values(self._f), n)
+        if make_own(outline.tensors, inputs) and shelf.run(inputs + outline.values(self._f), n) is None:
+            self.repeat(n, *args)  # another thread was quicker, and an eager step would round differently
