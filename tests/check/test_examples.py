@@ -108,3 +108,14 @@ def test_a_clip_in_a_loop_over_the_gradients_is_told_as_one(tmp_path):
     source = source.replace("w -= 0.1 * error * x", gradients)
     report = checked(source, tmp_path)
     assert (report.cause.kind, report.fix) == ("clipping", "pass"), report
+
+
+def test_a_counter_is_given_no_value_that_its_loop_never_has():
+    def train(X, Y, w):
+        for j in range(1):
+            error = X @ w - Y
+            loss = (1 + j) * np.sum(error**2) / 2
+            w -= 0.1 * X.T @ error
+        return loss
+
+    assert tm.compare_training(train, X, Y, np.array([0.3, -0.8]), lr=0.1)

@@ -3,8 +3,9 @@
 import ast
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,8 @@ _MOST = 1000  # of the loop's items that are looked at
 
 def later_examples(turn: Turn, loop: Any, variables: Mapping[str, Any]) -> list[Point]:
     """From the first of these ways that gives another loss."""
-    ways = _of_later_turns(turn, loop, variables), _rolled(turn), _made_up(turn, loop, variables)
+    items = cache(partial(_items, loop, variables))
+    ways = _of_later_turns(turn, loop, items), _rolled(turn), _made_up(turn, loop, items)
     with turn.borrowed():
         for points in ways:
             with suppress(Exception):  # the first example will do
@@ -46,10 +48,9 @@ def _places(count: int) -> list[int]:
     return list(dict.fromkeys([count - 1, count // 2, 1])) if count > 1 else []
 
 
-def _of_later_turns(turn: Turn, loop: Any, variables: Mapping[str, Any]) -> Iterator[Point]:
+def _of_later_turns(turn: Turn, loop: Any, items: Callable[[], list[Any]]) -> Iterator[Point]:
     """The loop's variables at its last, its middle and its second turn."""
-    items = _items(loop, variables)
-    yield from (_as_a_point(turn, loop.target, items[i]) for i in _places(len(items)))
+    yield from (_as_a_point(turn, loop.target, items()[i]) for i in _places(len(items())))
 
 
 def _rolled(turn: Turn) -> Iterator[Point]:
@@ -66,9 +67,9 @@ def _is_a_weight(name: str) -> bool:
     return spelling((name,)).is_a_weight
 
 
-def _made_up(turn: Turn, loop: Any, variables: Mapping[str, Any]) -> Iterator[Point]:
+def _made_up(turn: Turn, loop: Any, items: Callable[[], list[Any]]) -> Iterator[Point]:
     """For a loader: ones, where its variables hold only zeros."""
-    if _items(loop, variables):
+    if items():
         return
     names = [x.id for x in ast.walk(loop.target) if isinstance(x, ast.Name) and x.id in turn.held]
     yield {

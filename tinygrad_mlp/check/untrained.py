@@ -59,8 +59,10 @@ def _is_a_weight(pair: Pair, entry: Entry) -> bool:
 def has_an_unused_step(pair: Pair, entry: Entry, assignments: Iterable[Assignment]) -> bool:
     """Whether a variable that nothing reads holds its gradient, or what it would be after a step."""
     word, old = _word(entry), entry.value
-    nodes = [node for unit in pair.program.functions for node in unit.nodes]
-    read = {x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Load)}
+
+    def is_read(name: str) -> bool:
+        nodes = (x for unit in pair.program.functions for x in unit.nodes if isinstance(x, ast.Name))
+        return any(x.id == name and isinstance(x.ctx, ast.Load) for x in nodes)
 
     def is_its_step(assigned: Assignment) -> bool:
         said, value = spelling((assigned.name,)), getattr(assigned.statement.node, "value", None)
@@ -71,5 +73,5 @@ def has_an_unused_step(pair: Pair, entry: Entry, assignments: Iterable[Assignmen
         return bool(is_a_sum and is_near and word in re.findall(r"\w+", ast.unparse(vars(value)["left"])))
 
     arrays = [x for x in assignments if isinstance(x.value, np.ndarray) and x.value.shape == np.shape(old)]
-    unread = [x for x in arrays if x.name not in read and x.statement.text.startswith(x.name)]
-    return not DATA.fullmatch(word) and any(map(is_its_step, unread))
+    variables = [x for x in arrays if x.statement.text.startswith(x.name)]
+    return not DATA.fullmatch(word) and any(not is_read(x.name) and is_its_step(x) for x in variables)

@@ -45,10 +45,10 @@ _COSTS = {
 
 def oddness(judge: Judge) -> float:
     """Of the code as it now stands."""
-    return sum(_COSTS[name] * count for name, count in oddities(judge).items())
+    return sum(_COSTS[name] * count for name, count in _oddities(judge).items())
 
 
-def oddities(judge: Judge) -> Counter[str]:
+def _oddities(judge: Judge) -> Counter[str]:
     program, updates = judge.pair.program, judge.reading.updates
     every = [site for statement in program.statements for site in sites_of(program, statement)]
     values: dict[Site, list[Array]] = defaultdict(list)
